@@ -1,0 +1,1 @@
+"""Frozen, typed settings (`schema`), and how YAML and KEY=VALUE become them (`loading`)."""

@@ -1,0 +1,151 @@
+"""From presets, YAML files and KEY=VALUE words to a checked `Config`."""
+
+import dataclasses
+import difflib
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pydantic
+import yaml
+
+from attn_jax.config.schema import Config
+from attn_jax.errors import UserError
+
+# A wheel holds the presets beside this file; a checkout has them at its top.
+_PACKAGED = Path(__file__).parent / "presets"
+PRESETS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
+
+CORPUS_KEYS = ("data.train", "data.valid", "data.test")
+_CORPUS_FORMS = "a prefix such as data/train, {source: FILE, target: FILE}, {dataset: NAME, split: SPLIT} or a list"
+
+
+class _Setting(NamedTuple):
+    value: Any
+    origin: str  # the start of an error message: "file.yaml: ", or nothing for the command line
+
+
+def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
+    """The preset or YAML file `name`, over whatever it `extends`, under the KEY=VALUE `overrides`."""
+    return _checked(_read_file(_find(str(name), Path()), ()) | _read_overrides(overrides))
+
+
+def override(config: Config, overrides: Sequence[str], *, allowed: tuple[str, ...]) -> Config:
+    """Applies KEY=VALUE words to a finished model's settings. Keys must start with one of `allowed`."""
+    changes = _read_overrides(overrides)
+    for key in changes:
+        if key in _keys() and not key.startswith(allowed):
+            choices = ", ".join(prefix + "*" if prefix.endswith(".") else prefix for prefix in allowed)
+            raise UserError(f"{key} cannot be set for this command, which takes {choices}.")
+    return _checked({key: _Setting(value, "") for key, value in as_flat_dict(config).items()} | changes)
+
+
+def from_dict(tree: Mapping[str, Any], path: Path) -> Config:
+    """Checks settings that were stored in the file `path`."""
+    return _checked({key: _Setting(value, f"{path}: ") for key, value in _flatten(tree)})
+
+
+def as_flat_dict(config: Config) -> dict[str, Any]:
+    return dict(_flatten(dataclasses.asdict(config)))
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text for the schema to convert, since YAML reads the language `no` as false."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+    }
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:  # YAML would keep the last in silence
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _find(name: str, beside: Path) -> Path:
+    for path in (beside / Path(name).expanduser(), PRESETS / f"{name}.yaml"):
+        if path.is_file():
+            return path
+    presets = ", ".join(sorted(path.stem for path in PRESETS.glob("*.yaml")))
+    raise UserError(f"{name} is neither a YAML file nor a preset. The presets are {presets}.")
+
+
+def _read_file(path: Path, children: tuple[Path, ...]) -> dict[str, _Setting]:
+    if path.resolve() in children:
+        raise UserError(f"{path} extends itself. Remove one of the `extends` lines, or rename the file.")
+    try:
+        tree = yaml.load(path.read_bytes(), _Loader) or {}
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{path}{line}: {error.problem}. Correct the YAML, and indent it with spaces.") from None
+    except yaml.YAMLError:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+    if not isinstance(tree, dict):
+        raise UserError(f"{path} must hold settings as `key: value` lines, such as `extends: multi30k`.")
+    parent = tree.pop("extends", None)
+    inherited = _read_file(_find(str(parent), path.parent), (*children, path.resolve())) if parent else {}
+    return inherited | {key: _Setting(value, f"{path}: ") for key, value in _flatten(tree)}
+
+
+def _read_overrides(words: Sequence[str]) -> dict[str, _Setting]:
+    tree = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        if not equals:
+            raise UserError(f"expected KEY=VALUE, such as decode.beam_size=4, but got {word}.")
+        try:  # anything else stays as typed, so that a path may hold `#` or `: `
+            tree[key] = yaml.load(text, _Loader) if text.startswith(("[", "{")) or text == "null" else text
+        except yaml.YAMLError:
+            raise UserError(f"{key}: cannot read {text}. Write lists as [a, b] and mappings as {{a: b}}.") from None
+    return {key: _Setting(value, "") for key, value in _flatten(tree)}
+
+
+def _flatten(tree: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Dotted keys, one level deep: a corpus given as a mapping is one value, and is replaced whole."""
+    sections = {field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.default)}
+    for name, value in tree.items():
+        if name in sections and isinstance(value, dict | None):
+            yield from ((f"{name}.{key}", inner) for key, inner in (value or {}).items())
+        else:
+            yield str(name), value
+
+
+@functools.cache
+def _keys() -> tuple[str, ...]:
+    return tuple(as_flat_dict(Config()))
+
+
+@functools.cache
+def _adapter() -> pydantic.TypeAdapter[Config]:
+    return pydantic.TypeAdapter(Config)
+
+
+def _checked(settings: Mapping[str, _Setting]) -> Config:
+    tree: dict[str, Any] = {}
+    for key, (value, origin) in settings.items():
+        if key not in _keys():
+            raise UserError(f"{origin}unknown key {key}. Did you mean {_nearest_key(key)}?")
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    try:
+        return _adapter().validate_python(tree)
+    except pydantic.ValidationError as failure:
+        error = failure.errors()[0]
+        if isinstance(cause := error.get("ctx", {}).get("error"), UserError):
+            raise cause from None
+        key = ".".join(map(str, error["loc"][:2]))
+        value, origin = settings[key]
+        demand = f"should be {_CORPUS_FORMS}" if key in CORPUS_KEYS else error["msg"].partition(" ")[2].split(", unable")[0]
+        raise UserError(f"{origin}{key} {demand}, but is {'null' if value is None else value or 'empty'}.") from None
+
+
+def _nearest_key(key: str) -> str:
+    def likeness(real: str) -> float:  # the last part counts apart, for a key that is in the wrong section or in none
+        pairs = ((key, real), (key.rpartition(".")[2], real.rpartition(".")[2]))
+        return sum(difflib.SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
+
+    return max(_keys(), key=likeness)

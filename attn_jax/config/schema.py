@@ -1,0 +1,157 @@
+"""Every setting, with its range and default. Model, optimiser and search default to the paper's base model.
+
+These are plain dataclasses, so that the model needs no pydantic; `loading` checks types and ranges.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from attn_jax.errors import UserError
+
+
+def _within(default: Any, **bounds: float) -> Any:
+    return field(default=default, metadata=bounds)
+
+
+class _Settings:
+    __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False, "str_min_length": 1}  # noqa: RUF012
+
+
+@dataclass(frozen=True)
+class FilePair(_Settings):
+    """A corpus as two line-aligned files."""
+
+    source: str
+    target: str
+
+
+@dataclass(frozen=True)
+class BuiltIn(_Settings):
+    """A corpus that attn-jax can download or make."""
+
+    dataset: Literal["multi30k", "synthetic"]
+    split: Literal["train", "valid", "test"]
+
+
+CorpusSpec = str | FilePair | BuiltIn  # a string is a prefix: `data/train` for data/train.en and data/train.de
+Corpora = CorpusSpec | tuple[CorpusSpec, ...]
+
+
+@dataclass(frozen=True)
+class DataConfig(_Settings):
+    source_lang: str | None = None
+    target_lang: str | None = None
+    train: Corpora | None = None
+    valid: Corpora | None = None
+    test: Corpora | None = None
+    dir: str | None = None
+    max_length: int = _within(256, ge=2, le=8192)
+
+
+@dataclass(frozen=True)
+class TokenizerConfig(_Settings):
+    vocab_size: int = _within(37_000, ge=260, le=1_000_000)
+    sample_size: int = _within(1_000_000, ge=1)
+    model: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelConfig(_Settings):
+    d_model: int = _within(512, ge=1)
+    d_ff: int = _within(2048, ge=1)
+    num_heads: int = _within(8, ge=1)
+    d_k: int | None = _within(None, ge=1)
+    d_v: int | None = _within(None, ge=1)
+    encoder_layers: int = _within(6, ge=1)
+    decoder_layers: int = _within(6, ge=1)
+    dropout: float = _within(0.1, ge=0, lt=1)
+    norm: Literal["post", "pre"] = "post"
+    positions: Literal["sinusoidal", "learned"] = "sinusoidal"
+    max_positions: int = _within(512, ge=2)
+    activation: Literal["relu", "gelu", "swish"] = "relu"
+    output_bias: bool = False
+
+    def __post_init__(self) -> None:
+        if None in (self.d_k, self.d_v) and self.d_model % self.num_heads:
+            raise UserError(
+                f"model.num_heads={self.num_heads} does not divide model.d_model={self.d_model}. "
+                "Change one of them, or set both model.d_k and model.d_v."
+            )
+
+    @property
+    def key_size(self) -> int:
+        return self.d_k or self.d_model // self.num_heads
+
+    @property
+    def value_size(self) -> int:
+        return self.d_v or self.d_model // self.num_heads
+
+    @property
+    def position_limit(self) -> int:
+        """The most tokens in one sentence. Sinusoids never run out, but attention's memory does."""
+        return self.max_positions if self.positions == "learned" else 8192
+
+
+@dataclass(frozen=True)
+class TrainConfig(_Settings):
+    steps: int = _within(100_000, ge=1, lt=2**31)
+    batch_tokens: int = _within(25_000, ge=8)
+    row_length: int = _within(64, ge=8, multiple_of=8)
+    micro_batches: int = _within(1, ge=1)
+
+    schedule: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"
+    learning_rate: float | None = _within(None, gt=0)
+    warmup_steps: int = _within(4000, ge=1)
+    adam_beta1: float = _within(0.9, ge=0, lt=1)
+    adam_beta2: float = _within(0.98, ge=0, lt=1)
+    adam_epsilon: float = _within(1e-9, gt=0)
+    clip_norm: float | None = _within(None, gt=0)
+    label_smoothing: float = _within(0.1, ge=0, lt=1)
+    ema_decay: float | None = _within(None, gt=0, lt=1)
+
+    log_every: int = _within(100, ge=1)
+    valid_every: int = _within(1500, ge=1)
+    valid_beam_size: int = _within(1, ge=1, le=256)
+    best_by: Literal["bleu", "loss"] = "bleu"
+    patience: int | None = _within(None, ge=1)
+    checkpoint_every: int = _within(1500, ge=1)
+    average_last: int = _within(5, ge=1)
+    average_every: int | None = _within(None, ge=1)
+    final_weights: Literal["best", "last", "average"] = "best"
+    test_at_end: bool = False
+
+
+@dataclass(frozen=True)
+class DecodeConfig(_Settings):
+    beam_size: int = _within(4, ge=1, le=256)
+    length_penalty: Literal["wu", "length"] = "wu"
+    alpha: float = _within(0.6, ge=0, le=10)
+    extra_length: int = _within(50, ge=0, le=8192)
+    batch_tokens: int = _within(2048, ge=1)
+
+
+@dataclass(frozen=True)
+class RuntimeConfig(_Settings):
+    """How the arithmetic is done. None of it is part of a saved model."""
+
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    attention: Literal["auto", "xla", "cudnn", "plain"] = "auto"
+    loss_chunk_tokens: int | None = _within(None, ge=1)
+
+
+@dataclass(frozen=True)
+class Config(_Settings):
+    seed: int = _within(0, ge=0, lt=2**31)
+    data: DataConfig = DataConfig()
+    tokenizer: TokenizerConfig = TokenizerConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    decode: DecodeConfig = DecodeConfig()
+    runtime: RuntimeConfig = RuntimeConfig()
+
+    def __post_init__(self) -> None:
+        if self.data.max_length > self.model.position_limit:
+            raise UserError(
+                f"data.max_length={self.data.max_length} is more than the {self.model.max_positions} learned "
+                "positions. Lower it, or raise model.max_positions."
+            )

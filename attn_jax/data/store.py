@@ -1,0 +1,90 @@
+"""The token store: a corpus tokenised once, in flat arrays that are memory-mapped from the cache."""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from attn_jax.data.corpus import Corpus
+from attn_jax.data.tokenizer import Tokenizer
+from attn_jax.files import cached, read_manifest, write_manifest
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+_SIDES = ("source", "target")
+_PAIRS_AT_ONCE = 20_000
+
+
+class Sentences:
+    """One side of one or more corpora, numbered straight through. No EOS is stored."""
+
+    def __init__(self, parts: Sequence[np.ndarray], lengths: np.ndarray) -> None:
+        self.parts, self.lengths = parts, lengths  # each part is a corpus's tokens, end to end
+        self._starts = np.cumsum(lengths, dtype=np.int64) - lengths
+
+    @classmethod
+    def of(cls, sentences: Sequence[Sequence[int]]) -> "Sentences":
+        return cls([np.fromiter(chain.from_iterable(sentences), np.int32)], np.array(list(map(len, sentences)), "<i4"))
+
+    def tokens(self, indices: np.ndarray) -> np.ndarray:
+        """The tokens of these sentences, end to end."""
+        wanted = spans(self._starts[indices], self.lengths[indices])
+        tokens, first = np.empty(len(wanted), np.int32), 0
+        for part in self.parts:
+            inside = (first <= wanted) & (wanted < first + len(part))
+            tokens[inside] = part[wanted[inside] - first]
+            first += len(part)
+        return tokens
+
+
+class TokenPairs(NamedTuple):
+    source: Sentences
+    target: Sentences
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`range(start, start + length)` for each, end to end."""
+    return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
+
+
+def open_store(corpora: Sequence[Corpus], tokenizer: Tokenizer) -> TokenPairs:
+    """The tokens of `corpora`, one after another. Each is tokenised only if the cache lacks it."""
+    folders = [_cached_folder(corpus, tokenizer) for corpus in corpora]
+    return TokenPairs(*(_open_side(folders, side) for side in _SIDES))
+
+
+def _cached_folder(corpus: Corpus, tokenizer: Tokenizer) -> Path:
+    inputs = [FORMAT_VERSION, corpus.fingerprint, tokenizer.fingerprint]
+    return cached("tokens", inputs, lambda folder: _write(corpus, tokenizer, folder))
+
+
+def _write(corpus: Corpus, tokenizer: Tokenizer, folder: Path) -> None:
+    log.info("tokenising %s pairs", f"{corpus.size:,}")
+    dtype = "<u2" if tokenizer.vocab_size <= 2**16 else "<i4"
+    pairs = corpus.pairs()
+    with ExitStack() as stack:
+        files = [
+            [stack.enter_context((folder / f"{side}.{kind}").open("wb")) for kind in ("tokens", "lengths")]
+            for side in _SIDES
+        ]
+        while chunk := list(islice(pairs, _PAIRS_AT_ONCE)):
+            for (tokens, lengths), texts in zip(files, zip(*chunk, strict=True), strict=True):
+                sentences = Sentences.of(tokenizer.encode(texts))
+                tokens.write(sentences.parts[0].astype(dtype).tobytes())
+                lengths.write(sentences.lengths.tobytes())
+    write_manifest(folder / "store.json", FORMAT_VERSION, {"pairs": corpus.size, "token_dtype": dtype})
+
+
+def _open_side(folders: Sequence[Path], side: str) -> Sentences:
+    parts, lengths = [], []
+    for folder in folders:
+        dtype = read_manifest(folder / "store.json", FORMAT_VERSION)["token_dtype"]
+        lengths.append(np.fromfile(folder / f"{side}.lengths", "<i4"))
+        if lengths[-1].any():  # an empty file cannot be mapped
+            parts.append(np.memmap(folder / f"{side}.tokens", dtype, "r"))
+    return Sentences(parts, np.concatenate(lengths))

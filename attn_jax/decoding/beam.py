@@ -1,0 +1,113 @@
+"""Section 6.1: beam search with a length penalty."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from attn_jax.decoding.search import Hypotheses, PenaltyForm, Step, length_penalty
+
+
+class _Search(NamedTuple):
+    length: Int[Array, ""]
+    active: Bool[Array, " batch"]
+    tokens: Int[Array, "batch beams max_length"]
+    log_probs: Float[Array, "batch beams"]
+    last: Int[Array, "batch beams"]
+    parents: Int[Array, "batch beams"]
+    finished: Hypotheses
+    state: Any
+
+
+def beam_search(
+    step: Step,
+    state: Any,
+    limits: Int[Array, " batch"],
+    *,
+    max_length: int,
+    eos_id: int,
+    beam_size: int,
+    n_best: int = 1,
+    start_id: int = 0,
+    alpha: float = 0.6,
+    penalty: PenaltyForm = "wu",
+) -> Hypotheses:
+    """The `n_best` hypotheses of each sentence by log-probability / length penalty, with `alpha >= 0`.
+
+    A beam ends when its EOS is among a step's `beam_size` best continuations. A sentence's search goes on until no
+    live beam could still enter its n best, or to its own entry of `limits`; other sentences never change its result.
+    Beams that were cut off at the limit rank after all that ended.
+    """
+    batch, limits = len(limits), jnp.minimum(limits, max_length)
+    penalty_at = partial(length_penalty, alpha=alpha, form=penalty)
+
+    def advance(search: _Search) -> _Search:
+        next_log_probs, state = step(search.state, search.last, search.parents)
+        length, active = search.length + 1, search.active[:, None]
+
+        # Each beam has one EOS, so twice the beam size always holds enough that go on.
+        log_probs, parents, last = _best_continuations(search.log_probs, next_log_probs, 2 * beam_size)
+        tokens = _take(search.tokens, parents).at[:, :, search.length].set(last)
+
+        ends = active & (last == eos_id) & (jnp.arange(last.shape[1]) < beam_size)
+        scores = jnp.where(ends, log_probs / penalty_at(length), -jnp.inf)
+        finished = _join(search.finished, Hypotheses(tokens, jnp.full_like(last, length), scores))
+        finished = _take(finished, jax.lax.top_k(finished.scores, n_best)[1])
+
+        log_probs, alive = jax.lax.top_k(jnp.where(last == eos_id, -jnp.inf, log_probs), beam_size)
+        tokens, last, parents = _take((tokens, last, parents), alive)
+
+        # Log-probabilities only fall, so a beam can at best keep its own and get the largest penalty.
+        could_win = log_probs[:, 0] / penalty_at(limits) > finished.scores[:, -1]
+        return _Search(
+            length=length,
+            active=search.active & could_win & (length < limits),
+            tokens=jnp.where(active[:, :, None], tokens, search.tokens),
+            log_probs=jnp.where(active, log_probs, search.log_probs),
+            last=last,
+            parents=parents,
+            finished=finished,
+            state=state,
+        )
+
+    beams = jnp.broadcast_to(jnp.arange(beam_size, dtype=jnp.int32), (batch, beam_size))
+    start = _Search(
+        length=jnp.int32(0),
+        active=limits > 0,
+        tokens=jnp.zeros((batch, beam_size, max_length), jnp.int32),
+        log_probs=jnp.where(beams == 0, jnp.float32(0), -jnp.inf),  # the beams start out alike, so only one counts
+        last=jnp.full_like(beams, start_id),
+        parents=beams,
+        finished=Hypotheses(
+            jnp.zeros((batch, n_best, max_length), jnp.int32),
+            jnp.zeros((batch, n_best), jnp.int32),
+            jnp.full((batch, n_best), -jnp.inf, jnp.float32),
+        ),
+        state=state,
+    )
+    end = jax.lax.while_loop(lambda search: search.active.any(), advance, start)
+
+    # A sentence that stopped before its limit has no gap left in `finished` that these could fill.
+    lengths = jnp.broadcast_to(limits[:, None], beams.shape)
+    found = _join(end.finished, Hypotheses(end.tokens, lengths, end.log_probs / penalty_at(jnp.maximum(lengths, 1))))
+    return _take(found, jnp.argsort(found.scores == -jnp.inf, axis=1, stable=True)[:, :n_best])
+
+
+def _best_continuations(
+    log_probs: Float[Array, "batch beams"], next_log_probs: Float[Array, "batch beams vocab"], count: int
+) -> tuple[Float[Array, "batch best"], Int[Array, "batch best"], Int[Array, "batch best"]]:
+    """Their log-probabilities, parent beams and tokens, best first."""
+    batch, beams, vocab = next_log_probs.shape
+    totals = (log_probs[:, :, None] + next_log_probs).reshape(batch, beams * vocab)
+    best, index = jax.lax.top_k(totals, min(count, beams * vocab))
+    return best, index // vocab, index % vocab
+
+
+def _take(tree: Any, index: Int[Array, "batch chosen"]) -> Any:
+    return jax.tree.map(lambda x: x[jnp.arange(len(index))[:, None], index], tree)
+
+
+def _join(first: Hypotheses, second: Hypotheses) -> Hypotheses:
+    return jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=1), first, second)

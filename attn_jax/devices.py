@@ -1,0 +1,153 @@
+"""The hardware: which precision and attention kernel suit it, and how work is spread over it.
+
+This is the only file that knows of `pmap`.
+"""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from attn_jax.config.schema import ModelConfig, RuntimeConfig
+from attn_jax.errors import UserError
+
+T = TypeVar("T")
+AttentionBackend = Literal["xla", "cudnn", "plain"]
+
+_AXIS = "devices"
+_NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/nvidia-smi"))
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """The devices, and the `runtime` settings with every "auto" decided."""
+
+    devices: tuple[Any, ...]
+    precision: str
+    attention: AttentionBackend
+    loss_chunk_tokens: int
+    attention_reason: str = ""
+
+    def __str__(self) -> str:
+        reason = f" ({self.attention_reason})" if self.attention_reason else ""
+        kind = self.devices[0].device_kind
+        return f"devices: {len(self.devices)} x {kind}; precision: {self.precision}; attention: {self.attention}{reason}"
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.dtype(self.precision)
+
+    @property
+    def replicated(self) -> NamedSharding:
+        return self._sharding()
+
+    def replicate(self, tree: T) -> T:
+        """Puts a whole copy on each device. The arrays get no device axis."""
+        return jax.device_put(tree, self.replicated)
+
+    def shard(self, tree: T) -> T:
+        """Gives each device its entry of the first axis."""
+        return jax.device_put(tree, self._sharding(_AXIS))
+
+    def parallel(self, function: Callable[..., Any], *, summed: bool, donate: bool = False) -> Callable[..., Any]:
+        """Compiles `function(shared, shard)` for all devices.
+
+        If `summed`, it must return the same on each (see `sum_over_devices`), and results have no device axis.
+        `donate` lets it reuse the memory of `shared`.
+        """
+        return jax.pmap(
+            function,
+            _AXIS,
+            in_axes=(None, 0),
+            out_axes=None if summed else 0,
+            devices=self.devices,
+            donate_argnums=(0,) if donate else (),
+        )
+
+    def _sharding(self, *axes: str) -> NamedSharding:
+        return NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), PartitionSpec(*axes))
+
+
+def sum_over_devices(tree: T) -> T:
+    return jax.lax.psum(tree, _AXIS)
+
+
+def device_index() -> jax.Array:
+    return jax.lax.axis_index(_AXIS)
+
+
+def prefetch(items: Iterator[T], ahead: int = 3) -> Iterator[T]:
+    """Draws from an endless iterator in another thread, so that packing and transfer overlap with the step."""
+    with ThreadPoolExecutor(1, "prefetch") as thread:
+        futures = deque(thread.submit(items.__next__) for _ in range(ahead))
+        while True:
+            futures.append(thread.submit(items.__next__))
+            yield futures.popleft().result()
+
+
+def choose_runtime(config: RuntimeConfig, model: ModelConfig, devices: Sequence[Any] | None = None) -> Runtime:
+    """Decides each "auto" for these devices (by default all local ones), and refuses a choice that cannot run."""
+    devices = tuple(devices or jax.local_devices())
+    precision: str = config.precision
+    if precision == "auto":
+        precision = "bfloat16" if devices[0].platform == "tpu" or _is_ampere_or_later(devices[0]) else "float32"
+    attention, reason = _choose_attention(config, model, devices[0], precision)
+    # A CPU wants a chunk's logits to stay in its cache; an accelerator wants few, large products.
+    chunk_tokens = config.loss_chunk_tokens or (512 if devices[0].platform == "cpu" else 8192)
+    return Runtime(devices, precision, attention, chunk_tokens, reason)
+
+
+def unused_gpu_warning(runtime: Runtime) -> str | None:
+    """What to tell someone whose machine has an NVIDIA GPU while JAX runs on the CPU."""
+    if runtime.devices[0].platform != "cpu" or not any(path.exists() for path in _NVIDIA_DRIVER_FILES):
+        return None
+    remedy = "Install JAX's CUDA build with pip install 'jax[cuda]'"
+    if names := [name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ]:
+        remedy += f", and check {' and '.join(names)}"
+    return f"this machine has an NVIDIA GPU, but JAX is running on the CPU. {remedy}."
+
+
+def _choose_attention(
+    config: RuntimeConfig, model: ModelConfig, device: Any, precision: str
+) -> tuple[AttentionBackend, str]:
+    if config.attention == "plain":
+        return "plain", ""
+    if model.key_size != model.value_size:
+        best: AttentionBackend = "plain"
+        obstacle = "fused attention needs d_k = d_v"
+    elif config.attention == "xla" or (config.attention == "auto" and device.platform != "gpu"):
+        return "xla", ""
+    elif obstacle := _cudnn_obstacle(device, precision, model.key_size):
+        best = "xla"
+    else:
+        return "cudnn", ""
+    if config.attention != "auto":
+        raise UserError(f"runtime.attention={config.attention} cannot run: {obstacle}. Use runtime.attention=auto.")
+    return best, obstacle
+
+
+def _cudnn_obstacle(device: Any, precision: str, head_size: int) -> str:
+    if not _is_ampere_or_later(device):
+        return "cuDNN needs an NVIDIA GPU of compute capability 8.0 or more"
+    if precision != "bfloat16":
+        return "cuDNN needs bfloat16"
+    x = jax.ShapeDtypeStruct((1, 8, 1, head_size), jnp.bfloat16)
+    try:  # JAX knows which head sizes this GPU and this cuDNN take
+        jax.eval_shape(partial(jax.nn.dot_product_attention, implementation="cudnn"), x, x, x)
+    except RuntimeError as refusal:
+        return f"cuDNN refused: {str(refusal).rstrip('.')}"
+    return ""
+
+
+def _is_ampere_or_later(device: Any) -> bool:
+    major = str(getattr(device, "compute_capability", "")).partition(".")[0]  # AMD's read like "gfx90a"
+    return device.platform == "gpu" and major.isdigit() and int(major) >= 8

@@ -1,0 +1,1 @@
+"""How good a model or a translation is: BLEU, chrF and perplexity."""

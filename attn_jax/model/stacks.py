@@ -1,0 +1,116 @@
+"""Section 3.1: the encoder and decoder stacks."""
+
+from functools import partial
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from attn_jax.model.block import Block
+from attn_jax.model.cache import Cache, KeyValues
+from attn_jax.model.sublayers import AddNorm, CrossAttention, FeedForward, SelfAttention
+from attn_jax.ops.attention import segment_mask
+
+
+class EncoderLayer(Block):
+    """Self-attention, then feed-forward."""
+
+    def setup(self) -> None:
+        self.self_attention, self.self_attention_norm = self.part(SelfAttention), self.part(AddNorm)
+        self.feed_forward, self.feed_forward_norm = self.part(FeedForward), self.part(AddNorm)
+
+    def __call__(
+        self, x: Float[Array, "batch src d_model"], mask: Bool[Array, "#batch #src src"], *, train: bool
+    ) -> Float[Array, "batch src d_model"]:
+        x = self.self_attention_norm(x, lambda x: self.self_attention(x, mask)[0], train=train)
+        return self.feed_forward_norm(x, self.feed_forward, train=train)
+
+
+class DecoderLayer(Block):
+    """Masked self-attention, attention over the encoder's output, then feed-forward."""
+
+    def setup(self) -> None:
+        self.self_attention, self.self_attention_norm = self.part(SelfAttention), self.part(AddNorm)
+        self.cross_attention, self.cross_attention_norm = self.part(CrossAttention), self.part(AddNorm)
+        self.feed_forward, self.feed_forward_norm = self.part(FeedForward), self.part(AddNorm)
+
+    def __call__(
+        self,
+        x: Float[Array, "batch tgt d_model"],
+        mask: Bool[Array, "#batch #tgt keys"],
+        source: KeyValues,
+        source_mask: Bool[Array, "#batch #tgt src"],
+        past: KeyValues | None = None,
+        slot: Int[Array, ""] | None = None,
+        *,
+        train: bool,
+    ) -> tuple[Float[Array, "batch tgt d_model"], KeyValues | None]:
+        def attend_to_target(x: Array) -> Array:
+            nonlocal past
+            x, past = self.self_attention(x, mask, past, slot)
+            return x
+
+        x = self.self_attention_norm(x, attend_to_target, train=train)
+        x = self.cross_attention_norm(x, partial(self.cross_attention, source=source, mask=source_mask), train=train)
+        return self.feed_forward_norm(x, self.feed_forward, train=train), past
+
+
+class Encoder(Block):
+    def setup(self) -> None:
+        self.layers = [self.part(EncoderLayer) for _ in range(self.config.encoder_layers)]
+        self.final_norm = self.layer_norm() if self.config.norm == "pre" else None
+
+    def __call__(
+        self, x: Float[Array, "batch src d_model"], segments: Int[Array, "batch src"], *, train: bool = False
+    ) -> Float[Array, "batch src d_model"]:
+        mask = segment_mask(segments, segments)
+        for layer in self.layers:
+            x = layer(x, mask, train=train)
+        return self.final_norm(x) if self.final_norm else x
+
+
+class Decoder(Block):
+    def setup(self) -> None:
+        self.layers = [self.part(DecoderLayer) for _ in range(self.config.decoder_layers)]
+        self.final_norm = self.layer_norm() if self.config.norm == "pre" else None
+
+    def __call__(
+        self,
+        x: Float[Array, "batch tgt d_model"],
+        segments: Int[Array, "batch tgt"],
+        memory: Float[Array, "batch src d_model"],
+        memory_segments: Int[Array, "batch src"],
+        *,
+        train: bool = False,
+    ) -> Float[Array, "batch tgt d_model"]:
+        mask, source_mask = segment_mask(segments, segments, causal=True), segment_mask(segments, memory_segments)
+        for layer in self.layers:
+            x, _ = layer(x, mask, layer.cross_attention.project(memory), source_mask, train=train)
+        return self.final_norm(x) if self.final_norm else x
+
+    def start(
+        self, memory: Float[Array, "batch src d_model"], segments: Int[Array, "batch src"], beams: int, steps: int
+    ) -> Cache:
+        """An empty cache for one sentence a row, with room for `steps` calls of `step`."""
+        shape = (len(memory), steps * beams, self.config.num_heads)
+        empty = KeyValues(*(jnp.zeros((*shape, d), self.dtype) for d in (self.config.key_size, self.config.value_size)))
+        return Cache(
+            position=jnp.int32(0),
+            source=tuple(layer.cross_attention.project(memory) for layer in self.layers),
+            source_mask=segments[:, None] != 0,
+            target=(empty,) * len(self.layers),
+            target_mask=jnp.zeros((len(memory), beams, steps * beams), bool),
+        )
+
+    def step(
+        self, x: Float[Array, "batch beams d_model"], cache: Cache
+    ) -> tuple[Float[Array, "batch beams d_model"], Cache]:
+        """What `__call__` gives at one more position of each beam."""
+        _, beams, slots = cache.target_mask.shape
+        slot = cache.position * beams
+        mask = cache.target_mask | (jnp.arange(slots) == slot + jnp.arange(beams)[:, None])
+        target = []
+        for layer, source, past in zip(self.layers, cache.source, cache.target, strict=True):
+            x, past = layer(x, mask, source, cache.source_mask, past, slot, train=False)
+            target.append(past)
+        cache = cache._replace(position=cache.position + 1, target=tuple(target), target_mask=mask)
+        return self.final_norm(x) if self.final_norm else x, cache

@@ -1,0 +1,124 @@
+"""Section 5.4: cross entropy with smoothed labels, together with the output projection.
+
+The logits (tokens by vocabulary) are a step's largest array. The loss is one number, so its gradient can be worked
+out at once, a chunk of tokens at a time, while that chunk's logits exist: none are kept or computed again.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+
+class Loss(NamedTuple):
+    """Sums over real tokens, in nats. Add them up over batches and devices, then divide by `tokens` once."""
+
+    smoothed: Any
+    nll: Any  # without smoothing, for perplexity; carries no gradient
+    tokens: Any
+
+
+def smoothed_loss(
+    hidden: Float[Array, "*tokens d_model"],
+    embedding: Float[Array, "columns d_model"],
+    targets: Int[Array, "*tokens"],
+    real: Bool[Array, "*tokens"],
+    *,
+    smoothing: float = 0.0,
+    bias: Float[Array, " columns"] | None = None,
+    vocab_size: int | None = None,
+    chunk_tokens: int | None = None,
+) -> Loss:
+    """-sum q log softmax(hidden E^T + bias), with q = (1 - smoothing) onehot(target) + smoothing / vocab_size.
+
+    Rows of `embedding` from `vocab_size` on are padding, and get no probability. The products run in `hidden`'s
+    dtype, softmax and sums in float32. Only reverse-mode differentiation works; `plain_smoothed_loss` has both.
+    """
+    chunks = -(-targets.size // (chunk_tokens or targets.size))
+
+    def chunked(x: Array) -> Array:
+        x = x.reshape(targets.size, *x.shape[targets.ndim :])
+        x = jnp.pad(x, [(0, -targets.size % chunks)] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(chunks, -1, *x.shape[1:])
+
+    smoothed, nll = _summed(
+        chunked(hidden), embedding, bias, chunked(targets), chunked(real), smoothing, vocab_size or len(embedding)
+    )
+    return Loss(smoothed, jax.lax.stop_gradient(nll), real.sum())
+
+
+def plain_smoothed_loss(
+    hidden: Float[Array, "*tokens d_model"],
+    embedding: Float[Array, "columns d_model"],
+    targets: Int[Array, "*tokens"],
+    real: Bool[Array, "*tokens"],
+    *,
+    smoothing: float = 0.0,
+    bias: Float[Array, " columns"] | None = None,
+    vocab_size: int | None = None,
+) -> Loss:
+    """The same loss as its formula reads, with one-hot labels and all logits at once."""
+    log_probs = jax.nn.log_softmax(logits(hidden, embedding, bias)[..., :vocab_size])
+    one_hot = jax.nn.one_hot(targets, log_probs.shape[-1])
+    labels = (1 - smoothing) * one_hot + smoothing / log_probs.shape[-1]
+    smoothed, nll = (-(q * log_probs).sum(-1).sum(where=real) for q in (labels, one_hot))
+    return Loss(smoothed, jax.lax.stop_gradient(nll), real.sum())
+
+
+def logits(
+    hidden: Float[Array, "*tokens d_model"],
+    embedding: Float[Array, "columns d_model"],
+    bias: Float[Array, " columns"] | None = None,
+) -> Float[Array, "*tokens columns"]:
+    """Section 3.4: the embedding matrix is also the output projection."""
+    # The product is written in the compute dtype; the conversion fuses into whatever reads it.
+    scores = jnp.einsum("...d,vd->...v", hidden, embedding.astype(hidden.dtype)).astype(jnp.float32)
+    return scores if bias is None else scores + bias
+
+
+def _sums_and_gradients(
+    hidden: Array, embedding: Array, bias: Array | None, targets: Array, real: Array, smoothing: float, vocab_size: int
+) -> tuple[tuple[Array, Array], tuple[Array, Array, Array | None]]:
+    table = embedding.astype(hidden.dtype)
+    column = jnp.arange(len(embedding))
+    # The mean logit is linear in the hidden state, which saves a pass over the logits.
+    mean_row = embedding[:vocab_size].mean(0, dtype=jnp.float32)
+    mean_bias = 0 if bias is None else bias[:vocab_size].mean()
+
+    def add_chunk(totals: Any, chunk: tuple[Array, Array, Array]) -> tuple[Any, Array]:
+        h, target, is_real = chunk
+        scores = logits(h, table, bias)
+        if vocab_size < len(embedding):
+            scores = jnp.where(column < vocab_size, scores, -jnp.inf)
+        log_sum = jax.nn.logsumexp(scores, axis=-1)
+        nll = log_sum - jnp.take_along_axis(scores, target[:, None], axis=-1)[:, 0]
+        uniform = log_sum - (h * mean_row).sum(-1) - mean_bias
+        smoothed = (1 - smoothing) * nll + smoothing * uniform
+
+        labels = (1 - smoothing) * (column == target[:, None]) + smoothing / vocab_size * (column < vocab_size)
+        d_scores = jnp.where(is_real[:, None], jnp.exp(scores - log_sum[:, None]) - labels, 0).astype(h.dtype)
+        d_embedding = jnp.einsum("tv,td->vd", d_scores, h, preferred_element_type=jnp.float32)
+        d_bias = None if bias is None else d_scores.sum(0, dtype=jnp.float32)
+        sums = (smoothed.sum(where=is_real), nll.sum(where=is_real), d_embedding, d_bias)
+        return jax.tree.map(jnp.add, totals, sums), d_scores @ table
+
+    zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding, bias))
+    (smoothed, nll, d_embedding, d_bias), d_hidden = jax.lax.scan(add_chunk, zeros, (hidden, targets, real))
+    return (smoothed, nll), (d_hidden, d_embedding.astype(embedding.dtype), d_bias)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+def _summed(
+    hidden: Array, embedding: Array, bias: Array | None, targets: Array, real: Array, smoothing: float, vocab_size: int
+) -> tuple[Array, Array]:
+    # Where nobody asks for gradients, the compiler drops their computation.
+    return _sums_and_gradients(hidden, embedding, bias, targets, real, smoothing, vocab_size)[0]
+
+
+def _scale_gradients(_smoothing: float, _vocab_size: int, gradients: Any, cotangents: Any) -> Any:
+    return *jax.tree.map(lambda g: (cotangents[0] * g).astype(g.dtype), gradients), None, None
+
+
+_summed.defvjp(_sums_and_gradients, _scale_gradients)

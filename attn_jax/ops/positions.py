@@ -1,0 +1,22 @@
+"""Section 3.5: where each token stands in its sentence."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+
+def sinusoids(length: int, d_model: int) -> Float[Array, "{length} {d_model}"]:
+    """PE[pos, 2i] = sin(pos / 10000^(2i / d_model)), and PE[pos, 2i + 1] is the cosine of the same angle."""
+    dimension = np.arange(d_model)
+    # NumPy's float64 keeps large angles exact, and the table becomes a constant of the compiled program.
+    angles = np.arange(length)[:, None] / 10_000 ** (dimension // 2 * 2 / d_model)
+    return jnp.asarray(np.where(dimension % 2 == 0, np.sin(angles), np.cos(angles)), jnp.float32)
+
+
+def segment_positions(segments: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
+    """Counts from 0 within each sentence of a packed row. Padding stands at 0."""
+    index = jnp.arange(segments.shape[1])[None]
+    is_first = segments != jnp.roll(segments, 1, axis=1)
+    start = jax.lax.associative_scan(jnp.maximum, jnp.where(is_first, index, 0), axis=1)
+    return jnp.where(segments == 0, 0, index - start)

@@ -1,0 +1,1 @@
+"""The optimiser, the update step and the loop around it."""

@@ -1,0 +1,1 @@
+"""Text in, text out: a tokenizer, weights and a search."""
