@@ -3,9 +3,10 @@
 This is the only file that knows of `pmap`.
 """
 
+import logging
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from attn_jax.config.schema import ModelConfig, RuntimeConfig
 from attn_jax.errors import UserError
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 AttentionBackend = Literal["xla", "cudnn", "plain"]
@@ -40,7 +43,9 @@ class Runtime:
     def __str__(self) -> str:
         reason = f" ({self.attention_reason})" if self.attention_reason else ""
         kind = self.devices[0].device_kind
-        return f"devices: {len(self.devices)} x {kind}; precision: {self.precision}; attention: {self.attention}{reason}"
+        return (
+            f"devices: {len(self.devices)} x {kind}; precision: {self.precision}; attention: {self.attention}{reason}"
+        )
 
     @property
     def dtype(self) -> Any:
@@ -85,7 +90,7 @@ def device_index() -> jax.Array:
     return jax.lax.axis_index(_AXIS)
 
 
-def prefetch(items: Iterator[T], ahead: int = 3) -> Iterator[T]:
+def prefetch(items: Iterator[T], ahead: int = 3) -> Generator[T, None, None]:
     """Draws from an endless iterator in another thread, so that packing and transfer overlap with the step."""
     with ThreadPoolExecutor(1, "prefetch") as thread:
         futures = deque(thread.submit(items.__next__) for _ in range(ahead))
@@ -106,14 +111,15 @@ def choose_runtime(config: RuntimeConfig, model: ModelConfig, devices: Sequence[
     return Runtime(devices, precision, attention, chunk_tokens, reason)
 
 
-def unused_gpu_warning(runtime: Runtime) -> str | None:
-    """What to tell someone whose machine has an NVIDIA GPU while JAX runs on the CPU."""
+def describe(runtime: Runtime) -> None:
+    """Logs the runtime in one line, which is a warning if an NVIDIA GPU stands idle."""
     if runtime.devices[0].platform != "cpu" or not any(path.exists() for path in _NVIDIA_DRIVER_FILES):
-        return None
-    remedy = "Install JAX's CUDA build with pip install 'jax[cuda]'"
+        log.info("%s", runtime)
+        return
+    remedy = "Install its CUDA build with pip install 'jax[cuda]'"
     if names := [name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ]:
         remedy += f", and check {' and '.join(names)}"
-    return f"this machine has an NVIDIA GPU, but JAX is running on the CPU. {remedy}."
+    log.warning("%s. This machine has an NVIDIA GPU, but JAX is running on the CPU. %s.", runtime, remedy)
 
 
 def _choose_attention(

@@ -14,8 +14,6 @@ import platformdirs
 
 from attn_jax.errors import UserError
 
-PARTIAL_SUFFIX = ".partial"
-
 
 def write_text(path: Path, text: str) -> None:
     """Replaces `path` in one move."""
@@ -23,7 +21,7 @@ def write_text(path: Path, text: str) -> None:
         path.write_text(text, encoding="utf-8")
         return
     path = path.resolve()
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.write_text(text, encoding="utf-8", newline="\n")
         _flush(partial)
@@ -35,7 +33,7 @@ def write_text(path: Path, text: str) -> None:
 @contextmanager
 def writing_folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder that takes `path`'s place if the block succeeds. The caller must be its only writer."""
-    partial, old = (path.with_name(f".{path.name}{suffix}") for suffix in (PARTIAL_SUFFIX, ".old"))
+    partial, old = (path.with_name(f".{path.name}{suffix}") for suffix in (".partial", ".old"))
     shutil.rmtree(partial, ignore_errors=True)  # a killed process may have left one
     partial.mkdir(parents=True)
     try:
@@ -56,16 +54,15 @@ def write_manifest(path: Path, version: int, content: dict[str, Any]) -> None:
     write_text(path, json.dumps({"format_version": version, **content}, indent=2, ensure_ascii=False) + "\n")
 
 
-def read_manifest(path: Path, version: int) -> dict[str, Any]:
-    """Reads what `write_manifest` wrote, unless its format is newer than `version`."""
+def read_manifest(path: Path, version: int, keys: tuple[str, ...]) -> dict[str, Any]:
+    """Reads these `keys` of what `write_manifest` wrote, unless its format is newer than `version`."""
     try:
         content = json.loads(path.read_bytes())
-        found = int(content["format_version"])
+        if (found := content["format_version"]) <= version:
+            return {key: content[key] for key in keys}
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged, or was not written by attn-jax. Restore it from a copy.") from None
-    if found > version:
-        raise UserError(f"{path} has format version {found}, and this attn-jax reads up to {version}. Upgrade attn-jax.")
-    return content
+    raise UserError(f"{path} has format version {found}, and this attn-jax reads up to {version}. Upgrade attn-jax.")
 
 
 def cache_root() -> Path:

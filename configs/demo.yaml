@@ -16,14 +16,14 @@ model:
   dropout: 0.0   # there is more data than the run can overfit
   norm: pre
 train:
-  steps: 1200
+  steps: 600
   batch_tokens: 1024
   row_length: 32
   learning_rate: 0.01
   warmup_steps: 150
   clip_norm: 1.0
   ema_decay: 0.98
-  valid_every: 400
-  checkpoint_every: 400
+  valid_every: 200
+  checkpoint_every: 200
   final_weights: last
   test_at_end: true

@@ -139,7 +139,9 @@ def _checked(settings: Mapping[str, _Setting]) -> Config:
             raise cause from None
         key = ".".join(map(str, error["loc"][:2]))
         value, origin = settings[key]
-        demand = f"should be {_CORPUS_FORMS}" if key in CORPUS_KEYS else error["msg"].partition(" ")[2].split(", unable")[0]
+        demand = (
+            f"should be {_CORPUS_FORMS}" if key in CORPUS_KEYS else error["msg"].partition(" ")[2].split(", unable")[0]
+        )
         raise UserError(f"{origin}{key} {demand}, but is {'null' if value is None else value or 'empty'}.") from None
 
 

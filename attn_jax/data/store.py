@@ -83,7 +83,7 @@ def _write(corpus: Corpus, tokenizer: Tokenizer, folder: Path) -> None:
 def _open_side(folders: Sequence[Path], side: str) -> Sentences:
     parts, lengths = [], []
     for folder in folders:
-        dtype = read_manifest(folder / "store.json", FORMAT_VERSION)["token_dtype"]
+        dtype = read_manifest(folder / "store.json", FORMAT_VERSION, ("token_dtype",))["token_dtype"]
         lengths.append(np.fromfile(folder / f"{side}.lengths", "<i4"))
         if lengths[-1].any():  # an empty file cannot be mapped
             parts.append(np.memmap(folder / f"{side}.tokens", dtype, "r"))

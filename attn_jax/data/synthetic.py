@@ -78,7 +78,10 @@ def _sentence(rng: random.Random) -> tuple[str, str]:
         [
             (main.english, alone),
             (f"{main.english} {conjunction} {other.english}", f"{alone}, {subordinate}"),
-            (f"{conjunction} {other.english}, {main.english}", f"{subordinate}, {main.verb} {main.subject} {main.rest}"),
+            (
+                f"{conjunction} {other.english}, {main.english}",
+                f"{subordinate}, {main.verb} {main.subject} {main.rest}",
+            ),
         ]
     )
 

@@ -62,10 +62,8 @@ class Tokenizer:
         return np.array([not text.strip() for text in self._model.decode([[i] for i in range(self.vocab_size)])])
 
 
-def tokenizer_for(config: TokenizerConfig, corpora: Sequence[Corpus], seed: int) -> Tokenizer:
-    """The user's own model if there is one; otherwise one trained on both sides of `corpora`, once."""
-    if config.model:
-        return Tokenizer.read(Path(config.model).expanduser())
+def trained_tokenizer(config: TokenizerConfig, corpora: Sequence[Corpus], seed: int) -> Tokenizer:
+    """BPE with byte fallback, learned from both sides of `corpora` on first use and then taken from the cache."""
 
     def build(folder: Path) -> None:
         log.info("training a tokenizer of %s pieces", f"{config.vocab_size:,}")

@@ -36,5 +36,7 @@ def greedy_search(
         return position + 1, active & (last != eos_id) & (found.lengths < limits), last, state, found
 
     empty = Hypotheses(jnp.zeros((len(limits), 1, max_length), jnp.int32), zeros, zeros.astype(jnp.float32))
-    *_, found = jax.lax.while_loop(lambda carry: carry[1].any(), advance, (0, limits > 0, zeros + start_id, state, empty))
+    *_, found = jax.lax.while_loop(
+        lambda carry: carry[1].any(), advance, (0, limits > 0, zeros + start_id, state, empty)
+    )
     return found._replace(scores=found.scores / length_penalty(jnp.maximum(found.lengths, 1), alpha, penalty))

@@ -102,11 +102,15 @@ class Transformer(nn.Module):
         x = self.decoder_input(previous, positions, target.shape[1], train=train)
         return self.decoder(x, segments, memory, memory_segments, train=train)
 
-    def start(self, source: Int[Array, "batch src"], segments: Int[Array, "batch src"], beams: int, steps: int) -> Cache:
+    def start(
+        self, source: Int[Array, "batch src"], segments: Int[Array, "batch src"], beams: int, steps: int
+    ) -> Cache:
         """Encodes one sentence a row, and makes room for `steps` calls of `step`."""
         return self.decoder.start(self.encode(source, segments), segments, beams, steps)
 
-    def step(self, previous: Int[Array, "batch beams"], cache: Cache) -> tuple[Float[Array, "batch beams vocab"], Cache]:
+    def step(
+        self, previous: Int[Array, "batch beams"], cache: Cache
+    ) -> tuple[Float[Array, "batch beams vocab"], Cache]:
         """The logits of each beam's next token. The first step ignores `previous`."""
         _, beams, slots = cache.target_mask.shape
         position = cache.position[None, None]

@@ -1,0 +1,37 @@
+"""The `attn-jax` command. Each sub-command imports JAX only when it runs, so help and `score` are quick."""
+
+import sys
+from collections.abc import Callable
+
+import typer
+
+from attn_jax.cli.evaluate import evaluate
+from attn_jax.cli.process import set_up_logging
+from attn_jax.cli.score import score
+from attn_jax.cli.train import train
+from attn_jax.cli.translate import translate
+from attn_jax.errors import UserError
+
+_COMMANDS: dict[str, Callable[..., None]] = {"train": train, "eval": evaluate, "translate": translate, "score": score}
+
+
+def main(command: str | None = None) -> None:
+    """Runs the command line, or one `command` of it as a program of its own. A user's mistake exits with status 2."""
+    app = typer.Typer(
+        help='Train and use the Transformer of "Attention Is All You Need".',
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for name in [command] if command else _COMMANDS:
+        app.command(name)(_COMMANDS[name])
+    set_up_logging()
+    try:
+        app()
+    except UserError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:  # no permission, a full disk: nothing that a traceback would help with
+        print(f"error: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,62 @@
+"""Changes to the whole process, which only the command line may make: logging, the allocator and signals."""
+
+import ctypes
+import logging
+import platform
+import signal
+import sys
+from typing import Any
+
+log = logging.getLogger(__name__)
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+
+
+class _StderrHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time: a progress bar swaps `sys.stderr` to keep itself below the log.
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def set_up_logging() -> None:
+    logger = logging.getLogger("attn_jax")
+    logger.handlers, logger.propagate = [_StderrHandler()], False
+    logger.setLevel(logging.INFO)
+    logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of things that are in order
+    # JAX's own notice of an idle GPU would come before ours, which says more.
+    logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: "GPU may be present" not in str(record.msg))
+
+
+def keep_freed_memory() -> None:
+    """On the CPU, XLA allocates a step's scratch space at every call, and glibc would map and fault it in anew."""
+    if platform.libc_ver()[0] != "glibc":
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_MAX, 0)
+    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    mallopt(_M_ARENA_MAX, 1)
+
+
+class StopRequest:
+    """Turns SIGINT and SIGTERM into a request to stop, from the first time that it is asked for one.
+
+    Until then there is nothing to save, so they end the process as usual. So does a second signal.
+    """
+
+    def __init__(self) -> None:
+        self.signal = 0
+        self._previous: dict[int, Any] = {}
+
+    def __call__(self) -> bool:
+        if not self._previous:
+            self._previous = {number: signal.signal(number, self._note) for number in (signal.SIGINT, signal.SIGTERM)}
+        return bool(self.signal)
+
+    def release(self) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _frame: object) -> None:
+        self.signal = number
+        self.release()

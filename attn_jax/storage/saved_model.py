@@ -1,0 +1,72 @@
+"""A saved model: a folder that stands alone, and from which no code is run."""
+
+import dataclasses
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from attn_jax.config.loading import from_dict
+from attn_jax.config.schema import Config
+from attn_jax.data.tokenizer import Tokenizer
+from attn_jax.errors import UserError
+from attn_jax.files import read_manifest, write_manifest, writing_folder
+from attn_jax.model.transformer import Params, Transformer, param_shapes
+
+FORMAT_VERSION = 1
+MANIFEST, TOKENIZER, _WEIGHTS = "model.json", "tokenizer.model", "weights.npz"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    config: Config
+    tokenizer: Tokenizer
+    params: Params
+    origin: str  # which weights of the run these are, in words
+
+
+def write_model(folder: Path, saved: SavedModel) -> None:
+    """Of the settings, it keeps those that translating needs."""
+    everything = dataclasses.asdict(saved.config)
+    settings = {
+        "data": {key: everything["data"][key] for key in ("source_lang", "target_lang", "max_length")},
+        "model": everything["model"],
+        "decode": everything["decode"],
+    }
+    with writing_folder(folder) as partial:
+        (partial / TOKENIZER).write_bytes(saved.tokenizer.serialized)
+        np.savez(partial / _WEIGHTS, **flatten_dict(saved.params, sep="/"))
+        content = {"settings": settings, "origin": saved.origin, "tokenizer": saved.tokenizer.fingerprint}
+        write_manifest(partial / MANIFEST, FORMAT_VERSION, content)
+
+
+def read_model(folder: Path) -> SavedModel:
+    manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION, ("settings", "origin", "tokenizer"))
+    config = from_dict(manifest["settings"], folder / MANIFEST)
+    tokenizer = read_tokenizer(folder, manifest["tokenizer"])
+    params = _read_weights(folder / _WEIGHTS, Transformer(config.model, tokenizer.vocab_size))
+    return SavedModel(config, tokenizer, params, manifest["origin"])
+
+
+def read_tokenizer(folder: Path, fingerprint: str) -> Tokenizer:
+    tokenizer = Tokenizer.read(folder / TOKENIZER)
+    if tokenizer.fingerprint != fingerprint:
+        raise UserError(
+            f"{folder / TOKENIZER} is not the vocabulary that these weights learned. Put the original back."
+        )
+    return tokenizer
+
+
+def _read_weights(path: Path, model: Transformer) -> Params:
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            weights = dict(archive)
+    except (OSError, ValueError, EOFError, zipfile.BadZipFile):
+        raise UserError(f"{path} is missing or damaged. Copy the model's folder again, whole.") from None
+    found = {name: array.shape for name, array in weights.items()}
+    expected = {name: array.shape for name, array in flatten_dict(param_shapes(model), sep="/").items()}
+    if wrong := sorted(name for name in found | expected if found.get(name) != expected.get(name)):
+        raise UserError(f"{path} does not fit the settings in {MANIFEST}, at {wrong[0]}. Put the original files back.")
+    return unflatten_dict(weights, sep="/")

@@ -1,0 +1,48 @@
+"""Which changes of settings a run can take when it is resumed."""
+
+import logging
+from typing import Any
+
+from attn_jax.config.loading import CORPUS_KEYS, as_flat_dict
+from attn_jax.config.schema import Config
+from attn_jax.errors import UserError
+from attn_jax.storage.run_folder import RunFolder, RunRecord
+
+log = logging.getLogger(__name__)
+
+# The weights, the place in the data or the best score would mean something else if one of these changed.
+_FIXED = (
+    "seed",
+    "model.",
+    "tokenizer.",
+    "data.source_lang",
+    "data.target_lang",
+    "data.max_length",
+    "train.batch_tokens",
+    "train.row_length",
+    "train.ema_decay",
+    "train.best_by",
+)
+_PATHS = (*CORPUS_KEYS, "data.dir", "tokenizer.model")  # files may move; their fingerprints are compared instead
+
+
+def check_resumable(run: RunFolder, before: RunRecord, config: Config, fingerprints: dict[str, Any]) -> None:
+    old, new = as_flat_dict(before.config), as_flat_dict(config)
+    changed = [key for key in new if key not in _PATHS and old[key] != new[key]]
+    remedy = "to resume it, or give --run a new folder."
+    for key in changed:
+        if key.startswith(_FIXED):
+            was, now = _as_typed(old[key]), _as_typed(new[key])
+            raise UserError(f"{run.path} was trained with {key}={was}, not {now}. Set it back {remedy}")
+    for key, fingerprint in fingerprints.items():
+        if fingerprint != before.fingerprints.get(key):
+            raise UserError(f"{key} does not hold what {run.path} was trained with. Give the original {remedy}")
+
+    for key in changed:
+        log.info("%s changes from %s to %s", key, _as_typed(old[key]), _as_typed(new[key]))
+    if "train.steps" in changed and config.train.schedule == "linear":
+        log.warning("the linear schedule ends at train.steps, so the learning rate jumps to the new line")
+
+
+def _as_typed(value: Any) -> str:
+    return "null" if value is None else str(value)

@@ -1,0 +1,69 @@
+"""Joins the model to a search, and compiles the two for all devices."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from attn_jax.config.schema import DecodeConfig
+from attn_jax.decoding.beam import beam_search
+from attn_jax.decoding.greedy import greedy_search
+from attn_jax.decoding.search import Hypotheses, Step
+from attn_jax.devices import Runtime
+from attn_jax.model.cache import Cache
+from attn_jax.model.transformer import Params, Transformer
+
+
+class Weights(NamedTuple):
+    params: Params
+    blank: Bool[Array, " vocab"]  # the ids that decode to nothing visible
+
+
+class Sources(NamedTuple):
+    """One sentence a row, with EOS. A length of 0 marks a filler row."""
+
+    tokens: Any
+    lengths: Any
+
+
+@functools.lru_cache(maxsize=32)
+def compiled_search(
+    model: Transformer, runtime: Runtime, config: DecodeConfig, eos_id: int, n_best: int
+) -> Callable[[Weights, Sources], Hypotheses]:
+    """Weights are an argument, so that validation and later calls reuse what is compiled."""
+    return runtime.parallel(functools.partial(_search, model, config, eos_id, n_best), summed=False)
+
+
+def _search(
+    model: Transformer, config: DecodeConfig, eos_id: int, n_best: int, weights: Weights, sources: Sources
+) -> Hypotheses:
+    width, beams = sources.tokens.shape[1], max(config.beam_size, n_best)
+    max_length = min(width + config.extra_length, model.config.position_limit)
+    limits = jnp.where(sources.lengths > 0, sources.lengths + config.extra_length, 0)
+    segments = (jnp.arange(width) < sources.lengths[:, None]).astype(jnp.int32)
+    cache = model.apply({"params": weights.params}, sources.tokens, segments, beams, max_length, method="start")
+
+    search: Callable[..., Hypotheses] = (
+        functools.partial(beam_search, beam_size=beams, n_best=n_best) if beams > 1 else greedy_search
+    )
+    step = _step_function(model, weights, eos_id)
+    return search(
+        step, cache, limits, max_length=max_length, eos_id=eos_id, alpha=config.alpha, penalty=config.length_penalty
+    )
+
+
+def _step_function(model: Transformer, weights: Weights, eos_id: int) -> Step:
+    if model.backend == "cudnn":  # its kernel is made for many queries a row, and a step has one a beam
+        model = model.clone(backend="xla")
+
+    def step(cache: Cache, tokens: Int[Array, "batch beams"], parents: Int[Array, "batch beams"]) -> tuple[Any, Cache]:
+        # No translation is empty: it cannot end at once, and if it opens with a bare space, something visible follows.
+        banned = (cache.position == 0) & (jnp.arange(model.vocab_size) == eos_id)
+        banned |= ((cache.position == 1) & weights.blank[tokens])[:, :, None] & weights.blank
+        logits, cache = model.apply({"params": weights.params}, tokens, cache.reorder(parents), method="step")
+        return jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits)), cache
+
+    return step
