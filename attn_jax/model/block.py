@@ -14,6 +14,13 @@ from attn_jax.ops.dropout import dropout
 Part = TypeVar("Part", bound="Block")
 
 
+class Dense(nn.Dense):
+    """Multiplies all tokens as one matrix. Given more axes, XLA's CPU back end copies to get the kernel's gradient."""
+
+    def __call__(self, inputs: Array) -> Array:
+        return super().__call__(inputs.reshape(-1, inputs.shape[-1])).reshape(*inputs.shape[:-1], self.features)
+
+
 class Block(nn.Module):
     """A module with the model's settings. Weights are float32; `dtype` is that of the arithmetic."""
 
@@ -34,7 +41,7 @@ class Block(nn.Module):
             limits = [jnp.full(width, (6 / (shape[0] + width)) ** 0.5, dtype) for width in widths]
             return jax.random.uniform(key, shape, dtype, -1, 1) * jnp.concatenate(limits)
 
-        return nn.Dense(sum(widths), dtype=self.dtype, kernel_init=init)
+        return Dense(sum(widths), dtype=self.dtype, kernel_init=init)
 
     @nn.nowrap
     def layer_norm(self) -> nn.LayerNorm:
