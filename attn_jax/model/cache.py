@@ -5,7 +5,7 @@ one pool of slots for their own: step `t` writes slots `t * beams` onwards, and 
 has a mask of the slots that its ancestors wrote, so reordering the beams reorders the masks alone.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,6 @@ class Cache(NamedTuple):
     target: tuple[KeyValues, ...]
     target_mask: Bool[Array, "batch beams slots"]
 
-    def reorder(self, parents: Int[Array, "batch beams"]) -> Self:
+    def reorder(self, parents: Int[Array, "batch beams"]) -> "Cache":
         """Makes beam `i` continue what was beam `parents[:, i]`."""
         return self._replace(target_mask=jnp.take_along_axis(self.target_mask, parents[:, :, None], axis=1))

@@ -7,6 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.model.block import Block
 from attn_jax.model.cache import Cache, KeyValues
+from attn_jax.model.primitives import LayerNorm
 from attn_jax.model.sublayers import AddNorm, CrossAttention, FeedForward, SelfAttention
 from attn_jax.ops.attention import segment_mask
 
@@ -57,7 +58,7 @@ class DecoderLayer(Block):
 class Encoder(Block):
     def setup(self) -> None:
         self.layers = [self.part(EncoderLayer) for _ in range(self.config.encoder_layers)]
-        self.final_norm = self.layer_norm() if self.config.norm == "pre" else None
+        self.final_norm = LayerNorm() if self.config.norm == "pre" else None
 
     def __call__(
         self, x: Float[Array, "batch src d_model"], segments: Int[Array, "batch src"], *, train: bool = False
@@ -71,7 +72,7 @@ class Encoder(Block):
 class Decoder(Block):
     def setup(self) -> None:
         self.layers = [self.part(DecoderLayer) for _ in range(self.config.decoder_layers)]
-        self.final_norm = self.layer_norm() if self.config.norm == "pre" else None
+        self.final_norm = LayerNorm() if self.config.norm == "pre" else None
 
     def __call__(
         self,

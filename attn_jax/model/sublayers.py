@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.model.block import Block
 from attn_jax.model.cache import KeyValues
+from attn_jax.model.primitives import Dense, LayerNorm
 from attn_jax.ops.attention import attention
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -23,8 +24,8 @@ class SelfAttention(Block):
 
     def setup(self) -> None:
         heads, d_k, d_v = self.config.num_heads, self.config.key_size, self.config.value_size
-        self.qkv = self.dense(heads * d_k, heads * d_k, heads * d_v)
-        self.out = self.dense(self.config.d_model)
+        self.qkv = Dense((heads * d_k, heads * d_k, heads * d_v))
+        self.out = Dense((self.config.d_model,))
 
     def __call__(
         self,
@@ -45,9 +46,9 @@ class CrossAttention(Block):
 
     def setup(self) -> None:
         heads, d_k, d_v = self.config.num_heads, self.config.key_size, self.config.value_size
-        self.q = self.dense(heads * d_k)
-        self.kv = self.dense(heads * d_k, heads * d_v)
-        self.out = self.dense(self.config.d_model)
+        self.q = Dense((heads * d_k,))
+        self.kv = Dense((heads * d_k, heads * d_v))
+        self.out = Dense((self.config.d_model,))
 
     def project(self, memory: Float[Array, "batch src d_model"]) -> KeyValues:
         """Apart from the call, so that a search does it once a sentence."""
@@ -65,8 +66,8 @@ class FeedForward(Block):
     """Equation 2: max(0, x W_1 + b_1) W_2 + b_2."""
 
     def setup(self) -> None:
-        self.hidden = self.dense(self.config.d_ff)
-        self.out = self.dense(self.config.d_model)
+        self.hidden = Dense((self.config.d_ff,))
+        self.out = Dense((self.config.d_model,))
 
     def __call__(self, x: Float[Array, "batch length d_model"]) -> Float[Array, "batch length d_model"]:
         return self.out(_ACTIVATIONS[self.config.activation](self.hidden(x)))
@@ -76,7 +77,7 @@ class AddNorm(Block):
     """Sections 3.1 and 5.4: LayerNorm(x + Dropout(Sublayer(x))). Pre-norm is x + Dropout(Sublayer(LayerNorm(x)))."""
 
     def setup(self) -> None:
-        self.norm = self.layer_norm()
+        self.norm = LayerNorm()
 
     def __call__(
         self, x: Float[Array, "batch length d_model"], sublayer: Callable[[Array], Array], *, train: bool

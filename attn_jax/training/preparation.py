@@ -51,8 +51,6 @@ def prepared(config: Config, run: RunFolder, runtime: Runtime) -> Iterator[Prepa
     }
 
     with run.claim():
-        for corpus in train:
-            log.info("training on %s", corpus.name)
         if run.has_checkpoint:
             before = run.read()
             check_resumable(run, before, config, fingerprints)
@@ -68,6 +66,8 @@ def prepared(config: Config, run: RunFolder, runtime: Runtime) -> Iterator[Prepa
 
 
 def _stream(corpora: list[Corpus], config: Config, tokenizer: Tokenizer) -> BatchStream:
+    for corpus in corpora:
+        log.info("training on %s", corpus.name)
     pairs = open_store(corpora, tokenizer)
     return BatchStream(
         pairs,

@@ -1,0 +1,61 @@
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+from attn_jax.config.loading import load_config
+from attn_jax.data import multi30k, synthetic
+from attn_jax.training.loop import train
+from tests.helpers import TINY, write_lines
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_disable_most_optimizations", True)  # tiny models spend their time compiling, not running
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """No test touches the user's cache or the network, and no program is compiled twice."""
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    jax.config.update("jax_compilation_cache_dir", str(shared_by_workers / "compiled"))
+    jax.config.update("jax_compilation_cache_max_size", 2**30)  # with a limit, JAX also locks the cache
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ATTN_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        patch.setattr(multi30k, "URL", "unreachable://")
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if "ATTN_JAX_TEST_DATA" not in os.environ:
+        pytest.skip("ATTN_JAX_TEST_DATA is not set")
+    return Path(os.environ["ATTN_JAX_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """A folder with short synthetic sentences as train, valid and test, each .en and .de."""
+    folder = tmp_path_factory.mktemp("corpus")
+    for split, size in (("train", 400), ("valid", 13), ("test", 13)):
+        pairs = zip(synthetic.sentences(split, "en"), synthetic.sentences(split, "de"), strict=True)
+        short = [pair for pair in pairs if "," not in pair[1]][:size]
+        for language, lines in zip(("en", "de"), zip(*short, strict=True), strict=True):
+            write_lines(folder / f"{split}.{language}", lines)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_words(corpus):
+    """KEY=VALUE words that make the `base` preset a run of seconds."""
+    return [*TINY, *(f"data.{split}={corpus / split}" for split in ("train", "valid", "test"))]
+
+
+@pytest.fixture(scope="session")
+def finished_run(tiny_words, tmp_path_factory):
+    """Twenty steps on all devices. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    assert train(load_config("base", tiny_words), folder)
+    return folder

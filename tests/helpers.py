@@ -1,0 +1,60 @@
+import json
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from attn_jax.config.schema import ModelConfig
+from attn_jax.model.transformer import Transformer, param_shapes
+
+ROOT = Path(__file__).parents[1]
+VOCAB = 21
+
+TINY = """
+    data.source_lang=en data.target_lang=de data.max_length=16 tokenizer.vocab_size=700
+    model.d_model=16 model.d_ff=32 model.num_heads=2 model.encoder_layers=1 model.decoder_layers=1
+    train.steps=20 train.batch_tokens=512 train.row_length=32 train.learning_rate=0.02 train.warmup_steps=15
+    train.ema_decay=0.5 train.log_every=2 train.valid_every=5 train.checkpoint_every=5 train.average_last=3
+    train.best_by=loss decode.extra_length=4 decode.batch_tokens=64
+""".split()  # noqa: SIM905
+
+
+def small_model(**settings):
+    """A model, and random values for every weight: fresh biases of 0 and gains of 1 would hide mistakes."""
+    sizes = {"d_model": 16, "d_ff": 24, "num_heads": 2, "encoder_layers": 2, "decoder_layers": 2, "dropout": 0.0}
+    model, rng = Transformer(ModelConfig(**sizes | settings), VOCAB), np.random.default_rng(0)
+
+    def draw(path, array):
+        return jnp.asarray(rng.normal(float(path[-1].key == "scale"), 0.25, array.shape), jnp.float32)
+
+    return model, jax.tree.map_with_path(draw, param_shapes(model))
+
+
+def random_rows(rng, rows, length):
+    """Tokens and segment ids for rows that hold sentences of the given lengths. Padding gets random tokens too."""
+    segments = np.zeros((len(rows), length), np.int32)
+    for row, lengths in zip(segments, rows, strict=True):
+        row[: sum(lengths)] = np.repeat(np.arange(1, len(lengths) + 1), lengths)
+    return jnp.asarray(rng.integers(0, VOCAB, segments.shape), jnp.int32), jnp.asarray(segments)
+
+
+def assert_trees_close(actual, expected, *, atol, rtol=0.0):
+    def compare(path, a, b):
+        np.testing.assert_allclose(a, b, atol=atol, rtol=rtol, equal_nan=False, err_msg=jax.tree_util.keystr(path))
+
+    jax.tree.map_with_path(compare, actual, expected)
+
+
+def write_lines(path, lines):
+    path.write_bytes("".join(f"{line}\n" for line in lines).encode())
+    return path
+
+
+def read_metrics(run, having):
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return {line["step"]: line[having] for line in lines if having in line}
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}

@@ -1,0 +1,89 @@
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from attn_jax.data import batches
+from attn_jax.data.batches import BatchStream, Cursor
+from attn_jax.data.store import Sentences, TokenPairs
+
+EOS = 0  # as in Marian, so that nothing may take token 0 for padding
+
+
+def stream_of(lengths, *, seed=0, indices=None, **sizes):
+    """Pair `i` is made of the token `i + 1`, negated in the target."""
+    sides = [[[sign * (i + 1)] * n for i, n in enumerate(side)] for sign, side in zip((1, -1), lengths, strict=True)]
+    indices = np.arange(len(lengths[0])) if indices is None else indices
+    return BatchStream(TokenPairs(*map(Sentences.of, sides)), indices, eos_id=EOS, seed=seed, **sizes)
+
+
+def sentence_like_lengths(rng, count):
+    source = rng.gamma(6, 2.3, count)
+    return np.maximum(1, [source, source * rng.normal(1, 0.15, count)]).round().astype(int)
+
+
+def pairs_in(batch):
+    for source, target, source_segments, target_segments in zip(*batch, strict=True):
+        assert source_segments.max() == target_segments.max()
+        for segment in range(1, source_segments.max() + 1):
+            for segments in (source_segments, target_segments):
+                assert (np.diff(np.flatnonzero(segments == segment)) == 1).all()
+            yield source[source_segments == segment].tolist(), target[target_segments == segment].tolist()
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_an_epoch_holds_each_pair_once_whole_and_aligned(seed, monkeypatch):
+    rng = np.random.default_rng(seed)
+    monkeypatch.setattr(batches, "_WINDOW_PAIRS", 50)
+    count, batch_tokens = rng.integers(1, 400), int(rng.choice([8, 30, 100, 512]))
+    lengths = rng.integers(1, rng.choice([3, 20, 90]), (2, count))
+    indices = np.union1d([0], np.flatnonzero(rng.random(count) < 0.8))
+    stream = stream_of(lengths, indices=indices, batch_tokens=batch_tokens, row_length=int(rng.choice([8, 32])))
+
+    epoch = [batch for batch, _ in stream.epoch(Cursor())]
+
+    expected = [([i + 1] * lengths[0, i] + [EOS], [-i - 1] * lengths[1, i] + [EOS]) for i in indices]
+    assert sorted(pair for batch in epoch for pair in pairs_in(batch)) == expected
+    assert {batch.target.shape for batch in epoch} <= set(stream.shapes)
+    assert all(batch.target.size <= batch_tokens or len(batch.target) == 1 for batch in epoch)
+
+
+def test_rows_are_full_and_one_long_sentence_lengthens_one_update():
+    lengths = sentence_like_lengths(np.random.default_rng(0), 20_000)
+    lengths[:, 7] = 200
+    epoch = [batch for batch, _ in stream_of(lengths, batch_tokens=2048, row_length=64).epoch(Cursor())]
+    assert sorted(batch.target.shape for batch in epoch) == [(9, 208)] + [(32, 64)] * (len(epoch) - 1)
+    fill = [(batch.target_segments > 0).mean() for batch in epoch]
+    assert np.mean(fill) > 0.95
+    assert min(fill) > 0.85
+
+
+def test_every_cursor_resumes_the_same_stream_across_windows_and_epochs(monkeypatch):
+    monkeypatch.setattr(batches, "_WINDOW_PAIRS", 1)
+    lengths = np.random.default_rng(0).integers(1, 4, (2, 150))
+    whole = list(islice(stream_of(lengths, batch_tokens=32, row_length=16).from_cursor(Cursor()), 50))
+    assert {cursor[:2] for _, cursor in whole} >= {(0, 0), (0, 2), (1, 1), (2, 0)}
+    for done, (_, cursor) in enumerate(whole[:-3], 1):
+        resumed = stream_of(lengths, batch_tokens=32, row_length=16).from_cursor(cursor)
+        np.testing.assert_equal(list(islice(resumed, 3)), whole[done : done + 3])
+
+
+def test_each_epoch_and_seed_has_its_own_order_over_the_whole_corpus(monkeypatch):
+    monkeypatch.setattr(batches, "_WINDOW_PAIRS", 1)
+
+    def first_pairs(seed, epoch):
+        batch, _ = next(
+            stream_of(np.full((2, 5000), 3), seed=seed, batch_tokens=128, row_length=16).epoch(Cursor(epoch))
+        )
+        return frozenset(source[0] for source, _ in pairs_in(batch))
+
+    firsts = {first_pairs(0, 0), first_pairs(0, 1), first_pairs(1, 0)}
+    assert len(firsts) == 3
+    assert all(min(first) < 1500 and max(first) > 3500 for first in firsts)
+
+
+def test_splitting_only_adds_empty_rows():
+    batch, _ = next(stream_of(np.full((2, 100), 5), batch_tokens=80, row_length=16).epoch(Cursor()))
+    for whole, split in zip(batch, batch.split(3, 2), strict=True):
+        assert split.shape == (3, 2, 1, 16)
+        np.testing.assert_array_equal(split.reshape(6, 16), [*whole, [0] * 16])

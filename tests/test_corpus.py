@@ -1,0 +1,138 @@
+import bz2
+import functools
+import gzip
+import hashlib
+import http.server
+import lzma
+import re
+import threading
+
+import pytest
+
+from attn_jax.config.schema import BuiltIn, DataConfig, FilePair
+from attn_jax.data import multi30k, synthetic
+from attn_jax.data.corpus import open_corpora, read_sides
+from attn_jax.data.text import read_lines
+from attn_jax.errors import UserError
+from tests.helpers import write_lines
+
+
+def open_train(spec, **settings):
+    return open_corpora(DataConfig(**{"source_lang": "en", "target_lang": "de", "train": spec} | settings), "train")
+
+
+def test_only_lf_ends_a_line(tmp_path):
+    (tmp_path / "a").write_bytes("\ufeffone\r\n\r\nt\u2028w\x85o\rtoo\x0c\ncafe\u0301".encode())
+    assert list(read_lines(tmp_path / "a")) == ["one", "", "t\u2028w\x85o\rtoo\x0c", "caf\u00e9"]
+
+
+@pytest.mark.parametrize(("suffix", "library"), [(".gz", gzip), (".bz2", bz2), (".xz", lzma)])
+def test_compressed_files_are_the_same_corpus_and_broken_ones_are_named(tmp_path, suffix, library):
+    for language, text in (("en", b"a\nb\n"), ("de", b"x\ny\n")):
+        (tmp_path / f"plain.{language}").write_bytes(text)
+        (tmp_path / f"small.{language}{suffix}").write_bytes(library.compress(text))
+    plain, small = open_train((str(tmp_path / "plain"), str(tmp_path / "small")))
+    assert list(small.pairs()) == [("a", "x"), ("b", "y")]
+    assert small.fingerprint == plain.fingerprint
+
+    for broken in (library.compress(b"x\ny\n")[:-6], b"never compressed\n"):
+        (tmp_path / f"small.de{suffix}").write_bytes(broken)
+        with pytest.raises(UserError, match=f"cannot read .*small.de{suffix}"):
+            open_train(str(tmp_path / "small"))
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "message"),
+    [
+        (b"a\nb\nc\n", b"x\ny\n", r"a\.en has 3 lines but .*a\.de has 2"),
+        (b"a\nb\n", b"x\n\xfcber\n", r"a\.de, line 2: not UTF-8"),
+        (b"", b"", r"a\.en is empty"),
+        (b"a" * (2**20 + 1), b"x", r"a\.en, line 1: longer than 1 MiB"),
+        (b"a\n", None, r"data\.train: there is no file .*a\.de"),
+    ],
+    ids=["unequal", "latin-1", "empty", "endless-line", "missing"],
+)
+def test_bad_files_are_refused_by_name(tmp_path, source, target, message):
+    (tmp_path / "a.en").write_bytes(source)
+    if target is not None:
+        (tmp_path / "a.de").write_bytes(target)
+    with pytest.raises(UserError, match=message):
+        open_train(str(tmp_path / "a"))
+
+
+def test_sgml_is_not_taken_for_text(tmp_path):
+    path = str(write_lines(tmp_path / "test.sgm", ['<seg id="1">Hello</seg>']))
+    with pytest.raises(UserError, match="SGML"):
+        open_train(FilePair(path, path))
+
+
+def test_real_files_with_odd_line_breaks(real_data):
+    assert open_train(str(real_data / "traps/u0085.newstest2009"))[0].size == 2525
+    with pytest.raises(UserError, match=r"1,997 lines .* 2,042"):
+        open_train(str(real_data / "traps/unequal-lines.ntrex"), target_lang="vi")
+
+
+def test_synthetic_splits_share_no_sentence():
+    sources = [line for split in ("train", "valid", "test") for line in synthetic.sentences(split, "en")]
+    assert len(set(sources)) == len(sources) == 30_500
+
+
+def test_synthetic_german_is_reordered():
+    pairs = list(zip(*read_sides(open_train(BuiltIn("synthetic", "train"))), strict=True))
+    for english, german in [
+        ("forty-two", "zweiundvierzig"),
+        (r"because the \w+ has sold", r", weil .* verkauft hat\.$"),
+        (r"^If .*, the child can buy", r"^Wenn .*, kann das Kind .* kaufen\.$"),
+    ]:
+        matching = [target for source, target in pairs if re.search(english, source)]
+        assert matching
+        assert all(re.search(german, target) for target in matching)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Serves a two-line Multi30k on loopback. Yields its folder and the requests that it got."""
+    folder, requests = tmp_path / "served", []
+    folder.mkdir()
+    for name, text in (("train.en.gz", b"a\nb\n"), ("train.de.gz", b"x\ny\n")):
+        (folder / name).write_bytes(gzip.compress(text))
+        monkeypatch.setitem(multi30k.SHA256, name, hashlib.sha256((folder / name).read_bytes()).hexdigest())
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            requests.append(self.path)
+
+    with http.server.HTTPServer(("127.0.0.1", 0), functools.partial(Handler, directory=folder)) as httpd:
+        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
+        monkeypatch.setattr(multi30k, "URL", f"http://127.0.0.1:{httpd.server_port}/")
+        yield folder, requests
+        httpd.shutdown()
+
+
+def test_multi30k_is_downloaded_once(server, tmp_path):
+    for _ in range(2):
+        [corpus] = open_train(BuiltIn("multi30k", "train"), dir=str(tmp_path / "new/folder"))
+        assert list(corpus.pairs()) == [("a", "x"), ("b", "y")]
+    assert server[1] == ["/train.en.gz", "/train.de.gz"]
+
+
+def test_a_file_in_data_dir_is_used_as_it_is(server, tmp_path):
+    write_lines(tmp_path / "train.en", ["my", "own"])
+    [corpus] = open_train(BuiltIn("multi30k", "train"), dir=str(tmp_path))
+    assert list(corpus.pairs()) == [("my", "x"), ("own", "y")]
+    assert server[1] == ["/train.de.gz"]
+
+
+@pytest.mark.parametrize(("tampered", "reason"), [(True, "had the wrong checksum"), (False, "failed")])
+def test_a_bad_download_leaves_nothing_and_says_what_to_fetch(server, tmp_path, tampered, reason):
+    (server[0] / "train.en.gz").unlink()
+    if tampered:
+        (server[0] / "train.en.gz").write_bytes(gzip.compress(b"c\nd\n"))
+    with pytest.raises(UserError, match=rf"data/train.en.gz is missing.* {reason}.* Fetch http://127.*/train.en.gz"):
+        open_train(BuiltIn("multi30k", "train"), dir=str(tmp_path / "data"))
+    assert not list((tmp_path / "data").iterdir())
+
+
+def test_the_checksums_are_those_of_the_real_files(real_data):
+    files = {name: (real_data / "multi30k" / name).read_bytes() for name in multi30k.SHA256}
+    assert {name: hashlib.sha256(content).hexdigest() for name, content in files.items()} == multi30k.SHA256

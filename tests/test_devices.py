@@ -1,0 +1,78 @@
+import itertools
+import logging
+from types import SimpleNamespace
+
+import pytest
+
+from attn_jax import devices
+from attn_jax.config.schema import ModelConfig, RuntimeConfig
+from attn_jax.errors import UserError
+
+CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
+TPU = SimpleNamespace(platform="tpu", device_kind="TPU v5")
+T4, H100, AMD = (
+    SimpleNamespace(platform="gpu", device_kind="GPU", compute_capability=c) for c in ("7.5", "9.0", "gfx90a")
+)
+
+
+@pytest.fixture
+def with_cudnn(monkeypatch):
+    monkeypatch.setattr("jax.nn.dot_product_attention", lambda q, k, v, implementation: q)
+
+
+@pytest.mark.usefixtures("with_cudnn")
+@pytest.mark.parametrize(
+    ("device", "runtime", "model", "expected"),
+    [
+        (CPU, {}, {}, "precision: float32; attention: xla"),
+        (TPU, {}, {}, "precision: bfloat16; attention: xla"),
+        (
+            T4,
+            {},
+            {},
+            "precision: float32; attention: xla (cuDNN needs an NVIDIA GPU of compute capability 8.0 or more)",
+        ),
+        (
+            AMD,
+            {},
+            {},
+            "precision: float32; attention: xla (cuDNN needs an NVIDIA GPU of compute capability 8.0 or more)",
+        ),
+        (H100, {}, {}, "precision: bfloat16; attention: cudnn"),
+        (H100, {"attention": "xla"}, {}, "precision: bfloat16; attention: xla"),
+        (H100, {"precision": "float32"}, {}, "precision: float32; attention: xla (cuDNN needs bfloat16)"),
+        (H100, {}, {"d_k": 16}, "precision: bfloat16; attention: plain (fused attention needs d_k = d_v)"),
+    ],
+)
+def test_precision_and_attention_suit_the_device(device, runtime, model, expected):
+    chosen = devices.choose_runtime(RuntimeConfig(**runtime), ModelConfig(**model), [device] * 2)
+    assert str(chosen) == f"devices: 2 x {device.device_kind}; {expected}"
+
+
+def test_a_head_size_that_cudnn_refuses_falls_back_with_its_reason():
+    chosen = devices.choose_runtime(RuntimeConfig(), ModelConfig(num_heads=1), [H100])
+    assert chosen.attention == "xla"
+    assert chosen.attention_reason.startswith("cuDNN refused: ")
+
+
+@pytest.mark.parametrize(("attention", "model"), [("cudnn", {}), ("xla", {"d_k": 16})])
+def test_a_forced_back_end_that_cannot_run_is_refused(attention, model):
+    with pytest.raises(UserError, match=f"runtime.attention={attention} cannot run"):
+        devices.choose_runtime(RuntimeConfig(attention=attention), ModelConfig(**model), [CPU])
+
+
+@pytest.mark.parametrize(("device", "has_driver", "warns"), [(CPU, True, True), (CPU, False, False), (T4, True, False)])
+def test_an_idle_nvidia_gpu_is_warned_of(device, has_driver, warns, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(devices, "_NVIDIA_DRIVER_FILES", [tmp_path if has_driver else tmp_path / "absent"])
+    with caplog.at_level(logging.INFO, "attn_jax"):
+        devices.describe(devices.choose_runtime(RuntimeConfig(), ModelConfig(), [device]))
+    [record] = caplog.records
+    assert record.message.startswith("devices: 1 x")
+    assert (record.levelname == "WARNING") == ("running on the CPU" in record.message) == warns
+
+
+def test_prefetch_keeps_the_order_and_passes_errors_on():
+    items = devices.prefetch(12 // (4 - n) for n in itertools.count())
+    assert list(itertools.islice(items, 4)) == [3, 4, 6, 12]
+    with pytest.raises(ZeroDivisionError):
+        next(items)

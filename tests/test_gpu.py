@@ -1,0 +1,52 @@
+"""These need an NVIDIA GPU of compute capability 8.0 or more, and skip without one."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from attn_jax.config.schema import Config, ModelConfig, RuntimeConfig
+from attn_jax.data.batches import Batch
+from attn_jax.devices import choose_runtime
+from attn_jax.model.transformer import Transformer
+from attn_jax.ops.attention import attention, segment_mask
+from attn_jax.training.step import initial_state, make_update
+from tests.helpers import VOCAB, assert_trees_close, random_rows
+
+ROWS = [[20, 30, 14], [40], []]
+
+
+@pytest.fixture(autouse=True)
+def _needs_gpu():
+    if jax.default_backend() != "gpu" or choose_runtime(RuntimeConfig(), ModelConfig()).precision != "bfloat16":
+        pytest.skip("no NVIDIA GPU with bfloat16")
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_cudnn_equals_plain_attention_on_packed_rows(causal):
+    rng = np.random.default_rng(0)
+    segments = random_rows(rng, ROWS, 64)[1]
+    qkv = [jnp.asarray(rng.normal(size=(3, 64, 4, 64)), jnp.float32) for _ in range(3)]
+
+    def values_and_gradients(backend):
+        def total(qkv):
+            mask = segment_mask(segments, segments, causal=causal)
+            out = attention(*(x.astype(jnp.bfloat16) for x in qkv), mask, backend=backend).astype(jnp.float32)
+            return jnp.sin(out).sum(), out
+
+        return jax.jit(jax.grad(total, has_aux=True))(qkv)
+
+    assert_trees_close(values_and_gradients("cudnn"), values_and_gradients("plain"), atol=0.06, rtol=0.03)
+
+
+def test_the_default_step_calls_cudnn_forwards_and_backwards():
+    config = Config(model=ModelConfig(encoder_layers=1, decoder_layers=1))
+    runtime = choose_runtime(config.runtime, config.model)
+    model = Transformer(config.model, VOCAB, runtime.dtype, runtime.attention)
+    tokens, segments = random_rows(np.random.default_rng(0), ROWS, 64)
+    batch = runtime.shard(Batch(tokens, tokens, segments, segments).split(len(runtime.devices), 1))
+    state, update = runtime.replicate(initial_state(model, config)), make_update(model, config, runtime)
+
+    calls = [line for line in update.lower(state, batch).compile().as_text().splitlines() if "__cudnn$fmha" in line]
+    assert {"SoftmaxBackward" in line for line in calls} == {False, True}
+    assert np.isfinite(update(state, batch)[1].gradient_norm)

@@ -1,0 +1,78 @@
+"""Imports point down this list, never up, and names on one line do not import each other."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from tests.helpers import ROOT
+
+LEVELS = [
+    {"cli"},
+    {"training"},
+    {"evaluation", "interop"},
+    {"translation"},
+    {"decoding", "storage"},
+    {"model", "data"},
+    {"ops", "devices"},
+    {"config", "files", "progress"},
+    {"errors"},
+]
+LEVEL = {name: index for index, names in enumerate(LEVELS) for name in names}
+PACKAGE = ROOT / "attn_jax"
+MODULES = {
+    ".".join(path.relative_to(PACKAGE).with_suffix("").parts): path
+    for path in PACKAGE.rglob("*.py")
+    if path not in (PACKAGE / "__init__.py", PACKAGE / "__main__.py")
+}
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_run_one_way():
+    assert len(MODULES) > 30
+    for module, path in MODULES.items():
+        importer = module.split(".")[0]
+        for name in imports(path):
+            if name.split(".")[0] == "attn_jax":
+                imported = [*name.split("."), "translation"][1]  # the bare package stands for `load`
+                assert imported == importer or LEVEL[imported] > LEVEL[importer], f"{module} imports {name}"
+
+
+def test_the_pure_packages_import_nothing_that_has_effects():
+    allowed = ("jax", "flax", "numpy", "typing", "functools", "collections", "attn_jax.config.schema")
+    pure = ("attn_jax.ops", "attn_jax.model", "attn_jax.decoding")
+    for module, path in MODULES.items():
+        if f"attn_jax.{module}".startswith(pure):
+            assert [name for name in imports(path) if not name.startswith(allowed + pure)] == [], module
+
+
+def test_only_devices_knows_pmap_and_only_the_command_line_changes_the_process():
+    for module, path in MODULES.items():
+        text = path.read_text(encoding="utf-8")
+        assert module == "devices" or "jax.pmap" not in text, module
+        for word in ("jax.config.update", "XLA_FLAGS", "signal.signal", "basicConfig", "setLevel"):
+            assert module.startswith("cli.") or word not in text, module
+
+
+@pytest.mark.parametrize(
+    ("module", "absent"),
+    [
+        ("attn_jax", {"jax", "numpy", "pydantic"}),
+        ("attn_jax.cli", {"jax"}),
+        ("attn_jax.model.transformer", {"pydantic", "orbax", "sentencepiece"}),
+    ],
+)
+def test_importing_is_light(module, absent):
+    code = f"import sys, {module}; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    assert module in loaded.split()
+    assert not absent & set(loaded.split())

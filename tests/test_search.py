@@ -1,0 +1,113 @@
+"""The searches on a toy model: a table of next-token probabilities for every prefix."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy.special import log_softmax
+
+from attn_jax.decoding.beam import beam_search
+from attn_jax.decoding.greedy import greedy_search
+
+VOCAB, EOS, LENGTH = 4, 2, 5
+LIMITS = np.array([5, 3, 5, 4, 5, 2, 5, 5], np.int32)
+
+
+def code(prefix):
+    return functools.reduce(lambda number, token: number * VOCAB + token + 1, prefix, 0)
+
+
+def random_tables(seed):
+    logits = 2 * np.random.default_rng(seed).normal(size=(len(LIMITS), code([VOCAB - 1] * LENGTH) + 1, VOCAB))
+    return log_softmax(logits, axis=-1).astype(np.float32)
+
+
+@functools.partial(jax.jit, static_argnums=0, static_argnames=("beam_size", "n_best", "alpha", "penalty"))
+def _run(search, tables, limits, **options):
+    def step(codes, tokens, parents):
+        codes = jnp.take_along_axis(codes, parents, axis=1) * VOCAB + tokens + 1
+        return jnp.take_along_axis(tables, codes[:, :, None], axis=1, mode="clip"), codes
+
+    codes = jnp.zeros((len(limits), options.get("beam_size", 1)), jnp.int32)
+    return search(step, codes, limits, max_length=LENGTH, eos_id=EOS, start_id=-1, **options)
+
+
+def run(search, tables, limits=LIMITS, **options):
+    found = jax.device_get(_run(search, tables, limits, **options))
+    return [
+        [(tuple(tokens[:length].tolist()), score) for tokens, length, score in zip(*sentence, strict=True)]
+        for sentence in zip(*found, strict=True)
+    ]
+
+
+def log_prob(table, tokens):
+    return sum(float(table[code(tokens[:index]), token]) for index, token in enumerate(tokens))
+
+
+def assert_same(found, expected):
+    assert [tokens for tokens, _ in found] == [tokens for tokens, _ in expected]
+    np.testing.assert_allclose([score for _, score in found], [score for _, score in expected], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "penalty"),
+    [
+        ({"alpha": 0.6, "n_best": 3}, lambda length: ((5 + length) / 6) ** 0.6),
+        ({"alpha": 0.0, "n_best": 1}, lambda length: 1),
+        ({"alpha": 2.0, "n_best": 1, "penalty": "length"}, lambda length: length**2),
+    ],
+)
+def test_a_wide_beam_equals_exhaustive_search(options, penalty):
+    for seed in range(4):
+        tables = random_tables(seed)
+        results = run(beam_search, tables, beam_size=VOCAB * 3 ** (LENGTH - 1), **options)
+        for table, limit, found in zip(tables, LIMITS, results, strict=True):
+            endings = [(*words, EOS) for n in range(limit) for words in itertools.product((0, 1, 3), repeat=n)]
+            scored = [(tokens, log_prob(table, tokens) / penalty(len(tokens))) for tokens in endings]
+            assert_same(found, sorted(scored, key=lambda pair: -pair[1])[: options["n_best"]])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_narrow_beam_equals_one_written_with_lists_that_never_stops_early(seed):
+    tables = random_tables(seed)
+    for table, limit, found in zip(tables, LIMITS, run(beam_search, tables, beam_size=2, n_best=2), strict=True):
+        alive, ended = [()], []
+        for _ in range(limit):
+            grown = sorted(((*beam, t) for beam in alive for t in range(VOCAB)), key=lambda x: -log_prob(table, x))
+            ended += [tokens for tokens in grown[:2] if tokens[-1] == EOS]
+            alive = [tokens for tokens in grown if tokens[-1] != EOS][:2]
+        scores = {tokens: log_prob(table, tokens) / ((5 + len(tokens)) / 6) ** 0.6 for tokens in ended + alive}
+        expected = sorted(ended, key=lambda tokens: -scores[tokens]) + alive
+        assert_same(found, [(tokens, scores[tokens]) for tokens in expected[:2]])
+
+
+def test_greedy_search_takes_the_likeliest_token():
+    tables = random_tables(0)
+    for table, limit, found in zip(tables, LIMITS, run(greedy_search, tables, alpha=0.0), strict=True):
+        tokens = ()
+        while len(tokens) < limit and EOS not in tokens:
+            tokens += (int(table[code(tokens)].argmax()),)
+        assert_same(found, [(tokens, log_prob(table, tokens))])
+
+
+def test_without_any_end_the_best_unfinished_beam_is_returned_at_its_own_limit():
+    tables = random_tables(0)
+    tables[:, :, EOS] = -np.inf
+    for table, limit, [(tokens, _)] in zip(tables, LIMITS, run(beam_search, tables, beam_size=81), strict=True):
+        assert tokens == max(itertools.product((0, 1, 3), repeat=limit), key=functools.partial(log_prob, table))
+
+
+def test_the_search_stops_once_no_beam_can_win():
+    calls = []
+
+    def step(state, tokens, parents):
+        jax.debug.callback(lambda: calls.append(1))
+        return jnp.log(jnp.array([0.01, 0.01, 0.97, 0.01])) * jnp.ones((1, 2, 1)), state
+
+    found = beam_search(step, (), jnp.array([50]), max_length=50, eos_id=EOS, beam_size=2)
+    assert found.lengths.tolist() == [[1]]
+    jax.effects_barrier()
+    assert len(calls) == 1

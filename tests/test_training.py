@@ -1,0 +1,173 @@
+"""Whole runs of a tiny model."""
+
+import itertools
+import json
+import shutil
+import struct
+
+import filelock
+import jax
+import numpy as np
+import pytest
+import sentencepiece
+from tensorboardX.proto.event_pb2 import Event
+
+import attn_jax
+from attn_jax.config.loading import load_config
+from attn_jax.errors import UserError
+from attn_jax.evaluation.likelihood import Likelihood
+from attn_jax.training import validation
+from attn_jax.training.loop import train
+from tests.helpers import assert_trees_close, contents, read_metrics, write_lines
+
+
+@pytest.fixture
+def run_with(tiny_words, tmp_path):
+    """Trains in `tmp_path / "run"`."""
+    return lambda *words, **options: train(load_config("base", [*tiny_words, *words]), tmp_path / "run", **options)
+
+
+@pytest.fixture
+def copied_run(finished_run, tmp_path):
+    return shutil.copytree(finished_run, tmp_path / "run")
+
+
+def steps_in(folder):
+    return sorted(int(path.name) for path in folder.iterdir())
+
+
+def stop_after(steps):
+    counter = itertools.count(1)
+    return lambda: next(counter) == steps
+
+
+def assert_same_run(run, other):
+    assert (run / "model/weights.npz").read_bytes() == (other / "model/weights.npz").read_bytes()
+    for name in ("loss", "learning_rate", "valid_loss", "valid_bleu"):
+        assert read_metrics(run, name) == read_metrics(other, name)
+    assert len((run / "metrics.jsonl").read_text().splitlines()) == 11 + 2 + 4
+
+
+def test_a_run_learns_and_logs(finished_run):
+    loss, perplexity = read_metrics(finished_run, "loss"), read_metrics(finished_run, "valid_perplexity")
+    assert list(loss) == [1, 2, 4, 5, 6, 8, 10, 12, 14, 15, 16, 18, 20]
+    assert loss[20] < loss[1] - 1.5
+    assert list(perplexity) == [5, 10, 15, 20]
+    assert perplexity[20] < perplexity[5] / 2
+
+
+def test_tensorboard_has_the_same_numbers(finished_run):
+    [file] = (finished_run / "tensorboard").iterdir()
+    data, found = file.read_bytes(), {}
+    while data:  # records of length, checksum, event, checksum
+        [size] = struct.unpack("<Q", data[:8])
+        event, data = Event.FromString(data[12 : 12 + size]), data[16 + size :]
+        found.update((event.step, value.simple_value) for value in event.summary.value if value.tag == "loss")
+    assert found == pytest.approx(read_metrics(finished_run, "loss"))
+
+
+def test_ten_steps_a_stop_and_ten_more_equal_twenty(run_with, finished_run, tmp_path):
+    assert not run_with(should_stop=stop_after(10))
+    assert not (tmp_path / "run/model").exists()
+    assert attn_jax.load(tmp_path / "run").origin == "the best checkpoint (step 10, EMA weights)"
+    assert run_with()
+    assert_same_run(tmp_path / "run", finished_run)
+
+
+def test_a_run_that_died_after_its_last_checkpoint_repeats_those_steps_once(run_with, copied_run, finished_run):
+    shutil.rmtree(copied_run / "model")
+    shutil.rmtree(copied_run / "snapshots/15")
+    (copied_run / "checkpoints/20").rename(copied_run / "checkpoints/20.orbax-checkpoint-tmp")
+    with (copied_run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 2')
+    assert run_with()
+    assert_same_run(copied_run, finished_run)
+
+
+def test_a_finished_run_trains_no_further_unless_asked_even_on_other_devices(run_with, copied_run, finished_run):
+    assert run_with()
+    assert_same_run(copied_run, finished_run)
+    assert run_with("train.steps=21", "train.micro_batches=3", devices=jax.devices()[:1])
+    loss = read_metrics(copied_run, "loss")
+    assert loss[21] == pytest.approx(loss[20], abs=0.5)
+    assert "21" in attn_jax.load(copied_run).origin
+
+
+def test_the_model_is_the_mean_of_the_last_snapshots(finished_run):
+    assert steps_in(finished_run / "snapshots") == [10, 15, 20]
+    snapshots = [attn_jax.load(finished_run, checkpoint=step).params for step in (10, 15, 20)]
+    final = attn_jax.load(finished_run)
+    assert final.origin == "the average of 3 snapshots (steps 10 to 20, EMA weights)"
+    assert_trees_close(final.params, jax.tree.map(lambda *arrays: np.mean(arrays, axis=0), *snapshots), atol=1e-6)
+    assert not np.allclose(snapshots[0]["embedding"], snapshots[2]["embedding"], atol=0.01)
+
+
+def test_early_stopping_counts_across_a_resume_and_keeps_the_best(run_with, tmp_path, monkeypatch):
+    losses = iter([5.0, 3.0, 4.0, 3.5, 3.1, 3.2])
+    monkeypatch.setattr(validation, "likelihood", lambda *_, **__: Likelihood(next(losses), 1.0))
+    words = "train.valid_every=2", "train.checkpoint_every=3", "train.patience=4", "train.final_weights=best"
+    assert not run_with(*words, should_stop=stop_after(8))
+    assert run_with(*words)
+    assert max(read_metrics(tmp_path / "run", "loss")) == 12
+    assert steps_in(tmp_path / "run/checkpoints") == [4, 9, 12]
+    assert attn_jax.load(tmp_path / "run").origin == "the best checkpoint (step 4, EMA weights)"
+
+
+def test_own_tokenizer_without_validation_or_ema(run_with, corpus, tmp_path):
+    files = [str(corpus / "train.en"), str(corpus / "train.de")]
+    options = {"vocab_size": 150, "model_type": "bpe", "pad_id": 0, "unk_id": 1, "bos_id": 2, "eos_id": 3}
+    sentencepiece.SentencePieceTrainer.train(input=files, model_prefix=str(tmp_path / "own"), minloglevel=2, **options)
+    words = "data.valid=null", "train.ema_decay=null", "train.steps=2", "train.final_weights=best"
+    assert run_with(f"tokenizer.model={tmp_path / 'own.model'}", *words)
+    translator = attn_jax.load(tmp_path / "run")
+    assert (translator.model.vocab_size, translator.tokenizer.eos_id) == (150, 3)
+    assert translator.origin == "the last checkpoint (step 2)"
+
+
+def test_weights_that_are_not_finite_are_never_saved(run_with, tmp_path):
+    with pytest.raises(UserError, match="not finite at step"):
+        run_with("train.learning_rate=1e30")
+    assert not list((tmp_path / "run/checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [
+        ("model.d_ff=8", "trained with model.d_ff=32, not 8"),
+        ("tokenizer.vocab_size=500", "trained with tokenizer.vocab_size=700, not 500"),
+        ("train.batch_tokens=64", "trained with train.batch_tokens=512, not 64"),
+        ("data.train={corpus}/valid", "data.train does not hold what"),
+    ],
+)
+def test_a_resume_that_would_be_another_run_is_refused_and_changes_nothing(run_with, copied_run, corpus, word, message):
+    before = contents(copied_run)
+    with pytest.raises(UserError, match=message):
+        run_with(word.format(corpus=corpus))
+    assert contents(copied_run) == before
+
+
+def test_a_folder_with_other_things_in_it_is_left_alone(run_with, tmp_path):
+    (tmp_path / "run").mkdir()
+    notes = write_lines(tmp_path / "run/metrics.jsonl", ["mine"])
+    with pytest.raises(UserError, match="is not a run folder"):
+        run_with()
+    assert list((tmp_path / "run").iterdir()) == [notes]
+
+
+def test_a_model_whose_checkpoints_were_deleted_is_not_trained_over(run_with, copied_run):
+    shutil.rmtree(copied_run / "checkpoints")
+    with pytest.raises(UserError, match="has a model, but no checkpoint"):
+        run_with()
+
+
+def test_a_second_trainer_is_refused(run_with, copied_run):
+    with filelock.FileLock(copied_run / ".lock"), pytest.raises(UserError, match="another process"):
+        run_with()
+
+
+@pytest.mark.parametrize("manifest", ["run.json", "model/model.json"])
+def test_a_newer_format_is_refused_by_name(copied_run, manifest):
+    path = copied_run / manifest
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
+    with pytest.raises(UserError, match=f"{manifest} has format version 99"):
+        attn_jax.load(copied_run, checkpoint="last" if manifest == "run.json" else None)

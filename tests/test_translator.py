@@ -1,0 +1,147 @@
+import json
+import math
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import attn_jax
+from attn_jax.data.text import read_lines
+from attn_jax.errors import UserError
+from attn_jax.evaluation.likelihood import encode_pairs, likelihood
+from attn_jax.translation.batching import length_batches
+
+
+@pytest.fixture(scope="module")
+def translator(finished_run):
+    return attn_jax.load(finished_run)
+
+
+@pytest.fixture(scope="module")
+def sources(corpus):
+    return list(read_lines(corpus / "test.en"))
+
+
+@pytest.fixture(scope="module")
+def log_probs(translator):
+    """The full, uncached pass over one pair of id lists: log-probabilities at each target position."""
+    apply = jax.jit(lambda *batch: jax.nn.log_softmax(translator.model.apply({"params": translator.params}, *batch)))
+
+    def log_probs(source, target):
+        tokens = [np.pad(ids, (0, 48 - len(ids)))[None].astype(np.int32) for ids in (source, target)]
+        segments = [(np.arange(48)[None] < len(ids)).astype(np.int32) for ids in (source, target)]
+        return np.array(apply(*tokens, *segments))[0, : len(target)]
+
+    return log_probs
+
+
+def test_greedy_translation_is_the_argmax_of_the_full_pass(finished_run, sources, log_probs):
+    greedy = attn_jax.load(finished_run, "decode.beam_size=1")
+    tokenizer, eos = greedy.tokenizer, greedy.tokenizer.eos_id
+    for ids, [found] in zip(tokenizer.encode(sources), greedy.n_best(sources, 1), strict=True):
+        target, total = [], 0.0
+        while eos not in target and len(target) < len(ids) + 1 + 4:
+            scores = log_probs([*ids, eos], [*target, 0])[-1]
+            scores[eos] -= 0 if target else np.inf
+            target, total = [*target, int(scores.argmax())], total + scores.max()
+        assert found.text == tokenizer.decode(target)
+        assert found.score == pytest.approx(total / ((5 + len(target)) / 6) ** 0.6, abs=1e-4)
+
+
+def test_perplexity_counts_each_of_13_pairs_once_on_4_devices(translator, corpus, sources, log_probs):
+    targets, tokenizer = list(read_lines(corpus / "test.de")), translator.tokenizer
+    with_eos = ([[*ids, tokenizer.eos_id] for ids in tokenizer.encode(side)] for side in (sources, targets))
+    per_token = [x for s, t in zip(*with_eos, strict=True) for x in log_probs(s, t)[np.arange(len(t)), t]]
+    found = likelihood(translator, encode_pairs(sources, targets, tokenizer, translator.config.model, "test"))
+    assert found.perplexity == pytest.approx(math.exp(-np.mean(per_token)), rel=1e-4)
+
+
+def test_a_sentence_is_translated_the_same_alone_and_among_others(translator, sources):
+    lines = ["", *sources, "  ", "Hi"]
+    together = translator.n_best(lines, 3)
+    assert len({best[0].score for best in together}) > 10
+    for line, found in zip(lines, together, strict=True):
+        [alone] = translator.n_best([line], 3)
+        assert [x.text for x in found] == [x.text for x in alone]
+        assert [x.score for x in found] == pytest.approx([x.score for x in alone], abs=1e-4)
+        assert bool(found[0].text) == bool(line.strip())
+    assert translator.translate(lines) == [best[0].text for best in together]
+    assert translator.translate([]) == []
+
+
+@pytest.mark.parametrize("beam", [1, 4])
+def test_a_model_that_only_wants_to_say_nothing_still_says_something(finished_run, sources, beam):
+    translator = attn_jax.load(finished_run, f"decode.beam_size={beam}")
+    params, blank = jax.tree.map(np.array, translator.params), translator.tokenizer.blank_ids()
+    last_norm = params["decoder"]["layers_0"]["feed_forward_norm"]["norm"]
+    last_norm["scale"][:], last_norm["bias"][:] = 0, 1
+    params["embedding"][blank], params["embedding"][translator.tokenizer.eos_id] = 1, 2
+    translator.params = params
+    assert all(translator.translate(sources))
+
+
+def test_a_very_long_line_is_translated_in_parts_with_a_warning(translator, sources, caplog):
+    part = " ".join(["sees"] * 15)
+    assert len(translator.tokenizer.encode([part])[0]) == 15
+    first, long, last = translator.translate([sources[0], " ".join([part] * 200), sources[1]])
+    assert [first, long, last] == [
+        " ".join(n * translator.translate([x])) for x, n in ((sources[0], 1), (part, 200), (sources[1], 1))
+    ]
+    assert "line 2 has 3000 tokens" in caplog.text
+
+
+def test_a_second_load_and_call_compile_nothing(translator, finished_run, sources, caplog):
+    translator.translate(sources)
+    again = attn_jax.load(finished_run)
+    with jax.log_compiles():
+        again.translate(sources[2:])
+        jax.jit(lambda x: x)(np.zeros(1))  # shows that compiling is seen
+    assert sum(message.startswith("Compiling") for message in caplog.messages) == 1
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_batches_hold_each_sentence_once_in_a_few_shapes(seed):
+    rng = np.random.default_rng(seed)
+    sentences = [[index + 2] * rng.integers(1, 200) for index in range(rng.integers(1, 300))]
+    seen, shapes = [], set()
+    for members, (tokens, lengths) in length_batches(sentences, eos_id=1, batch_tokens=512, devices=3):
+        rows = [row[:length].tolist() for row, length in zip(np.concatenate(tokens), lengths.ravel(), strict=True)]
+        assert rows == [[*sentences[index], 1] for index in members] + [[]] * (len(rows) - len(members))
+        assert tokens[0].size <= 512
+        seen, shapes = seen + members, shapes | {tokens.shape}
+    assert sorted(seen) == list(range(len(sentences)))
+    assert len(shapes) <= 5
+
+
+def test_a_saved_model_stands_alone(translator, finished_run, sources, tmp_path, monkeypatch):
+    shutil.copytree(finished_run / "model", tmp_path / "moved")
+    monkeypatch.setenv("ATTN_JAX_CACHE", str(tmp_path / "no-cache"))
+    monkeypatch.chdir(tmp_path)
+    moved = attn_jax.load("moved")
+    assert moved.translate(sources) == translator.translate(sources)
+    assert moved.model.apply({"params": moved.params}, jnp.ones((1, 3), int), jnp.ones((1, 2), int)).shape[:2] == (1, 2)
+    assert str(finished_run.parents[1]) not in (tmp_path / "moved/model.json").read_text()
+
+
+def change_settings(content):
+    manifest = json.loads(content)
+    manifest["settings"]["model"]["d_ff"] += 1
+    return json.dumps(manifest).encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "message"),
+    [
+        ("weights.npz", lambda content: content[:-100], "weights.npz is missing or damaged"),
+        ("tokenizer.model", lambda content: content.replace(b"Lehrer", b"Lehrex"), "is not the vocabulary"),
+        ("model.json", lambda content: content[:50], "model.json is damaged"),
+        ("model.json", change_settings, "does not fit the settings in model.json, at decoder/layers_0/feed_forward"),
+    ],
+)
+def test_a_damaged_model_is_refused_by_name(finished_run, tmp_path, name, change, message):
+    folder = shutil.copytree(finished_run / "model", tmp_path / "model")
+    (folder / name).write_bytes(change((folder / name).read_bytes()))
+    with pytest.raises(UserError, match=message):
+        attn_jax.load(folder)
