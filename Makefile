@@ -20,11 +20,10 @@ lint: .venv/installed-dev
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-# Compiling every dependency's bytecode ahead of time would be most of the install.
 .venv/installed: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable .
+	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --no-compile --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@ .venv/installed

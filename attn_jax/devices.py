@@ -5,6 +5,7 @@ This is the only file that knows of `pmap`.
 
 import logging
 import os
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -46,6 +47,10 @@ class Runtime:
         return (
             f"devices: {len(self.devices)} x {kind}; precision: {self.precision}; attention: {self.attention}{reason}"
         )
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
 
     @property
     def dtype(self) -> Any:
@@ -113,13 +118,29 @@ def choose_runtime(config: RuntimeConfig, model: ModelConfig, devices: Sequence[
 
 def describe(runtime: Runtime) -> None:
     """Logs the runtime in one line, which is a warning if an NVIDIA GPU stands idle."""
-    if runtime.devices[0].platform != "cpu" or not any(path.exists() for path in _NVIDIA_DRIVER_FILES):
+    if not runtime.on_cpu or not any(path.exists() for path in _NVIDIA_DRIVER_FILES):
         log.info("%s", runtime)
         return
     remedy = "Install its CUDA build with pip install 'jax[cuda]'"
     if names := [name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ]:
         remedy += f", and check {' and '.join(names)}"
     log.warning("%s. This machine has an NVIDIA GPU, but JAX is running on the CPU. %s.", runtime, remedy)
+
+
+def matrix_rate(runtime: Runtime) -> float:
+    """The FLOP/s that all devices together reach in a large matrix product: the peak that a step is judged by."""
+    size, repeats = (1024, 2) if runtime.on_cpu else (8192, 10)
+    # Random numbers, since an accelerator multiplies zeros with less power and so at a higher clock.
+    x = runtime.replicate(np.random.default_rng(0).random((size, size), np.float32).astype(runtime.dtype))
+
+    def seconds() -> float:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            product = jnp.matmul(x, x)
+        product.block_until_ready()
+        return time.perf_counter() - start
+
+    return len(runtime.devices) * repeats * 2 * size**3 / min(seconds() for _ in range(5))
 
 
 def _choose_attention(

@@ -8,7 +8,7 @@ import typer
 
 import attn_jax
 from attn_jax.cli.common import Checkpoint, JsonFile, Model, Overrides, check_outputs, report, write_lines
-from attn_jax.cli.process import keep_freed_memory
+from attn_jax.cli.process import set_up_jax
 from attn_jax.data.text import read_aligned
 from attn_jax.errors import UserError
 
@@ -44,7 +44,7 @@ def evaluate(
         reference, words = reference + [Path(w) for w in words if "=" not in w], [w for w in words if "=" in w]
     data_words = [word for word in words if word.startswith("data.")]
 
-    keep_freed_memory()
+    set_up_jax()
     from attn_jax.devices import describe
     from attn_jax.evaluation.likelihood import encode_pairs, likelihood
     from attn_jax.evaluation.scores import Scorer

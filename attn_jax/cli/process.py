@@ -1,4 +1,4 @@
-"""Changes to the whole process, which only the command line may make: logging, the allocator and signals."""
+"""Changes to the whole process, which only the command line may make: logging, JAX, the allocator, signals."""
 
 import ctypes
 import logging
@@ -7,7 +7,7 @@ import signal
 import sys
 from typing import Any
 
-log = logging.getLogger(__name__)
+from attn_jax.files import cache_root
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 
@@ -26,6 +26,17 @@ def set_up_logging() -> None:
     logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of things that are in order
     # JAX's own notice of an idle GPU would come before ours, which says more.
     logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: "GPU may be present" not in str(record.msg))
+
+
+def set_up_jax() -> None:
+    """Keeps compiled programs for the next start, unless JAX's own cache settings say where or whether to."""
+    keep_freed_memory()
+    import jax
+
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
+        jax.config.update("jax_compilation_cache_max_size", 2**31)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 def keep_freed_memory() -> None:

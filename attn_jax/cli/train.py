@@ -8,7 +8,7 @@ import typer
 
 from attn_jax.cli.common import Overrides
 from attn_jax.cli.evaluate import evaluate
-from attn_jax.cli.process import StopRequest, keep_freed_memory
+from attn_jax.cli.process import StopRequest, set_up_jax
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +24,7 @@ def train(
     settings = load_config(config, overrides or [])
     folder = (run or Path("runs") / Path(config).stem).expanduser()
 
-    keep_freed_memory()
+    set_up_jax()
     from attn_jax.training import loop
 
     stop = StopRequest()

@@ -19,6 +19,7 @@ PRESETS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf
 
 CORPUS_KEYS = ("data.train", "data.valid", "data.test")
 _CORPUS_FORMS = "a prefix such as data/train, {source: FILE, target: FILE}, {dataset: NAME, split: SPLIT} or a list"
+_FORMS = dict.fromkeys(CORPUS_KEYS, _CORPUS_FORMS) | {"train.profile": "a first and a last step, as in [10,12]"}
 
 
 class _Setting(NamedTuple):
@@ -139,9 +140,7 @@ def _checked(settings: Mapping[str, _Setting]) -> Config:
             raise cause from None
         key = ".".join(map(str, error["loc"][:2]))
         value, origin = settings[key]
-        demand = (
-            f"should be {_CORPUS_FORMS}" if key in CORPUS_KEYS else error["msg"].partition(" ")[2].split(", unable")[0]
-        )
+        demand = f"should be {_FORMS[key]}" if key in _FORMS else error["msg"].partition(" ")[2].split(", unable")[0]
         raise UserError(f"{origin}{key} {demand}, but is {'null' if value is None else value or 'empty'}.") from None
 
 

@@ -119,6 +119,13 @@ class TrainConfig(_Settings):
     average_every: int | None = _within(None, ge=1)
     final_weights: Literal["best", "last", "average"] = "best"
     test_at_end: bool = False
+    profile: tuple[int, int] | None = None
+
+    def __post_init__(self) -> None:
+        if self.profile and not 1 <= self.profile[0] <= self.profile[1]:
+            raise UserError(
+                f"train.profile should be a first and a last step, as in [10,12], but is {list(self.profile)}."
+            )
 
 
 @dataclass(frozen=True)
@@ -127,7 +134,8 @@ class DecodeConfig(_Settings):
     length_penalty: Literal["wu", "length"] = "wu"
     alpha: float = _within(0.6, ge=0, le=10)
     extra_length: int = _within(50, ge=0, le=8192)
-    batch_tokens: int = _within(2048, ge=1)
+    max_length: int | None = _within(None, ge=2)
+    batch_tokens: int | None = _within(None, ge=1)
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.decoding.search import Hypotheses, PenaltyForm, Step, length_penalty
+from attn_jax.decoding.search import Hypotheses, PenaltyForm, Step, Stragglers, length_penalty, run
+
+_BLOCK = 64
 
 
-class _Search(NamedTuple):
-    length: Int[Array, ""]
+class _Sentences(NamedTuple):
     active: Bool[Array, " batch"]
+    limits: Int[Array, " batch"]
     tokens: Int[Array, "batch beams max_length"]
     log_probs: Float[Array, "batch beams"]
     last: Int[Array, "batch beams"]
     parents: Int[Array, "batch beams"]
     finished: Hypotheses
-    state: Any
 
 
 def beam_search(
@@ -33,6 +34,7 @@ def beam_search(
     start_id: int = 0,
     alpha: float = 0.6,
     penalty: PenaltyForm = "wu",
+    stragglers: Stragglers | None = None,
 ) -> Hypotheses:
     """The `n_best` hypotheses of each sentence by log-probability / length penalty, with `alpha >= 0`.
 
@@ -43,39 +45,39 @@ def beam_search(
     batch, limits = len(limits), jnp.minimum(limits, max_length)
     penalty_at = partial(length_penalty, alpha=alpha, form=penalty)
 
-    def advance(search: _Search) -> _Search:
-        next_log_probs, state = step(search.state, search.last, search.parents)
-        length, active = search.length + 1, search.active[:, None]
+    def advance(position: Int[Array, ""], now: _Sentences, state: Any) -> tuple[_Sentences, Any]:
+        next_log_probs, state = step(state, now.last, now.parents)
+        length, active = position + 1, now.active[:, None]
 
         # Each beam has one EOS, so twice the beam size always holds enough that go on.
-        log_probs, parents, last = _best_continuations(search.log_probs, next_log_probs, 2 * beam_size)
-        tokens = _take(search.tokens, parents).at[:, :, search.length].set(last)
+        log_probs, parents, last = _best_continuations(now.log_probs, next_log_probs, 2 * beam_size)
+        tokens = _take(now.tokens, parents).at[:, :, position].set(last)
 
         ends = active & (last == eos_id) & (jnp.arange(last.shape[1]) < beam_size)
         scores = jnp.where(ends, log_probs / penalty_at(length), -jnp.inf)
-        finished = _join(search.finished, Hypotheses(tokens, jnp.full_like(last, length), scores))
+        finished = _join(now.finished, Hypotheses(tokens, jnp.full_like(last, length), scores))
         finished = _take(finished, jax.lax.top_k(finished.scores, n_best)[1])
 
         log_probs, alive = jax.lax.top_k(jnp.where(last == eos_id, -jnp.inf, log_probs), beam_size)
         tokens, last, parents = _take((tokens, last, parents), alive)
 
         # Log-probabilities only fall, so a beam can at best keep its own and get the largest penalty.
-        could_win = log_probs[:, 0] / penalty_at(limits) > finished.scores[:, -1]
-        return _Search(
-            length=length,
-            active=search.active & could_win & (length < limits),
-            tokens=jnp.where(active[:, :, None], tokens, search.tokens),
-            log_probs=jnp.where(active, log_probs, search.log_probs),
+        could_win = log_probs[:, 0] / penalty_at(now.limits) > finished.scores[:, -1]
+        after = _Sentences(
+            active=now.active & could_win & (length < now.limits),
+            limits=now.limits,
+            tokens=jnp.where(active[:, :, None], tokens, now.tokens),
+            log_probs=jnp.where(active, log_probs, now.log_probs),
             last=last,
             parents=parents,
             finished=finished,
-            state=state,
         )
+        return after, state
 
     beams = jnp.broadcast_to(jnp.arange(beam_size, dtype=jnp.int32), (batch, beam_size))
-    start = _Search(
-        length=jnp.int32(0),
+    start = _Sentences(
         active=limits > 0,
+        limits=limits,
         tokens=jnp.zeros((batch, beam_size, max_length), jnp.int32),
         log_probs=jnp.where(beams == 0, jnp.float32(0), -jnp.inf),  # the beams start out alike, so only one counts
         last=jnp.full_like(beams, start_id),
@@ -85,9 +87,8 @@ def beam_search(
             jnp.zeros((batch, n_best), jnp.int32),
             jnp.full((batch, n_best), -jnp.inf, jnp.float32),
         ),
-        state=state,
     )
-    end = jax.lax.while_loop(lambda search: search.active.any(), advance, start)
+    end = run(advance, start, state, stragglers)
 
     # A sentence that stopped before its limit has no gap left in `finished` that these could fill.
     lengths = jnp.broadcast_to(limits[:, None], beams.shape)
@@ -98,11 +99,21 @@ def beam_search(
 def _best_continuations(
     log_probs: Float[Array, "batch beams"], next_log_probs: Float[Array, "batch beams vocab"], count: int
 ) -> tuple[Float[Array, "batch best"], Int[Array, "batch best"], Int[Array, "batch best"]]:
-    """Their log-probabilities, parent beams and tokens, best first."""
+    """Their log-probabilities, parent beams and tokens, best first.
+
+    Maxima are far cheaper than top-k, and the best `count` tokens lie in the `count` blocks with the best maxima.
+    """
     batch, beams, vocab = next_log_probs.shape
-    totals = (log_probs[:, :, None] + next_log_probs).reshape(batch, beams * vocab)
-    best, index = jax.lax.top_k(totals, min(count, beams * vocab))
-    return best, index // vocab, index % vocab
+    padded = jnp.pad(next_log_probs, [(0, 0), (0, 0), (0, -vocab % _BLOCK)], constant_values=-jnp.inf)
+    blocks, per_beam = padded.reshape(batch, -1, _BLOCK), padded.shape[-1] // _BLOCK
+    so_far = jnp.repeat(log_probs, per_beam, axis=1)
+    _, chosen = jax.lax.top_k(so_far + blocks.max(-1), min(count, beams * per_beam))
+
+    totals = _take(so_far, chosen)[:, :, None] + _take(blocks, chosen)
+    best, index = jax.lax.top_k(totals.reshape(batch, -1), count)
+    block = _take(chosen, index // _BLOCK)
+    tokens = block % per_beam * _BLOCK + index % _BLOCK
+    return best, block // per_beam, jnp.minimum(tokens, vocab - 1)  # even a dead beam needs a real token
 
 
 def _take(tree: Any, index: Int[Array, "batch chosen"]) -> Any:

@@ -1,12 +1,18 @@
 """Greedy search: the likeliest token at each step."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
-from attn_jax.decoding.search import Hypotheses, PenaltyForm, Step, length_penalty
+from attn_jax.decoding.search import Hypotheses, PenaltyForm, Step, Stragglers, length_penalty, run
+
+
+class _Sentences(NamedTuple):
+    active: Bool[Array, " batch"]
+    limits: Int[Array, " batch"]
+    last: Int[Array, "batch 1"]
+    found: Hypotheses
 
 
 def greedy_search(
@@ -19,24 +25,23 @@ def greedy_search(
     start_id: int = 0,
     alpha: float = 0.6,
     penalty: PenaltyForm = "wu",
+    stragglers: Stragglers | None = None,
 ) -> Hypotheses:
     """Runs `step` with one beam until each sentence has EOS or `limits` tokens. The penalty only scales the score."""
-    limits = jnp.minimum(limits, max_length)[:, None]
-    zeros = jnp.zeros_like(limits, jnp.int32)
 
-    def advance(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-        position, active, last, state, found = carry
-        log_probs, state = step(state, last, zeros)
-        last = log_probs.argmax(-1).astype(jnp.int32)
+    def advance(position: Int[Array, ""], now: _Sentences, state: Any) -> tuple[_Sentences, Any]:
+        log_probs, state = step(state, now.last, jnp.zeros_like(now.last))
+        last, active = log_probs.argmax(-1).astype(jnp.int32), now.active[:, None]
         found = Hypotheses(
-            found.tokens.at[:, :, position].set(last),
-            found.lengths + active,
-            found.scores + jnp.where(active, log_probs.max(-1), 0),
+            now.found.tokens.at[:, :, position].set(last),
+            now.found.lengths + active,
+            now.found.scores + jnp.where(active, log_probs.max(-1), 0),
         )
-        return position + 1, active & (last != eos_id) & (found.lengths < limits), last, state, found
+        goes_on = now.active & (last[:, 0] != eos_id) & (position + 1 < now.limits)
+        return _Sentences(goes_on, now.limits, last, found), state
 
+    zeros = jnp.zeros((len(limits), 1), jnp.int32)
     empty = Hypotheses(jnp.zeros((len(limits), 1, max_length), jnp.int32), zeros, zeros.astype(jnp.float32))
-    *_, found = jax.lax.while_loop(
-        lambda carry: carry[1].any(), advance, (0, limits > 0, zeros + start_id, state, empty)
-    )
+    start = _Sentences(limits > 0, jnp.minimum(limits, max_length), zeros + start_id, empty)
+    found = run(advance, start, state, stragglers).found
     return found._replace(scores=found.scores / length_penalty(jnp.maximum(found.lengths, 1), alpha, penalty))

@@ -1,8 +1,10 @@
-"""What the searches share: the step function that they call, what they return, and the length penalty."""
+"""What the searches share: the step function that they call, the loop that calls it, and what they return."""
 
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
+import jax
+import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 # step(state, tokens, parents) -> (log_probs, state), with tokens and parents [batch, beams] and log_probs
@@ -20,6 +22,44 @@ class Hypotheses(NamedTuple):
     scores: Float[Array, "batch n"]  # log-probability / length penalty
 
 
+class Stragglers(NamedTuple):
+    """Lets finished sentences leave the batch, which changes no result.
+
+    The whole batch runs until `group` sentences or fewer are unfinished, or for `after` steps, so the first state
+    needs room for only that many. The rest then finish `group` at a time, on the state `select(state, rows)`.
+    """
+
+    group: int
+    after: int
+    select: Callable[[Any, Array], Any]
+
+
 def length_penalty(length: Int[Array, "*shape"], alpha: float, form: PenaltyForm) -> Float[Array, "*shape"]:
     """The paper's ((5 + length) / 6)^alpha, from Wu et al. (2016), or plain length^alpha."""
     return ((5 + length) / 6 if form == "wu" else length * 1.0) ** alpha
+
+
+def run(advance: Callable[..., tuple[Any, Any]], sentences: Any, state: Any, stragglers: Stragglers | None) -> Any:
+    """Repeats `sentences, state = advance(position, sentences, state)` until none of `sentences.active` is left.
+
+    Every array in `sentences` has a row for each sentence.
+    """
+
+    def repeat(carry: tuple[Any, ...], *, until_left: int = 0, steps: int = 2**31 - 1) -> tuple[Any, ...]:
+        return jax.lax.while_loop(
+            lambda carry: (carry[0] < steps) & (carry[1].active.sum() > until_left),
+            lambda carry: (carry[0] + 1, *advance(*carry)),
+            carry,
+        )
+
+    start = jnp.int32(0), sentences, state
+    if stragglers is None:
+        return repeat(start)[1]
+    position, sentences, state = repeat(start, until_left=stragglers.group, steps=stragglers.after)
+
+    def finish_group(sentences: Any) -> Any:
+        rows = jnp.argsort(~sentences.active)[: stragglers.group]
+        _, group, _ = repeat((position, jax.tree.map(lambda x: x[rows], sentences), stragglers.select(state, rows)))
+        return jax.tree.map(lambda whole, part: whole.at[rows].set(part), sentences, group)
+
+    return jax.lax.while_loop(lambda sentences: sentences.active.any(), finish_group, sentences)

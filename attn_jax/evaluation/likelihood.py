@@ -47,7 +47,7 @@ def likelihood(translator: Translator, pairs: TokenPairs, *, smoothing: float = 
     devices = len(translator.runtime.devices)
     source, target = (side.lengths + 1 for side in pairs)
     longest = int(max(source.max(), target.max()))
-    shapes = batch_shapes(devices * max(_ROW_LENGTH, translator.config.decode.batch_tokens), _ROW_LENGTH, longest)
+    shapes = batch_shapes(devices * max(_ROW_LENGTH, translator.batch_tokens), _ROW_LENGTH, longest)
     plans = plan_updates(np.arange(len(source)), source, target, shapes, np.random.default_rng(0))
 
     summed_loss = _compiled_loss(translator.model, translator.runtime, smoothing)

@@ -13,11 +13,11 @@ from jaxtyping import Array, Bool, Float, Int
 
 
 class KeyValues(NamedTuple):
-    keys: Float[Array, "batch slots heads d_k"]
-    values: Float[Array, "batch slots heads d_v"]
+    keys: Float[Array, "batch heads slots d_k"]
+    values: Float[Array, "batch heads slots d_v"]
 
     def write(self, new: "KeyValues", slot: Int[Array, ""]) -> "KeyValues":
-        return jax.tree.map(lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, slot, axis=1), self, new)
+        return jax.tree.map(lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, slot, axis=2), self, new)
 
 
 class Cache(NamedTuple):
@@ -30,3 +30,13 @@ class Cache(NamedTuple):
     def reorder(self, parents: Int[Array, "batch beams"]) -> "Cache":
         """Makes beam `i` continue what was beam `parents[:, i]`."""
         return self._replace(target_mask=jnp.take_along_axis(self.target_mask, parents[:, :, None], axis=1))
+
+    def select(self, rows: Int[Array, " chosen"], steps: int) -> "Cache":
+        """The cache of these sentences alone, grown to have room for `steps` steps in all."""
+        _, beams, slots = self.target_mask.shape
+
+        def grown(x: Array) -> Array:
+            return jnp.pad(x[rows], [(0, steps * beams - slots if axis == 2 else 0) for axis in range(x.ndim)])
+
+        source = jax.tree.map(lambda x: x[rows], (self.source, self.source_mask))
+        return Cache(self.position, *source, *jax.tree.map(grown, (self.target, self.target_mask)))

@@ -45,13 +45,15 @@ class DecoderLayer(Block):
         *,
         train: bool,
     ) -> tuple[Float[Array, "batch tgt d_model"], KeyValues | None]:
+        attend_to_source = partial(self.cross_attention, source=source, mask=source_mask, cached=past is not None)
+
         def attend_to_target(x: Array) -> Array:
             nonlocal past
             x, past = self.self_attention(x, mask, past, slot)
             return x
 
         x = self.self_attention_norm(x, attend_to_target, train=train)
-        x = self.cross_attention_norm(x, partial(self.cross_attention, source=source, mask=source_mask), train=train)
+        x = self.cross_attention_norm(x, attend_to_source, train=train)
         return self.feed_forward_norm(x, self.feed_forward, train=train), past
 
 
@@ -92,7 +94,7 @@ class Decoder(Block):
         self, memory: Float[Array, "batch src d_model"], segments: Int[Array, "batch src"], beams: int, steps: int
     ) -> Cache:
         """An empty cache for one sentence a row, with room for `steps` calls of `step`."""
-        shape = (len(memory), steps * beams, self.config.num_heads)
+        shape = (len(memory), self.config.num_heads, steps * beams)
         empty = KeyValues(*(jnp.zeros((*shape, d), self.dtype) for d in (self.config.key_size, self.config.value_size)))
         return Cache(
             position=jnp.int32(0),

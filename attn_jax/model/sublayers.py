@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from attn_jax.model.block import Block
 from attn_jax.model.cache import KeyValues
 from attn_jax.model.primitives import Dense, LayerNorm
-from attn_jax.ops.attention import attention
+from attn_jax.ops.attention import Backend, attention, cached_attention
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": jax.nn.relu,
@@ -37,8 +37,8 @@ class SelfAttention(Block):
         """Also returns the keys and values attended to: those of `x`, written into `past` at `slot` if given."""
         heads, d_k = self.config.num_heads, self.config.key_size
         q, k, v = (_split_heads(y, heads) for y in jnp.split(self.qkv(x), [heads * d_k, 2 * heads * d_k], axis=-1))
-        seen = KeyValues(k, v) if past is None or slot is None else past.write(KeyValues(k, v), slot)
-        return self.out(_join_heads(attention(q, seen.keys, seen.values, mask, backend=self.backend))), seen
+        seen = _key_values(k, v) if past is None or slot is None else past.write(_key_values(k, v), slot)
+        return self.out(_attend(q, seen, mask, self.backend, cached=past is not None)), seen
 
 
 class CrossAttention(Block):
@@ -53,13 +53,18 @@ class CrossAttention(Block):
     def project(self, memory: Float[Array, "batch src d_model"]) -> KeyValues:
         """Apart from the call, so that a search does it once a sentence."""
         heads, d_k = self.config.num_heads, self.config.key_size
-        return KeyValues(*(_split_heads(y, heads) for y in jnp.split(self.kv(memory), [heads * d_k], axis=-1)))
+        return _key_values(*(_split_heads(y, heads) for y in jnp.split(self.kv(memory), [heads * d_k], axis=-1)))
 
     def __call__(
-        self, x: Float[Array, "batch tgt d_model"], source: KeyValues, mask: Bool[Array, "#batch #tgt src"]
+        self,
+        x: Float[Array, "batch tgt d_model"],
+        source: KeyValues,
+        mask: Bool[Array, "#batch #tgt src"],
+        *,
+        cached: bool = False,
     ) -> Float[Array, "batch tgt d_model"]:
         q = _split_heads(self.q(x), self.config.num_heads)
-        return self.out(_join_heads(attention(q, source.keys, source.values, mask, backend=self.backend)))
+        return self.out(_attend(q, source, mask, self.backend, cached=cached))
 
 
 class FeedForward(Block):
@@ -91,5 +96,14 @@ def _split_heads(x: Float[Array, "batch length width"], heads: int) -> Float[Arr
     return x.reshape(*x.shape[:2], heads, -1)
 
 
-def _join_heads(x: Float[Array, "batch length heads size"]) -> Float[Array, "batch length heads*size"]:
-    return x.reshape(*x.shape[:2], -1)
+def _key_values(k: Array, v: Array) -> KeyValues:
+    return KeyValues(k.swapaxes(1, 2), v.swapaxes(1, 2))
+
+
+def _attend(q: Array, seen: KeyValues, mask: Array, backend: Backend, *, cached: bool) -> Array:
+    """All heads' outputs, side by side."""
+    if cached:
+        heads = cached_attention(q, seen.keys, seen.values, mask)
+    else:  # the compiler cancels these swaps against those of `_key_values`
+        heads = attention(q, seen.keys.swapaxes(1, 2), seen.values.swapaxes(1, 2), mask, backend=backend)
+    return heads.reshape(*q.shape[:2], -1)

@@ -1,5 +1,6 @@
 """Figure 1: the Transformer."""
 
+import dataclasses
 from typing import Any
 
 import flax.linen as nn
@@ -137,4 +138,9 @@ def init_params(model: Transformer, key: PRNGKeyArray) -> Params:
 
 def param_shapes(model: Transformer) -> Params:
     """The weights' shapes and dtypes, without making them."""
-    return jax.eval_shape(lambda: init_params(model, jax.random.key(0)))
+    # A stack's layers are alike, and tracing them all would be a good part of the time to load a model.
+    shallow = model.clone(config=dataclasses.replace(model.config, encoder_layers=1, decoder_layers=1))
+    shapes = jax.eval_shape(lambda: init_params(shallow, jax.random.key(0)))
+    for stack, layers in (("encoder", model.config.encoder_layers), ("decoder", model.config.decoder_layers)):
+        shapes[stack] |= {f"layers_{index}": shapes[stack]["layers_0"] for index in range(layers)}
+    return shapes

@@ -39,10 +39,22 @@ def plain_attention(
 ) -> tuple[Float[Array, "batch queries heads d_v"], Float[Array, "batch heads queries keys"]]:
     """Equation 1 written out. Also returns the attention weights."""
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
-    if mask is not None:  # not -inf, which makes NaN of a query that sees nothing
-        scores = jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
-    weights = jax.nn.softmax(scores, axis=-1)
+    weights = _masked_softmax(scores, mask)
     return jnp.einsum("bhqk,bkhd->bqhd", weights.astype(v.dtype), v), weights
+
+
+def cached_attention(
+    q: Float[Array, "batch queries heads d_k"],
+    k: Float[Array, "batch heads keys d_k"],
+    v: Float[Array, "batch heads keys d_v"],
+    mask: Bool[Array, "#batch #queries keys"] | None = None,
+) -> Float[Array, "batch queries heads d_v"]:
+    """The same for a few queries and a large cache. Its layout and this order of operands leave the cache uncopied."""
+    by_head = ((0, 1), (0, 1))
+    scores = jax.lax.dot_general(k, q.swapaxes(1, 2), (((3,), (3,)), by_head), preferred_element_type=jnp.float32)
+    scores = jax.lax.optimization_barrier(scores)  # or XLA folds the swap below into the product, and copies `k`
+    weights = _masked_softmax(scores.swapaxes(2, 3) * q.shape[-1] ** -0.5, mask)
+    return jax.lax.dot_general(weights.astype(v.dtype), v, (((3,), (2,)), by_head)).swapaxes(1, 2)
 
 
 def segment_mask(
@@ -53,3 +65,9 @@ def segment_mask(
     # Nothing reads padding's output, so it may see everything: no kernel then meets a fully masked row.
     mask = (queries == keys) | (queries == 0)
     return mask & jnp.tri(*mask.shape[1:], dtype=bool)[None] if causal else mask
+
+
+def _masked_softmax(scores: Array, mask: Array | None) -> Array:
+    if mask is not None:  # not -inf, which makes NaN of a query that sees nothing
+        scores = jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
+    return jax.nn.softmax(scores, axis=-1)

@@ -19,7 +19,7 @@ class MetricsLog:
             lines = path.read_text(encoding="utf-8").splitlines(keepends=True)
             write_text(path, "".join(takewhile(lambda x: x.endswith("\n") and json.loads(x)["step"] <= step, lines)))
         self._file = path.open("a", encoding="utf-8", buffering=1)
-        self._board = SummaryWriter(str(run.path.absolute() / "tensorboard"), purge_step=step + 1, flush_secs=30)
+        self._board = SummaryWriter(str(run.tensorboard.absolute()), purge_step=step + 1, flush_secs=30)
 
     def __enter__(self) -> Self:
         return self

@@ -42,6 +42,10 @@ class RunFolder:
         return self.path / "snapshots"
 
     @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
     def model(self) -> Path:
         return self.path / "model"
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from attn_jax.config.schema import Config, TrainConfig
 from attn_jax.data.batches import Batch, BatchStream, Cursor
-from attn_jax.devices import Runtime, choose_runtime, describe, prefetch
+from attn_jax.devices import Runtime, choose_runtime, describe, matrix_rate, prefetch
 from attn_jax.model.transformer import Transformer
 from attn_jax.progress import Progress
 from attn_jax.storage.checkpoints import Bookmark, CheckpointWriter, read_bookmark, read_trees
@@ -20,6 +20,7 @@ from attn_jax.storage.run_folder import RunFolder
 from attn_jax.storage.saved_model import write_model
 from attn_jax.training.meter import Meter
 from attn_jax.training.preparation import Prepared, check_settings, prepared
+from attn_jax.training.profiling import Profiler
 from attn_jax.training.step import TrainState, initial_state, make_update
 from attn_jax.translation.loading import read_checkpoint
 
@@ -55,17 +56,19 @@ def _loop(
     train = config.train
     model = Transformer(config.model, data.tokenizer.vocab_size, runtime.dtype, runtime.attention)
     state, mark = _start(model, config, run, runtime)
-    update = make_update(model, config, runtime)
+    update, peak = make_update(model, config, runtime), matrix_rate(runtime)
     with (
         CheckpointWriter(run, keep_snapshots=train.average_last) as checkpoints,
         MetricsLog(run, mark.step) as metrics_log,
         Progress("step", train.steps, mark.step) as progress,
+        Profiler(train.profile, run.tensorboard) as profiler,
         closing(prefetch(_device_batches(data.stream, Cursor(*mark.cursor), train, runtime))) as batches,
     ):
-        meter = Meter(metrics_log, progress, train.log_every)
+        meter = Meter(metrics_log, progress, train.log_every, model, peak)
         if _snapshot_due(mark, train):  # the last process may have died between the checkpoint and this
             checkpoints.snapshot(mark.step, state.weights)
         while not _is_over(mark, train):
+            profiler.before(mark.step + 1, state)
             batch, cursor = next(batches)
             state, metrics = update(state, batch)
             mark = mark._replace(step=mark.step + 1, cursor=cursor)

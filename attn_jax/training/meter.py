@@ -8,6 +8,8 @@ from contextlib import contextmanager
 import jax
 
 from attn_jax.errors import UserError
+from attn_jax.model.flops import training_flops
+from attn_jax.model.transformer import Transformer
 from attn_jax.progress import Progress
 from attn_jax.storage.metrics import MetricsLog
 from attn_jax.training.step import Metrics
@@ -16,7 +18,9 @@ from attn_jax.training.step import Metrics
 class Meter:
     """Reads an update's metrics only once the next is dispatched, so that the devices always have work queued."""
 
-    def __init__(self, log: MetricsLog, progress: Progress, log_every: int) -> None:
+    def __init__(self, log: MetricsLog, progress: Progress, log_every: int, model: Transformer, peak: float) -> None:
+        """`peak` is the devices' FLOP/s in a large matrix product."""
+        self._model, self._peak = model, peak
         self._log, self._progress, self._log_every = log, progress, log_every
         self._pending: tuple[int, int, Metrics] | None = None
         self._start_interval()
@@ -33,7 +37,8 @@ class Meter:
         self._start_interval()
 
     def _start_interval(self) -> None:
-        self._started, self._tokens, self._smoothed, self._nll = time.perf_counter(), 0, 0.0, 0.0
+        self._started = time.perf_counter()
+        self._source_tokens, self._tokens, self._smoothed, self._nll = 0, 0, 0.0, 0.0
 
     def _read_pending(self, *, end_interval: bool) -> None:
         if self._pending is None:
@@ -44,13 +49,17 @@ class Meter:
                 f"the loss or its gradient is not finite at step {step:,}; earlier checkpoints are kept. "
                 "Lower train.learning_rate, or raise train.warmup_steps."
             )
+        self._source_tokens += int(metrics.source_tokens)
         self._tokens += int(metrics.loss.tokens)
         self._smoothed += float(metrics.loss.smoothed)
         self._nll += float(metrics.loss.nll)
-        loss, speed = self._smoothed / self._tokens, self._tokens / (time.perf_counter() - self._started)
+        seconds = time.perf_counter() - self._started
+        flops = training_flops(self._model.config, self._model.vocab_size, self._source_tokens, self._tokens)
+        loss, speed, share = self._smoothed / self._tokens, self._tokens / seconds, flops / seconds / self._peak
 
         end_interval = end_interval or step == 1 or step % self._log_every == 0
-        self._progress.update(step, f"loss {loss:.3f}  {speed:,.0f} tokens/s", milestone=end_interval)
+        status = f"loss {loss:.3f}  {speed:,.0f} tokens/s  {share:.0%} of peak"
+        self._progress.update(step, status, milestone=end_interval)
         if end_interval:
             values = {
                 "epoch": epoch + 1,
@@ -60,6 +69,7 @@ class Meter:
                 "gradient_norm": float(metrics.gradient_norm),
                 "tokens": self._tokens,
                 "tokens_per_second": speed,
+                "share_of_peak": share,
             }
             self._log.write(step, values)
             self._start_interval()

@@ -58,14 +58,14 @@ def prepared(config: Config, run: RunFolder, runtime: Runtime) -> Iterator[Prepa
         else:
             tokenizer = own_tokenizer or trained_tokenizer(config.tokenizer, train, config.seed)
         validator = Validator(valid, config, tokenizer, runtime) if valid else None
-        stream = _stream(train, config, tokenizer)
+        stream = batch_stream(train, config, tokenizer)
         run.write(
             RunRecord(dataclasses.replace(config, data=with_absolute_paths(config.data)), tokenizer, fingerprints)
         )
         yield Prepared(tokenizer, stream, validator)
 
 
-def _stream(corpora: list[Corpus], config: Config, tokenizer: Tokenizer) -> BatchStream:
+def batch_stream(corpora: list[Corpus], config: Config, tokenizer: Tokenizer) -> BatchStream:
     for corpus in corpora:
         log.info("training on %s", corpus.name)
     pairs = open_store(corpora, tokenizer)

@@ -34,6 +34,7 @@ class TrainState(NamedTuple):
 
 class Metrics(NamedTuple):
     loss: Loss
+    source_tokens: Int[Array, ""]
     gradient_norm: Float[Array, ""]  # before clipping
     learning_rate: Float[Array, ""]
 
@@ -59,7 +60,8 @@ def make_update(
         if decay := config.train.ema_decay:
             # This share leaves the random start out of the average, like Adam's bias correction.
             ema = optax.incremental_update(params, state.ema, (1 - decay) / (1 - decay**step))
-        metrics = Metrics(loss, optax.tree.norm(gradient), learning_rate(config, step))
+        source_tokens = sum_over_devices(jnp.count_nonzero(batch.source_segments))
+        metrics = Metrics(loss, source_tokens, optax.tree.norm(gradient), learning_rate(config, step))
         return TrainState(step, params, optimizer_state, ema), metrics
 
     return runtime.parallel(update, summed=True, donate=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from attn_jax.translation.search import Sources
 
-_SHORTEST_ROW = 16
+_SHORTEST_ROW = 32
 
 
 def length_batches(

@@ -11,10 +11,13 @@ from jaxtyping import Array, Bool, Int
 from attn_jax.config.schema import DecodeConfig
 from attn_jax.decoding.beam import beam_search
 from attn_jax.decoding.greedy import greedy_search
-from attn_jax.decoding.search import Hypotheses, Step
+from attn_jax.decoding.search import Hypotheses, Step, Stragglers
 from attn_jax.devices import Runtime
 from attn_jax.model.cache import Cache
 from attn_jax.model.transformer import Params, Transformer
+
+_FEWEST_ROWS_TO_THIN = 16  # a second loop doubles the time to compile, which a small batch never wins back
+_USUAL_EXTRA_LENGTH = 16
 
 
 class Weights(NamedTuple):
@@ -40,25 +43,38 @@ def compiled_search(
 def _search(
     model: Transformer, config: DecodeConfig, eos_id: int, n_best: int, weights: Weights, sources: Sources
 ) -> Hypotheses:
-    width, beams = sources.tokens.shape[1], max(config.beam_size, n_best)
-    max_length = min(width + config.extra_length, model.config.position_limit)
+    (rows, width), beams = sources.tokens.shape, max(config.beam_size, n_best)
+    max_length = min(filter(None, (width + config.extra_length, config.max_length, model.config.position_limit)))
     limits = jnp.where(sources.lengths > 0, sources.lengths + config.extra_length, 0)
     segments = (jnp.arange(width) < sources.lengths[:, None]).astype(jnp.int32)
-    cache = model.apply({"params": weights.params}, sources.tokens, segments, beams, max_length, method="start")
 
+    stragglers = None
+    if rows >= _FEWEST_ROWS_TO_THIN:
+        # Each step reads the whole cache, and few translations come near their limit: only those get the room.
+        after = min(max_length, width + _USUAL_EXTRA_LENGTH)
+        stragglers = Stragglers(rows // 4, after, functools.partial(Cache.select, steps=max_length))
+    steps = stragglers.after if stragglers else max_length
+
+    # Cast once here, not at every step.
+    params = jax.tree.map_with_path(
+        lambda path, x: x.astype(model.dtype) if path[-1].key == "kernel" else x, weights.params
+    )
     search: Callable[..., Hypotheses] = (
         functools.partial(beam_search, beam_size=beams, n_best=n_best) if beams > 1 else greedy_search
     )
-    step = _step_function(model, weights, eos_id)
     return search(
-        step, cache, limits, max_length=max_length, eos_id=eos_id, alpha=config.alpha, penalty=config.length_penalty
+        _step_function(model, Weights(params, weights.blank), eos_id),
+        model.apply({"params": params}, sources.tokens, segments, beams, steps, method="start"),
+        limits,
+        max_length=max_length,
+        eos_id=eos_id,
+        alpha=config.alpha,
+        penalty=config.length_penalty,
+        stragglers=stragglers,
     )
 
 
 def _step_function(model: Transformer, weights: Weights, eos_id: int) -> Step:
-    if model.backend == "cudnn":  # its kernel is made for many queries a row, and a step has one a beam
-        model = model.clone(backend="xla")
-
     def step(cache: Cache, tokens: Int[Array, "batch beams"], parents: Int[Array, "batch beams"]) -> tuple[Any, Cache]:
         # No translation is empty: it cannot end at once, and if it opens with a bare space, something visible follows.
         banned = (cache.position == 0) & (jnp.arange(model.vocab_size) == eos_id)

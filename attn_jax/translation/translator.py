@@ -34,6 +34,7 @@ class Translator:
         self.config, self.tokenizer, self.origin, self.runtime = saved.config, saved.tokenizer, saved.origin, runtime
         self.model = Transformer(saved.config.model, saved.tokenizer.vocab_size, runtime.dtype, runtime.attention)
         self.params = runtime.replicate(saved.params)
+        self.batch_tokens = self.config.decode.batch_tokens or (2048 if runtime.on_cpu else 16_384)
         self._blank = runtime.replicate(saved.tokenizer.blank_ids())
 
     def translate(self, texts: Sequence[str]) -> list[str]:
@@ -66,7 +67,7 @@ class Translator:
         decode, eos_id, devices = self.config.decode, self.tokenizer.eos_id, len(self.runtime.devices)
         search = compiled_search(self.model, self.runtime, decode, eos_id, n)
         weights = self.runtime.replicate(Weights(self.params, self._blank))
-        batches = length_batches(sentences, eos_id=eos_id, batch_tokens=decode.batch_tokens, devices=devices)
+        batches = length_batches(sentences, eos_id=eos_id, batch_tokens=self.batch_tokens, devices=devices)
         # All are dispatched before any is read, so that the devices do not wait for the host.
         running = [(members, search(weights, sources)) for members, sources in batches]
 

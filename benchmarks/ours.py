@@ -1,0 +1,93 @@
+"""attn-jax as a contestant, on one device like its peers."""
+
+import dataclasses
+import time
+from itertools import islice
+from typing import Any
+
+import jax
+import numpy as np
+
+from attn_jax.config.schema import Config
+from attn_jax.data.batches import Cursor
+from attn_jax.devices import Runtime, choose_runtime, matrix_rate
+from attn_jax.model.flops import training_flops
+from attn_jax.model.transformer import Transformer, init_params
+from attn_jax.storage.saved_model import SavedModel
+from attn_jax.training import loop
+from attn_jax.training.preparation import batch_stream
+from attn_jax.translation.translator import Translator
+from benchmarks import decode, train
+from benchmarks.turns import Report, Turn
+
+
+def one_device(config: Config) -> Runtime:
+    return choose_runtime(config.runtime, config.model, jax.local_devices()[:1])
+
+
+def matrix_product(job: train.Job | decode.Job, report: Report) -> None:
+    runtime = one_device(job.workload.config)
+    while report(Turn(tokens=0, seconds=1, flops=matrix_rate(runtime))):
+        pass
+
+
+def training(job: train.Job, report: Report) -> int | None:
+    """The real loop, with its input pipeline and logging. Its `should_stop` hook does the timing."""
+    config, tokenizer = job.workload.config, job.workload.tokenizer()
+    never = {"steps": 10**9, "checkpoint_every": 10**9, "average_every": None, "patience": None}
+    config = dataclasses.replace(config, train=dataclasses.replace(config.train, **never))  # type: ignore[arg-type]
+    runtime = one_device(config)
+
+    # A second copy of the stream tells what each step held, and when every shape has been compiled.
+    stream = batch_stream(job.workload.corpora(), config, tokenizer)
+    shapes = [batch.source.shape for batch, _ in stream.epoch(Cursor())]
+    batches = stream.from_cursor(Cursor())
+    untimed, timed = 0, max(job.steps, 1 + max(map(shapes.index, set(shapes))))
+    steps, start = 0, time.perf_counter()
+
+    def after_step() -> bool:
+        nonlocal untimed, timed, steps, start
+        steps += 1
+        if steps == untimed:
+            start = time.perf_counter()
+        if steps < untimed + timed:
+            return False
+        # The loop runs one step ahead of the device, at the start of the timing as at its end.
+        seconds = time.perf_counter() - start
+        done = [batch for batch, _ in islice(batches, steps)][untimed:]
+        source, target = (sum(np.count_nonzero(batch[side]) for batch in done) for side in (2, 3))
+        untimed, timed, steps = train.LEAD_IN, job.steps, 0
+        jax.block_until_ready(jax.live_arrays())  # the next contestant gets an idle machine
+        return not report(Turn(target, seconds, training_flops(config.model, tokenizer.vocab_size, source, target)))
+
+    loop.train(config, job.workload.folder / "run", should_stop=after_step, devices=runtime.devices)
+    return _peak_bytes(runtime.devices[0])
+
+
+def decoding(job: decode.Job, report: Report) -> int | None:
+    """`Translator.translate`, from text to text."""
+    config, tokenizer = job.workload.config, job.workload.tokenizer()
+    config = dataclasses.replace(
+        config,
+        model=dataclasses.replace(config.model, output_bias=True),
+        decode=dataclasses.replace(config.decode, max_length=job.length, extra_length=job.length),
+    )
+    params = init_params(Transformer(config.model, tokenizer.vocab_size), jax.random.key(config.seed))
+    params["bias"] = params["bias"].at[tokenizer.eos_id].set(-1e4)  # no output ends before its limit
+    translator = Translator(SavedModel(config, tokenizer, params, "random"), one_device(config))
+
+    lengths: list[int] = []
+    to_text = tokenizer.decode
+    tokenizer.decode = lambda ids: lengths.append(len(ids)) or to_text(ids)  # type: ignore
+
+    def translate(sources: list[str]) -> list[int]:
+        lengths.clear()
+        translator.translate(sources)
+        return lengths
+
+    job.repeat(translate, report, warm_up=None)
+    return _peak_bytes(translator.runtime.devices[0])
+
+
+def _peak_bytes(device: Any) -> int | None:
+    return (device.memory_stats() or {}).get("peak_bytes_in_use")

@@ -1,0 +1,46 @@
+"""Training speed: our real loop beside PyTorch's nn.Transformer, on the same sentences and model."""
+
+import argparse
+from typing import NamedTuple
+
+from benchmarks import results, workload
+from benchmarks.turns import take_turns
+
+PEERS = {"torch-eager": "benchmarks.torch_training:eager", "torch-compile": "benchmarks.torch_training:compiled"}
+LEAD_IN = 2  # untimed steps at the start of each turn, which fill the queues and the caches
+
+
+class Job(NamedTuple):
+    workload: workload.Workload
+    steps: int
+    on_gpu: bool
+    precision: str
+
+
+def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
+    from benchmarks.ours import one_device
+
+    runtime = one_device(work.config)
+    on_gpu = runtime.devices[0].platform == "gpu"
+    job = Job(work, arguments.steps or (50 if on_gpu else 15), on_gpu, runtime.precision)
+    contestants = {results.MATRIX_PRODUCT: "benchmarks.ours:matrix_product", results.OURS: "benchmarks.ours:training"}
+    records = take_turns(contestants | {name: PEERS[name] for name in arguments.peers}, job, arguments.rounds)
+    setup = {
+        "runtime": str(runtime),
+        "text": work.text,
+        "d_model": work.config.model.d_model,
+        "vocab_size": work.tokenizer().vocab_size,
+        "batch_tokens": work.config.train.batch_tokens,
+        "rounds": arguments.rounds,
+        "steps": job.steps,
+    }
+    summary = results.summarize(records, setup)
+    results.print_table(summary)
+    results.write_json(summary, arguments.json)
+
+
+if __name__ == "__main__":
+    parser = workload.parser(__doc__, "multi30k", list(PEERS))
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--steps", type=int, help="Timed updates a round (default: 15, or 50 on a GPU).")
+    workload.run(parser, benchmark)

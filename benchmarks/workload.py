@@ -1,0 +1,93 @@
+"""The arguments, sentences and tokenizer that every contestant of a benchmark gets."""
+
+import argparse
+import dataclasses
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from sentencepiece import sentencepiece_model_pb2
+
+from attn_jax.cli.common import check_outputs
+from attn_jax.config.loading import load_config
+from attn_jax.config.schema import BuiltIn, Config
+from attn_jax.data.corpus import Corpus, open_corpora
+from attn_jax.data.tokenizer import Tokenizer, trained_tokenizer
+from attn_jax.errors import UserError
+
+_MOST_LEARNED_PIECES = 8000  # on a few thousand sentences, more would make every word one token
+
+
+class Workload(NamedTuple):
+    config: Config  # names the corpus as `data.train`, and the tokenizer
+    text: str  # what the sentences are, in words
+    folder: Path  # for scratch files
+
+    def corpora(self) -> list[Corpus]:
+        return open_corpora(self.config.data, "train")
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.read(Path(self.config.tokenizer.model or ""))
+
+
+def parser(description: str | None, config: str, peers: Sequence[str] = ()) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    words = f"A preset or YAML file (default: {config}), and settings. data.train names the text (default: Multi30k)."
+    parser.add_argument("words", nargs="*", metavar="[CONFIG] KEY=VALUE", help=words)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    if peers:
+        parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    parser.set_defaults(config=config)
+    return parser
+
+
+def run(parser: argparse.ArgumentParser, benchmark: Callable[[argparse.Namespace, Workload], None]) -> None:
+    arguments = parser.parse_intermixed_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # contestants share the GPU
+    try:
+        check_outputs([arguments.json], [])
+        with tempfile.TemporaryDirectory() as folder:
+            named = bool(arguments.words) and "=" not in arguments.words[0]
+            config = load_config(arguments.words[0] if named else arguments.config, arguments.words[named:])
+            benchmark(arguments, _workload(config, Path(folder)))
+    except UserError as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+def _workload(config: Config, folder: Path) -> Workload:
+    data = dataclasses.replace(
+        config.data,
+        source_lang=config.data.source_lang or "en",
+        target_lang=config.data.target_lang or "de",
+        train=config.data.train or BuiltIn("multi30k", "train"),
+        valid=None,
+        test=None,
+    )
+    try:
+        corpora = open_corpora(data, "train")
+    except UserError as error:
+        if data.dir or data.train != BuiltIn("multi30k", "train"):
+            raise
+        print(f"warning: timing synthetic sentences, because {error}", file=sys.stderr)
+        data = dataclasses.replace(data, train=BuiltIn("synthetic", "train"))
+        corpora = open_corpora(data, "train")
+
+    tokenizer = config.tokenizer
+    if not tokenizer.model:
+        learned = dataclasses.replace(tokenizer, vocab_size=min(tokenizer.vocab_size, _MOST_LEARNED_PIECES))
+        path = folder / "tokenizer.model"
+        path.write_bytes(_padded(trained_tokenizer(learned, corpora, config.seed), tokenizer.vocab_size))
+        tokenizer = dataclasses.replace(tokenizer, model=str(path))
+    text = "; ".join(" and ".join(file.name for file in corpus.files) or corpus.name for corpus in corpora)
+    return Workload(dataclasses.replace(config, data=data, tokenizer=tokenizer), text, folder)
+
+
+def _padded(tokenizer: Tokenizer, size: int) -> bytes:
+    """Adds pieces that no text has, so that the model has its full size on any corpus."""
+    model = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.serialized)  # type: ignore[attr-defined]
+    for index in range(tokenizer.vocab_size, size):
+        model.pieces.add(piece=f"▁<{index}>", score=-index)
+    return model.SerializeToString()
