@@ -50,7 +50,8 @@ def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
     contestants = {results.MATRIX_PRODUCT: "benchmarks.ours:matrix_product", results.OURS: "benchmarks.ours:decoding"}
     records = take_turns(contestants | {name: PEERS[name] for name in arguments.peers}, job, arguments.rounds)
     setup = {
-        "runtime": str(runtime),
+        "device": runtime.devices[0].device_kind,
+        "precision": runtime.precision,
         "text": work.text,
         "lines": len(sources),
         "source_tokens": source_tokens,

@@ -1,4 +1,4 @@
-"""attn-jax as a contestant, on one device like its peers."""
+"""attn-jax as a contestant, on one GPU or one CPU like its peers."""
 
 import dataclasses
 import time
@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from attn_jax.cli.process import search_two_batches_at_once
 from attn_jax.config.schema import Config
 from attn_jax.data.batches import Cursor
 from attn_jax.devices import Runtime, choose_runtime, matrix_rate
@@ -65,7 +66,8 @@ def training(job: train.Job, report: Report) -> int | None:
 
 
 def decoding(job: decode.Job, report: Report) -> int | None:
-    """`Translator.translate`, from text to text."""
+    """`Translator.translate`, from text to text, set up as `attn-jax translate` does it."""
+    search_two_batches_at_once()
     config, tokenizer = job.workload.config, job.workload.tokenizer()
     config = dataclasses.replace(
         config,
@@ -74,7 +76,8 @@ def decoding(job: decode.Job, report: Report) -> int | None:
     )
     params = init_params(Transformer(config.model, tokenizer.vocab_size), jax.random.key(config.seed))
     params["bias"] = params["bias"].at[tokenizer.eos_id].set(-1e4)  # no output ends before its limit
-    translator = Translator(SavedModel(config, tokenizer, params, "random"), one_device(config))
+    runtime = one_device(config) if job.on_gpu else choose_runtime(config.runtime, config.model)
+    translator = Translator(SavedModel(config, tokenizer, params, "random"), runtime)
 
     lengths: list[int] = []
     to_text = tokenizer.decode
@@ -86,7 +89,7 @@ def decoding(job: decode.Job, report: Report) -> int | None:
         return lengths
 
     job.repeat(translate, report, warm_up=None)
-    return _peak_bytes(translator.runtime.devices[0])
+    return _peak_bytes(runtime.devices[0])
 
 
 def _peak_bytes(device: Any) -> int | None:

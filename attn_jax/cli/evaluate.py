@@ -8,7 +8,7 @@ import typer
 
 import attn_jax
 from attn_jax.cli.common import Checkpoint, JsonFile, Model, Overrides, check_outputs, report, write_lines
-from attn_jax.cli.process import set_up_jax
+from attn_jax.cli.process import search_two_batches_at_once, set_up_jax
 from attn_jax.data.text import read_aligned
 from attn_jax.errors import UserError
 
@@ -45,6 +45,7 @@ def evaluate(
     data_words = [word for word in words if word.startswith("data.")]
 
     set_up_jax()
+    search_two_batches_at_once()
     from attn_jax.devices import describe
     from attn_jax.evaluation.likelihood import encode_pairs, likelihood
     from attn_jax.evaluation.scores import Scorer

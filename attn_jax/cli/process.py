@@ -1,7 +1,9 @@
 """Changes to the whole process, which only the command line may make: logging, JAX, the allocator, signals."""
 
+import contextlib
 import ctypes
 import logging
+import os
 import platform
 import signal
 import sys
@@ -37,6 +39,16 @@ def set_up_jax() -> None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
         jax.config.update("jax_compilation_cache_max_size", 2**31)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+
+
+def search_two_batches_at_once() -> None:
+    """Splits a CPU into two devices, so that one batch multiplies while the other waits for memory."""
+    import jax
+
+    user_chose = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    if not user_chose and (os.cpu_count() or 1) > 1:
+        with contextlib.suppress(RuntimeError):  # after training, the devices exist already
+            jax.config.update("jax_num_cpu_devices", 2)
 
 
 def keep_freed_memory() -> None:

@@ -9,7 +9,7 @@ import typer
 
 import attn_jax
 from attn_jax.cli.common import Checkpoint, Model, Overrides, check_outputs, write_lines
-from attn_jax.cli.process import set_up_jax
+from attn_jax.cli.process import search_two_batches_at_once, set_up_jax
 from attn_jax.data.text import decode_lines, read_lines
 
 log = logging.getLogger(__name__)
@@ -28,6 +28,7 @@ def translate(
     """Translate text, one sentence a line."""
     check_outputs([output], [input_file])
     set_up_jax()
+    search_two_batches_at_once()
     from attn_jax.devices import describe
 
     translator = attn_jax.load(model, *overrides or [], checkpoint=checkpoint)
