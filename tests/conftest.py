@@ -23,6 +23,7 @@ def _isolated(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ATTN_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the processes that tests start
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setattr(multi30k, "URL", "unreachable://")
         yield

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from attn_jax.ops.attention import attention, plain_attention, segment_mask
+from attn_jax.ops.attention import attention, cached_attention, plain_attention, segment_mask
 from tests.helpers import assert_trees_close
 
 
@@ -38,6 +38,19 @@ def test_fused_and_plain_gradients_agree_even_for_a_query_that_sees_nothing(dtyp
         return jax.jit(jax.grad(total))(qkv)
 
     assert_trees_close(gradient("xla"), gradient("plain"), atol=atol)
+
+
+def test_cached_attention_equals_plain_in_values_and_gradients():
+    *qkv, mask = inputs(d_v=6)
+
+    def values_and_gradients(function):
+        out, pull_back = jax.vjp(function, *qkv)
+        return out, pull_back(jnp.cos(out))
+
+    cached = values_and_gradients(
+        jax.jit(lambda q, k, v: cached_attention(q, k.swapaxes(1, 2), v.swapaxes(1, 2), mask))
+    )
+    assert_trees_close(cached, values_and_gradients(jax.jit(lambda *qkv: plain_attention(*qkv, mask)[0])), atol=1e-5)
 
 
 def test_a_forced_back_end_fails_rather_than_falls_back():

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 
+import jax
 import pytest
 import sacrebleu
 
@@ -37,14 +38,30 @@ def cli(monkeypatch, capsys, tmp_path):
 
 
 def test_train_logs_to_stderr_and_ends_with_results_on_stdout(cli, tiny_words, tmp_path):
-    status, out, log = cli("train", "base", *tiny_words, "train.test_at_end=true")
+    status, out, log = cli("train", "base", *tiny_words, "train.test_at_end=true", "train.profile=[3,4]")
     assert status == 0
     assert re.match(r"devices: \d+ x .+; precision: \w+; attention: \w+", log)
-    assert re.search(r"^step 10/20  loss \d\.\d+  [\d,]+ tokens/s  0:\d\d:\d\d left$", log, re.MULTILINE)
+    assert re.search(r"^step 10/20  loss \d\.\d+  [\d,]+ tokens/s  \d+% of peak  0:\d\d:\d\d left$", log, re.MULTILINE)
     assert "\x1b" not in log
     assert [line.split()[0] for line in out.splitlines()[-4:]] == ["model", "BLEU", "chrF2", "perplexity"]
     assert out.count("translation ") == 4
     assert (tmp_path / "runs/base/model/model.json").exists()
+
+    [trace] = (tmp_path / "runs/base/tensorboard").rglob("*.xplane.pb")
+    planes = jax.profiler.ProfileData.from_file(str(trace)).planes
+    events = [event for plane in planes for line in plane.lines for event in line.events]
+    assert sum(bool(re.match(r"\$meter.py:\d+ add$", event.name)) for event in events) == 2
+
+
+def test_a_second_start_takes_its_program_from_the_cache(finished_run, tmp_path):
+    command = [sys.executable, "-m", "attn_jax", "translate", finished_run]
+    environment = os.environ | {"ATTN_JAX_CACHE": str(tmp_path), "JAX_LOG_COMPILES": "1"}
+    first, second = (
+        subprocess.run(command, input=b"A dog.", capture_output=True, env=environment, cwd=ROOT, check=True)
+        for _ in "12"
+    )
+    assert first.stdout == second.stdout
+    assert (b"cache hit" in first.stderr, b"cache hit" in second.stderr) == (False, True)
 
 
 def test_on_a_terminal_there_is_a_bar_and_ctrl_c_saves_a_checkpoint(tiny_words, tmp_path):

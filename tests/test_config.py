@@ -49,6 +49,8 @@ def test_values_mean_what_was_typed(tmp_path):
         ("model.positions=learned model.max_positions=64", "data.max_length=256 is more than the 64 learned"),
         ("data.train={source:a}", "data.train should be a prefix"),
         ("data.train=[a", "data.train: cannot read [a"),
+        ("train.profile=7", "train.profile should be a first and a last step"),
+        ("train.profile=[7,6]", "train.profile should be a first and a last step"),
         ("seed", "expected KEY=VALUE"),
     ],
 )

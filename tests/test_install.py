@@ -30,7 +30,8 @@ def install(requirement, folder):
 
 @pytest.fixture
 def outside(tmp_path):
-    return {"cwd": tmp_path, "env": {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}}
+    unset = ("PYTHONPATH", "JAX_DISABLE_MOST_OPTIMIZATIONS")
+    return {"cwd": tmp_path, "env": {key: value for key, value in os.environ.items() if key not in unset}}
 
 
 def test_the_demo_from_a_wheel_learns_its_grammar(tmp_path, outside):

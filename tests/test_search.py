@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from attn_jax.decoding.beam import beam_search
+from attn_jax.decoding.beam import _best_continuations, beam_search
 from attn_jax.decoding.greedy import greedy_search
+from attn_jax.decoding.search import Stragglers
 
 VOCAB, EOS, LENGTH = 4, 2, 5
 LIMITS = np.array([5, 3, 5, 4, 5, 2, 5, 5], np.int32)
@@ -25,14 +26,16 @@ def random_tables(seed):
     return log_softmax(logits, axis=-1).astype(np.float32)
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames=("beam_size", "n_best", "alpha", "penalty"))
-def _run(search, tables, limits, **options):
-    def step(codes, tokens, parents):
+@functools.partial(jax.jit, static_argnums=0, static_argnames=("beam_size", "n_best", "alpha", "penalty", "thin"))
+def _run(search, tables, limits, thin=None, **options):
+    def step(state, tokens, parents):
+        tables, codes = state
         codes = jnp.take_along_axis(codes, parents, axis=1) * VOCAB + tokens + 1
-        return jnp.take_along_axis(tables, codes[:, :, None], axis=1, mode="clip"), codes
+        return jnp.take_along_axis(tables, codes[:, :, None], axis=1, mode="clip"), (tables, codes)
 
     codes = jnp.zeros((len(limits), options.get("beam_size", 1)), jnp.int32)
-    return search(step, codes, limits, max_length=LENGTH, eos_id=EOS, start_id=-1, **options)
+    options["stragglers"] = thin and Stragglers(*thin, lambda state, rows: jax.tree.map(lambda x: x[rows], state))
+    return search(step, (tables, codes), limits, max_length=LENGTH, eos_id=EOS, start_id=-1, **options)
 
 
 def run(search, tables, limits=LIMITS, **options):
@@ -111,3 +114,22 @@ def test_the_search_stops_once_no_beam_can_win():
     assert found.lengths.tolist() == [[1]]
     jax.effects_barrier()
     assert len(calls) == 1
+
+
+@pytest.mark.parametrize("thin", [(2, LENGTH), (3, 1)], ids=["when-few-are-left", "early-in-several-groups"])
+@pytest.mark.parametrize(("search", "options"), [(greedy_search, {}), (beam_search, {"beam_size": 2, "n_best": 2})])
+def test_finished_sentences_leaving_the_batch_changes_nothing(search, options, thin):
+    for seed in range(8):
+        tables = random_tables(seed)
+        assert run(search, tables, thin=thin, **options) == run(search, tables, **options)
+
+
+@pytest.mark.parametrize("vocab", [64, 700])
+def test_top_k_by_blocks_equals_sorting(vocab):
+    rng = np.random.default_rng(0)
+    so_far, following = (rng.normal(size=shape).astype(np.float32) for shape in ((20, 4), (20, 4, vocab)))
+    following[:10, 1, -20:] += 3  # many of the best in one block, and that the last
+    best, parents, tokens = jax.jit(_best_continuations, static_argnums=2)(so_far, following, 8)
+    totals = (so_far[:, :, None] + following).reshape(20, -1)
+    np.testing.assert_array_equal(parents * vocab + tokens, np.argsort(-totals)[:, :8])
+    np.testing.assert_array_equal(best, -np.sort(-totals)[:, :8])

@@ -102,15 +102,16 @@ def test_the_model_is_the_mean_of_the_last_snapshots(finished_run):
     assert not np.allclose(snapshots[0]["embedding"], snapshots[2]["embedding"], atol=0.01)
 
 
-def test_early_stopping_counts_across_a_resume_and_keeps_the_best(run_with, tmp_path, monkeypatch):
-    losses = iter([5.0, 3.0, 4.0, 3.5, 3.1, 3.2])
+@pytest.mark.parametrize(("fourth", "best"), [(3.5, 4), (3.0, 8)], ids=["worse", "tied"])
+def test_early_stopping_counts_across_a_resume_and_keeps_the_best(run_with, tmp_path, monkeypatch, fourth, best):
+    losses = iter([5.0, 3.0, 4.0, fourth, 3.1, 3.2])
     monkeypatch.setattr(validation, "likelihood", lambda *_, **__: Likelihood(next(losses), 1.0))
     words = "train.valid_every=2", "train.checkpoint_every=3", "train.patience=4", "train.final_weights=best"
     assert not run_with(*words, should_stop=stop_after(8))
     assert run_with(*words)
     assert max(read_metrics(tmp_path / "run", "loss")) == 12
-    assert steps_in(tmp_path / "run/checkpoints") == [4, 9, 12]
-    assert attn_jax.load(tmp_path / "run").origin == "the best checkpoint (step 4, EMA weights)"
+    assert steps_in(tmp_path / "run/checkpoints") == [best, 9, 12]
+    assert attn_jax.load(tmp_path / "run").origin == f"the best checkpoint (step {best}, EMA weights)"
 
 
 def test_own_tokenizer_without_validation_or_ema(run_with, corpus, tmp_path):

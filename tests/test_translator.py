@@ -11,7 +11,9 @@ import attn_jax
 from attn_jax.data.text import read_lines
 from attn_jax.errors import UserError
 from attn_jax.evaluation.likelihood import encode_pairs, likelihood
+from attn_jax.translation import search
 from attn_jax.translation.batching import length_batches
+from tests.helpers import ROOT
 
 
 @pytest.fixture(scope="module")
@@ -92,6 +94,24 @@ def test_a_very_long_line_is_translated_in_parts_with_a_warning(translator, sour
     assert "line 2 has 3000 tokens" in caplog.text
 
 
+def test_large_batches_whose_stragglers_get_a_larger_cache_give_the_same(translator, finished_run, corpus, monkeypatch):
+    monkeypatch.setattr(search, "_USUAL_EXTRA_LENGTH", -28)  # so the first cache is full after 4 of about 10 steps
+    sources = list(read_lines(corpus / "train.en"))[:60]
+    found = attn_jax.load(finished_run, "decode.batch_tokens=512").n_best(sources, 3)
+    for thinned, whole in zip(found, translator.n_best(sources, 3), strict=True):
+        assert [x.text for x in thinned] == [x.text for x in whole]
+        assert [x.score for x in thinned] == pytest.approx([x.score for x in whole], abs=1e-4)
+
+
+def test_max_length_caps_a_translation(translator, finished_run, sources):
+    capped = attn_jax.load(finished_run, "decode.beam_size=1", "decode.max_length=2").translate(sources)
+    assert (
+        max(len(text.split()) for text in capped)
+        <= 2
+        < max(len(text.split()) for text in translator.translate(sources))
+    )
+
+
 def test_a_second_load_and_call_compile_nothing(translator, finished_run, sources, caplog):
     translator.translate(sources)
     again = attn_jax.load(finished_run)
@@ -123,6 +143,14 @@ def test_a_saved_model_stands_alone(translator, finished_run, sources, tmp_path,
     assert moved.translate(sources) == translator.translate(sources)
     assert moved.model.apply({"params": moved.params}, jnp.ones((1, 3), int), jnp.ones((1, 2), int)).shape[:2] == (1, 2)
     assert str(finished_run.parents[1]) not in (tmp_path / "moved/model.json").read_text()
+
+
+def test_the_notebook_runs(finished_run, tmp_path, monkeypatch):
+    shutil.copytree(finished_run, tmp_path / "runs/demo")
+    monkeypatch.chdir(tmp_path / "runs")
+    cells, names = json.loads((ROOT / "notebooks/translate.ipynb").read_text())["cells"], {}
+    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
+    assert isinstance(names["translator"], attn_jax.Translator)
 
 
 def change_settings(content):

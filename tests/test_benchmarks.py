@@ -1,0 +1,73 @@
+"""The benchmarks run, and compare like with like. Nothing here asserts a speed."""
+
+import json
+import subprocess
+import sys
+
+import jax
+import numpy as np
+import pytest
+
+from attn_jax.config.loading import load_config
+from attn_jax.model.flops import training_flops
+from attn_jax.model.transformer import Transformer, param_shapes
+from benchmarks import results
+from benchmarks.turns import Record, Turn
+from tests.helpers import ROOT
+
+
+def test_the_flops_of_an_update_are_six_for_each_weight_that_a_token_meets():
+    config = load_config("base", ["model.d_k=16", "model.encoder_layers=3"]).model
+    expected = 0
+    for path, array in jax.tree.leaves_with_path(param_shapes(Transformer(config, 1000))):
+        names = [part.key for part in path]
+        if array.ndim == 2:
+            expected += 6 * array.size * (7 if "encoder" in names or "kv" in names else 11)
+    assert training_flops(config, 1000, 7, 11) == expected
+
+
+def test_ratios_are_of_medians_and_leave_compilation_out():
+    def record(*seconds):
+        return Record(Turn(100, 50), [Turn(100, s, flops=10) for s in seconds], peak_bytes=1)
+
+    records = {results.MATRIX_PRODUCT: record(1), results.OURS: record(2, 9, 1), "peer": record(5, 6, 7)}
+    summary = results.summarize(records, {})
+    assert summary["ratios"] == {"peer": pytest.approx(3)}
+    assert summary["results"][results.OURS]["share_of_matrix_rate"] == 0.5
+    assert summary["results"][results.OURS]["compile_seconds"] == 48
+
+
+@pytest.mark.parametrize("norm", ["post", "pre"])
+def test_the_pytorch_peer_has_our_parameters_and_our_dropout_sites(norm):
+    torch = pytest.importorskip("torch")
+    from benchmarks.torch_training import Model
+
+    config = load_config("multi30k", [f"model.norm={norm}"])
+    peer, ours = Model(config, 500), param_shapes(Transformer(config.model, 500))
+    assert sum(weight.numel() for weight in peer.parameters()) == sum(array.size for array in jax.tree.leaves(ours))
+
+    sites = []
+    for module in peer.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.register_forward_hook(lambda module, *_: sites.append(module.p))
+    peer(torch.ones(2, 3).long(), torch.ones(2, 3).long())
+    assert sites == [0.15] * (2 + 4 * 2 + 4 * 3)
+
+
+def run_benchmark(name, words, tmp_path):
+    command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, words), "--json", tmp_path / "out.json"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    return json.loads((tmp_path / "out.json").read_text())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options", "peers"),
+    [("train", "--steps 2", ["torch-eager"]), ("decode", "--lines 8 --length 5", ["transformers", "ctranslate2"])],
+)
+def test_a_benchmark_gives_a_ratio_for_each_peer(name, options, peers, tiny_words, tmp_path):
+    for peer in peers:
+        pytest.importorskip(peer.partition("-")[0])
+    summary = run_benchmark(name, ["base", *tiny_words, *options.split(), "--rounds", 2, "--peers", *peers], tmp_path)
+    assert list(summary["ratios"]) == peers
+    assert all(np.isfinite(ratio) and ratio > 0 for ratio in summary["ratios"].values())
