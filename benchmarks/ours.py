@@ -56,7 +56,7 @@ def training(job: train.Job, report: Report) -> int | None:
         # The loop runs one step ahead of the device, at the start of the timing as at its end.
         seconds = time.perf_counter() - start
         done = [batch for batch, _ in islice(batches, steps)][untimed:]
-        source, target = (sum(np.count_nonzero(batch[side]) for batch in done) for side in (2, 3))
+        source, target = (sum(int(np.count_nonzero(batch[side])) for batch in done) for side in (2, 3))
         untimed, timed, steps = train.LEAD_IN, job.steps, 0
         jax.block_until_ready(jax.live_arrays())  # the next contestant gets an idle machine
         return not report(Turn(target, seconds, training_flops(config.model, tokenizer.vocab_size, source, target)))

@@ -31,7 +31,8 @@ Report = Callable[[Turn], bool]
 def take_turns(contestants: Mapping[str, str], job: Any, rounds: int) -> dict[str, Record]:
     """`contestants` maps names to "module:function". Each is imported only in its own process."""
     context = multiprocessing.get_context("spawn")
-    pipes, processes = {}, []
+    pipes: dict[str, Connection] = {}
+    processes = []
     turns: dict[str, list[Turn]] = {name: [] for name in contestants}
 
     def receive(name: str) -> Any:

@@ -11,12 +11,13 @@ from attn_jax.model.transformer import Transformer, param_shapes
 ROOT = Path(__file__).parents[1]
 VOCAB = 21
 
+# The large alpha makes so weak a model write whole sentences.
 TINY = """
     data.source_lang=en data.target_lang=de data.max_length=16 tokenizer.vocab_size=700
     model.d_model=16 model.d_ff=32 model.num_heads=2 model.encoder_layers=1 model.decoder_layers=1
     train.steps=20 train.batch_tokens=512 train.row_length=32 train.learning_rate=0.02 train.warmup_steps=15
     train.ema_decay=0.5 train.log_every=2 train.valid_every=5 train.checkpoint_every=5 train.average_last=3
-    train.best_by=loss decode.extra_length=4 decode.batch_tokens=128
+    train.best_by=loss decode.extra_length=4 decode.batch_tokens=128 decode.alpha=4
 """.split()  # noqa: SIM905
 
 

@@ -49,7 +49,7 @@ def test_greedy_translation_is_the_argmax_of_the_full_pass(finished_run, sources
             scores[eos] -= 0 if target else np.inf
             target, total = [*target, int(scores.argmax())], total + scores.max()
         assert found.text == tokenizer.decode(target)
-        assert found.score == pytest.approx(total / ((5 + len(target)) / 6) ** 0.6, abs=1e-4)
+        assert found.score == pytest.approx(total / ((5 + len(target)) / 6) ** 4, abs=1e-4)
 
 
 def test_perplexity_counts_each_of_13_pairs_once_on_4_devices(translator, corpus, sources, log_probs):
@@ -99,6 +99,7 @@ def test_large_batches_whose_stragglers_get_a_larger_cache_give_the_same(transla
     sources = list(read_lines(corpus / "train.en"))[:60]
     found = attn_jax.load(finished_run, "decode.batch_tokens=512").n_best(sources, 3)
     for thinned, whole in zip(found, translator.n_best(sources, 3), strict=True):
+        assert len(translator.tokenizer.encode([thinned[0].text])[0]) > 4
         assert [x.text for x in thinned] == [x.text for x in whole]
         assert [x.score for x in thinned] == pytest.approx([x.score for x in whole], abs=1e-4)
 

@@ -35,7 +35,7 @@ def set_up_jax() -> None:
     keep_freed_memory()
     import jax
 
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_root() / "compiled"))
         jax.config.update("jax_compilation_cache_max_size", 2**31)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
@@ -45,7 +45,7 @@ def search_two_batches_at_once() -> None:
     """Splits a CPU into two devices, so that one batch multiplies while the other waits for memory."""
     import jax
 
-    user_chose = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    user_chose = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if not user_chose and (os.cpu_count() or 1) > 1:
         with contextlib.suppress(RuntimeError):  # after training, the devices exist already
             jax.config.update("jax_num_cpu_devices", 2)

@@ -82,7 +82,8 @@ class _Pool:
         return max(self._longer_source.sizes[-1:] + self._longer_target.sizes[-1:], default=0)
 
     def take_row(self, length: int) -> Row:
-        row, source_room, target_room = [], length, length
+        row: Row = []
+        source_room = target_room = length
         while True:
             first, second = self._longer_target, self._longer_source
             if source_room > target_room or (not row and second.sizes[-1:] > first.sizes[-1:]):

@@ -33,7 +33,7 @@ def greedy_search(
         log_probs, state = step(state, now.last, jnp.zeros_like(now.last))
         last, active = log_probs.argmax(-1).astype(jnp.int32), now.active[:, None]
         found = Hypotheses(
-            now.found.tokens.at[:, :, position].set(last),
+            jnp.where(active[:, :, None], now.found.tokens.at[:, :, position].set(last), now.found.tokens),
             now.found.lengths + active,
             now.found.scores + jnp.where(active, log_probs.max(-1), 0),
         )

@@ -42,7 +42,7 @@ def length_penalty(length: Int[Array, "*shape"], alpha: float, form: PenaltyForm
 def run(advance: Callable[..., tuple[Any, Any]], sentences: Any, state: Any, stragglers: Stragglers | None) -> Any:
     """Repeats `sentences, state = advance(position, sentences, state)` until none of `sentences.active` is left.
 
-    Every array in `sentences` has a row for each sentence.
+    Every array in `sentences` has a row for each sentence. `advance` must leave an inactive row's result alone.
     """
 
     def repeat(carry: tuple[Any, ...], *, until_left: int = 0, steps: int = 2**31 - 1) -> tuple[Any, ...]:

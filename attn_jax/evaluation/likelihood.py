@@ -54,7 +54,7 @@ def likelihood(translator: Translator, pairs: TokenPairs, *, smoothing: float = 
     sums = [
         summed_loss(translator.params, fill(plan, pairs, translator.tokenizer.eos_id).split(devices)) for plan in plans
     ]
-    total = Loss(*np.sum(jax.device_get(sums), axis=0, dtype=np.float64).tolist())
+    total = Loss(*np.array(jax.device_get(sums), np.float64).sum(0).tolist())
     return Likelihood(total.smoothed / total.tokens, math.exp(min(total.nll / total.tokens, 700)))  # e^710 overflows
 
 

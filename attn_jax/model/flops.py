@@ -6,7 +6,7 @@ Attention's scores are left out, as they depend on the sentences' lengths and ar
 from attn_jax.config.schema import ModelConfig
 
 
-def forward_flops(config: ModelConfig, vocab_size: int, source_tokens: float, target_tokens: float) -> float:
+def forward_flops(config: ModelConfig, vocab_size: int, source_tokens: int, target_tokens: int) -> float:
     # Keys and values take as many weights as queries and the output do.
     half_attention = config.d_model * config.num_heads * (config.key_size + config.value_size)
     layer = 2 * half_attention + 2 * config.d_model * config.d_ff
@@ -15,6 +15,6 @@ def forward_flops(config: ModelConfig, vocab_size: int, source_tokens: float, ta
     return 2.0 * (per_source * source_tokens + per_target * target_tokens)
 
 
-def training_flops(config: ModelConfig, vocab_size: int, source_tokens: float, target_tokens: float) -> float:
+def training_flops(config: ModelConfig, vocab_size: int, source_tokens: int, target_tokens: int) -> float:
     """The backward pass takes two products for each one of the forward pass."""
     return 3 * forward_flops(config, vocab_size, source_tokens, target_tokens)

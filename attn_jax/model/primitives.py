@@ -39,6 +39,7 @@ class LayerNorm(nn.Module):
 
 def _weight(module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, ...]) -> Array:
     # `param` traces `init` at every use, only to check the shape, and that is most of the time to trace a model.
-    if module.has_variable("params", name) and (weight := module.get_variable("params", name)).shape == shape:
+    weight: Array | None = module.get_variable("params", name)
+    if weight is not None and weight.shape == shape:
         return jnp.asarray(weight)
     return module.param(name, init, shape)

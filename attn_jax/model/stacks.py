@@ -1,6 +1,7 @@
 """Section 3.1: the encoder and decoder stacks."""
 
 from functools import partial
+from typing import cast
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -113,7 +114,7 @@ class Decoder(Block):
         mask = cache.target_mask | (jnp.arange(slots) == slot + jnp.arange(beams)[:, None])
         target = []
         for layer, source, past in zip(self.layers, cache.source, cache.target, strict=True):
-            x, past = layer(x, mask, source, cache.source_mask, past, slot, train=False)
-            target.append(past)
+            x, written = layer(x, mask, source, cache.source_mask, past, slot, train=False)
+            target.append(cast(KeyValues, written))
         cache = cache._replace(position=cache.position + 1, target=tuple(target), target_mask=mask)
         return self.final_norm(x) if self.final_norm else x, cache

@@ -64,7 +64,7 @@ def segment_mask(
     queries, keys = query_segments[:, :, None], key_segments[:, None, :]
     # Nothing reads padding's output, so it may see everything: no kernel then meets a fully masked row.
     mask = (queries == keys) | (queries == 0)
-    return mask & jnp.tri(*mask.shape[1:], dtype=bool)[None] if causal else mask
+    return mask & jnp.tri(mask.shape[1], mask.shape[2], dtype=bool) if causal else mask
 
 
 def _masked_softmax(scores: Array, mask: Array | None) -> Array:

@@ -4,9 +4,10 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
 from attn_jax.config.schema import DecodeConfig
 from attn_jax.decoding.beam import beam_search
@@ -22,7 +23,7 @@ _USUAL_EXTRA_LENGTH = 16
 
 class Weights(NamedTuple):
     params: Params
-    blank: Bool[Array, " vocab"]  # the ids that decode to nothing visible
+    blank: Any  # for each id, whether it decodes to nothing visible
 
 
 class Sources(NamedTuple):
@@ -79,7 +80,7 @@ def _step_function(model: Transformer, weights: Weights, eos_id: int) -> Step:
         # No translation is empty: it cannot end at once, and if it opens with a bare space, something visible follows.
         banned = (cache.position == 0) & (jnp.arange(model.vocab_size) == eos_id)
         banned |= ((cache.position == 1) & weights.blank[tokens])[:, :, None] & weights.blank
-        logits, cache = model.apply({"params": weights.params}, tokens, cache.reorder(parents), method="step")
+        logits, cache = nn.apply(Transformer.step, model)({"params": weights.params}, tokens, cache.reorder(parents))
         return jnp.where(banned, -jnp.inf, jax.nn.log_softmax(logits)), cache
 
     return step
