@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint
+.PHONY: demo test test-slow test-gpu lint
 
 demo: .venv/installed
 	$(BIN)/python train.py demo --run runs/demo
@@ -12,6 +12,10 @@ test: .venv/installed-dev
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pip install --quiet --editable '.[benchmarks]'
 	$(BIN)/python -m pytest -m slow
+
+test-gpu: .venv/installed-dev
+	$(BIN)/python -m pip install --quiet --editable '.[cuda]'
+	JAX_PLATFORMS=cuda $(BIN)/python -m pytest tests/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -53,7 +53,7 @@ def ctranslate2(job: Job, report: Report) -> None:
     folder.mkdir()
     _random_spec(job, vocabulary, tokenizer.eos_id).save(str(folder))
     device = "cuda" if job.on_gpu else "cpu"
-    # On a CPU, a batch on each core is faster than all cores on one batch.
+    # On a CPU, a batch on each core beats all cores on one batch.
     threads = {} if job.on_gpu else {"inter_threads": os.cpu_count() or 1, "intra_threads": 1}
     translator = ctranslate2.Translator(str(folder), device, compute_type=job.precision, **threads)
 

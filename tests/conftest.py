@@ -9,8 +9,12 @@ from attn_jax.data import multi30k, synthetic
 from attn_jax.training.loop import train
 from tests.helpers import TINY, write_lines
 
+# Tests expect float32 on four CPU devices, in the processes that they start too. `make test-gpu` asks for CUDA.
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 jax.config.update("jax_num_cpu_devices", 4)
-jax.config.update("jax_disable_most_optimizations", True)  # tiny models spend their time compiling, not running
+if os.environ["JAX_PLATFORMS"] == "cpu":  # tiny models spend their time compiling, not running
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -23,7 +27,6 @@ def _isolated(tmp_path_factory):
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.3)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ATTN_JAX_CACHE", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # for the processes that tests start
         patch.setenv("NO_PROXY", "127.0.0.1")
         patch.setattr(multi30k, "URL", "unreachable://")
         yield

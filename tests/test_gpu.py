@@ -1,4 +1,4 @@
-"""These need an NVIDIA GPU of compute capability 8.0 or more, and skip without one."""
+"""These need an NVIDIA GPU of compute capability 8.0 or more, and skip without one. `make test-gpu` runs them."""
 
 import jax
 import jax.numpy as jnp
