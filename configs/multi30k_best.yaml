@@ -1,0 +1,8 @@
+# The `multi30k` model with R-Drop, trained four times as long: for one GPU.
+extends: multi30k
+train:
+  steps: 15000
+  r_drop: 1.0
+  ema_decay: 0.995
+  valid_every: 1000
+  checkpoint_every: 1000
