@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 AttentionBackend = Literal["xla", "cudnn", "plain"]
 
-_AXIS = "devices"
+AXIS = "devices"
 _NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/nvidia-smi"))
 
 
@@ -68,7 +68,7 @@ class Runtime:
 
     def shard(self, tree: T) -> T:
         """Gives each device its entry of the first axis."""
-        return jax.device_put(tree, self._sharding(_AXIS))
+        return jax.device_put(tree, self._sharding(AXIS))
 
     def parallel(
         self, function: Callable[..., Any], *, summed: bool, donate: bool = False, shards: int = 1
@@ -80,7 +80,7 @@ class Runtime:
         """
         return jax.pmap(
             function,
-            _AXIS,
+            AXIS,
             in_axes=(None, *[0] * shards),
             out_axes=None if summed else 0,
             devices=self.devices if self.hosts == 1 else None,
@@ -88,15 +88,11 @@ class Runtime:
         )
 
     def _sharding(self, *axes: str) -> NamedSharding:
-        return NamedSharding(Mesh(np.array(self.devices), (_AXIS,)), PartitionSpec(*axes))
+        return NamedSharding(Mesh(np.array(self.devices), (AXIS,)), PartitionSpec(*axes))
 
 
-def sum_over_devices(tree: T) -> T:
-    return jax.lax.psum(tree, _AXIS)
-
-
-def device_index() -> jax.Array:
-    return jax.lax.axis_index(_AXIS)
+def sum_over_devices(tree: T, axis_name: str | None = AXIS) -> T:
+    return tree if axis_name is None else jax.lax.psum(tree, axis_name)
 
 
 @contextmanager

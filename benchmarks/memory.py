@@ -20,7 +20,9 @@ from benchmarks.ours import one_device
 def analyse(config: Config) -> dict[str, int]:
     """For one device and one micro-batch. Nothing is allocated."""
     runtime, vocab_size, row = one_device(config), config.tokenizer.vocab_size, config.train.row_length
-    model = Transformer(config.model, vocab_size, runtime.dtype, runtime.attention, config.runtime.remat)
+    model = Transformer(
+        config.model, vocab_size, dtype=runtime.dtype, backend=runtime.attention, remat=config.runtime.remat
+    )
     rows = jax.ShapeDtypeStruct((1, 1, config.train.batch_tokens // row, row), np.int32)
     state = jax.eval_shape(lambda: initial_state(model, config))
     step = make_update(model, config, runtime).lower(state, Batch(*[rows] * 4))  # type: ignore[attr-defined]
@@ -39,7 +41,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_args()
     try:
-        config = load_config(arguments.config, arguments.settings)
+        config = load_config(arguments.config, *arguments.settings)
     except UserError as error:
         parser.exit(2, f"error: {error}\n")
     found = {name: analyse(with_values(config, {"runtime.remat": name == "remat"})) for name in ("plain", "remat")}

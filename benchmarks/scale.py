@@ -57,7 +57,7 @@ def measure(pairs: int, folder: Path) -> dict[str, Any]:
 
 def first_batch(epoch: int, words: list[str]) -> None:
     """The data work of a run's start, in a new process. Later epochs start in the middle, as a resume would."""
-    config = load_config(words[0], words[1:])
+    config = load_config(words[0], *words[1:])
     data = prepared(config)
     list(data.text.report()), data.text.fingerprint, data.familiar_length()
     next(data.stream(config).from_cursor(Cursor(epoch, min(epoch, 3), min(epoch, 20))))

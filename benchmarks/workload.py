@@ -58,7 +58,7 @@ def run(parser: argparse.ArgumentParser, benchmark: Callable[[argparse.Namespace
         check_outputs([arguments.json], [])
         with tempfile.TemporaryDirectory() as folder:
             named = bool(arguments.words) and "=" not in arguments.words[0]
-            config = load_config(arguments.words[0] if named else arguments.config, arguments.words[named:])
+            config = load_config(arguments.words[0] if named else arguments.config, *arguments.words[named:])
             benchmark(arguments, _workload(config, Path(folder)))
     except UserError as error:
         parser.exit(2, f"error: {error}\n")

@@ -69,7 +69,7 @@ def tiny_words(corpus):
 def finished_run(tiny_words, tmp_path_factory):
     """Twenty steps on all devices. Copy it before changing it."""
     folder = tmp_path_factory.mktemp("finished") / "run"
-    assert train(load_config("base", tiny_words), folder)
+    assert train(load_config("base", *tiny_words), folder)
     return folder
 
 

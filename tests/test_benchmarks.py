@@ -17,7 +17,7 @@ from tests.helpers import ROOT
 
 
 def test_the_flops_of_an_update_are_six_for_each_weight_that_a_token_meets():
-    config = load_config("base", ["model.d_k=16", "model.encoder_layers=3"]).model
+    config = load_config("base", "model.d_k=16", "model.encoder_layers=3").model
     expected = 0
     for path, array in jax.tree.leaves_with_path(param_shapes(Transformer(config, 1000))):
         names = [part.key for part in path]
@@ -42,7 +42,7 @@ def test_the_pytorch_peer_has_our_parameters_and_our_dropout_sites(norm):
     torch = pytest.importorskip("torch")
     from benchmarks.torch_training import Model
 
-    config = load_config("multi30k", [f"model.norm={norm}"])
+    config = load_config("multi30k", f"model.norm={norm}")
     peer, ours = Model(config, 500), param_shapes(Transformer(config.model, 500))
     assert sum(weight.numel() for weight in peer.parameters()) == sum(array.size for array in jax.tree.leaves(ours))
 
@@ -97,6 +97,23 @@ def test_the_exports_benchmark_finds_the_same_translations(finished_run, corpus,
 
 
 def test_without_multi30k_a_benchmark_says_that_it_times_synthetic_text(tmp_path, capsys):
-    work = workload._workload(load_config("multi30k", ["tokenizer.vocab_size=900"]), tmp_path)
+    work = workload._workload(load_config("multi30k", "tokenizer.vocab_size=900"), tmp_path)
     assert ("synthetic" in work.text, work.tokenizer().vocab_size, work.config.train.optimizer) == (True, 900, "adam")
     assert "warning: timing synthetic sentences" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_the_ablations_resume_and_refuse_other_settings(tiny_words, tmp_path):
+    def ablations(*words):
+        options = ["--variants", "paper", "concat-residual", "--seeds", "1", "--output", tmp_path]
+        command = [sys.executable, "-m", "benchmarks.ablations", *tiny_words, "train.steps=6", *words, *options]
+        return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+
+    first, again, other = ablations(), ablations(), ablations("train.steps=7")
+    assert first.returncode == 0, first.stderr
+    [paper], [concat] = json.loads((tmp_path / "results.json").read_text()).values()
+    assert concat["parameters"] - paper["parameters"] == 5 * (32 * 16 + 16)
+    assert f"| paper | 1 | {paper['parameters']:,} |" in first.stdout
+    assert list(paper["gradient_norms"]) == ["encoder 0", "decoder 0"]
+    assert (again.stdout, again.stderr) == (first.stdout, "")
+    assert (other.returncode, "another train.steps" in other.stderr) == (2, True)

@@ -11,7 +11,7 @@ from tests.helpers import ROOT
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in PRESETS.glob("*.yaml")))
 def test_presets_load_and_survive_being_stored(preset):
-    config = load_config(preset, ["train.init_from=model"] * (preset == "finetune"))
+    config = load_config(preset, *["train.init_from=model"] * (preset == "finetune"))
     assert config != Config()
     assert override(config, [], allowed=()) == config
 
@@ -19,7 +19,7 @@ def test_presets_load_and_survive_being_stored(preset):
 def test_words_beat_the_file_which_beats_what_it_extends(tmp_path):
     (tmp_path / "parent.yaml").write_text("extends: demo\nseed: 1\nmodel: {d_ff: 7, dropout: 0.5}\n")
     (tmp_path / "child.yaml").write_text("extends: parent.yaml\nseed: 2\nmodel.d_ff: 8\ntrain:\n")
-    config = load_config(tmp_path / "child.yaml", ["seed=3"])
+    config = load_config(tmp_path / "child.yaml", "seed=3")
     assert (config.seed, config.model.d_ff, config.model.dropout) == (3, 8, 0.5)
     assert config.data.train == CorpusConfig(dataset="synthetic", split="train")
 
@@ -28,7 +28,7 @@ def test_values_mean_what_was_typed(tmp_path):
     text = "data:\n  source_lang: no\n  dir: 2024\ntrain:\n  adam_epsilon: 1e-8\n  steps: 10_000\n  test_at_end: yes\n"
     (tmp_path / "a.yaml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     words = ["data.target_lang=on", "data.valid=a #1: b=c", "data.train=[x, {source: s, target: t}]", "data.test=null"]
-    config = load_config(tmp_path / "a.yaml", words)
+    config = load_config(tmp_path / "a.yaml", *words)
     assert (config.data.source_lang, config.data.target_lang, config.data.dir) == ("no", "on", "2024")
     assert (config.train.adam_epsilon, config.train.steps, config.train.test_at_end) == (1e-8, 10_000, True)
     assert (config.data.train, config.data.valid, config.data.test) == (
@@ -65,7 +65,7 @@ def test_values_mean_what_was_typed(tmp_path):
 )
 def test_a_bad_word_is_refused_by_name(words, message):
     with pytest.raises(UserError, match=re.escape(message)):
-        load_config("demo", words.split())
+        load_config("demo", *words.split())
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_a_bad_file_is_refused_by_name(tmp_path, text, message):
 
 
 def test_heads_need_not_divide_d_model_once_their_sizes_are_set():
-    model = load_config("demo", ["model.num_heads=5", "model.d_k=3", "model.d_v=7"]).model
+    model = load_config("demo", "model.num_heads=5", "model.d_k=3", "model.d_v=7").model
     assert (model.key_size, model.value_size) == (3, 7)
 
 

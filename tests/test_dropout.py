@@ -59,7 +59,7 @@ def test_every_site_step_device_and_micro_batch_has_its_own_mask(monkeypatch):
         return jnp.stack(used)
 
     def masks(step, _):
-        keys = jax.vmap(keys_of_sites)(dropout_keys(config, step, 2))
+        keys = jax.vmap(keys_of_sites)(dropout_keys(config, step, jax.lax.axis_index("devices"), 2))
         return jax.vmap(jax.vmap(lambda key: dropout(jnp.ones(4096), key, 0.3)))(keys)
 
     runtime = choose_runtime(config.runtime, config.model, jax.devices("cpu"))

@@ -42,7 +42,7 @@ def test_cudnn_equals_plain_attention_on_packed_rows(causal):
 def test_the_default_step_calls_cudnn_forwards_and_backwards():
     config = Config(model=ModelConfig(encoder_layers=1, decoder_layers=1))
     runtime = choose_runtime(config.runtime, config.model)
-    model = Transformer(config.model, VOCAB, runtime.dtype, runtime.attention)
+    model = Transformer(config.model, VOCAB, dtype=runtime.dtype, backend=runtime.attention)
     tokens, segments = random_rows(np.random.default_rng(0), ROWS, 64)
     batch = runtime.shard(Batch(tokens, tokens, segments, segments).split(len(runtime.devices), 1))
     state, update = runtime.replicate(initial_state(model, config)), make_update(model, config, runtime)

@@ -260,7 +260,7 @@ def test_every_preset_but_table_3s_small_keys_can_be_exported():
     refused = []
     for preset in PRESETS.glob("*.yaml"):
         try:
-            check_head_sizes(load_config(preset, ["train.init_from=model"]).model, "ctranslate2")
+            check_head_sizes(load_config(preset, "train.init_from=model").model, "ctranslate2")
         except UserError:
             refused.append(preset.stem)
     assert sorted(refused) == ["table3_b_dk16", "table3_b_dk32"]

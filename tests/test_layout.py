@@ -10,6 +10,7 @@ from tests.helpers import ROOT
 
 LEVELS = [
     {"cli"},
+    {"pictures"},
     {"training"},
     {"evaluation", "interop"},
     {"translation"},
@@ -43,7 +44,7 @@ def test_imports_run_one_way():
         importer = module.split(".")[0]
         for name in imports(path):
             if name.split(".")[0] == "attn_jax":
-                imported = [*name.split("."), "translation"][1]  # the bare package stands for `load`
+                imported = [*name.split("."), "pictures"][1]  # the bare package stands for all of its API
                 assert imported == importer or LEVEL[imported] > LEVEL[importer], f"{module} imports {name}"
 
 

@@ -106,7 +106,7 @@ def test_heads_with_d_k_apart_from_d_v_follow_section_3_2_2():
         softmax(q @ k.T / 3**0.5, axis=1) @ v for q, k, v in zip(*(np.hsplit(y, 2) for y in (q, k, v)), strict=True)
     ]
 
-    found, _ = SelfAttention(model.config).apply({"params": weights}, jnp.asarray(x[None]), jnp.ones((1, 4, 4), bool))
+    found = SelfAttention(model.config).apply({"params": weights}, jnp.asarray(x[None]), jnp.ones((1, 4, 4), bool))
 
     np.testing.assert_allclose(
         found[0], np.hstack(heads) @ weights["out"]["kernel"] + weights["out"]["bias"], atol=1e-5

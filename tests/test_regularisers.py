@@ -81,7 +81,7 @@ def test_a_token_falls_into_the_halves_it_was_merged_from_as_often_as_asked():
 
 
 def test_sampled_subwords_spell_the_same_text_anew_each_epoch_and_resume_exactly(tiny_words):
-    config = load_config("base", [*tiny_words, "train.subword_dropout=0.2"])
+    config = load_config("base", *tiny_words, "train.subword_dropout=0.2")
     data = prepared(config)
 
     def sentences(epoch):

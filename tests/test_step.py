@@ -7,7 +7,7 @@ import pytest
 
 from attn_jax.config.schema import Config, TrainConfig
 from attn_jax.data.batches import Batch
-from attn_jax.devices import choose_runtime
+from attn_jax.devices import AXIS, choose_runtime
 from attn_jax.ops.loss import Loss
 from attn_jax.training.optimizer import learning_rate, make_optimizer
 from attn_jax.training.step import TrainState, make_update, mean_gradient
@@ -57,7 +57,7 @@ def test_any_split_of_the_batch_gives_the_same_loss_and_gradient_on_every_device
     runtime = cpu_runtime(config, devices)
 
     def on_device(params, batch):
-        return mean_gradient(model, config, runtime, params, batch, jnp.int32(1))
+        return mean_gradient(model, config, params, batch, jnp.int32(1), AXIS)
 
     results = jax.device_get(
         runtime.parallel(on_device, summed=False)(params, uneven_batch().split(devices, micro_batches))

@@ -61,7 +61,7 @@ def test_wmt_gives_what_the_builder_itself_reads_in_file_order(archives, tmp_pat
         with tarfile.open(archives / archive) as tar:
             tar.extractall(tmp_path, filter="data")
     builder = wmt14.Wmt14Translate(config=f"{language}-en", data_dir=tmp_path / "unused")
-    data = load_config(f"wmt14_en{language}_base", [f"data.dir={archives}"]).data
+    data = load_config(f"wmt14_en{language}_base", f"data.dir={archives}").data
     for ours, theirs, size in (("train", "train", train_pairs), ("valid", "validation", 12), ("test", "test", 12)):
         subsets = builder.subsets[theirs]
         examples = builder._generate_examples(subsets, {name: [str(tmp_path)] for name in subsets})

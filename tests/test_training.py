@@ -31,7 +31,7 @@ def run_with(tiny_words, tmp_path):
     """Trains in `tmp_path / "run"`."""
 
     def run(*words, name="run", **options):
-        return train(load_config("base", [*tiny_words, *words]), tmp_path / name, **options)
+        return train(load_config("base", *tiny_words, *words), tmp_path / name, **options)
 
     return run
 
@@ -183,7 +183,7 @@ def test_own_tokenizer_without_validation_or_ema(run_with, corpus, tmp_path):
 
 
 def test_a_run_in_a_bucket_resumes_and_loads_as_one_on_a_disk(tiny_words, finished_run, tmp_path, bucket):
-    config, folder = load_config("base", tiny_words), "gs://bucket/runs/one"
+    config, folder = load_config("base", *tiny_words), "gs://bucket/runs/one"
     assert not train(config, folder, should_stop=stop_after(10))
     bucket.pipe("bucket/runs/one/.lock", b"of a job that was killed")
     assert train(config, folder)

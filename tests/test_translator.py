@@ -13,7 +13,7 @@ from attn_jax.evaluation.likelihood import perplexity
 from attn_jax.translation import search
 from attn_jax.translation.batching import length_batches
 from attn_jax.translation.splitting import split_line
-from tests.helpers import ROOT, read_lines
+from tests.helpers import read_lines
 
 
 @pytest.fixture(scope="module")
@@ -176,14 +176,6 @@ def test_a_saved_model_stands_alone(translator, finished_run, sources, tmp_path,
     assert moved.translate(sources) == translator.translate(sources)
     assert moved.model.apply({"params": moved.params}, jnp.ones((1, 3), int), jnp.ones((1, 2), int)).shape[:2] == (1, 2)
     assert str(finished_run.parents[1]) not in (tmp_path / "moved/model.json").read_text()
-
-
-def test_the_notebook_runs(finished_run, tmp_path, monkeypatch):
-    shutil.copytree(finished_run, tmp_path / "runs/demo")
-    monkeypatch.chdir(tmp_path / "runs")
-    cells, names = json.loads((ROOT / "notebooks/translate.ipynb").read_text())["cells"], {}
-    exec("\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"), names)
-    assert isinstance(names["translator"], attn_jax.Translator)
 
 
 def change_settings(content):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import typer
 
+from attn_jax.cli.attention import attention
 from attn_jax.cli.compare import compare
 from attn_jax.cli.convert import export, import_model
 from attn_jax.cli.corpus import corpus
@@ -25,6 +26,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "score": score,
     "compare": compare,
     "rescore": rescore,
+    "attention": attention,
     "corpus": corpus,
     "prepare": prepare,
     "info": info,

@@ -40,7 +40,7 @@ def corpus(
     from attn_jax.data.tokenizer import normalize
 
     overrides = [word for word in words or [] if re.match(r"(seed|[a-z]+\.\w+)=", word)]
-    files, settings = [word for word in words or [] if word not in overrides], load_config(config, overrides)
+    files, settings = [word for word in words or [] if word not in overrides], load_config(config, *overrides)
     if len(files) > 2 or not (files or settings.data.train):
         raise UserError("give one file with both sides, a prefix, or the source's file and the target's.")
     how = {

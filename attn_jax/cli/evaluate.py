@@ -94,7 +94,7 @@ def evaluate(
         test = _from_settings(config, split, run)
     check_outputs([output, json_file], test.files)
     scorer = Scorer(test.references, config.data.target_lang or "")
-    fit = perplexity(translator, test.sources, test.references[0])  # first, since it refuses a line that is too long
+    fit = perplexity(translator, test.sources, test.references[0], test.name)  # first: it refuses a line too long
 
     describe(translator.runtime)
     log.info("translating %s lines: %s", f"{len(test.sources):,}", test.name)

@@ -16,7 +16,7 @@ def info(
     """Print a run's parameters, FLOPs, memory and disk, without reading data or training."""
     from attn_jax.config.loading import load_config
 
-    settings = load_config(config, overrides or [])
+    settings = load_config(config, *overrides or [])
     from attn_jax.devices import choose_runtime
     from attn_jax.model.flops import training_flops
     from attn_jax.training import sizing

@@ -17,7 +17,7 @@ def prepare(config: ConfigName, overrides: Overrides = None) -> None:
     """Do a run's data work ahead of it: download, check, learn the tokenizer and tokenise."""
     from attn_jax.config.loading import load_config
 
-    settings = load_config(config, overrides or [])
+    settings = load_config(config, *overrides or [])
     prepared(settings).log_report()
     log.info("the data is ready in %s", cache_root(settings.data.cache_dir))
 

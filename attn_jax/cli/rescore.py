@@ -37,6 +37,6 @@ def rescore(
     with line_writer(output) as write:
         while chunk := list(islice(pairs, _PAIRS_AT_ONCE)):
             sources, targets = zip(*chunk, strict=True)
-            scores = translator.score(sources, targets, first_line=done + 1)
+            scores = translator.score(sources, targets, name=" and ".join(map(str, files)), first_line=done + 1)
             write(f"{found.score:.4f}\t{found.log_probability:.4f}\t{found.tokens}" for found in scores)
             done += len(chunk)

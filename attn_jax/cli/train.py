@@ -22,7 +22,7 @@ def train(
     """Train a model. The same command again resumes it."""
     from attn_jax.config.loading import load_config
 
-    settings, folder = load_config(config, overrides or []), run or f"runs/{Path(config).stem}"
+    settings, folder = load_config(config, *overrides or []), run or f"runs/{Path(config).stem}"
     set_up_jax(settings.data.cache_dir)
     with joined(settings.cluster) as on_progress:
         from attn_jax.files import as_path

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import functools
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,9 +34,12 @@ class _Setting(NamedTuple):
     origin: str  # the start of an error message: "file.yaml: ", or nothing for the command line
 
 
-def load_config(name: str | Path, overrides: Sequence[str] = ()) -> Config:
-    """The preset or YAML file `name`, over whatever it `extends`, under the KEY=VALUE `overrides`."""
-    return _checked(_read_file(_find(str(name), Path()), ()) | _read_overrides(overrides))
+def load_config(name: str | os.PathLike[str], *overrides: str) -> Config:
+    """The preset or YAML file `name`, over whatever it `extends`, under the KEY=VALUE `overrides`.
+
+    attn_jax.load_config("multi30k", "model.dropout=0.2")
+    """
+    return _checked(_read_file(_find(os.fspath(name), Path()), ()) | _read_overrides(overrides))
 
 
 def override(config: Config, overrides: Sequence[str], *, allowed: tuple[str, ...]) -> Config:
@@ -60,6 +64,11 @@ def from_dict(tree: Mapping[str, Any], path: object) -> Config:
 
 def as_flat_dict(config: Config) -> dict[str, Any]:
     return dict(_flatten(dataclasses.asdict(config)))
+
+
+def as_typed(value: Any) -> str:
+    """As it is written after KEY=."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
 class _Loader(yaml.SafeLoader):
@@ -111,6 +120,8 @@ def _read_file(path: Path, children: tuple[Path, ...]) -> dict[str, _Setting]:
 def _read_overrides(words: Sequence[str]) -> dict[str, _Setting]:
     tree = {}
     for word in words:
+        if not isinstance(word, str):
+            raise UserError(f"each setting is a KEY=VALUE string of its own, but got {word!r}. Unpack a list with *.")
         key, equals, text = word.partition("=")
         if not equals:
             raise UserError(f"expected KEY=VALUE, such as decode.beam_size=4, but got {word}.")

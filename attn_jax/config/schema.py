@@ -3,8 +3,8 @@
 These are plain dataclasses, so that the model needs no pydantic; `loading` checks types and ranges.
 """
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args, get_origin
 
 from attn_jax.errors import UserError
 
@@ -17,7 +17,7 @@ class _Settings:
     __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False, "str_min_length": 1}  # noqa: RUF012
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CorpusConfig(_Settings):
     """One corpus: where it is, how to read it, and its part in a mix. A bare string stands for its `path`."""
 
@@ -49,7 +49,7 @@ Corpora = str | CorpusConfig | tuple[str | CorpusConfig, ...]
 _LANGUAGE_CODE = r"^[\w.-]+$"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DataConfig(_Settings):
     source_lang: str | None = _within(None, pattern=_LANGUAGE_CODE)
     target_lang: str | None = _within(None, pattern=_LANGUAGE_CODE)
@@ -67,15 +67,17 @@ class DataConfig(_Settings):
     drop_overlap: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TokenizerConfig(_Settings):
     vocab_size: int = _within(37_000, ge=260, le=1_000_000)
     sample_size: int = _within(400_000, ge=1)
     model: str | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ModelConfig(_Settings):
+    """The `model.*` settings, which every layer is made from: `ModelConfig(d_model=64, num_heads=4)`."""
+
     d_model: int = _within(512, ge=1)
     d_ff: int = _within(2048, ge=1)
     num_heads: int = _within(8, ge=1)
@@ -86,14 +88,24 @@ class ModelConfig(_Settings):
     dropout: float = _within(0.1, ge=0, lt=1)
     attention_dropout: float = _within(0.0, ge=0, lt=1)
     activation_dropout: float = _within(0.0, ge=0, lt=1)
-    norm: Literal["post", "pre"] = "post"
-    positions: Literal["sinusoidal", "learned"] = "sinusoidal"
+    norm: Literal["post", "pre", "none"] = "post"
+    residual: Literal["add", "concat", "none"] = "add"
+    scale_attention: bool = True
+    positions: Literal["sinusoidal", "learned", "none"] = "sinusoidal"
+    position_merge: Literal["add", "concat"] = "add"
     max_positions: int = _within(512, ge=2)
     activation: Literal["relu", "gelu", "swish"] = "relu"
     output_bias: bool = False
     start_id: int | None = _within(None, ge=0)
+    custom: str | None = None  # training fills it in
 
     def __post_init__(self) -> None:
+        for setting in fields(self):  # callers make this one by hand, and a misspelt choice would act as another
+            choices, value = get_args(setting.type), getattr(self, setting.name)
+            if get_origin(setting.type) is Literal and value not in choices:
+                raise UserError(f"model.{setting.name} should be one of {', '.join(choices)}, but is {value}.")
+        if self.positions == "none" and self.position_merge == "concat":
+            raise UserError("model.positions=none leaves nothing to concatenate. Set model.position_merge=add.")
         if None in (self.d_k, self.d_v) and self.d_model % self.num_heads:
             raise UserError(
                 f"model.num_heads={self.num_heads} does not divide model.d_model={self.d_model}. "
@@ -114,7 +126,7 @@ class ModelConfig(_Settings):
         return self.max_positions if self.positions == "learned" else 8192
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainConfig(_Settings):
     steps: int = _within(100_000, ge=1, lt=2**31)
     batch_tokens: int = _within(25_000, ge=8)
@@ -157,7 +169,7 @@ class TrainConfig(_Settings):
             )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DecodeConfig(_Settings):
     beam_size: int = _within(4, ge=1, le=256)
     length_penalty: Literal["wu", "length"] = "wu"
@@ -178,7 +190,7 @@ class DecodeConfig(_Settings):
             raise UserError("decode.temperature, decode.top_k and decode.top_p shape sampling. Add decode.sample=true.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RuntimeConfig(_Settings):
     """How the arithmetic is done. None of it is part of a saved model."""
 
@@ -188,7 +200,7 @@ class RuntimeConfig(_Settings):
     remat: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ClusterConfig(_Settings):
     """How the hosts of one run find each other."""
 
@@ -207,8 +219,10 @@ class ClusterConfig(_Settings):
             raise UserError(f"cluster.index={self.index} should be from 0 to {self.hosts - 1}.")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Config(_Settings):
+    """All settings, by section: `config.train.steps`. `load_config` makes and checks one."""
+
     seed: int = _within(0, ge=0, lt=2**31)
     data: DataConfig = DataConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()

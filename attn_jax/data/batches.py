@@ -14,7 +14,7 @@ _WINDOW_PAIRS = 2**16
 
 
 class Batch(NamedTuple):
-    """Int32 arrays of [..., rows, length], in the order that the model takes them. Segment 0 is padding."""
+    """Integer arrays of [..., rows, length], in the order that the model takes them. Segment 0 is padding."""
 
     source: Any
     target: Any

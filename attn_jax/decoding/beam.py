@@ -41,6 +41,9 @@ def beam_search(
     A beam ends when its EOS is among a step's `beam_size` best continuations. A sentence's search goes on until no
     live beam could still enter its n best, or to its own entry of `limits`; other sentences never change its result.
     Beams that were cut off at the limit rank after all that ended.
+
+    `step(state, tokens, parents)` returns `(log_probs, state)`: beam `i` is now what was beam `parents[:, i]`,
+    followed by `tokens[:, i]`, and `log_probs` is [batch, beams, vocab]. The first call gets `start_id`.
     """
     batch, limits = len(limits), jnp.minimum(limits, max_length)
     penalty_at = partial(length_penalty, alpha=alpha, form=penalty)

@@ -28,12 +28,28 @@ def greedy_search(
     alpha: float = 0.6,
     penalty: PenaltyForm = "wu",
     stragglers: Stragglers | None = None,
-    choose: Callable[[Array, Array, Array], Array] = lambda log_probs, _rows, _position: log_probs.argmax(-1),
 ) -> Hypotheses:
-    """Runs `step` with one beam until each sentence has EOS or `limits` tokens. The penalty only scales the score.
+    """Runs `step` with one beam until each sentence has EOS or `limits` tokens. The penalty only scales the score."""
 
-    `choose` picks a token for each of some rows of the batch, at a position.
-    """
+    def likeliest(log_probs: Array, _rows: Array, _position: Array) -> Array:
+        return log_probs.argmax(-1)
+
+    return follow(likeliest, step, state, limits, max_length, eos_id, start_id, alpha, penalty, stragglers)
+
+
+def follow(
+    choose: Callable[[Array, Array, Array], Array],
+    step: Step,
+    state: Any,
+    limits: Int[Array, " batch"],
+    max_length: int,
+    eos_id: int,
+    start_id: int,
+    alpha: float,
+    penalty: PenaltyForm,
+    stragglers: Stragglers | None,
+) -> Hypotheses:
+    """Follows one path, on which `choose(log_probs, rows, position)` picks a token for some rows of the batch."""
 
     def advance(position: Int[Array, ""], now: _Sentences, state: Any) -> tuple[_Sentences, Any]:
         log_probs, state = step(state, now.last, jnp.zeros_like(now.last))

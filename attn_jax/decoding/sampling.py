@@ -1,4 +1,4 @@
-"""Draws translations at random, on top of greedy search."""
+"""Draws translations at random."""
 
 from typing import Any
 
@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray, Shaped
 
-from attn_jax.decoding.greedy import greedy_search
-from attn_jax.decoding.search import Hypotheses, Step
+from attn_jax.decoding.greedy import follow
+from attn_jax.decoding.search import Hypotheses, PenaltyForm, Step, Stragglers
 
 
 def sample(
@@ -16,13 +16,18 @@ def sample(
     limits: Int[Array, " batch"],
     *,
     keys: Shaped[PRNGKeyArray, " batch"],
+    max_length: int,
+    eos_id: int,
+    start_id: int = 0,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
-    **options: Any,
+    alpha: float = 0.6,
+    penalty: PenaltyForm = "wu",
+    stragglers: Stragglers | None = None,
 ) -> Hypotheses:
     """One draw for each sentence, which depends on its own key alone. Scores are those of the model, not of the
-    sharpened distribution. `options` are `greedy_search`'s."""
+    sharpened distribution."""
 
     def draw(log_probs: Float[Array, "some vocab"], rows: Int[Array, " some"], position: Int[Array, ""]) -> Array:
         allowed = truncate(log_probs / temperature, top_k, top_p)
@@ -30,7 +35,7 @@ def sample(
             keys[rows], allowed
         )
 
-    return greedy_search(step, state, limits, choose=draw, **options)
+    return follow(draw, step, state, limits, max_length, eos_id, start_id, alpha, penalty, stragglers)
 
 
 def truncate(

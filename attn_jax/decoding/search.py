@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from attn_jax.ops.varying import varying_like
+
 # step(state, tokens, parents) -> (log_probs, state), with tokens and parents [batch, beams] and log_probs
 # [batch, beams, vocab]. Beam i is now what was beam parents[:, i], followed by tokens[:, i]. The step owns its state
 # and reorders it itself. The first call gets the start id, and each beam as its own parent.
@@ -52,7 +54,7 @@ def run(advance: Callable[..., tuple[Any, Any]], sentences: Any, state: Any, str
             carry,
         )
 
-    start = jnp.int32(0), sentences, state
+    start = jnp.int32(0), *varying_like((sentences, state), (sentences, state))
     if stragglers is None:
         return repeat(start)[1]
     position, sentences, state = repeat(start, until_left=stragglers.group, steps=stragglers.after)

@@ -28,8 +28,8 @@ class Likelihood(NamedTuple):
         return cls(total.smoothed / total.tokens, math.exp(min(total.nll / total.tokens, 700)))  # e^710 overflows
 
 
-def perplexity(translator: Translator, sources: Sequence[str], targets: Sequence[str]) -> float:
-    _, log_probabilities, tokens = np.sum(translator.score(sources, targets), axis=0)
+def perplexity(translator: Translator, sources: Sequence[str], targets: Sequence[str], name: str) -> float:
+    _, log_probabilities, tokens = np.sum(translator.score(sources, targets, name=name), axis=0)
     return Likelihood.of(Loss(math.nan, -log_probabilities, tokens)).perplexity
 
 

@@ -6,26 +6,17 @@ from typing import Any
 
 from sacrebleu.metrics import BLEU, CHRF
 
-from attn_jax.data.formats.sides import primary_language
+from attn_jax.data.formats.sides import shortest_code
 from attn_jax.errors import UserError
 from attn_jax.evaluation.metric_names import Metric
-
-_TWO_LETTERS = {
-    "cmn": "zh",
-    "zho": "zh",
-    "chi": "zh",
-    "yue": "zh",
-    "jpn": "ja",
-    "kor": "ko",
-}  # with their own splitters
 
 
 class Scorer:
     """Scores against fixed references: one list of lines for each reference translation."""
 
     def __init__(self, references: Sequence[Sequence[str]], target_lang: str) -> None:
-        self.references, language = references, primary_language(target_lang)
-        self._language = language = _TWO_LETTERS.get(language, language)
+        self.references, language = references, shortest_code(target_lang)
+        self._language = language = "zh" if language == "yue" else language  # Cantonese is split as Mandarin is
         try:  # `force` stops a warning about a model that happens to write " ."
             self.bleu_metric = BLEU(trg_lang=language, references=references, force=True)
         except RuntimeError:

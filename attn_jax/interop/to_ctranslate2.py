@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attn_jax.interop.common import POSITIONS, check_head_sizes, require, write_sentencepiece
+from attn_jax.interop.common import POSITIONS, check_expressible, require, write_sentencepiece
 from attn_jax.ops.positions import sinusoids
 from attn_jax.storage.saved_model import SavedModel
 
@@ -14,7 +14,7 @@ _BANNED_LOGIT = -1e4
 
 def export_ctranslate2(saved: SavedModel, folder: Path, quantization: str = "float32") -> None:
     model, tokenizer, params = saved.config.model, saved.tokenizer, saved.params
-    check_head_sizes(model, "ctranslate2")
+    check_expressible(model, "ctranslate2")
     specs = require("ctranslate2.specs", "--format ctranslate2", "'attn-jax[ctranslate2]'")
     spec = specs.TransformerSpec.from_config(
         (model.encoder_layers, model.decoder_layers),

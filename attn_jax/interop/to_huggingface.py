@@ -9,7 +9,7 @@ import numpy as np
 
 from attn_jax.config.schema import Config
 from attn_jax.errors import UserError
-from attn_jax.interop.common import POSITIONS, check_head_sizes, require, write_sentencepiece
+from attn_jax.interop.common import POSITIONS, check_expressible, require, write_sentencepiece
 from attn_jax.interop.hub_files import EXTRA
 from attn_jax.interop.marian_layout import BIAS, EMBEDDING, POSITION_TABLES, position_table, to_marian
 from attn_jax.storage.saved_model import SavedModel
@@ -22,7 +22,7 @@ _PAD_LOGIT = -30.0  # takes no probability from real tokens, and adds little to 
 
 def export_huggingface(saved: SavedModel, folder: Path) -> None:
     config, tokenizer = saved.config, saved.tokenizer
-    check_head_sizes(config.model, "huggingface")
+    check_expressible(config.model, "huggingface")
     if config.model.positions != "sinusoidal":
         raise UserError(f"huggingface cannot express model.positions={config.model.positions}. Export to ctranslate2.")
     safetensors = require("safetensors.numpy", "--format huggingface", EXTRA)

@@ -17,13 +17,14 @@ class KeyValues(NamedTuple):
     values: Float[Array, "batch heads slots d_v"]
 
     def write(self, new: "KeyValues", slot: Int[Array, ""]) -> "KeyValues":
-        return jax.tree.map(lambda old, x: jax.lax.dynamic_update_slice_in_dim(old, x, slot, axis=2), self, new)
+        update = jax.lax.dynamic_update_slice_in_dim
+        return jax.tree.map(lambda old, x: update(old, x.astype(old.dtype), slot, axis=2), self, new)
 
 
 class Cache(NamedTuple):
     position: Int[Array, ""]  # of the token that the next step predicts
-    source: tuple[KeyValues, ...]  # one a layer
-    source_mask: Bool[Array, "batch 1 src"]
+    source: tuple[KeyValues | None, ...]  # one a layer; None in a language model
+    source_mask: Bool[Array, "batch 1 src"] | None
     target: tuple[KeyValues, ...]
     target_mask: Bool[Array, "batch beams slots"]
 

@@ -12,6 +12,12 @@ def forward_flops(config: ModelConfig, vocab_size: int, source_tokens: int, targ
     layer = 2 * half_attention + 2 * config.d_model * config.d_ff
     per_source = config.encoder_layers * layer + config.decoder_layers * half_attention
     per_target = config.decoder_layers * (layer + half_attention) + vocab_size * config.d_model
+    projection = 2 * config.d_model**2  # of a concatenation
+    if config.residual == "concat":
+        per_source += 2 * config.encoder_layers * projection
+        per_target += 3 * config.decoder_layers * projection
+    if config.position_merge == "concat":
+        per_source, per_target = per_source + projection, per_target + projection
     return 2.0 * (per_source * source_tokens + per_target * target_tokens)
 
 

@@ -1,151 +1,122 @@
-"""Section 3.1: the encoder and decoder stacks."""
+"""Section 3.1: the encoder and decoder stacks.
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, cast
+Both take vectors, which already carry their positions. `segments` numbers a row's sentences from 1, with 0 for
+padding; a boolean array that is true at real tokens does too. Without it, each row is one unpadded sentence.
+"""
+
+from collections.abc import Sequence
+from dataclasses import field
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
-from attn_jax.model.block import Block
-from attn_jax.model.cache import Cache, KeyValues
+from attn_jax.model.cache import Cache
+from attn_jax.model.layers import DecoderLayer, EncoderLayer, Layered
 from attn_jax.model.primitives import LayerNorm
-from attn_jax.model.sublayers import AddNorm, CrossAttention, FeedForward, SelfAttention
 from attn_jax.ops.attention import segment_mask
+from attn_jax.ops.positions import Segments, segment_positions
 from attn_jax.ops.remat import rematerialised
 
 
-class EncoderLayer(Block):
-    """Self-attention, then feed-forward."""
-
-    def setup(self) -> None:
-        self.self_attention, self.self_attention_norm = self.part(SelfAttention), self.part(AddNorm)
-        self.feed_forward, self.feed_forward_norm = self.part(FeedForward), self.part(AddNorm)
-
-    def __call__(
-        self, x: Float[Array, "batch src d_model"], mask: Bool[Array, "#batch #src src"], *, train: bool
-    ) -> Float[Array, "batch src d_model"]:
-        x = self.self_attention_norm(x, lambda x: self.self_attention(x, mask, train=train)[0], train=train)
-        return self.feed_forward_norm(x, partial(self.feed_forward, train=train), train=train)
-
-
-class DecoderLayer(Block):
-    """Masked self-attention, attention over the encoder's output, then feed-forward."""
-
-    def setup(self) -> None:
-        self.self_attention, self.self_attention_norm = self.part(SelfAttention), self.part(AddNorm)
-        self.cross_attention, self.cross_attention_norm = self.part(CrossAttention), self.part(AddNorm)
-        self.feed_forward, self.feed_forward_norm = self.part(FeedForward), self.part(AddNorm)
-
-    def __call__(
-        self,
-        x: Float[Array, "batch tgt d_model"],
-        mask: Bool[Array, "#batch #tgt keys"],
-        source: KeyValues,
-        source_mask: Bool[Array, "#batch #tgt src"],
-        past: KeyValues | None = None,
-        slot: Int[Array, ""] | None = None,
-        *,
-        train: bool,
-    ) -> tuple[Float[Array, "batch tgt d_model"], KeyValues | None]:
-        attend_to_source = partial(
-            self.cross_attention, source=source, mask=source_mask, cached=past is not None, train=train
-        )
-
-        def attend_to_target(x: Array) -> Array:
-            nonlocal past
-            x, past = self.self_attention(x, mask, past, slot, train=train)
-            return x
-
-        x = self.self_attention_norm(x, attend_to_target, train=train)
-        x = self.cross_attention_norm(x, attend_to_source, train=train)
-        return self.feed_forward_norm(x, partial(self.feed_forward, train=train), train=train), past
-
-
-class _Stack(Block):
-    remat: bool = False  # keep only each layer's input for the backward pass, which works out the rest again
+class _Stack(Layered):
+    # Keep only each layer's input for the backward pass, which works out the rest again.
+    remat: bool = field(default=False, kw_only=True)
 
     @nn.nowrap
-    def through(self, layers: Sequence[Any], apply: Callable[..., Array], x: Array, *context: Array) -> Array:
-        """Repeats `x = apply(layer, x, *context)`."""
+    def _through(self, layers: Sequence[Any], x: Array, *context: Array, train: bool) -> Array:
         for layer in layers:
             if self.remat and not self.is_initializing():
-                x = _rematerialise(apply, layer, x, *context)
+                x = _rematerialise(layer, x, *context, train=train)
             else:
-                x = apply(layer, x, *context)
+                x = layer(x, *context, train=train)
         return x
 
 
 class Encoder(_Stack):
+    """`config.encoder_layers` layers in which each token sees its whole sentence."""
+
     def setup(self) -> None:
-        self.layers = [self.part(EncoderLayer) for _ in range(self.config.encoder_layers)]
+        self.layers = [EncoderLayer(**self._inherited) for _ in range(self.config.encoder_layers)]
         self.final_norm = LayerNorm() if self.config.norm == "pre" else None
 
     def __call__(
-        self, x: Float[Array, "batch src d_model"], segments: Int[Array, "batch src"], *, train: bool = False
+        self, x: Float[Array, "batch src d_model"], segments: Segments | None = None, *, train: bool = False
     ) -> Float[Array, "batch src d_model"]:
-        mask = segment_mask(segments, segments)
-        x = self.through(self.layers, lambda layer, x, mask: layer(x, mask, train=train), x, mask)
+        segments = _or_whole_rows(segments, x)
+        x = self._through(self.layers, x, segment_mask(segments, segments), segment_positions(segments), train=train)
         return self.final_norm(x) if self.final_norm else x
 
 
 class Decoder(_Stack):
+    """`config.decoder_layers` layers in which each token sees those before it, and `memory`.
+
+    Made and called without `memory`, it has no cross-attention, and is the body of a language model.
+    """
+
     def setup(self) -> None:
-        self.layers = [self.part(DecoderLayer) for _ in range(self.config.decoder_layers)]
+        self.layers = [DecoderLayer(**self._inherited) for _ in range(self.config.decoder_layers)]
         self.final_norm = LayerNorm() if self.config.norm == "pre" else None
 
     def __call__(
         self,
         x: Float[Array, "batch tgt d_model"],
-        segments: Int[Array, "batch tgt"],
-        memory: Float[Array, "batch src d_model"],
-        memory_segments: Int[Array, "batch src"],
+        segments: Segments | None = None,
+        memory: Float[Array, "batch src d_memory"] | None = None,
+        memory_segments: Segments | None = None,
         *,
         train: bool = False,
     ) -> Float[Array, "batch tgt d_model"]:
-        mask, source_mask = segment_mask(segments, segments, causal=True), segment_mask(segments, memory_segments)
-
-        def apply(layer: DecoderLayer, x: Array, mask: Array, memory: Array, source_mask: Array) -> Array:
-            return layer(x, mask, layer.cross_attention.project(memory), source_mask, train=train)[0]
-
-        x = self.through(self.layers, apply, x, mask, memory, source_mask)
+        segments = _or_whole_rows(segments, x)
+        context = [segment_mask(segments, segments), segment_positions(segments)]
+        if memory is not None:
+            context += [memory, segment_mask(segments, _or_whole_rows(memory_segments, memory))]
+        x = self._through(self.layers, x, *context, train=train)
         return self.final_norm(x) if self.final_norm else x
 
     def start(
-        self, memory: Float[Array, "batch src d_model"], segments: Int[Array, "batch src"], beams: int, steps: int
+        self,
+        batch: int,
+        beams: int,
+        steps: int,
+        memory: Float[Array, "{batch} src d_memory"] | None = None,
+        memory_segments: Segments | None = None,
+        *,
+        dtype: Any = jnp.float32,
     ) -> Cache:
         """An empty cache for one sentence a row, with room for `steps` calls of `step`."""
-        shape = (len(memory), self.config.num_heads, steps * beams)
-        empty = KeyValues(*(jnp.zeros((*shape, d), self.dtype) for d in (self.config.key_size, self.config.value_size)))
         return Cache(
             position=jnp.int32(0),
-            source=tuple(layer.cross_attention.project(memory) for layer in self.layers),
-            source_mask=segments[:, None] != 0,
-            target=(empty,) * len(self.layers),
-            target_mask=jnp.zeros((len(memory), beams, steps * beams), bool),
+            source=tuple(None if memory is None else layer.cross_attention.start(memory) for layer in self.layers),
+            source_mask=None if memory is None else _or_whole_rows(memory_segments, memory)[:, None] != 0,
+            target=tuple(layer.self_attention.start(batch, steps * beams, dtype) for layer in self.layers),
+            target_mask=jnp.zeros((batch, beams, steps * beams), bool),
         )
 
     def step(
         self, x: Float[Array, "batch beams d_model"], cache: Cache
     ) -> tuple[Float[Array, "batch beams d_model"], Cache]:
-        """What `__call__` gives at one more position of each beam."""
+        """What `__call__` gives at `cache.position` of each beam."""
         _, beams, slots = cache.target_mask.shape
-        slot = cache.position * beams
-        mask = cache.target_mask | (jnp.arange(slots) == slot + jnp.arange(beams)[:, None])
+        mask = cache.target_mask | (jnp.arange(slots) == cache.position * beams + jnp.arange(beams)[:, None])
         target = []
         for layer, source, past in zip(self.layers, cache.source, cache.target, strict=True):
-            x, written = layer(x, mask, source, cache.source_mask, past, slot, train=False)
-            target.append(cast(KeyValues, written))
+            x, written = layer.step(x, mask, cache.position, past, source, cache.source_mask)
+            target.append(written)
         cache = cache._replace(position=cache.position + 1, target=tuple(target), target_mask=mask)
         return self.final_norm(x) if self.final_norm else x, cache
 
 
-def _rematerialise(apply: Callable[..., Array], layer: Any, *arrays: Array) -> Array:
+def _or_whole_rows(segments: Array | None, x: Array) -> Array:
+    return jnp.ones(x.shape[:2], jnp.int32) if segments is None else segments
+
+
+def _rematerialise(layer: Any, *arrays: Array, train: bool) -> Array:
     """The layer keeps the keys that it has in its place, so dropout is the same as without this."""
     unbound, variables = layer.unbind()
 
     def pure(variables: Any, rngs: Any, *arrays: Array) -> Array:
-        return nn.apply(apply, unbound)(variables, *arrays, rngs=rngs)
+        return unbound.apply(variables, *arrays, train=train, rngs=rngs)
 
     return rematerialised(pure)(variables, layer.scope.rngs, *arrays)

@@ -1,7 +1,8 @@
 """Figure 1: the Transformer."""
 
 import dataclasses
-from functools import partial
+from collections.abc import Callable
+from dataclasses import field
 from typing import Any
 
 import flax.linen as nn
@@ -12,10 +13,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from attn_jax.config.schema import ModelConfig
 from attn_jax.model.cache import Cache
 from attn_jax.model.embedding import StackInput
+from attn_jax.model.layers import PARTS
 from attn_jax.model.stacks import Decoder, Encoder
+from attn_jax.model.sublayers import CrossAttention, FeedForward, SelfAttention
 from attn_jax.ops.attention import Backend
 from attn_jax.ops.loss import Loss, logits, smoothed_loss
-from attn_jax.ops.positions import segment_positions
+from attn_jax.ops.positions import Segments, segment_positions
 from attn_jax.ops.r_drop import r_drop_loss
 
 Params = Any  # nested dictionaries of float32 arrays
@@ -29,43 +32,47 @@ class Transformer(nn.Module):
     shifts it right itself. With `train=True`, pass `rngs={"dropout": key}`.
 
         logits = model.apply({"params": params}, source, target)
+
+    Weights are float32, and `dtype` is that of the arithmetic. The three classes make the parts of every layer.
     """
 
     config: ModelConfig
     vocab_size: int
-    dtype: Any = jnp.float32
-    backend: Backend = "auto"
-    remat: bool = False
+    dtype: Any = field(default=jnp.float32, kw_only=True)
+    backend: Backend = field(default="auto", kw_only=True)
+    remat: bool = field(default=False, kw_only=True)
+    self_attention_cls: Callable[..., Any] = field(default=SelfAttention, kw_only=True)
+    cross_attention_cls: Callable[..., Any] = field(default=CrossAttention, kw_only=True)
+    feed_forward_cls: Callable[..., Any] = field(default=FeedForward, kw_only=True)
 
     def setup(self) -> None:
-        d_model, settings = self.config.d_model, (self.config, self.dtype, self.backend)
+        d_model, options = self.config.d_model, {name: getattr(self, name) for name in ("backend", "remat", *PARTS)}
         self.embedding = self.param("embedding", nn.initializers.normal(d_model**-0.5), (self.vocab_size, d_model))
         self.bias = self.param("bias", nn.initializers.zeros, (self.vocab_size,)) if self.config.output_bias else None
-        self.encoder_input, self.encoder = StackInput(*settings), Encoder(*settings, self.remat)
-        self.decoder_input, self.decoder = StackInput(*settings), Decoder(*settings, self.remat)
+        self.encoder_input, self.encoder = StackInput(self.config, dtype=self.dtype), Encoder(self.config, **options)
+        self.decoder_input, self.decoder = StackInput(self.config, dtype=self.dtype), Decoder(self.config, **options)
 
     def __call__(
         self,
         source: Int[Array, "batch src"],
         target: Int[Array, "batch tgt"],
-        source_segments: Int[Array, "batch src"] | None = None,
-        target_segments: Int[Array, "batch tgt"] | None = None,
+        source_segments: Segments | None = None,
+        target_segments: Segments | None = None,
         *,
         train: bool = False,
     ) -> Float[Array, "batch tgt vocab"]:
         """The logits of each target token, given the source and the target tokens before it."""
         source_segments = jnp.ones_like(source) if source_segments is None else source_segments
         target_segments = jnp.ones_like(target) if target_segments is None else target_segments
-        memory = self.encode(source, source_segments, train=train)
-        hidden = self.decode(target, target_segments, memory, source_segments, train=train)
+        hidden = self._hidden(source, target, source_segments, target_segments, train=train)
         return logits(hidden, self.embedding, self.bias)
 
     def loss(
         self,
         source: Int[Array, "batch src"],
         target: Int[Array, "batch tgt"],
-        source_segments: Int[Array, "batch src"],
-        target_segments: Int[Array, "batch tgt"],
+        source_segments: Segments,
+        target_segments: Segments,
         *,
         smoothing: float = 0.0,
         r_drop: float = 0.0,
@@ -76,11 +83,9 @@ class Transformer(nn.Module):
 
         With `r_drop`, the batch goes through twice, and the passes' disagreement is added with that weight.
         """
+        batch = source, target, source_segments, target_segments
         if r_drop:
-            rows, twice = len(target), partial(jnp.tile, reps=(2, 1))
-            memory = self.encode(twice(source), twice(source_segments), train=train)
-            hidden = self.decode(twice(target), twice(target_segments), memory, twice(source_segments), train=train)
-            passes = hidden.reshape(2, rows, *hidden.shape[1:])
+            passes = self._hidden(*(jnp.tile(x, (2, 1)) for x in batch), train=train).reshape(2, *target.shape, -1)
             return r_drop_loss(
                 passes,
                 self.embedding,
@@ -91,11 +96,9 @@ class Transformer(nn.Module):
                 bias=self.bias,
                 chunk_tokens=chunk_tokens,
             )
-        memory = self.encode(source, source_segments, train=train)
-        hidden = self.decode(target, target_segments, memory, source_segments, train=train)
         padding = -self.vocab_size % 8  # tensor cores want multiples of 8
         return smoothed_loss(
-            hidden,
+            self._hidden(*batch, train=train),
             jnp.pad(self.embedding, [(0, padding), (0, 0)]),
             target,
             target_segments != 0,
@@ -106,7 +109,7 @@ class Transformer(nn.Module):
         )
 
     def encode(
-        self, source: Int[Array, "batch src"], segments: Int[Array, "batch src"], *, train: bool = False
+        self, source: Int[Array, "batch src"], segments: Segments, *, train: bool = False
     ) -> Float[Array, "batch src d_model"]:
         x = self.encoder_input(self._embed(source), segment_positions(segments), source.shape[1], train=train)
         return self.encoder(x, segments, train=train)
@@ -114,9 +117,9 @@ class Transformer(nn.Module):
     def decode(
         self,
         target: Int[Array, "batch tgt"],
-        segments: Int[Array, "batch tgt"],
+        segments: Segments,
         memory: Float[Array, "batch src d_model"],
-        memory_segments: Int[Array, "batch src"],
+        memory_segments: Segments,
         *,
         train: bool = False,
     ) -> Float[Array, "batch tgt d_model"]:
@@ -125,11 +128,9 @@ class Transformer(nn.Module):
         x = self.decoder_input(previous, positions, target.shape[1], train=train)
         return self.decoder(x, segments, memory, memory_segments, train=train)
 
-    def start(
-        self, source: Int[Array, "batch src"], segments: Int[Array, "batch src"], beams: int, steps: int
-    ) -> Cache:
+    def start(self, source: Int[Array, "batch src"], segments: Segments, beams: int, steps: int) -> Cache:
         """Encodes one sentence a row, and makes room for `steps` calls of `step`."""
-        return self.decoder.start(self.encode(source, segments), segments, beams, steps)
+        return self.decoder.start(len(source), beams, steps, self.encode(source, segments), segments, dtype=self.dtype)
 
     def step(
         self, previous: Int[Array, "batch beams"], cache: Cache
@@ -140,6 +141,12 @@ class Transformer(nn.Module):
         x = self.decoder_input(self._embed_previous(previous, position), position, slots // beams, train=False)
         hidden, cache = self.decoder.step(x, cache)
         return logits(hidden, self.embedding, self.bias), cache
+
+    def _hidden(
+        self, source: Array, target: Array, source_segments: Array, target_segments: Array, *, train: bool
+    ) -> Float[Array, "batch tgt d_model"]:
+        memory = self.encode(source, source_segments, train=train)
+        return self.decode(target, target_segments, memory, source_segments, train=train)
 
     def _embed(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length d_model"]:
         return jnp.take(self.embedding, tokens, axis=0)
@@ -152,6 +159,16 @@ class Transformer(nn.Module):
         return jnp.where(positions[:, :, None] == 0, start, self._embed(previous))
 
 
+# Makes a model from its settings and its vocabulary's size, as `Transformer` itself does.
+ModelFactory = Callable[[ModelConfig, int], Transformer]
+
+
+def custom_parts(model: Transformer) -> str | None:
+    """The names of the classes in `model` that are not ours, if any."""
+    parts = [type(getattr(model, name)(model.config)) for name in PARTS]
+    return "+".join(x.__name__ for x in (type(model), *parts) if x not in (Transformer, *PARTS.values())) or None
+
+
 def init_params(model: Transformer, key: PRNGKeyArray) -> Params:
     """Fresh weights. They do not depend on the model's dtype or back end."""
     tokens = jax.ShapeDtypeStruct((1, 1), jnp.int32)
@@ -161,6 +178,8 @@ def init_params(model: Transformer, key: PRNGKeyArray) -> Params:
 
 def param_shapes(model: Transformer) -> Params:
     """The weights' shapes and dtypes, without making them."""
+    if custom_parts(model):
+        return jax.eval_shape(lambda: init_params(model, jax.random.key(0)))
     # A stack's layers are alike, and tracing them all would be a good part of the time to load a model.
     shallow = model.clone(config=dataclasses.replace(model.config, encoder_layers=1, decoder_layers=1))
     shapes = jax.eval_shape(lambda: init_params(shallow, jax.random.key(0)))

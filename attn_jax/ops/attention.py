@@ -1,48 +1,72 @@
 """Section 3.2.1: scaled dot-product attention, fused and plain, and the masks of packed rows."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, get_args
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float
+
+from attn_jax.ops.positions import Segments
 
 Backend = Literal["auto", "xla", "cudnn", "plain"]
+# True where a query may see a key: [queries, keys], [batch, queries, keys] or [batch, heads, queries, keys], where
+# any axis may have the size 1.
+Mask = Bool[Array, "..."]
 
 
 def attention(
     q: Float[Array, "batch queries heads d_k"],
     k: Float[Array, "batch keys heads d_k"],
     v: Float[Array, "batch keys heads d_v"],
-    mask: Bool[Array, "#batch #queries keys"] | None = None,
+    mask: Mask | None = None,
     *,
+    scale: float | None = None,
     backend: Backend = "auto",
 ) -> Float[Array, "batch queries heads d_v"]:
-    """softmax(Q K^T / sqrt(d_k)) V, where a query sees the keys at which `mask` is true.
+    """Equation 1: softmax(Q K^T / sqrt(d_k)) V. `scale` stands in for 1 / sqrt(d_k).
 
-    "xla" and "cudnn" are the fused calls, and need d_k = d_v. "auto" is "xla" where it can be, else "plain".
+    `mask` is true where a query may see a key. It is [queries, keys], [batch, queries, keys] or [batch, heads,
+    queries, keys], and any axis may have the size 1. Let each query see some key: what it gets otherwise depends on
+    the back end. "xla" and "cudnn" are the fused calls, and need d_k = d_v. "auto" is "xla" if it can be, or "plain".
     """
     d_k, d_v = k.shape[-1], v.shape[-1]
+    if backend not in get_args(Backend):
+        raise ValueError(f"The back end should be one of {get_args(Backend)}, not {backend!r}.")
     if backend == "plain" or (backend == "auto" and d_k != d_v):
-        return plain_attention(q, k, v, mask)[0]
+        return plain_attention(q, k, v, mask, scale=scale)[0]
     if d_k != d_v:
         raise ValueError(f"The {backend} back end needs d_k = d_v, not {d_k} and {d_v}. Use 'plain' or 'auto'.")
     if mask is not None:  # cuDNN does not broadcast over queries
-        mask = jnp.broadcast_to(mask[:, None], (q.shape[0], 1, q.shape[1], k.shape[1]))
-    return jax.nn.dot_product_attention(q, k, v, mask=mask, implementation="cudnn" if backend == "cudnn" else "xla")
+        mask = _with_four_axes(mask, (len(q), q.shape[2], q.shape[1], k.shape[1]))
+        mask = jnp.broadcast_to(mask, (len(q), mask.shape[1], q.shape[1], k.shape[1]))
+    implementation: Literal["cudnn", "xla"] = "cudnn" if backend == "cudnn" else "xla"
+    return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation=implementation)
+
+
+def attention_weights(
+    q: Float[Array, "batch queries heads d_k"],
+    k: Float[Array, "batch keys heads d_k"],
+    mask: Mask | None = None,
+    *,
+    scale: float | None = None,
+) -> Float[Array, "batch heads queries keys"]:
+    """softmax(Q K^T / sqrt(d_k)), in float32: what `attention` averages the values with."""
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
+    return _softmax(scores, mask, q.shape[-1] ** -0.5 if scale is None else scale)
 
 
 def plain_attention(
     q: Float[Array, "batch queries heads d_k"],
     k: Float[Array, "batch keys heads d_k"],
     v: Float[Array, "batch keys heads d_v"],
-    mask: Bool[Array, "#batch #queries keys"] | None = None,
+    mask: Mask | None = None,
     *,
+    scale: float | None = None,
     drop: Callable[[Array], Array] | None = None,
 ) -> tuple[Float[Array, "batch queries heads d_v"], Float[Array, "batch heads queries keys"]]:
-    """Equation 1 written out. Also returns the attention weights, as they were before `drop`."""
-    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) * q.shape[-1] ** -0.5
-    weights = _masked_softmax(scores, mask)
+    """`attention` written out. Also returns the weights, as they were before `drop`."""
+    weights = attention_weights(q, k, mask, scale=scale)
     used = drop(weights) if drop else weights
     return jnp.einsum("bhqk,bkhd->bqhd", used.astype(v.dtype), v), weights
 
@@ -51,18 +75,20 @@ def cached_attention(
     q: Float[Array, "batch queries heads d_k"],
     k: Float[Array, "batch heads keys d_k"],
     v: Float[Array, "batch heads keys d_v"],
-    mask: Bool[Array, "#batch #queries keys"] | None = None,
+    mask: Mask | None = None,
+    *,
+    scale: float | None = None,
 ) -> Float[Array, "batch queries heads d_v"]:
     """The same for a few queries and a large cache. Its layout and this order of operands leave the cache uncopied."""
     by_head = ((0, 1), (0, 1))
     scores = jax.lax.dot_general(k, q.swapaxes(1, 2), (((3,), (3,)), by_head), preferred_element_type=jnp.float32)
     scores = jax.lax.optimization_barrier(scores)  # or XLA folds the swap below into the product, and copies `k`
-    weights = _masked_softmax(scores.swapaxes(2, 3) * q.shape[-1] ** -0.5, mask)
+    weights = _softmax(scores.swapaxes(2, 3), mask, q.shape[-1] ** -0.5 if scale is None else scale)
     return jax.lax.dot_general(weights.astype(v.dtype), v, (((3,), (2,)), by_head)).swapaxes(1, 2)
 
 
 def segment_mask(
-    query_segments: Int[Array, "batch queries"], key_segments: Int[Array, "batch keys"], *, causal: bool = False
+    query_segments: Segments, key_segments: Segments, *, causal: bool = False
 ) -> Bool[Array, "batch queries keys"]:
     """Lets a token see its own sentence only and, if `causal`, nothing after itself. Segment 0 is padding."""
     queries, keys = query_segments[:, :, None], key_segments[:, None, :]
@@ -71,7 +97,20 @@ def segment_mask(
     return mask & jnp.tri(mask.shape[1], mask.shape[2], dtype=bool) if causal else mask
 
 
-def _masked_softmax(scores: Array, mask: Array | None) -> Array:
+def _softmax(scores: Array, mask: Array | None, scale: float) -> Array:
+    scores = scores * scale
     if mask is not None:  # not -inf, which makes NaN of a query that sees nothing
-        scores = jnp.where(mask[:, None], scores, jnp.finfo(jnp.float32).min)
+        scores = jnp.where(_with_four_axes(mask, scores.shape), scores, jnp.finfo(jnp.float32).min)
     return jax.nn.softmax(scores, axis=-1)
+
+
+def _with_four_axes(mask: Array, scores: tuple[int, ...]) -> Array:
+    if mask.dtype != bool:  # an additive mask has 0 where this one is true
+        raise ValueError(f"A mask is boolean, and true where a query may see a key, but this one is {mask.dtype}.")
+    full = mask[None, None] if mask.ndim == 2 else mask[:, None] if mask.ndim == 3 else mask
+    if full.ndim != 4 or any(size not in (1, wanted) for size, wanted in zip(full.shape, scores, strict=True)):
+        raise ValueError(
+            f"A mask of the shape {mask.shape} does not fit [batch, heads, queries, keys] = {scores}. "
+            "For padding that is marked [batch, keys], pass mask[:, None]."
+        )
+    return full

@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from attn_jax.ops.varying import varying_like
+
 
 class Loss(NamedTuple):
     """Sums over real tokens, in nats. Add them up over batches and devices, then divide by `tokens` once."""
@@ -34,12 +36,11 @@ def smoothed_loss(
     """-sum q log softmax(hidden E^T + bias), with q = (1 - smoothing) onehot(target) + smoothing / vocab_size.
 
     Rows of `embedding` from `vocab_size` on are padding, and get no probability. The products run in `hidden`'s
-    dtype, softmax and sums in float32. Only reverse-mode differentiation works; `plain_smoothed_loss` has both.
+    dtype, softmax and sums in float32. It has a gradient, but no forward-mode derivative.
     """
     chunked = partial(in_chunks, tokens=targets.shape, chunks=-(-targets.size // (chunk_tokens or targets.size)))
-    smoothed, nll = _summed(
-        chunked(hidden), embedding, bias, chunked(targets), chunked(real), smoothing, vocab_size or len(embedding)
-    )
+    arrays = chunked(hidden), embedding, bias, chunked(targets), chunked(real)
+    smoothed, nll = _summed(*varying_like(arrays, arrays), smoothing, vocab_size or len(embedding))
     return Loss(smoothed, jax.lax.stop_gradient(nll), real.sum())
 
 
@@ -106,7 +107,9 @@ def _sums_and_gradients(
         return jax.tree.map(jnp.add, totals, sums), d_scores @ table
 
     zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding, bias))
-    (smoothed, nll, d_embedding, d_bias), d_hidden = jax.lax.scan(add_chunk, zeros, (hidden, targets, real))
+    (smoothed, nll, d_embedding, d_bias), d_hidden = jax.lax.scan(
+        add_chunk, varying_like(zeros, hidden), (hidden, targets, real)
+    )
     return (smoothed, nll), (d_hidden, d_embedding.astype(embedding.dtype), d_bias)
 
 

@@ -3,7 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
+
+# [batch, length]. Numbers a row's sentences from 1, with 0 for padding. True and False stand for 1 and 0.
+Segments = Int[Array, "_ _"] | Bool[Array, "_ _"]
 
 
 def sinusoids(length: int, d_model: int) -> Float[Array, "{length} {d_model}"]:
@@ -14,7 +17,7 @@ def sinusoids(length: int, d_model: int) -> Float[Array, "{length} {d_model}"]:
     return jnp.asarray(np.where(dimension % 2 == 0, np.sin(angles), np.cos(angles)), jnp.float32)
 
 
-def segment_positions(segments: Int[Array, "batch length"]) -> Int[Array, "batch length"]:
+def segment_positions(segments: Segments) -> Int[Array, "batch length"]:
     """Counts from 0 within each sentence of a packed row. Padding stands at 0."""
     index = jnp.arange(segments.shape[1])[None]
     is_first = segments != jnp.roll(segments, 1, axis=1)

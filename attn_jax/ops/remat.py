@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from attn_jax.ops.varying import varying_like
+
 
 def rematerialised(function: Callable[..., Array]) -> Callable[..., Array]:
     """`jax.checkpoint`, for a function that is given all its arrays as arguments.
@@ -22,4 +24,4 @@ def rematerialised(function: Callable[..., Array]) -> Callable[..., Array]:
 
     wrapped = jax.custom_vjp(function)
     wrapped.defvjp(lambda *arguments: (function(*arguments), arguments), backward)
-    return wrapped
+    return lambda *arguments: wrapped(*varying_like(arguments, arguments))

@@ -67,4 +67,4 @@ def _leased(path: epath.Path) -> Iterator[None]:
 
 
 def _taken(folder: epath.Path) -> UserError:
-    return UserError(f"another process is training in {folder}. Stop it, or use another --run.")
+    return UserError(f"another process is training in {folder}. Stop it, or give this run another folder.")

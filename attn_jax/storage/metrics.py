@@ -13,9 +13,8 @@ from tensorboardX.proto.event_pb2 import Event, SessionLog
 from tensorboardX.proto.summary_pb2 import Summary
 
 from attn_jax.files import copy_folder, is_remote, write_bytes
+from attn_jax.storage.history import METRICS, record_of
 from attn_jax.storage.run_folder import RunFolder
-
-_LINES = "metrics.jsonl"
 
 
 class MetricsLog:
@@ -32,10 +31,10 @@ class MetricsLog:
             run.path if in_place else self._stack.enter_context(tempfile.TemporaryDirectory())
         ).absolute()
         self.tensorboard = self._folder / "tensorboard"
-        earlier = (run.path / _LINES).read_bytes() if is_leader and (run.path / _LINES).exists() else b""
-        write_bytes(self._folder / _LINES, b"".join(x for x in earlier.splitlines(keepends=True) if _step(x) <= step))
+        earlier = (run.path / METRICS).read_bytes() if is_leader and (run.path / METRICS).exists() else b""
+        write_bytes(self._folder / METRICS, b"".join(x for x in earlier.splitlines(keepends=True) if _step(x) <= step))
         self._stack.callback(self.publish)
-        self._file = self._stack.enter_context((self._folder / _LINES).open("a", encoding="utf-8", buffering=1))
+        self._file = self._stack.enter_context((self._folder / METRICS).open("a", encoding="utf-8", buffering=1))
         # SummaryWriter's thread would die on a full disk, and leave the run waiting for its queue.
         self.tensorboard.mkdir(exist_ok=True)
         self._board = self._stack.enter_context(
@@ -65,7 +64,4 @@ class MetricsLog:
 
 def _step(line: bytes) -> float:
     """Infinite for a torn line."""
-    try:
-        return float(json.loads(line)["step"]) if line.endswith(b"\n") else math.inf
-    except (ValueError, KeyError, TypeError):
-        return math.inf
+    return record["step"] if (record := record_of(line)) else math.inf

@@ -40,9 +40,9 @@ class RunFolder:
         """Makes the caller the folder's one trainer."""
         if self.path.exists() and not self.manifest.exists():
             if not self.path.is_dir() or any(not entry.name.startswith(".") for entry in entries(self.path)):
-                raise UserError(f"{self.path} exists and is not a run folder. Give --run a new or empty folder.")
+                raise UserError(f"{self.path} exists and is not a run folder. Give the run a new or empty folder.")
         elif self.model.exists() and not self.has_checkpoint:
-            raise UserError(f"{self.path} has a model, but no checkpoint to resume from. Give --run a new folder.")
+            raise UserError(f"{self.path} has a model, but no checkpoint to resume from. Give the run a new folder.")
         self.path.mkdir(parents=True, exist_ok=True)
         with locked(self.path):
             yield

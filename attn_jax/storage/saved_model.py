@@ -1,6 +1,7 @@
 """A saved model: a folder that stands alone, and from which no code is run."""
 
 import dataclasses
+import logging
 import zipfile
 from dataclasses import dataclass
 
@@ -8,11 +9,13 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from attn_jax.config.loading import from_dict
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import Config, ModelConfig
 from attn_jax.data.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer, fingerprint_of
 from attn_jax.errors import UserError
 from attn_jax.files import AnyPath, read_manifest, write_manifest, writing_folder
-from attn_jax.model.transformer import Params, Transformer, param_shapes
+from attn_jax.model.transformer import ModelFactory, Params, Transformer, custom_parts, param_shapes
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 MANIFEST, _WEIGHTS = "model.json", "weights.npz"
@@ -24,6 +27,28 @@ class SavedModel:
     tokenizer: Tokenizer
     params: Params
     origin: str  # which weights of the run these are, in words
+    factory: ModelFactory = Transformer
+
+    @property
+    def model(self) -> Transformer:
+        return self.factory(self.config.model, self.tokenizer.vocab_size)
+
+
+def build_model(factory: ModelFactory, config: ModelConfig, vocab_size: int, name: object) -> Transformer:
+    """The model for the weights or settings called `name`. If those need the user's own modules, so must `factory`."""
+    if isinstance(factory, Transformer) or not isinstance(model := factory(config, vocab_size), Transformer):
+        raise UserError(
+            "`model` should make a Transformer from its settings and its vocabulary's size, as does "
+            "functools.partial(attn_jax.Transformer, feed_forward_cls=...)."
+        )
+    if config.custom and (parts := custom_parts(model)) != config.custom:
+        if parts is None:
+            raise UserError(
+                f"{name} has model.custom={config.custom}, which is not part of attn-jax. "
+                "Pass that model to attn_jax.load or attn_jax.train, as model=..."
+            )
+        log.warning("%s has model.custom=%s, but the model given is %s", name, config.custom, parts)
+    return model
 
 
 def write_model(folder: AnyPath, saved: SavedModel) -> None:
@@ -42,12 +67,12 @@ def write_model(folder: AnyPath, saved: SavedModel) -> None:
         write_manifest(partial / MANIFEST, FORMAT_VERSION, content)
 
 
-def read_model(folder: AnyPath) -> SavedModel:
+def read_model(folder: AnyPath, factory: ModelFactory = Transformer) -> SavedModel:
     manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION, ("settings", "origin", "tokenizer"))
     config = from_dict(manifest["settings"], folder / MANIFEST)
     tokenizer = read_tokenizer(folder, manifest["tokenizer"])
-    params = _read_weights(folder / _WEIGHTS, Transformer(config.model, tokenizer.vocab_size))
-    return SavedModel(config, tokenizer, params, manifest["origin"])
+    params = _read_weights(folder / _WEIGHTS, build_model(factory, config.model, tokenizer.vocab_size, folder))
+    return SavedModel(config, tokenizer, params, manifest["origin"], factory)
 
 
 def read_tokenizer(folder: AnyPath, fingerprint: str) -> Tokenizer:
@@ -67,5 +92,7 @@ def _read_weights(path: AnyPath, model: Transformer) -> Params:
     found = {name: array.shape for name, array in weights.items()}
     expected = {name: array.shape for name, array in flatten_dict(param_shapes(model), sep="/").items()}
     if wrong := sorted(name for name in found | expected if found.get(name) != expected.get(name)):
+        if parts := custom_parts(model):
+            raise UserError(f"{path} does not fit {parts}, at {wrong[0]}. Pass the model that it was trained with.")
         raise UserError(f"{path} does not fit the settings in {MANIFEST}, at {wrong[0]}. Put the original files back.")
     return unflatten_dict(weights, sep="/")

@@ -5,15 +5,18 @@ from typing import Any
 from attn_jax.config.loading import as_flat_dict, with_values
 from attn_jax.config.schema import Config
 from attn_jax.errors import UserError
+from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.storage.saved_model import SavedModel
 from attn_jax.translation.loading import read_any
 
 _INHERITED = ("model.", "decode.", "data.source_lang", "data.target_lang")
-_OWN = ("model.dropout", "model.attention_dropout", "model.activation_dropout", "decode.split_above")
+_OWN = ("model.dropout", "model.attention_dropout", "model.activation_dropout", "model.custom", "decode.split_above")
 
 
-def starting_point(config: Config, run: RunFolder | None) -> tuple[Config, SavedModel | None]:
+def starting_point(
+    config: Config, run: RunFolder | None, factory: ModelFactory = Transformer
+) -> tuple[Config, SavedModel | None]:
     """The settings with what they inherit filled in, and the model to start from, unless the run has passed that."""
     if not config.train.init_from:
         return config, None
@@ -21,7 +24,7 @@ def starting_point(config: Config, run: RunFolder | None) -> tuple[Config, Saved
         return _inherit(config, run.read().config, config.train.init_from), None
     if config.tokenizer.model:
         raise UserError("train.init_from brings its own tokenizer. Set tokenizer.model=null.")
-    start = read_any(config.train.init_from)
+    start = read_any(config.train.init_from, factory=factory)
     return _inherit(config, start.config, config.train.init_from), start
 
 

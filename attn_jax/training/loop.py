@@ -13,8 +13,9 @@ import numpy as np
 from attn_jax.config.schema import Config, TrainConfig
 from attn_jax.data.batches import Batch, Cursor
 from attn_jax.devices import explaining_lack_of_memory, prefetch
-from attn_jax.errors import UserError
+from attn_jax.errors import DivergedError
 from attn_jax.files import as_path
+from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.progress import Progress
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.metrics import MetricsLog
@@ -39,6 +40,7 @@ def train(
     should_stop: Callable[[], bool] = lambda: False,
     on_progress: Callable[[], None] = lambda: None,
     devices: Sequence[Any] | None = None,
+    factory: ModelFactory = Transformer,
 ) -> bool:
     """Trains in `folder`, from its latest checkpoint if it has one, and says whether the run reached its end.
 
@@ -48,8 +50,10 @@ def train(
     deadline = time.monotonic() + 60 * (config.train.max_minutes or math.inf)
     with (
         explaining_lack_of_memory(_LESS_MEMORY),
-        started(config, RunFolder(as_path(folder)), devices) as (job, state, mark),
+        started(config, RunFolder(as_path(folder)), devices, factory) as (job, state, mark),
     ):
+        if _is_over(mark, config.train):
+            log.warning("%s had reached its end already, so nothing is trained", job.run.path)
         mark = _loop(job, state, mark, lambda: should_stop() or time.monotonic() > deadline, on_progress)
         finished = _is_over(mark, config.train)
         if mark.step < config.train.steps:
@@ -100,7 +104,7 @@ def _loop(
                     metrics_log.publish()
                     checkpoints.save(state.trees(), mark._replace(skipped=int(state.skipped)))
     if stopping and diverged:
-        raise UserError(
+        raise DivergedError(
             f"the loss or its gradient was not finite {train.max_skipped} times in a row, up to step {mark.step:,}. "
             f"{job.run.checkpoints / str(mark.step)} has the last good weights; delete it to go back further. "
             "Lower train.learning_rate, or set train.clip_norm."
@@ -119,6 +123,6 @@ def _is_over(mark: Bookmark, train: TrainConfig) -> bool:
 
 
 def _write_model(job: Job) -> None:
-    saved = read_checkpoint(job.run, job.config.train.final_weights)
+    saved = read_checkpoint(job.run, job.config.train.final_weights, job.factory)
     write_model(job.run.model, saved)
     log.info("saved %s as %s", saved.origin, job.run.model)

@@ -17,12 +17,12 @@ _ADAM_RMS = 0.2  # updates get about the size of Adam's, so one learning rate se
 
 def scale_by_muon(model: ModelConfig, dtype: Any) -> optax.GradientTransformation:
     """For the kernels of dense layers. Q, K and V share a kernel, but are treated as the three matrices they are."""
-    keys = model.num_heads * model.key_size
-    cuts = {"qkv": [keys, 2 * keys], "kv": [keys]}
+    keys, values = model.num_heads * model.key_size, model.num_heads * model.value_size
+    cuts = {("qkv", 2 * keys + values): [keys, 2 * keys], ("kv", keys + values): [keys]}  # by name and width
 
     def orthogonalize_all(updates: Any, _params: Any) -> Any:
         leaves, structure = jax.tree.flatten_with_path(updates)
-        kernels = [jnp.split(kernel, cuts.get(path[-2].key, []), axis=1) for path, kernel in leaves]
+        kernels = [jnp.split(x, cuts.get((path[-2].key, x.shape[1]), []), axis=1) for path, x in leaves]
         by_shape = defaultdict(list)
         for matrix in jax.tree.leaves(kernels):
             by_shape[matrix.shape].append(matrix)

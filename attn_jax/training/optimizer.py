@@ -43,7 +43,7 @@ def make_optimizer(config: Config, dtype: Any = jnp.float32) -> optax.GradientTr
 
 
 def _muon_or_adam(params: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, _: "muon" if path[-1].key == "kernel" else "adam", params)
+    return jax.tree.map_with_path(lambda path, x: "muon" if (path[-1].key, x.ndim) == ("kernel", 2) else "adam", params)
 
 
 def _decay_matrices(decay: float) -> optax.GradientTransformation:

@@ -3,7 +3,7 @@
 import logging
 from typing import Any
 
-from attn_jax.config.loading import CORPUS_KEYS, as_flat_dict
+from attn_jax.config.loading import CORPUS_KEYS, as_flat_dict, as_typed
 from attn_jax.config.schema import Config
 from attn_jax.errors import UserError
 from attn_jax.storage.run_folder import RunFolder
@@ -34,20 +34,16 @@ def check_resumable(run: RunFolder, config: Config, fingerprints: dict[str, Any]
     before = run.read()
     old, new = as_flat_dict(before.config), as_flat_dict(config)
     changed = [key for key in new if not key.startswith(LOCAL_KEYS) and old[key] != new[key]]
-    remedy = "to resume it, or give --run a new folder."
+    remedy = "to resume it, or give the run a new folder."
     for key in changed:
         if key.startswith(_FIXED):
-            was, now = _as_typed(old[key]), _as_typed(new[key])
+            was, now = as_typed(old[key]), as_typed(new[key])
             raise UserError(f"{run.path} was trained with {key}={was}, not {now}. Set it back {remedy}")
     for key, fingerprint in fingerprints.items():
         if fingerprint != before.fingerprints.get(key):
             raise UserError(f"{run.path} was trained with other data: {key} changed. Give the original {remedy}")
 
     for key in changed:
-        log.info("%s changes from %s to %s", key, _as_typed(old[key]), _as_typed(new[key]))
+        log.info("%s changes from %s to %s", key, as_typed(old[key]), as_typed(new[key]))
     if "train.steps" in changed and config.train.schedule == "linear":
         log.warning("the linear schedule ends at train.steps, so the learning rate jumps to the new line")
-
-
-def _as_typed(value: Any) -> str:
-    return "null" if value is None else str(value)

@@ -19,10 +19,10 @@ from attn_jax.data.selection import Selection, select
 from attn_jax.devices import Runtime, choose_runtime, describe
 from attn_jax.errors import UserError
 from attn_jax.hosts import Hosts
-from attn_jax.model.transformer import Transformer
+from attn_jax.model.transformer import ModelFactory, Transformer, custom_parts
 from attn_jax.storage.checkpoints import Bookmark, read_latest
 from attn_jax.storage.run_folder import RunFolder, RunRecord
-from attn_jax.storage.saved_model import SavedModel
+from attn_jax.storage.saved_model import SavedModel, build_model
 from attn_jax.storage.writer import rewind
 from attn_jax.training.agreement import check_same_folder, check_same_settings, versions
 from attn_jax.training.fine_tuning import starting_point
@@ -40,6 +40,7 @@ class Job(NamedTuple):
     run: RunFolder
     hosts: Hosts
     runtime: Runtime
+    factory: ModelFactory
     model: Transformer
     stream: BatchStream
     share: Share
@@ -49,11 +50,13 @@ class Job(NamedTuple):
 
 @contextmanager
 def started(
-    config: Config, run: RunFolder, devices: Sequence[Any] | None
+    config: Config, run: RunFolder, devices: Sequence[Any] | None, factory: ModelFactory
 ) -> Iterator[tuple[Job, TrainState, Bookmark]]:
     """Holds the run folder, with the settings and the tokenizer written to it."""
     hosts = Hosts()
-    config, parent = hosts.together(lambda: starting_point(config, run))
+    config, parent = hosts.together(lambda: starting_point(config, run, factory))
+    if parts := custom_parts(build_model(factory, config.model, 1, "the run")):
+        config = with_values(config, {"model.custom": config.model.custom or parts})
     check_settings(config)
     runtime = dataclasses.replace(choose_runtime(config.runtime, config.model, devices, train=True), hosts=hosts.count)
     describe(runtime)
@@ -86,7 +89,8 @@ def started(
             config, max(data.familiar_length(), (parent and parent.config.decode.split_above) or 0)
         )
         held_out = hosts.together(lambda: _held_out(text, run, resumed))
-        job = _job(config, run, hosts, runtime, data, read_pairs(text.valid) or held_out.get("valid", []), resumed)
+        valid = read_pairs(text.valid) or held_out.get("valid", [])
+        job = _job(config, run, hosts, runtime, factory, data, valid, resumed)
         state, mark = hosts.together(lambda: _first_state(job, parent))
         found = {"tokenizer": data.tokenizer.fingerprint, "checkpoint": mark.step, "micro-batches": job.share.parts}
         hosts.check_same(found, "Give every host the same run folder and hardware.")
@@ -95,7 +99,14 @@ def started(
 
 
 def _job(
-    config: Config, run: RunFolder, hosts: Hosts, runtime: Runtime, data: TrainingData, valid: list[Pair], resumed: bool
+    config: Config,
+    run: RunFolder,
+    hosts: Hosts,
+    runtime: Runtime,
+    factory: ModelFactory,
+    data: TrainingData,
+    valid: list[Pair],
+    resumed: bool,
 ) -> Job:
     vocab_size, stream, devices = data.tokenizer.vocab_size, data.stream(config), len(runtime.devices)
     if (config.model.start_id or 0) >= vocab_size:
@@ -103,10 +114,12 @@ def _job(
     parts = micro_batches(config, runtime, vocab_size, hosts.count * devices, stream.shapes[1].length)
     if parts > 1:
         log.info("each device does its share of an update in %d micro-batches", parts)
-    model = Transformer(config.model, vocab_size, runtime.dtype, runtime.attention, config.runtime.remat)
-    validator = Validator(valid, config, data.tokenizer, runtime, hosts) if valid else None
+    model = factory(config.model, vocab_size).clone(
+        dtype=runtime.dtype, backend=runtime.attention, remat=config.runtime.remat
+    )
+    validator = Validator(valid, config, data.tokenizer, factory, runtime, hosts) if valid else None
     share = Share(hosts.index, hosts.count, devices * parts)
-    return Job(config, run, hosts, runtime, model, stream, share, validator, resumed)
+    return Job(config, run, hosts, runtime, factory, model, stream, share, validator, resumed)
 
 
 def _first_state(job: Job, parent: SavedModel | None) -> tuple[TrainState, Bookmark]:

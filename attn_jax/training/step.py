@@ -1,22 +1,26 @@
 """One update, as a pure function of the state and a batch."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax.config.schema import Config
 from attn_jax.data.batches import Batch
-from attn_jax.devices import Runtime, device_index, sum_over_devices
+from attn_jax.devices import AXIS, Runtime, sum_over_devices
 from attn_jax.model.transformer import Params, Transformer, init_params
 from attn_jax.ops.loss import Loss
+from attn_jax.ops.varying import varying_like
 from attn_jax.training.optimizer import learning_rate, make_optimizer
 
 
 class TrainState(NamedTuple):
+    """All that one update hands to the next."""
+
     step: Int[Array, ""]  # updates done
     skipped: Int[Array, ""]  # those of them that changed nothing, because their loss or gradient was not finite
     params: Params
@@ -40,13 +44,41 @@ class Metrics(NamedTuple):
     learning_rate: Float[Array, ""]
     is_finite: Bool[Array, ""]
     skipped: Int[Array, ""]
-    stop_votes: Int[Array, ""]
+    stop_votes: Any = 0  # for the loop of a run on several hosts
 
 
 def initial_state(model: Transformer, config: Config, params: Params | None = None) -> TrainState:
+    """The state before the first update, with fresh weights from `config.seed` unless `params` are given."""
     params = init_params(model, _keys(config)[0]) if params is None else jax.tree.map(jnp.array, params)
     ema = jax.tree.map(jnp.copy, params) if config.train.ema_decay else None  # one buffer cannot be donated twice
     return TrainState(jnp.int32(0), jnp.int32(0), params, make_optimizer(config).init(params), ema)
+
+
+def update(
+    state: TrainState, batch: Batch, *, model: Transformer, config: Config, axis_name: str | None = None
+) -> tuple[TrainState, Metrics]:
+    """One update by `config.train`. If its loss or gradient is not finite, it changes nothing but the counts.
+
+    The batch is [rows, length], or [micro-batches, rows, length]. Under `pmap` or `shard_map`, name their axis: each
+    device then passes its own rows, and all get the same result.
+
+        step = jax.jit(functools.partial(attn_jax.update, model=model, config=config))
+    """
+    step = state.step + 1
+    gradient, loss = mean_gradient(model, config, state.params, batch, step, axis_name)
+    changes, optimizer_state = make_optimizer(config, model.dtype).update(gradient, state.optimizer, state.params)
+    params = optax.apply_updates(state.params, changes)
+    ema, applied = None, step - state.skipped
+    if decay := config.train.ema_decay:
+        # This share leaves the random start out of the average, like Adam's bias correction.
+        ema = optax.incremental_update(params, state.ema, (1 - decay) / (1 - decay**applied))
+
+    norm = optax.tree.norm(gradient)
+    is_finite = jnp.isfinite(loss.smoothed) & jnp.isfinite(norm)
+    done = TrainState(step, state.skipped, params, optimizer_state, ema)
+    state = optax.tree.where(is_finite, done, state._replace(step=step, skipped=state.skipped + 1))
+    source_tokens = sum_over_devices(jnp.count_nonzero(batch.source_segments), axis_name)
+    return state, Metrics(loss, source_tokens, norm, learning_rate(config, applied), is_finite, state.skipped)
 
 
 def make_update(model: Transformer, config: Config, runtime: Runtime) -> Callable[..., tuple[TrainState, Metrics]]:
@@ -55,37 +87,26 @@ def make_update(model: Transformer, config: Config, runtime: Runtime) -> Callabl
     With several hosts it also takes each device's vote to stop. A collective of their own could run beside the
     step's, in another order on another host, and both would wait for ever.
     """
-    optimizer = make_optimizer(config, runtime.dtype)
+    config = replace(config, runtime=replace(config.runtime, loss_chunk_tokens=runtime.loss_chunk_tokens))
 
-    def update(state: TrainState, batch: Batch, vote: Any = 0) -> tuple[TrainState, Metrics]:
-        step = state.step + 1
-        gradient, loss = mean_gradient(model, config, runtime, state.params, batch, step)
-        changes, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
-        params = optax.apply_updates(state.params, changes)
-        ema, applied = None, step - state.skipped
-        if decay := config.train.ema_decay:
-            # This share leaves the random start out of the average, like Adam's bias correction.
-            ema = optax.incremental_update(params, state.ema, (1 - decay) / (1 - decay**applied))
+    def update_and_vote(state: TrainState, batch: Batch, vote: Any = 0) -> tuple[TrainState, Metrics]:
+        state, metrics = update(state, batch, model=model, config=config, axis_name=AXIS)
+        return state, metrics._replace(stop_votes=jnp.asarray(sum_over_devices(vote)))
 
-        norm, source_tokens = optax.tree.norm(gradient), sum_over_devices(jnp.count_nonzero(batch.source_segments))
-        is_finite = jnp.isfinite(loss.smoothed) & jnp.isfinite(norm)
-        done = TrainState(step, state.skipped, params, optimizer_state, ema)
-        state = optax.tree.where(is_finite, done, state._replace(step=step, skipped=state.skipped + 1))
-        rate = learning_rate(config, applied)
-        return state, Metrics(
-            loss, source_tokens, norm, rate, is_finite, state.skipped, jnp.asarray(sum_over_devices(vote))
-        )
-
-    return runtime.parallel(update, summed=True, donate=True, shards=1 + (runtime.hosts > 1))
+    return runtime.parallel(update_and_vote, summed=True, donate=True, shards=1 + (runtime.hosts > 1))
 
 
 def mean_gradient(
-    model: Transformer, config: Config, runtime: Runtime, params: Params, batch: Batch, step: Int[Array, ""]
+    model: Transformer, config: Config, params: Params, batch: Batch, step: Int[Array, ""], axis_name: str | None
 ) -> tuple[Params, Loss]:
     """The gradient of the loss per target token over all devices, given this device's micro-batches.
 
     Micro-batches and devices hold unequal numbers of tokens, so everything is summed and then divided once.
     """
+    batch = Batch(*(jnp.reshape(array, (-1, *array.shape[-2:])) for array in batch))
+    keys = dropout_keys(config, step, 0 if axis_name is None else jax.lax.axis_index(axis_name), len(batch.source))
+    if axis_name is not None:  # or `shard_map` would sum the gradient too, and once for each micro-batch
+        params = varying_like(params, jax.lax.axis_index(axis_name))
 
     def summed_loss(params: Params, micro_batch: Batch, key: PRNGKeyArray) -> tuple[Array, Loss]:
         loss: Any = model.apply(
@@ -93,7 +114,7 @@ def mean_gradient(
             *micro_batch,
             smoothing=config.train.label_smoothing,
             r_drop=config.train.r_drop,
-            chunk_tokens=runtime.loss_chunk_tokens,
+            chunk_tokens=config.runtime.loss_chunk_tokens,
             train=True,
             rngs={"dropout": key},
             method="loss",
@@ -106,19 +127,18 @@ def mean_gradient(
     def accumulate(total: Any, inputs: tuple[Batch, PRNGKeyArray]) -> tuple[Any, None]:
         return optax.tree.add(total, sums(*inputs)), None
 
-    keys = dropout_keys(config, step, len(batch.source))
     if len(keys) == 1:
         total = sums(Batch(*(array[0] for array in batch)), keys[0])
     else:
-        total, _ = jax.lax.scan(accumulate, (optax.tree.zeros_like(params), Loss(0.0, 0.0, 0)), (batch, keys))
-    gradient, loss = sum_over_devices(total)
+        zeros = optax.tree.zeros_like(params), Loss(0.0, 0.0, 0)
+        total, _ = jax.lax.scan(accumulate, varying_like(zeros, batch), (batch, keys))
+    gradient, loss = sum_over_devices(total, axis_name)
     return optax.tree.scale(1 / jnp.maximum(loss.tokens, 1), gradient), loss
 
 
-def dropout_keys(config: Config, step: Int[Array, ""], micro_batches: int) -> PRNGKeyArray:
-    """A key for each micro-batch of this device at this step. They follow from the seed, so none is stored."""
-    key = jax.random.fold_in(jax.random.fold_in(_keys(config)[1], step), device_index())
-    return jax.random.split(key, micro_batches)
+def dropout_keys(config: Config, step: Int[Array, ""], device: ArrayLike, micro_batches: int) -> PRNGKeyArray:
+    """A key for each micro-batch of a device at a step. They follow from the seed, so none is stored."""
+    return jax.random.split(jax.random.fold_in(jax.random.fold_in(_keys(config)[1], step), device), micro_batches)
 
 
 def _keys(config: Config) -> PRNGKeyArray:

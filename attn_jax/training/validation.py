@@ -15,7 +15,7 @@ from attn_jax.devices import Runtime
 from attn_jax.evaluation.likelihood import Likelihood, summed_loss
 from attn_jax.evaluation.scores import Scorer
 from attn_jax.hosts import Hosts
-from attn_jax.model.transformer import Params
+from attn_jax.model.transformer import ModelFactory, Params
 from attn_jax.ops.loss import Loss
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.metrics import MetricsLog
@@ -32,7 +32,13 @@ class Validator:
     """Each host takes its share of the pairs to its own devices, and all get the same scores."""
 
     def __init__(
-        self, pairs: Sequence[Pair], config: Config, tokenizer: Tokenizer, runtime: Runtime, hosts: Hosts
+        self,
+        pairs: Sequence[Pair],
+        config: Config,
+        tokenizer: Tokenizer,
+        factory: ModelFactory,
+        runtime: Runtime,
+        hosts: Hosts,
     ) -> None:
         sources, references = zip(*pairs, strict=True)
         self._tokens = encode_pairs(sources, references, tokenizer, config.model.position_limit, "data.valid")
@@ -40,7 +46,8 @@ class Validator:
         self._share = np.array_split(np.arange(len(pairs)), hosts.count)[hosts.index]
         self._sources = [sources[index] for index in self._share]
         decode = dataclasses.replace(config.decode, beam_size=config.train.valid_beam_size, **_NO_SAMPLING)
-        self._config, self._tokenizer = dataclasses.replace(config, decode=decode), tokenizer
+        self._config = dataclasses.replace(config, decode=decode)
+        self._saved = SavedModel(self._config, tokenizer, None, "in training", factory)
         self._runtime, self._hosts, self._is_first = dataclasses.replace(runtime, hosts=1), hosts, True
 
     def __call__(self, weights: Params, bookmark: Bookmark, metrics: MetricsLog) -> Bookmark:
@@ -62,7 +69,7 @@ class Validator:
         return bookmark._replace(best_step=best_step, stale=bookmark.stale + 1)
 
     def _scores(self, weights: Params) -> tuple[Likelihood, float]:
-        translator = Translator(SavedModel(self._config, self._tokenizer, weights, "in training"), self._runtime)
+        translator = Translator(dataclasses.replace(self._saved, params=weights), self._runtime)
         loss = summed_loss(translator, self._tokens, self._share, smoothing=self._config.train.label_smoothing)
         first_line, self._is_first = int(self._share[:1].sum()) + 1 if self._is_first else None, False  # warn once
         texts = [best.text for best, *_ in translator.n_best(self._sources, 1, first_line=first_line)]

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attn_jax.data.formats.sides import primary_language
+from attn_jax.data.formats.sides import shortest_code
 from attn_jax.decoding.search import length_penalty
 from attn_jax.devices import Runtime, explaining_lack_of_memory
 from attn_jax.errors import UserError
@@ -24,7 +24,7 @@ from attn_jax.translation.splitting import split_line
 log = logging.getLogger(__name__)
 
 MAX_N_BEST = 256
-_UNSPACED = ("zh", "cmn", "yue", "ja")  # no space stands between their sentences
+_UNSPACED = ("zh", "yue", "ja")  # no space stands between their sentences
 _TOO_LONG = "line %d has %d tokens, more than decode.split_above=%d; translating it in %d parts"
 
 
@@ -48,9 +48,9 @@ class Translator:
 
     def __init__(self, saved: SavedModel, runtime: Runtime, others: Sequence[SavedModel] = ()) -> None:
         self.config, self.tokenizer, self.origin, self.runtime = saved.config, saved.tokenizer, saved.origin, runtime
-        self.model = Transformer(saved.config.model, saved.tokenizer.vocab_size, runtime.dtype, runtime.attention)
+        models = [member.model.clone(dtype=runtime.dtype, backend=runtime.attention) for member in (saved, *others)]
+        self.model, self._other_models = models[0], tuple(models[1:])
         self.params = runtime.replicate(saved.params)
-        self._other_models = tuple(self.model.clone(config=other.config.model) for other in others)
         self._other_params = runtime.replicate(tuple(other.params for other in others))
         self._positions = min(model.config.model.position_limit for model in (saved, *others))
         self.batch_tokens = self.config.decode.batch_tokens or (2048 if runtime.on_cpu else 16_384)
@@ -88,21 +88,20 @@ class Translator:
                 if config.decode.sample
                 else self._search([part for parts in lines for part in parts], n)
             )
-        space = "" if primary_language(config.data.target_lang or "") in _UNSPACED else " "
+        space = "" if shortest_code(config.data.target_lang or "") in _UNSPACED else " "
         return [_joined([next(found) for _ in parts], n, space) for parts in lines]
 
-    def score(self, sources: Sequence[str], targets: Sequence[str], *, first_line: int = 1) -> list[PairScore]:
-        """How likely the model finds each target, given its source."""
+    def score(
+        self, sources: Sequence[str], targets: Sequence[str], *, name: str = "the pairs", first_line: int = 1
+    ) -> list[PairScore]:
+        """How likely the model finds each target, given its source. An error speaks of `name`, from `first_line`."""
         sources, targets = ([side] if isinstance(side, str) else list(side) for side in (sources, targets))
         if len(sources) != len(targets):
             raise UserError(f"there are {len(sources):,} sources but {len(targets):,} targets. Give one for each.")
-        pairs, decode = (
-            encode_pairs(sources, targets, self.tokenizer, self._positions, "the pairs", first_line),
-            self.config.decode,
-        )
+        pairs = encode_pairs(sources, targets, self.tokenizer, self._positions, name, first_line)
         with explaining_lack_of_memory("Lower decode.batch_tokens."):
             totals = log_probabilities(*self._members(), self.runtime, pairs, self.tokenizer.eos_id, self.batch_tokens)
-        lengths = pairs.target.lengths + 1
+        lengths, decode = pairs.target.lengths + 1, self.config.decode
         scores = totals / np.asarray(length_penalty(jnp.asarray(lengths), decode.alpha, decode.length_penalty))
         return list(map(PairScore, scores.tolist(), totals.tolist(), lengths.tolist()))
 

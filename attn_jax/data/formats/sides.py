@@ -99,6 +99,19 @@ def primary_language(code: str) -> str:
     return code.lower().replace("_", "-").partition("-")[0]
 
 
+def shortest_code(code: str) -> str:
+    """The language's code of two letters, if it has one: zh for cmn, zho and zh-Hans."""
+    language = primary_language(code)
+    return language if len(language) <= 2 else _aliases().get(language, language)
+
+
+@functools.cache
+def _aliases() -> dict[str, str]:
+    from babel.core import get_global
+
+    return {alias: primary_language(code) for alias, code in get_global("language_aliases").items()}
+
+
 def not_found(file: object, names: Sequence[str], sides: tuple[Side, ...]) -> UserError:
     wanted = " and ".join(side.column or side.language or side.role for side in sides)
     found = ", ".join(name[:40] for name in names[:20] if name) or "nothing"
@@ -124,10 +137,9 @@ def _is_region(word: str) -> bool:
 @functools.cache
 def _spellings(language: str) -> frozenset[str]:
     """A language's codes of two and three letters, and its name in English and in itself."""
-    from babel import Locale, core, localedata
+    from babel import Locale, localedata
 
-    aliases = {alias: primary_language(code) for alias, code in core.get_global("language_aliases").items()}
-    code = language if len(language) == 2 else aliases.get(language, language)
+    code = shortest_code(language)
     names = [Locale("en").languages.get(code), Locale(code).language_name if localedata.exists(code) else None]
-    others = (alias for alias, meant in aliases.items() if meant == code and len(alias) == 3)
+    others = (alias for alias, meant in _aliases().items() if meant == code and len(alias) == 3)
     return frozenset({language, code, *others, *(name.casefold() for name in names if name)})

@@ -1,0 +1,23 @@
+# The paper's architecture and optimiser at a size that trains in minutes: what `benchmarks.ablations` varies.
+extends: multi30k
+data:
+  max_length: 32   # one shape of batch to compile
+tokenizer:
+  vocab_size: 3000
+model:
+  d_model: 64
+  d_ff: 256
+  dropout: 0.1
+  norm: post
+train:
+  steps: 1000
+  optimizer: adam
+  learning_rate: 0.004
+  warmup_steps: 300
+  weight_decay: 0.0
+  ema_decay: null
+  log_every: 25
+  valid_every: 100000   # at the end alone
+  valid_beam_size: 4
+  checkpoint_every: 500
+  final_weights: last

@@ -1,0 +1,59 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shutil
+
+import pytest
+
+import attn_jax
+from tests.helpers import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def run_examples(page, tiny_words, monkeypatch):
+    """In order and in one namespace, as a reader would, but with each training cut down to seconds."""
+    train, names = attn_jax.train, {"__name__": "example"}
+    monkeypatch.setattr(attn_jax, "train", lambda *words, **options: train(*words, *tiny_words, **options))
+    for code in examples(page):
+        exec(compile(code, page.name, "exec"), names)
+    return names
+
+
+@pytest.mark.parametrize("name", ["README.md", "docs/library.md", "docs/translating.md"])
+def test_examples_run(name, finished_run, tiny_words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(finished_run, "runs/demo")
+    assert isinstance(run_examples(ROOT / name, tiny_words, monkeypatch)["translator"], attn_jax.Translator)
+
+
+def test_links_lead_to_files_and_headings():
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text(encoding="utf-8")):
+            name, _, anchor = target.partition("#")
+            path = page.parent / name if name else page
+            assert path.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{page.name}: {target}"
+
+
+def test_every_public_name_is_documented():
+    table = (ROOT / "docs/library.md").read_text(encoding="utf-8").partition("| --- |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(attn_jax.__all__)
+    for name in attn_jax.__all__:
+        documentation = getattr(attn_jax, name).__doc__
+        assert documentation, name
+        assert not documentation.startswith(f"{name}("), f"{name} has only the docstring that Python made up"
+
+
+def test_the_example_of_serving_an_export_runs(finished_run, cli, capsys):
+    assert cli("export", finished_run, "--format", "ctranslate2", "--output", "served")[0] == 0
+    [code] = examples(ROOT / "docs/interop.md")
+    exec(code, names := {})
+    assert capsys.readouterr().out.strip() == "".join(names["result"].hypotheses[0]).replace("▁", " ").strip()
