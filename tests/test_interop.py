@@ -18,7 +18,7 @@ import transformers
 import attn_jax
 from attn_jax.config.loading import PRESETS, load_config
 from attn_jax.errors import UserError
-from attn_jax.interop.common import check_head_sizes
+from attn_jax.interop.common import check_expressible
 from attn_jax.interop.from_huggingface import import_model
 from attn_jax.model.transformer import Transformer, param_shapes
 from attn_jax.storage.saved_model import write_model
@@ -260,7 +260,7 @@ def test_every_preset_but_table_3s_small_keys_can_be_exported():
     refused = []
     for preset in PRESETS.glob("*.yaml"):
         try:
-            check_head_sizes(load_config(preset, "train.init_from=model").model, "ctranslate2")
+            check_expressible(load_config(preset, "train.init_from=model").model, "ctranslate2")
         except UserError:
             refused.append(preset.stem)
     assert sorted(refused) == ["table3_b_dk16", "table3_b_dk32"]
