@@ -62,7 +62,7 @@ def test_a_corpus_with_nothing_left_is_refused_with_the_reasons(tmp_path):
     for language, lines in (("en", ["a", ""]), ("de", ["", "b"])):
         write_lines(tmp_path / f"a.{language}", lines)
     with pytest.raises(UserError, match=r"no pair is left .* 2 have an empty side \(lines 1, 2\)"):
-        select(DataConfig("en", "de", str(tmp_path / "a")), seed=0)
+        select(DataConfig(source_lang="en", target_lang="de", train=str(tmp_path / "a")), seed=0)
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -72,7 +72,12 @@ def test_held_out_sets_follow_the_seed_and_share_no_sentence_with_training(tmp_p
         (f"{rng.choice(['Source', 'SOURCE'])} {rng.randrange(600)}.", f"Ziel {rng.randrange(2000)}.")
         for _ in range(1500)
     ]
-    config = DataConfig("en", "de", str(write_lines(tmp_path / "a.tsv", map("\t".join, pairs))), hold_out=15)
+    config = DataConfig(
+        source_lang="en",
+        target_lang="de",
+        train=str(write_lines(tmp_path / "a.tsv", map("\t".join, pairs))),
+        hold_out=15,
+    )
     text = select(config, seed)
     sets = {"train": list(text.pairs(text.kept)), **text.held_out_pairs()}
 

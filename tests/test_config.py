@@ -49,7 +49,7 @@ def test_values_mean_what_was_typed(tmp_path):
         ("model.num_heads=0", "model.num_heads should be greater than or equal to 1, but is 0."),
         ("train.steps=ten", "train.steps should be a valid integer, but is ten."),
         ("train.steps=", "train.steps should be a valid integer, but is empty."),
-        ("model.norm=side", "model.norm should be 'post' or 'pre', but is side."),
+        ("model.norm=side", "model.norm should be 'post', 'pre' or 'none', but is side."),
         ("model.num_heads=5", "model.num_heads=5 does not divide model.d_model=64"),
         ("model.positions=learned model.max_positions=64", "data.max_length=256 is more than the 64 learned"),
         ("data.train={source:a}", "data.train has no key source:a. Its keys are path, source"),

@@ -68,7 +68,7 @@ def test_a_large_file_is_read_again_only_once_it_has_changed(tmp_path, monkeypat
 
 def test_a_corpus_can_be_reversed_and_tagged(tmp_path):
     path = str(write_lines(tmp_path / "a.tsv", ["de\ten", "eins\tone"]))
-    both = open_train((CorpusConfig(path, tag="de"), CorpusConfig(path, tag="en", reverse=True)))
+    both = open_train((CorpusConfig(path=path, tag="de"), CorpusConfig(path=path, tag="en", reverse=True)))
     assert read_pairs(both) == [(">>de<< one", "eins"), (">>en<< eins", "one")]
 
 

@@ -35,7 +35,7 @@ def test_the_manuals_model_learns_and_its_search_agrees_with_its_whole_pass(exam
     target = target[: len(source) + 4]  # a translation that meets its limit has no EOS
     logits = jax.jit(translator.model.apply)({"params": translator.params}, np.array([source]), np.array([target]))
     total = jax.nn.log_softmax(logits)[0, np.arange(len(target)), np.array(target)].sum()
-    assert best.score == pytest.approx(total / ((5 + len(target)) / 6) ** 4, rel=1e-4)
+    assert best.score == pytest.approx(float(total) / ((5 + len(target)) / 6) ** 4, rel=1e-4)
 
 
 def test_loading_uses_the_users_code_even_where_the_weights_would_fit_without_it(example, caplog):

@@ -272,7 +272,7 @@ def test_sgml_gives_its_segments_if_both_files_have_the_same(tmp_path):
 def test_a_malformed_row_of_a_test_set_is_refused_not_dropped(tmp_path):
     path = write_lines(tmp_path / "a.tsv", ["en\tde", "a\tb", "c\td\te"])
     with pytest.raises(UserError, match=r"a\.tsv, line 3: has an error cell"):
-        read_pairs(open_corpora(DataConfig("en", "de", test=str(path)), "test"))
+        read_pairs(open_corpora(DataConfig(source_lang="en", target_lang="de", test=str(path)), "test"))
 
 
 @pytest.mark.parametrize("name", WRITERS)

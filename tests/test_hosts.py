@@ -142,13 +142,13 @@ SRUN = {"SLURM_JOB_ID": "7", "SLURM_STEP_NODELIST": "n[1-2]", "SLURM_NTASKS": "8
 def test_slurm_tasks_use_every_gpu_between_them(tasks, task, variables, gpus):
     environment = SRUN | {"SLURM_STEP_TASKS_PER_NODE": tasks, "SLURM_LOCALID": str(task)}
     environment |= dict(word.split("=", 1) for word in variables.split())
-    assert how_to_join(ClusterConfig("slurm"), environment)["local_device_ids"] == gpus
+    assert how_to_join(ClusterConfig(coordinator="slurm"), environment)["local_device_ids"] == gpus
 
 
 def test_slurm_is_joined_only_when_asked_and_only_if_it_can_work():
     task = SRUN | {"SLURM_LOCALID": "0", "SLURM_GPUS_ON_NODE": "4"}
     assert how_to_join(ClusterConfig(), task | {"SLURM_STEP_NUM_TASKS": "1"}) is None
-    assert how_to_join(ClusterConfig("alone"), task) is None
+    assert how_to_join(ClusterConfig(coordinator="alone"), task) is None
     for coordinator, environment, message in (
         (None, task, "Slurm has 8 tasks here"),
         ("slurm", {}, "Start the command with srun"),
@@ -156,4 +156,4 @@ def test_slurm_is_joined_only_when_asked_and_only_if_it_can_work():
         ("slurm", task | {"SLURM_STEP_TASKS_PER_NODE": "4,2(x2)"}, "the same number on each"),
     ):
         with pytest.raises(UserError, match=message):
-            how_to_join(ClusterConfig(coordinator), environment)
+            how_to_join(ClusterConfig(coordinator=coordinator), environment)

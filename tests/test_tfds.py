@@ -101,7 +101,12 @@ def test_prepare_leaves_nothing_for_the_run_to_do(cli, archives, tmp_path, monke
 def test_what_cannot_be_read_says_what_to_do(archives, tmp_path, name, split, message):
     (tmp_path / "dev.tgz").write_bytes((archives / "dev.tgz").read_bytes()[:300])
     with pytest.raises(UserError, match=message):
-        open_corpora(DataConfig("en", "de", CorpusConfig(tfds=name, split=split), dir=str(tmp_path)), "train")
+        open_corpora(
+            DataConfig(
+                source_lang="en", target_lang="de", train=CorpusConfig(tfds=name, split=split), dir=str(tmp_path)
+            ),
+            "train",
+        )
 
 
 PAIRS = [(f"one {n}", f"eins ü {n}") for n in range(10)]
@@ -140,7 +145,9 @@ def test_a_prepared_set_is_read_in_any_file_format(tmp_path, kind):
 
     def read(split):
         spec = CorpusConfig(tfds="tiny_translate", split=split)
-        return read_pairs(open_corpora(DataConfig("en", "de", spec, dir=str(tmp_path)), "train"))
+        return read_pairs(
+            open_corpora(DataConfig(source_lang="en", target_lang="de", train=spec, dir=str(tmp_path)), "train")
+        )
 
     assert sorted(whole := read("train")) == PAIRS
     assert read("train[2:5]") == whole[2:5]

@@ -17,7 +17,7 @@ from tests.helpers import write_lines
 
 
 def corpora(*prefixes):
-    return select(DataConfig("en", "de", tuple(map(str, prefixes)), hold_out=0), seed=0)
+    return select(DataConfig(source_lang="en", target_lang="de", train=tuple(map(str, prefixes)), hold_out=0), seed=0)
 
 
 def made_corpus(prefix, sources, targets):
@@ -50,17 +50,19 @@ def test_accents_are_composed_blanks_are_empty_and_output_is_one_line(tokenizer)
 def test_the_sample_and_so_the_tokenizer_follow_from_the_seed(corpus, tmp_path, monkeypatch):
     def fresh(seed, cache):
         monkeypatch.setenv("ATTN_JAX_CACHE", str(tmp_path / cache))
-        return trained_tokenizer(TokenizerConfig(400, sample_size=50), corpora(corpus / "train"), seed).files
+        return trained_tokenizer(TokenizerConfig(vocab_size=400, sample_size=50), corpora(corpus / "train"), seed).files
 
     assert fresh(0, "a") == fresh(0, "b") != fresh(1, "a")
 
 
 def test_a_vocabulary_shrinks_to_fit_but_too_small_a_one_is_refused(corpus, tmp_path):
-    assert 400 < trained_tokenizer(TokenizerConfig(37_000), corpora(corpus / "train"), 0).vocab_size < 5000
+    assert 400 < trained_tokenizer(TokenizerConfig(vocab_size=37_000), corpora(corpus / "train"), 0).vocab_size < 5000
     with pytest.raises(UserError, match=r"vocab_size=260 cannot hold .* above 3\d\d"):
-        trained_tokenizer(TokenizerConfig(260), corpora(corpus / "train"), 0)
+        trained_tokenizer(TokenizerConfig(vocab_size=260), corpora(corpus / "train"), 0)
     with pytest.raises(UserError, match="no sentence"):
-        trained_tokenizer(TokenizerConfig(300), made_corpus(tmp_path / "blank", ["x" * 5000], ["y" * 5000]), 0)
+        trained_tokenizer(
+            TokenizerConfig(vocab_size=300), made_corpus(tmp_path / "blank", ["x" * 5000], ["y" * 5000]), 0
+        )
 
 
 def test_a_users_model_must_be_one_and_have_eos(corpus, tmp_path):
@@ -95,8 +97,13 @@ def test_the_store_is_built_once_for_the_same_text_wherever_it_lies(tokenizer, t
 
 
 def test_a_tag_is_one_token_at_the_start_of_a_source_and_text_anywhere_else(corpus):
-    text = select(DataConfig("en", "de", CorpusConfig(str(corpus / "train"), tag="bt"), hold_out=0), seed=0)
-    tokenizer = trained_tokenizer(TokenizerConfig(400), text, seed=0)
+    text = select(
+        DataConfig(
+            source_lang="en", target_lang="de", train=CorpusConfig(path=str(corpus / "train"), tag="bt"), hold_out=0
+        ),
+        seed=0,
+    )
+    tokenizer = trained_tokenizer(TokenizerConfig(vocab_size=400), text, seed=0)
     tagged, plain, alone, inside = tokenizer.encode([">>bt<< a dog", "a dog", ">>bt<< ", "a >>bt<<"])
     assert (tagged, alone, tokenizer.decode(inside)) == ([tokenizer.tags[">>bt<<"], *plain], [], "a >>bt<<")
     assert tokenizer.decode(tokenizer.encode([">>bt<< a"], "target")[0]) == ">>bt<< a"

@@ -56,7 +56,7 @@ def test_perplexity_counts_each_of_13_pairs_once_on_4_devices(translator, corpus
     targets, tokenizer = list(read_lines(corpus / "test.de")), translator.tokenizer
     with_eos = ([[*ids, tokenizer.eos_id] for ids in tokenizer.encode(side)] for side in (sources, targets))
     per_token = [x for s, t in zip(*with_eos, strict=True) for x in log_probs(s, t)[np.arange(len(t)), t]]
-    assert perplexity(translator, sources, targets) == pytest.approx(math.exp(-np.mean(per_token)), rel=1e-4)
+    assert perplexity(translator, sources, targets, "pairs") == pytest.approx(math.exp(-np.mean(per_token)), rel=1e-4)
 
 
 def test_a_sentence_is_translated_the_same_alone_and_among_others(translator, sources):
