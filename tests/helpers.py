@@ -65,6 +65,13 @@ def read_metrics(run, having):
     return {line["step"]: line[having] for line in lines if having in line}
 
 
+def assert_same_run(run, other):
+    assert (run / "model/weights.npz").read_bytes() == (other / "model/weights.npz").read_bytes()
+    ours, theirs = ([json.loads(line) for line in (x / "metrics.jsonl").read_text().splitlines()] for x in (run, other))
+    for key in ("step", "loss", "learning_rate", "valid_loss", "valid_bleu"):
+        assert [line.get(key) for line in ours] == [line.get(key) for line in theirs]
+
+
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
 

@@ -1,6 +1,5 @@
 """Real processes that are killed, stopped, starved and poisoned."""
 
-import json
 import random
 import shutil
 import signal
@@ -12,7 +11,7 @@ import numpy as np
 import pytest
 
 import attn_jax
-from tests.helpers import ended, finish, has_trained, process, read_metrics, steps_in, wait_until
+from tests.helpers import assert_same_run, ended, finish, has_trained, process, read_metrics, steps_in, wait_until
 
 ENDLESS = "train.steps=1000000", "train.checkpoint_every=1000000", "data.valid=null"
 
@@ -25,13 +24,6 @@ def run(tmp_path):
 @pytest.fixture
 def command(tiny_words, run):
     return "train", "base", *tiny_words, "--run", run
-
-
-def assert_same_run(run, other):
-    assert (run / "model/weights.npz").read_bytes() == (other / "model/weights.npz").read_bytes()
-    ours, theirs = ([json.loads(line) for line in (x / "metrics.jsonl").read_text().splitlines()] for x in (run, other))
-    for key in ("step", "loss", "valid_loss"):
-        assert [line.get(key) for line in ours] == [line.get(key) for line in theirs]
 
 
 def kill_again_and_again(command, run, cache, moments, rng):

@@ -26,9 +26,10 @@ PAIRS = [("Hello, world.", "Hallo, Welt."), ('"Stop," she said; no', "„Halt“
 
 def pairs_of(path=None, languages=("en", "de"), **settings):
     spec = CorpusConfig(
-        path and str(path), **{key: str(x) if key in ("source", "target") else x for key, x in settings.items()}
+        path=path and str(path), **{key: str(x) if key in ("source", "target") else x for key, x in settings.items()}
     )
-    return list(open_corpora(DataConfig(*languages, spec), "train")[0].pairs())
+    config = DataConfig(source_lang=languages[0], target_lang=languages[1], train=spec)
+    return list(open_corpora(config, "train")[0].pairs())
 
 
 def as_csv(rows, **options):

@@ -23,7 +23,7 @@ from attn_jax.storage import lock
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training import validation
 from attn_jax.training.loop import train
-from tests.helpers import assert_trees_close, contents, read_lines, read_metrics, steps_in, write_lines
+from tests.helpers import assert_same_run, assert_trees_close, contents, read_lines, read_metrics, steps_in, write_lines
 
 
 @pytest.fixture
@@ -69,13 +69,6 @@ def bucket(monkeypatch):
 def stop_after(steps):
     counter = itertools.count(1)
     return lambda: next(counter) == steps
-
-
-def assert_same_run(run, other):
-    assert (run / "model/weights.npz").read_bytes() == (other / "model/weights.npz").read_bytes()
-    for name in ("loss", "learning_rate", "valid_loss", "valid_bleu"):
-        assert read_metrics(run, name) == read_metrics(other, name)
-    assert len((run / "metrics.jsonl").read_text().splitlines()) == 11 + 2 + 4
 
 
 def test_a_run_learns_and_logs(finished_run):

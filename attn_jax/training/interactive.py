@@ -2,14 +2,16 @@
 
 import contextvars
 import dataclasses
+import json
 import logging
 import os
 import threading
 import zlib
 from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import Any
 
-from attn_jax.config.loading import as_flat_dict, load_config, override
+from attn_jax.config.loading import load_config, override
 from attn_jax.config.schema import Config
 from attn_jax.errors import UserError
 from attn_jax.model.transformer import ModelFactory, Transformer, custom_parts
@@ -45,13 +47,22 @@ def train(
     if settings.cluster.coordinator not in (None, "alone"):
         raise UserError("cluster.coordinator is for train.py. From Python, call jax.distributed.initialize instead.")
     if run is None:
-        identity = as_flat_dict(settings), custom_parts(build_model(model, settings.model, 1, "the run"))
-        run = f"runs/{name}-{zlib.crc32(repr(identity).encode()):08x}"
+        run = f"runs/{name}-{_fingerprint(settings, model)}"
 
     finished = _train_until_interrupted(settings, run, model)
     if not finished:
         log.warning("stopped early, with a checkpoint in %s; make the same call to go on", run)
     return dataclasses.replace(History.read(run), interrupted=not finished)
+
+
+def _fingerprint(config: Config, model: ModelFactory) -> str:
+    """Leaves out defaults, so that a release with a new setting finds the same folder."""
+
+    def chosen(section: Any) -> dict[str, Any]:
+        return {x.name: value for x in dataclasses.fields(section) if (value := getattr(section, x.name)) != x.default}
+
+    identity = config, custom_parts(build_model(model, config.model, 1, "the run"))
+    return f"{zlib.crc32(json.dumps(identity, default=chosen, sort_keys=True).encode()):08x}"
 
 
 def _train_until_interrupted(config: Config, run: str | os.PathLike[str], model: ModelFactory) -> bool:
