@@ -1,6 +1,7 @@
 import io
 import logging
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -19,6 +20,8 @@ jax.config.update("jax_num_cpu_devices", 4)
 if os.environ["JAX_PLATFORMS"] == "cpu":  # tiny models spend their time compiling, not running
     os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
     jax.config.update("jax_disable_most_optimizations", True)
+# A background job, and all that it starts, inherits an ignored SIGINT; the tests of interrupts need it heard.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

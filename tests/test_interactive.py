@@ -3,7 +3,7 @@
 import _thread
 import dataclasses
 import signal
-import threading
+import time
 
 import numpy as np
 import pytest
@@ -25,8 +25,10 @@ def test_an_interrupt_saves_and_returns_and_the_same_call_ends_as_if_there_had_b
         add(meter, step, *rest)
         if step == 7:
             _thread.interrupt_main()
+            deadline = time.monotonic() + 60
             while "stopping after this update" not in caplog.text:
-                threading.Event().wait(0.01)
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
 
     monkeypatch.setattr(Meter, "add", interrupt_at_step_7)
     first = attn_jax.train("base", *tiny_words)
