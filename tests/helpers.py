@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 from attn_jax.config.schema import ModelConfig
 from attn_jax.data.formats import read_columns
@@ -123,3 +124,8 @@ def wait_until(condition, child, seconds=300):
 
 def has_trained(run):
     return (run / "metrics.jsonl").exists() and (run / "metrics.jsonl").read_text().count("\n") > 1
+
+
+def nnx_or_skip():
+    """Flax's NNX uses JAX's private names, so it does not import beside every JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)

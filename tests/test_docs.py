@@ -3,10 +3,11 @@
 import re
 import shutil
 
+import numpy as np
 import pytest
 
 import attn_jax
-from tests.helpers import ROOT
+from tests.helpers import ROOT, nnx_or_skip
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -20,7 +21,8 @@ def run_examples(page, tiny_words, monkeypatch):
     train, names = attn_jax.train, {"__name__": "example"}
     monkeypatch.setattr(attn_jax, "train", lambda *words, **options: train(*words, *tiny_words, **options))
     for code in examples(page):
-        exec(compile(code, page.name, "exec"), names)
+        if "import nnx" not in code:  # which has a test of its own
+            exec(compile(code, page.name, "exec"), names)
     return names
 
 
@@ -29,6 +31,14 @@ def test_examples_run(name, finished_run, tiny_words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(finished_run, "runs/demo")
     assert isinstance(run_examples(ROOT / name, tiny_words, monkeypatch)["translator"], attn_jax.Translator)
+
+
+def test_the_example_of_the_nnx_bridge_runs():
+    nnx_or_skip()
+    [code] = [code for code in examples(ROOT / "docs/library.md") if "import nnx" in code]
+    sizes, x, segments = attn_jax.ModelConfig(d_model=16, d_ff=32), np.ones((1, 3, 16), "f"), np.array([[1, 1, 0]])
+    exec(code, names := {"attn_jax": attn_jax, "sizes": sizes, "x": x, "segments": segments})
+    assert names["encoder"](x, segments).shape == x.shape
 
 
 def test_links_lead_to_files_and_headings():

@@ -9,12 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax.sharding import Mesh, PartitionSpec
 from scipy.special import log_softmax, softmax
 
 import attn_jax
-from tests.helpers import VOCAB, assert_trees_close, random_rows, small_model
+from tests.helpers import VOCAB, assert_trees_close, nnx_or_skip, random_rows, small_model
 
 MODEL, PARAMS = small_model(encoder_layers=1, decoder_layers=1)
 SIZES, ROWS, WHOLE = MODEL.config, PartitionSpec("rows"), PartitionSpec()
@@ -148,6 +147,8 @@ def test_a_decoder_with_cross_attention_refuses_to_run_without_its_memory():
 
 
 def test_an_encoder_learns_inside_an_nnx_model():
+    nnx = nnx_or_skip()
+
     class Classifier(nnx.Module):
         def __init__(self, rngs):
             encoder = attn_jax.Encoder(dataclasses.replace(SIZES, dropout=0.1))
