@@ -3,7 +3,7 @@
 import re
 import shutil
 
-import numpy as np
+import jax.numpy as jnp
 import pytest
 
 import attn_jax
@@ -36,7 +36,7 @@ def test_examples_run(name, finished_run, tiny_words, tmp_path, monkeypatch):
 def test_the_example_of_the_nnx_bridge_runs():
     nnx_or_skip()
     [code] = [code for code in examples(ROOT / "docs/library.md") if "import nnx" in code]
-    sizes, x, segments = attn_jax.ModelConfig(d_model=16, d_ff=32), np.ones((1, 3, 16), "f"), np.array([[1, 1, 0]])
+    sizes, x, segments = attn_jax.ModelConfig(d_model=16, d_ff=32), jnp.ones((1, 3, 16)), jnp.array([[1, 1, 0]])
     exec(code, names := {"attn_jax": attn_jax, "sizes": sizes, "x": x, "segments": segments})
     assert names["encoder"](x, segments).shape == x.shape
 
