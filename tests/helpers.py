@@ -114,10 +114,10 @@ def finish(*words, **options):
         return ended(child)
 
 
-def wait_until(condition, child, seconds=300):
+def wait_until(condition, child=None, seconds=300):
     deadline = time.monotonic() + seconds
     while not condition():
-        assert child.poll() is None, child.stderr.read()
+        assert child is None or child.poll() is None, child.stderr.read()
         assert time.monotonic() < deadline
         time.sleep(0.002)
 

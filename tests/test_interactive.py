@@ -3,7 +3,6 @@
 import _thread
 import dataclasses
 import signal
-import time
 
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import attn_jax
 from attn_jax.config.schema import CorpusConfig, DataConfig
 from attn_jax.training.interactive import _fingerprint
 from attn_jax.training.meter import Meter
-from tests.helpers import assert_trees_close, read_metrics
+from tests.helpers import assert_trees_close, read_metrics, wait_until
 
 
 def test_an_interrupt_saves_and_returns_and_the_same_call_ends_as_if_there_had_been_none(
@@ -25,10 +24,7 @@ def test_an_interrupt_saves_and_returns_and_the_same_call_ends_as_if_there_had_b
         add(meter, step, *rest)
         if step == 7:
             _thread.interrupt_main()
-            deadline = time.monotonic() + 60
-            while "stopping after this update" not in caplog.text:
-                assert time.monotonic() < deadline
-                time.sleep(0.01)
+            wait_until(lambda: "stopping after this update" in caplog.text, seconds=60)
 
     monkeypatch.setattr(Meter, "add", interrupt_at_step_7)
     first = attn_jax.train("base", *tiny_words)
