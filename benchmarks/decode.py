@@ -1,28 +1,55 @@
-"""Decoding speed beside transformers and CTranslate2: random weights, and every output forced to one length."""
+"""Decoding speed beside transformers and CTranslate2.
+
+The weights are random, and every output is forced to one length, unless --model names a trained model.
+"""
 
 import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+import attn_jax
+from attn_jax.config.loading import with_values
 from attn_jax.data.corpus import read_pairs
+from attn_jax.errors import UserError
 from benchmarks import results, workload
 from benchmarks.jobs import DecodingJob
 from benchmarks.turns import take_turns
 
-PEERS = {"transformers": "benchmarks.peer_decoding:transformers", "ctranslate2": "benchmarks.peer_decoding:ctranslate2"}
+if TYPE_CHECKING:
+    from attn_jax.storage.saved_model import SavedModel
+
+PEERS = {
+    "our-ctranslate2": "benchmarks.peer_decoding:our_ctranslate2_engine",
+    "transformers": "benchmarks.peer_decoding:transformers",
+    "ctranslate2": "benchmarks.peer_decoding:ctranslate2",
+    "ctranslate2-int8": "benchmarks.peer_decoding:ctranslate2_int8",
+}
 
 
 def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
     from attn_jax.model.inspection import forward_flops
+    from attn_jax.storage.weights import read_any
     from benchmarks.ours import one_device
 
-    config, tokenizer, runtime = work.config, work.tokenizer(), one_device(work.config)
+    if arguments.model and "transformers" in arguments.peers:
+        raise UserError("transformers is timed with random weights only. Name the others with --peers.")
+    model, length = (
+        (arguments.model, None) if arguments.model else (_random_model(work, arguments.length), arguments.length)
+    )
+    saved = read_any(model)
+    work = work._replace(config=with_values(work.config, {"decode.beam_size": saved.config.decode.beam_size}))
+    config, tokenizer, runtime = saved.config, saved.tokenizer, one_device(work.config)
     on_gpu = runtime.devices[0].platform == "gpu"
     sources = [line for line, _ in read_pairs(work.selection().corpora) if line.strip()]
     sources = sources[: arguments.lines or (3003 if on_gpu else 500)]
     source_tokens = sum(len(ids) + 1 for ids in tokenizer.encode(sources))
-    beam_tokens = len(sources) * arguments.length * config.decode.beam_size
-    flops = forward_flops(config.model, tokenizer.vocab_size, source_tokens, beam_tokens)
+    flops = (
+        forward_flops(config.model, tokenizer.vocab_size, source_tokens, 0),
+        forward_flops(config.model, tokenizer.vocab_size, 0, config.decode.beam_size),
+    )
     peer_batch = arguments.peer_batch or (512 if on_gpu else 32)
-    job = DecodingJob(work, sources, arguments.length, flops, peer_batch, on_gpu, runtime.precision)
+    job = DecodingJob(work, model, sources, length, peer_batch, on_gpu, runtime.precision, flops)
+    _convert(saved, job, arguments.peers)
 
     contestants = {results.MATRIX_PRODUCT: "benchmarks.ours:matrix_product", results.OURS: "benchmarks.ours:decoding"}
     contestants |= {name: f"benchmarks.ours:decoding:{name}" for name in arguments.variants}
@@ -43,8 +70,37 @@ def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
     results.report(records, setup, arguments.json)
 
 
+def _random_model(work: workload.Workload, length: int) -> Path:
+    """One whose outputs never end before their limit."""
+    import jax
+
+    from attn_jax.model.inspection import init_params
+    from attn_jax.storage.saved_model import SavedModel, write_model
+
+    settings = {"model.output_bias": True, "decode.max_length": length, "decode.extra_length": length}
+    config, tokenizer = with_values(work.config, settings), work.tokenizer()
+    model = attn_jax.Transformer(config.model, tokenizer.vocab_size)
+    params = init_params(model, jax.random.key(config.seed))
+    params["bias"] = params["bias"].at[tokenizer.eos_id].set(-1e4)
+    write_model(work.folder / "model", SavedModel(config, tokenizer, model, jax.device_get(params), "random"))
+    return work.folder / "model"
+
+
+def _convert(saved: "SavedModel", job: DecodingJob, peers: list[str]) -> None:
+    """Here, so that the contestants' processes need no JAX."""
+    from attn_jax.interop.to_ctranslate2 import export_ctranslate2
+
+    for peer, precision in (("ctranslate2", "float32"), ("ctranslate2-int8", "int8")):
+        if peer in peers:
+            job.export(precision).mkdir()
+            export_ctranslate2(saved, job.export(precision), precision)
+    if "our-ctranslate2" in peers:
+        attn_jax.load(job.model, "runtime.engine=ctranslate2")
+
+
 if __name__ == "__main__":
     parser = workload.parser(__doc__, "base", list(PEERS), with_variants=True)
+    parser.add_argument("--model", type=Path, metavar="DIR", help="A trained one, with its own search settings.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--lines", type=int, help="How many of the first lines (default: 500, or 3,003 on a GPU).")
     parser.add_argument("--length", type=int, default=30, help="Tokens in every output.")

@@ -2,8 +2,11 @@
 
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
+from attn_jax.handling.lines import NO_HANDLING
+from attn_jax.translation.translator import Translator
 from benchmarks.turns import Report, Turn
 from benchmarks.workload import Workload
 
@@ -19,20 +22,36 @@ class TrainingJob(NamedTuple):
 
 class DecodingJob(NamedTuple):
     workload: Workload
+    model: Path  # a saved model or a run
     sources: list[str]
-    length: int
-    flops: float
+    length: int | None  # of every output, or None where the model ends them itself
     peer_batch: int
     on_gpu: bool
     precision: str
+    flops: tuple[float, float]  # for all the sources, and for each output token
 
-    def repeat(self, translate: Callable[[list[str]], list[int]], report: Report, *, warm_up: int | None) -> None:
-        """Times `translate`, which returns its outputs' lengths. The first turn has only `warm_up` sentences."""
-        sources, again = self.sources[:warm_up], True
+    def export(self, precision: str) -> Path:
+        return self.workload.folder / f"ctranslate2-{precision}"
+
+    def repeat(self, translate: Callable[[list[str]], list[int]], report: Report) -> None:
+        """Times `translate`, which returns its outputs' lengths without EOS."""
+        again = True
         while again:
             start = time.perf_counter()
-            lengths = translate(sources)
+            lengths = translate(self.sources)
             seconds = time.perf_counter() - start
-            if lengths != [self.length] * len(sources):
+            if self.length and lengths != [self.length] * len(self.sources):
                 raise RuntimeError(f"outputs have {set(lengths)} tokens, not {self.length}")
-            sources, again = self.sources, report(Turn(sum(lengths), seconds, self.flops))
+            again = report(Turn(sum(lengths), seconds, self.flops[0] + self.flops[1] * sum(lengths)))
+
+    def repeat_from_text_to_text(self, translator: Translator, report: Report) -> None:
+        lengths: list[int] = []
+        to_text = translator.tokenizer.decode
+        translator.tokenizer.decode = lambda ids: lengths.append(len(ids)) or to_text(ids)  # type: ignore
+
+        def translate(sources: list[str]) -> list[int]:
+            lengths.clear()
+            translator.translate(sources, split_above=8192, **NO_HANDLING)  # whole lines, as the peers get them
+            return lengths
+
+        self.repeat(translate, report)

@@ -10,15 +10,12 @@ import jax
 import numpy as np
 
 from attn_jax.cli.process import search_two_batches_at_once
-from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
 from attn_jax.data.batches import Cursor
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import Runtime, matrix_rate
-from attn_jax.handling.lines import NO_HANDLING
-from attn_jax.model.inspection import init_params, training_flops
-from attn_jax.model.transformer import Transformer
-from attn_jax.storage.saved_model import SavedModel
+from attn_jax.model.inspection import training_flops
+from attn_jax.storage.weights import read_any
 from attn_jax.training import loop
 from attn_jax.translation.translator import Translator
 from benchmarks.jobs import LEAD_IN, DecodingJob, TrainingJob
@@ -77,26 +74,11 @@ def training(job: TrainingJob, report: Report) -> int | None:
 def decoding(job: DecodingJob, report: Report) -> int | None:
     """`Translator.translate`, from text to text, set up as `attn-jax translate` does it."""
     search_two_batches_at_once()
-    config, tokenizer = job.workload.config, job.workload.tokenizer()
-    lengths_of_the_peers = {"decode.max_length": job.length, "decode.extra_length": job.length}
-    whole_lines = {"decode.split_above": config.model.position_limit}
-    config = with_values(config, {"model.output_bias": True} | lengths_of_the_peers | whole_lines)
-    model = Transformer(config.model, tokenizer.vocab_size)
-    params = init_params(model, jax.random.key(config.seed))
-    params["bias"] = params["bias"].at[tokenizer.eos_id].set(-1e4)  # no output ends before its limit
-    runtime = one_device(config) if job.on_gpu else choose_runtime(config.runtime, config.model)
-    translator = Translator(SavedModel(config, tokenizer, model, params, "random"), runtime)
-
-    lengths: list[int] = []
-    to_text = tokenizer.decode
-    tokenizer.decode = lambda ids: lengths.append(len(ids)) or to_text(ids)  # type: ignore
-
-    def translate(sources: list[str]) -> list[int]:
-        lengths.clear()
-        translator.translate(sources, **NO_HANDLING)
-        return lengths
-
-    job.repeat(translate, report, warm_up=None)
+    saved, settings = read_any(job.model), job.workload.config.runtime
+    runtime = choose_runtime(settings, saved.config.model, jax.local_devices()[:1] if job.on_gpu else None)
+    translator = Translator(saved, runtime)
+    del saved  # as `load` does
+    job.repeat_from_text_to_text(translator, report)
     return _peak_bytes(runtime.devices[0])
 
 

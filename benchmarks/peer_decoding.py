@@ -1,10 +1,9 @@
-"""The same search in transformers and in CTranslate2, on batches sorted by length. Their outputs stay token ids."""
+"""The contestants that need no JAX, on batches sorted by length. The peers' outputs stay tokens."""
 
 import os
-from typing import Any
 
-import numpy as np
-
+import attn_jax
+from attn_jax.data.tokenizer import Tokenizer
 from benchmarks.jobs import DecodingJob
 from benchmarks.turns import Report
 
@@ -41,61 +40,39 @@ def transformers(job: DecodingJob, report: Report) -> int | None:
             lengths += [len(ids) - 1 for ids in model.generate(batch, attention_mask=batch != pad, **options).tolist()]
         return lengths
 
-    job.repeat(translate, report, warm_up=job.peer_batch)
+    job.repeat(translate, report)
     return torch.cuda.max_memory_allocated() if job.on_gpu else None
 
 
 def ctranslate2(job: DecodingJob, report: Report) -> None:
+    _bare_ctranslate2(job, report, job.precision)
+
+
+def ctranslate2_int8(job: DecodingJob, report: Report) -> None:
+    _bare_ctranslate2(job, report, "int8")
+
+
+def our_ctranslate2_engine(job: DecodingJob, report: Report) -> None:
+    job.repeat_from_text_to_text(attn_jax.load(job.model, "runtime.engine=ctranslate2"), report)
+
+
+def _bare_ctranslate2(job: DecodingJob, report: Report, precision: str) -> None:
     import ctranslate2
 
-    config, tokenizer, folder = job.workload.config, job.workload.tokenizer(), job.workload.folder / "ctranslate2"
-    vocabulary = [str(index) for index in range(tokenizer.vocab_size)]
-    folder.mkdir()
-    _random_spec(job, vocabulary, tokenizer.eos_id).save(str(folder))
-    device = "cuda" if job.on_gpu else "cpu"
+    folder = job.export("int8" if precision == "int8" else "float32")
+    tokenizer = Tokenizer.read(folder / "source.spm")
     # On a CPU, a batch on each core beats all cores on one batch.
     threads = {} if job.on_gpu else {"inter_threads": os.cpu_count() or 1, "intra_threads": 1}
-    translator = ctranslate2.Translator(str(folder), device, compute_type=job.precision, **threads)
+    translator = ctranslate2.Translator(str(folder), "cuda" if job.on_gpu else "cpu", compute_type=precision, **threads)
+    lengths = {"min_decoding_length": job.length, "max_decoding_length": job.length} if job.length else {}
 
     def translate(sources: list[str]) -> list[int]:
         found = translator.translate_batch(
-            [[vocabulary[token] for token in [*ids, tokenizer.eos_id]] for ids in tokenizer.encode(sources)],
+            [[tokenizer.pieces[token] for token in ids] for ids in tokenizer.encode(sources)],
             max_batch_size=job.peer_batch,
-            beam_size=config.decode.beam_size,
-            min_decoding_length=job.length,
-            max_decoding_length=job.length,
+            beam_size=job.workload.config.decode.beam_size,
+            **lengths,
         )
         return [len(result.hypotheses[0]) for result in found]
 
-    job.repeat(translate, report, warm_up=job.peer_batch)
-
-
-def _random_spec(job: DecodingJob, vocabulary: list[str], eos_id: int) -> Any:
-    from ctranslate2.specs import TransformerSpec
-
-    model, rng = job.workload.config.model, np.random.default_rng(0)
-    d, layers = model.d_model, (model.encoder_layers, model.decoder_layers)
-    spec = TransformerSpec.from_config(layers, model.num_heads, pre_norm=False)
-
-    def draw(outputs: int, inputs: int) -> np.ndarray:
-        return rng.normal(0, inputs**-0.5, (outputs, inputs)).astype(np.float32)
-
-    def fill(sublayer: Any, linears: list[Any], shapes: list[tuple[int, int]]) -> None:
-        sublayer.layer_norm.gamma, sublayer.layer_norm.beta = np.ones(d, np.float32), np.zeros(d, np.float32)
-        for linear, shape in zip(linears, shapes, strict=True):
-            linear.weight, linear.bias = draw(*shape), np.zeros(shape[0], np.float32)
-
-    embedding = draw(len(vocabulary), d)
-    spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = spec.decoder.projection.weight = embedding
-    for layer in spec.encoder.layer + spec.decoder.layer:
-        fill(layer.self_attention, layer.self_attention.linear, [(3 * d, d), (d, d)])
-        fill(layer.ffn, [layer.ffn.linear_0, layer.ffn.linear_1], [(model.d_ff, d), (d, model.d_ff)])
-    for layer in spec.decoder.layer:
-        fill(layer.attention, layer.attention.linear, [(d, d), (2 * d, d), (d, d)])
-    spec.register_source_vocabulary(vocabulary)
-    spec.register_target_vocabulary(vocabulary)
-    spec.config.unk_token = spec.config.bos_token = spec.config.decoder_start_token = vocabulary[0]
-    spec.config.eos_token = vocabulary[eos_id]
-    spec.validate()
-    spec.optimize()
-    return spec
+    job.repeat(translate, report)

@@ -34,12 +34,13 @@ def report(records: dict[str, Record], setup: dict[str, Any], json_file: Path | 
 
 
 def _print_table(summary: dict[str, Any]) -> None:
-    print(f"{'':<18}{'tokens/s (min to max)':>34}{'ours over it':>14}{'matrix rate':>13}{'memory':>11}{'compile':>10}")
+    widths = {"tokens/s (min to max)": 38, "ours over it": 14, "matrix rate": 13, "memory": 11, "cold": 10, "warm": 10}
+    print(" " * 18 + "".join(title.rjust(width) for title, width in widths.items()))
     for name, row in summary["results"].items():
         speed = "{median:,.0f} ({min:,.0f} to {max:,.0f})".format(**row["tokens_per_second"])
         print(
-            f"{name:<18}{speed:>34}{summary['ratios'].get(name, 1):>13.2f}x{row['share_of_matrix_rate']:>13.0%}"
-            f"{row['peak_memory_bytes'] / 1e9:>8.1f} GB{row['compile_seconds']:>8.0f} s"
+            f"{name:<18}{speed:>38}{summary['ratios'].get(name, 1):>13.2f}x{row['share_of_matrix_rate']:>13.0%}"
+            f"{row['peak_memory_bytes'] / 1e9:>8.1f} GB{row['cold_seconds']:>8.1f} s{row['warm_seconds']:>8.1f} s"
         )
     print(f"matrix rate: {summary['matrix_flops_per_second']['median'] / 1e9:,.0f} GFLOP/s")
     print("; ".join(f"{key}: {value}" for key, value in summary["setup"].items()))
@@ -57,5 +58,7 @@ def _row(record: Record, matrix_rate: float) -> dict[str, Any]:
         "tokens_per_second": speed,
         "share_of_matrix_rate": median(turn.flops / turn.seconds for turn in record.turns) / matrix_rate,
         "peak_memory_bytes": record.peak_bytes,
+        "cold_seconds": record.warm_up.seconds,
+        "warm_seconds": median(turn.seconds for turn in record.turns),
         "compile_seconds": max(0.0, record.warm_up.seconds - record.warm_up.tokens / speed["median"]),
     }

@@ -19,6 +19,7 @@ from attn_jax.evaluation.scores import Scorer
 from attn_jax.files import as_path
 from attn_jax.handling.lines import NO_HANDLING
 from attn_jax.storage.run_folder import RunFolder
+from attn_jax.translation.translator import engine_of
 from benchmarks import results
 
 _WORD = re.compile(r"\w+(?:-\w+)*")
@@ -42,14 +43,15 @@ class Trials:
 
     def as_it_is(self) -> Row:
         bare = self.translator.translate(self.sources, **NO_HANDLING)
-        searching, search = [], self.translator._search
+        engine = engine_of(self.translator)
+        searching, search = [], engine.search
 
         def timed(*arguments: Any) -> Any:
             began, found = time.perf_counter(), search(*arguments)
             searching.append(time.perf_counter() - began)
             return found
 
-        with mock.patch.object(self.translator, "_search", timed):
+        with mock.patch.object(engine, "search", timed):
             began = time.perf_counter()
             self.translator.translate(self.sources)
             share = 1 - sum(searching) / (time.perf_counter() - began)

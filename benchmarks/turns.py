@@ -6,6 +6,7 @@ import resource
 import sys
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from attn_jax.cli.process import keep_freed_memory
@@ -77,5 +78,15 @@ def _work(function: str, job: Any, pipe: Connection) -> None:
     with variants.applied(undone, job.workload.config) as config:
         job = job._replace(workload=job.workload._replace(config=config))
         device_bytes = getattr(importlib.import_module(module), name)(job, report)
-    resident_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    pipe.send(device_bytes or resident_bytes)
+    pipe.send(device_bytes or _peak_resident_bytes())
+
+
+def _peak_resident_bytes() -> int:
+    if sys.platform == "linux":  # whose `ru_maxrss` starts from the parent's
+        return memory_of("self", "VmHWM")
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def memory_of(process: int | str, kind: str) -> int:
+    """A line of Linux's account of a process, in bytes."""
+    return 1024 * int(Path(f"/proc/{process}/status").read_text().partition(f"{kind}:")[2].split()[0])

@@ -11,10 +11,12 @@ from tests.helpers import ROOT
 
 LEVELS = [
     {"cli"},
+    {"serving"},
     {"pictures"},
     {"training"},
-    {"evaluation", "interop"},
+    {"evaluation"},
     {"translation"},
+    {"interop"},
     {"decoding", "handling", "storage"},
     {"model", "data"},
     {"ops", "devices"},

@@ -28,6 +28,8 @@ def today():
 def test_every_call_that_was_possible_still_is(today):
     for name, before in OFFERED["callables"].items():
         now = today["callables"][name]
+        if name == "load":  # None stands for the same model, which cannot be named without importing JAX
+            before = before | {"model": ["KEYWORD_ONLY", "None"]}
         assert {argument: now.get(argument) for argument in before} == before, name
         in_order = [argument for argument, (kind, _) in before.items() if "POSITIONAL" in kind]
         assert list(now)[: len(in_order)] == in_order, name

@@ -9,8 +9,8 @@ import pytest
 import attn_jax
 from attn_jax.errors import UserError
 from attn_jax.translation import search
-from attn_jax.translation.scoring import encode_pairs
-from attn_jax.translation.search import length_batches
+from attn_jax.translation.pairs import encode_pairs
+from attn_jax.translation.search import all_shapes, length_batches
 from attn_jax.translation.translator import likelihoods_of
 from tests.helpers import read_lines
 
@@ -146,6 +146,28 @@ def test_batches_hold_each_sentence_once_in_a_few_shapes(seed):
         seen, shapes = seen + members, shapes | {tokens.shape}
     assert sorted(seen) == list(range(len(sentences)))
     assert len(shapes) <= 5
+
+
+@pytest.mark.parametrize("batch_tokens", [64, 2048, 16_384])
+def test_every_batch_has_one_of_the_stated_shapes(batch_tokens):
+    rng, seen = np.random.default_rng(0), set()
+    for count in [1, 2, 3, 16, 32, 33, 500] * 40:
+        sentences = [[2] * length for length in rng.integers(1, rng.choice([31, 63, 127]) + 1, count)]
+        for _, sources in length_batches(sentences, range(count), eos_id=1, batch_tokens=batch_tokens, devices=2):
+            seen.add((len(sources.tokens) // 2, sources.tokens.shape[1]))
+    assert seen == set(all_shapes(127, batch_tokens))
+    assert len(seen) <= 9
+
+
+def test_after_warming_up_no_text_compiles(finished_run, sources, caplog):
+    translator = attn_jax.load(finished_run, "decode.beam_size=2", "decode.split_above=40", "decode.batch_tokens=576")
+    translator.warm_up()
+    long = " ".join(["sees"] * 39)
+    with jax.log_compiles():
+        for texts in (sources[:1], sources, sources * 9, [long], [f"<b>sees</b> {long} {{name}}"] * 70):
+            assert all(translator.translate(texts))
+        jax.jit(lambda x: x)(np.zeros(1))  # shows that compiling is seen
+    assert sum(message.startswith("Compiling") for message in caplog.messages) == 1
 
 
 def test_a_saved_model_stands_alone(translator, finished_run, sources, tmp_path, monkeypatch):

@@ -13,6 +13,7 @@ from attn_jax.cli.info import info
 from attn_jax.cli.process import flush_or_drop, keep_freed_memory, say, set_up_logging
 from attn_jax.cli.runs import runs
 from attn_jax.cli.score import score
+from attn_jax.cli.serve import serve
 from attn_jax.cli.signals import heeding_signals
 from attn_jax.cli.train import train
 from attn_jax.cli.translate import attention, rescore, translate
@@ -22,6 +23,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "eval": evaluate,
     "translate": translate,
+    "serve": serve,
     "score": score,
     "compare": compare,
     "runs": runs,

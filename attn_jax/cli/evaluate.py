@@ -5,7 +5,6 @@ from typing import Annotated, Literal
 
 import typer
 
-import attn_jax
 from attn_jax.cli.common import (
     Checkpoint,
     Encoding,
@@ -22,8 +21,9 @@ from attn_jax.cli.common import (
     report,
     write_lines,
 )
-from attn_jax.cli.factories import Factory, factory_named
-from attn_jax.cli.process import search_two_batches_at_once, set_up_jax, visible
+from attn_jax.cli.factories import Factory
+from attn_jax.cli.opening import open_translator
+from attn_jax.cli.process import visible
 from attn_jax.data.formats.sides import Request, Side
 from attn_jax.errors import UserError
 from attn_jax.files import as_path, exists
@@ -60,19 +60,13 @@ def evaluate(
         reference, words = reference + [Path(w) for w in words if "=" not in w], [w for w in words if "=" in w]
     data_words = [word for word in words if word.startswith("data.")]
 
-    set_up_jax()
-    search_two_batches_at_once()
     from attn_jax.config.loading import override
     from attn_jax.evaluation import evaluate as evaluation
     from attn_jax.handling.glossary import Glossary
     from attn_jax.storage.run_folder import RunFolder
 
-    translator = attn_jax.load(
-        [model, *(ensemble or [])],
-        *(word for word in words if word not in data_words),
-        checkpoint=checkpoint,
-        model=factory_named(factory),
-    )
+    own_words = [word for word in words if word not in data_words]
+    translator = open_translator([model, *(ensemble or [])], own_words, checkpoint, factory)
     run = RunFolder(as_path(model))  # a saved model names no data, but its run folder does
     config = override(run.read().config if exists(run.manifest) else translator.config, data_words, allowed=_DATA_KEYS)
     if source and reference:

@@ -20,8 +20,9 @@ from attn_jax.cli.common import (
     line_writer,
     write_lines,
 )
-from attn_jax.cli.factories import Factory, factory_named
-from attn_jax.cli.process import search_two_batches_at_once, set_up_jax, visible
+from attn_jax.cli.factories import Factory
+from attn_jax.cli.opening import open_translator
+from attn_jax.cli.process import visible
 from attn_jax.cli.streaming import chunks
 from attn_jax.data.formats import every_row, read_rows, read_sentences
 from attn_jax.data.formats.lines import plain_lines
@@ -49,18 +50,14 @@ def translate(
     """Translate text: one line out for each line in."""
     file = one_file(input_file) if input_file else None
     check_outputs([output], [file.path if file else Path("/dev/stdin"), glossary])
-    set_up_jax()
-    search_two_batches_at_once()
-    from attn_jax.devices.choice import describe
     from attn_jax.handling.glossary import Glossary
+    from attn_jax.translation.translator import engine_of
 
-    translator = attn_jax.load(
-        [model, *(ensemble or [])], *overrides or [], checkpoint=checkpoint, model=factory_named(factory)
-    )
+    translator = open_translator([model, *(ensemble or [])], overrides or [], checkpoint, factory)
     data, n, done = translator.config.data, 1 if n_best is None else n_best, 0
     terms = Glossary.of(glossary, data.source_lang, data.target_lang, encoding) if glossary else None
     translator.n_best([], n)  # refuses a wrong size before anyone types
-    describe(translator.runtime)
+    engine_of(translator).describe()
     log.info("using %s", translator.origin)
     if file:
         lines = read_sentences(file, Request((Side("source", data.source_lang),), encoding))
@@ -91,10 +88,7 @@ def rescore(
     """Print each pair's score, log-probability and target tokens, for reranking or for filtering a corpus."""
     files = [one_file(path) for path in (source, target) if path]
     check_outputs([output], [file.path for file in files])
-    set_up_jax()
-    translator = attn_jax.load(
-        [model, *(ensemble or [])], *overrides or [], checkpoint=checkpoint, model=factory_named(factory)
-    )
+    translator = open_translator([model, *(ensemble or [])], overrides or [], checkpoint, factory, searches=False)
     data, done = translator.config.data, 0
     request = Request((Side("source", data.source_lang), Side("target", data.target_lang)), encoding)
     pairs = every_row(read_rows(files, request), files[0])
@@ -117,7 +111,6 @@ def attention(
 ) -> None:
     """Save what a model attends to in a sentence pair, as one HTML file that needs no network."""
     check_outputs([output], [])
-    set_up_jax()
-    translator = attn_jax.load(model, *overrides or [], checkpoint=checkpoint, model=factory_named(factory))
+    translator = open_translator([model], overrides or [], checkpoint, factory, searches=False)
     write_lines([attn_jax.attention_maps(translator, source, target).html().removesuffix("\n")], output)
     log.info("saved the attention of %s as %s", translator.origin, output)

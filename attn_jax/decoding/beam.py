@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.decoding.search import Hypotheses, PenaltyForm, Step, Stragglers, check_room, forcing, length_penalty, run
+from attn_jax.decoding.penalty import PenaltyForm, length_penalty
+from attn_jax.decoding.search import Hypotheses, Step, Stragglers, check_room, forcing, run
 from attn_jax.ops import gpu
 
 _BLOCK = 64

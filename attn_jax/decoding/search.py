@@ -1,7 +1,7 @@
 """What the searches share: the step function that they call, the loop that calls it, and what they return."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +14,6 @@ from attn_jax.ops.meshes import varying_like
 # [batch, beams, vocab]. Beam i is now what was beam parents[:, i], followed by tokens[:, i]. The step owns its state
 # and reorders it itself. The first call gets the start id, and each beam as its own parent.
 Step = Callable[[Any, Array, Array], tuple[Array, Any]]
-PenaltyForm = Literal["wu", "length"]
 
 
 class Hypotheses(NamedTuple):
@@ -35,12 +34,6 @@ class Stragglers(NamedTuple):
     group: int
     after: int
     select: Callable[[Any, Array], Any]
-
-
-def length_penalty(length: Any, alpha: float, form: PenaltyForm) -> Any:
-    """The paper's ((5 + length) / 6)^alpha, from Wu et al. (2016), or plain length^alpha."""
-    tokens = length.astype(np.float32)  # NumPy's arrays stay NumPy's, so nothing is compiled for them
-    return ((5 + tokens) / 6 if form == "wu" else tokens) ** alpha
 
 
 def check_room(state: Any, limits: Int[Array, " batch"], max_length: int) -> None:

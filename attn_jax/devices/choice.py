@@ -23,6 +23,10 @@ def choose_runtime(
     config: RuntimeConfig, model: ModelConfig, devices: Sequence[Any] | None = None, *, train: bool = False
 ) -> Runtime:
     """Decides each "auto" for these devices (by default all local ones), and refuses a choice that cannot run."""
+    if config.engine != "jax":
+        raise UserError(f"runtime.engine={config.engine} only translates and scores. Leave it out here.")
+    if config.precision == "int8":
+        raise UserError("runtime.precision=int8 needs runtime.engine=ctranslate2, which translates but cannot train.")
     devices = tuple(devices or jax.local_devices())
     precision: str = config.precision
     if precision == "auto":

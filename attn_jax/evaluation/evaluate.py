@@ -11,7 +11,6 @@ from attn_jax.data.corpus import open_corpora, read_pairs
 from attn_jax.data.formats import read_columns
 from attn_jax.data.formats.opening import one_file
 from attn_jax.data.formats.sides import Request
-from attn_jax.devices.choice import describe
 from attn_jax.errors import UserError
 from attn_jax.evaluation import Metric
 from attn_jax.evaluation.scores import scorer_for
@@ -19,8 +18,8 @@ from attn_jax.evaluation.significance import bleu_by_length, bleu_interval
 from attn_jax.files import exists
 from attn_jax.handling.lines import NO_HANDLING, as_texts
 from attn_jax.storage.run_folder import RunFolder
-from attn_jax.translation.scoring import perplexity_of
-from attn_jax.translation.translator import Translator
+from attn_jax.translation.pairs import perplexity_of
+from attn_jax.translation.translator import Translator, engine_of
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +104,7 @@ def _translated(translator: Translator, test: EvaluationSet, settings: dict[str,
     """With the perplexity, which comes first, as it refuses a line that is too long."""
     decoding = {name: value for name, value in settings.items() if name != "glossary"}
     fit = translator.score(test.sources, test.references[0], name=test.name, **decoding)
-    describe(translator.runtime)
+    engine_of(translator).describe()
     log.info("translating %s lines: %s", f"{len(test.sources):,}", test.name)
     loss = -sum(x.log_probability for x in fit) / sum(x.tokens for x in fit)
     return translations_to_score(translator, test.sources, **settings), perplexity_of(loss)

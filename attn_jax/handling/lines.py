@@ -76,10 +76,15 @@ def as_texts(texts: Any, name: str) -> list[str]:
     return texts
 
 
+def longest_sentence(data: DataConfig, decode: DecodeConfig, positions: int) -> int:
+    """In tokens, without a language tag or EOS. A longer one is cut in parts."""
+    return min(decode.split_above or data.max_length - 1, positions - 1)
+
+
 class Handling:
     def __init__(self, engine: Engine, data: DataConfig, decode: DecodeConfig, glossary: Glossary | None) -> None:
         self._engine, self._tokenizer, self._decode, self._glossary = engine, engine.tokenizer, decode, glossary
-        self._limit = min(decode.split_above or data.max_length - 1, engine.positions - 1)
+        self._limit = longest_sentence(data, decode, engine.positions)
         self._split = Splitter(
             data.source_lang or "", decode.split_sentences is not False, decode.copy_wordless, self._fits
         )
@@ -136,7 +141,10 @@ class Handling:
     def _fits(self, sentence: Sentence) -> bool:
         if not sentence.spans and len(sentence.text) > self._limit * _MOST_CHARACTERS_OF_A_TOKEN:
             return False
-        return len(self._tokenizer.encode_one(self._shown(sentence).text)) <= self._limit
+        return self._is_within_limit(self._shown(sentence))
+
+    def _is_within_limit(self, source: Shown) -> bool:
+        return len(self._tokenizer.encode_one(source.text)) <= self._limit
 
     def _encoded(self, texts: Iterable[tuple[str, str]]) -> list[Ids]:
         """From tags and texts."""
@@ -157,6 +165,7 @@ class Handling:
             for task in unlucky
             for attempt in range(1, ATTEMPTS)
         ]
+        attempts = [(task, other) for task, other in attempts if self._is_within_limit(other.source)]
         self._search([other for _, other in attempts])
         for task, other in attempts:
             if self._missing(other, other.hypotheses[0]) < self._missing(task, task.hypotheses[0]):

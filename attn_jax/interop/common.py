@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from attn_jax.config.loading import as_typed
-from attn_jax.config.schema import ModelConfig
+from attn_jax.config.schema import Config, ModelConfig
 from attn_jax.data.tokenizer import SOURCE, TARGET, Tokenizer
 from attn_jax.errors import UserError
 
@@ -33,8 +33,15 @@ def require(module: str, purpose: str, install: str) -> Any:
         raise UserError(f"{purpose} needs {module.partition('.')[0]}. Run pip install {install}") from None
 
 
+def exported_positions(config: Config) -> int:
+    """The most tokens in a sentence of a model for CTranslate2."""
+    if config.model.positions == "learned":
+        return config.model.max_positions
+    return max(POSITIONS, 2 * config.data.max_length)
+
+
 def check_expressible(model: ModelConfig, format_name: str) -> None:
-    remedies = {"Translate with attn-jax, or train with that setting at its default.": _IN_BOTH}
+    remedies = {"Translate in JAX, or train with that setting at its default.": _IN_BOTH}
     if format_name == "huggingface":
         remedies["Export to ctranslate2."] = _IN_HUGGINGFACE
     for remedy, choices in remedies.items():

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attn_jax.interop.common import POSITIONS, check_expressible, require, write_sentencepiece
+from attn_jax.interop.common import check_expressible, exported_positions, require, write_sentencepiece
 from attn_jax.ops.positions import sinusoids
 from attn_jax.storage.saved_model import SavedModel
 
@@ -37,7 +37,7 @@ def export_ctranslate2(saved: SavedModel, folder: Path, quantization: str = "flo
     spec.decoder.start_from_zero_embedding = model.start_id is None
 
     # Its own sinusoids are in halves, and have other wavelengths.
-    table = sinusoids(max(POSITIONS, 2 * saved.config.data.max_length), model.d_model)
+    table = sinusoids(exported_positions(saved.config), model.d_model)
     for name, stack in (("encoder", spec.encoder), ("decoder", spec.decoder)):
         if model.positions != "rotary":
             stack.position_encodings.encodings = np.asarray(params.get(f"{name}_input", {}).get("positions", table))

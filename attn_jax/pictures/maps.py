@@ -11,7 +11,7 @@ from flax.traverse_util import flatten_dict
 from attn_jax.errors import UserError
 from attn_jax.model.transformer import Params, Transformer
 from attn_jax.pictures import view
-from attn_jax.translation.translator import Translator
+from attn_jax.translation.translator import Translator, engine_of
 
 Kind = Literal["encoder", "decoder", "cross"]
 MAX_TOKENS = 256  # a side. The big model's weights are then 75 MB.
@@ -58,6 +58,7 @@ def attention_maps(translator: Translator, source: str, target: str | None = Non
 
     Of an ensemble, they are the first model's.
     """
+    engine_of(translator).in_jax("attention weights")
     source_ids = _ids(translator, source, "source")
     target_ids = _ids(translator, translator.translate(source) if target is None else target, "target")
     (source_row, source_real), (target_row, target_real) = _padded(source_ids), _padded(target_ids)

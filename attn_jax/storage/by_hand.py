@@ -16,8 +16,9 @@ from attn_jax.errors import UserError, explained
 from attn_jax.files import AnyPath, as_path, entries, exists, read_manifest
 from attn_jax.model.transformer import Params, Transformer
 from attn_jax.storage import saved_model
+from attn_jax.storage.model_files import FILES, MANIFEST, read_tokenizer
 from attn_jax.storage.run_folder import RunFolder
-from attn_jax.storage.saved_model import MANIFEST, SavedModel
+from attn_jax.storage.saved_model import SavedModel
 
 
 def save(
@@ -58,7 +59,7 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
         return RunFolder(folder).read_tokenizer()
     if exists(folder / MANIFEST):
         manifest = read_manifest(folder / MANIFEST, saved_model.FORMAT_VERSION, ("tokenizer",))
-        return saved_model.read_tokenizer(folder, manifest["tokenizer"])
+        return read_tokenizer(folder, manifest["tokenizer"])
     if folder.is_dir():
         raise UserError(f"{folder} is neither a saved model nor a run folder. Give one, or a SentencePiece model.")
     return Tokenizer.read(folder)
@@ -66,7 +67,7 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
 
 def _check_replaceable(folder: AnyPath) -> None:
     names = {entry.name for entry in entries(folder)}
-    is_a_model = MANIFEST in names and names <= set(saved_model.FILES)
+    is_a_model = MANIFEST in names and names <= set(FILES)
     if (names and not is_a_model) or (isinstance(folder, Path) and folder.is_file()):
         raise UserError(f"{folder} holds something other than a saved model. Give a new or empty folder.")
     if (

@@ -23,7 +23,7 @@ from attn_jax.files import (
     write_text,
 )
 from attn_jax.files.locks import sole_trainer
-from attn_jax.storage.saved_model import read_tokenizer
+from attn_jax.storage.model_files import read_tokenizer
 
 FORMAT_VERSION = 2
 STEP_MANIFEST = "step.json"

@@ -13,17 +13,16 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from attn_jax.config.loading import from_dict, with_values
 from attn_jax.config.schema import Config, ModelConfig
-from attn_jax.data.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer, fingerprint_of
+from attn_jax.data.tokenizer import Tokenizer
 from attn_jax.errors import UserError, retried
-from attn_jax.files import AnyPath, exists, read_bytes, read_manifest, write_manifest, writing_folder
+from attn_jax.files import AnyPath, read_bytes, read_manifest, write_manifest, writing_folder
 from attn_jax.model.inspection import changed_field, custom_fields, custom_parts, param_shapes
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
+from attn_jax.storage.model_files import MANIFEST, WEIGHTS, read_tokenizer
 
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-MANIFEST, _WEIGHTS = "model.json", "weights.npz"
-FILES = (MANIFEST, _WEIGHTS, SOURCE, TARGET, VOCABULARY)
 
 
 @dataclass(frozen=True)
@@ -87,7 +86,7 @@ def write_model(folder: AnyPath, saved: SavedModel, *, step: int | None = None) 
         for name, file in saved.tokenizer.files.items():
             (partial / name).write_bytes(file)
         weights = flatten_dict(saved.params, sep="/")
-        np.savez(partial / _WEIGHTS, **weights)
+        np.savez(partial / WEIGHTS, **weights)
         content = {
             "settings": settings,
             "origin": saved.origin,
@@ -103,7 +102,7 @@ def read_model(folder: AnyPath, factory: ModelFactory = Transformer) -> SavedMod
     config = from_dict(manifest["settings"], folder / MANIFEST)
     tokenizer = read_tokenizer(folder, manifest["tokenizer"])
     model = build_model(factory, config.model, tokenizer.vocab_size, folder)
-    params = _read_weights(folder / _WEIGHTS, model, manifest.get("weights"))  # the first release kept no fingerprint
+    params = _read_weights(folder / WEIGHTS, model, manifest.get("weights"))  # the first release kept no fingerprint
     return SavedModel(config, tokenizer, model, params, manifest["origin"])
 
 
@@ -113,16 +112,6 @@ def read_settings(folder: AnyPath) -> Config:
 
 def saved_at_step(folder: AnyPath) -> int | None:
     return read_manifest(folder / MANIFEST, FORMAT_VERSION, ()).get("step")
-
-
-def read_tokenizer(folder: AnyPath, fingerprint: str) -> Tokenizer:
-    files = {name: read_bytes(folder / name) for name in (SOURCE, TARGET, VOCABULARY) if exists(folder / name)}
-    if fingerprint_of(files) == fingerprint:
-        return Tokenizer(files)
-    if SOURCE in files and fingerprint_of({SOURCE: files[SOURCE]}) == fingerprint:  # the others are left-overs
-        return Tokenizer({SOURCE: files[SOURCE]})
-    names = " with ".join(files) or SOURCE
-    raise UserError(f"{folder}/{names} is not the vocabulary that these weights learned. Put the original back.")
 
 
 def _read_weights(path: AnyPath, model: Transformer, fingerprint: int | None) -> Params:

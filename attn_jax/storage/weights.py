@@ -14,8 +14,9 @@ from attn_jax.files import as_path, exists
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.checkpoints import Bookmark, read_bookmark, read_tree
+from attn_jax.storage.model_files import MANIFEST
 from attn_jax.storage.run_folder import RunFolder, whole_steps
-from attn_jax.storage.saved_model import MANIFEST, SavedModel, build_model, read_model, read_settings, saved_at_step
+from attn_jax.storage.saved_model import SavedModel, build_model, read_model, read_settings, saved_at_step
 
 log = logging.getLogger(__name__)
 

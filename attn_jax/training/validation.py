@@ -22,7 +22,7 @@ from attn_jax.model.transformer import Params, Transformer
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.metrics import MetricsLog
 from attn_jax.storage.saved_model import SavedModel
-from attn_jax.translation.scoring import Likelihoods, encode_pairs, perplexity_of
+from attn_jax.translation.pairs import Likelihoods, encode_pairs, perplexity_of
 from attn_jax.translation.translator import Translator, likelihoods_of
 
 log = logging.getLogger(__name__)

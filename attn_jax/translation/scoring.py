@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,44 +11,13 @@ import numpy as np
 
 from attn_jax.data.batches import Batch, fill
 from attn_jax.data.packing import batch_shapes, plan_updates
-from attn_jax.data.store import Sentences, TokenPairs
-from attn_jax.data.tokenizer import Tokenizer
+from attn_jax.data.store import TokenPairs
 from attn_jax.devices.runtime import OverRows, Runtime
-from attn_jax.errors import UserError
 from attn_jax.model.transformer import Params, Transformer
+from attn_jax.translation.pairs import Likelihoods
 from attn_jax.translation.search import mean_probability, power_of_two
 
 _ROW_LENGTH = 64
-
-
-class Likelihoods(NamedTuple):
-    """Sums over each target's tokens, EOS included."""
-
-    log_probability: np.ndarray
-    uniform: np.ndarray  # the same for a token drawn evenly from the vocabulary, which label smoothing mixes in
-    tokens: np.ndarray
-
-    def loss(self, smoothing: float = 0.0) -> float:
-        """Per token, as in training."""
-        return float(-((1 - smoothing) * self.log_probability + smoothing * self.uniform).sum() / self.tokens.sum())
-
-
-def perplexity_of(loss: float) -> float:
-    return math.exp(min(loss, 700))  # e^710 overflows
-
-
-def encode_pairs(
-    sources: Sequence[str], targets: Sequence[str], tokenizer: Tokenizer, positions: int, name: str, first_line: int = 1
-) -> TokenPairs:
-    """Every pair counts, so one that the model cannot take is refused rather than left out."""
-    pairs = TokenPairs(Sentences.of(tokenizer.encode(sources)), Sentences.of(tokenizer.encode(targets, "target")))
-    lengths = np.maximum(pairs.source.lengths, pairs.target.lengths) + 1
-    if lengths.max(initial=0) > positions:
-        raise UserError(
-            f"{name}, line {lengths.argmax() + first_line:,}: {lengths.max():,} tokens are more than the model's "
-            f"{positions:,} positions. Split the line into sentences."
-        )
-    return pairs
 
 
 def likelihoods(
@@ -85,6 +54,11 @@ def token_log_probs(
     return [found[index] for index in range(len(found))]
 
 
+def row_length_for(tokens: int) -> int:
+    """One of a few lengths, so that few shapes are compiled."""
+    return max(_ROW_LENGTH, min(power_of_two(tokens), math.ceil(tokens / 1024) * 1024))
+
+
 def _by_batch(
     models: tuple[Transformer, ...],
     params: tuple[Params, ...],
@@ -95,8 +69,7 @@ def _by_batch(
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
     """Which pairs a batch holds and, for their tokens end to end, the two terms of `Likelihoods`."""
     source_lengths, lengths = pairs.source.lengths + 1, pairs.target.lengths + 1
-    longest = int(np.max([source_lengths, lengths], initial=1))
-    longest = min(power_of_two(longest), math.ceil(longest / 1024) * 1024)  # so that few shapes are compiled
+    longest = row_length_for(int(np.max([source_lengths, lengths], initial=1)))
     shapes = batch_shapes(runtime.device_count * max(_ROW_LENGTH, batch_tokens), _ROW_LENGTH, longest)
     for plan in plan_updates(np.arange(len(lengths)), source_lengths, lengths, shapes, np.random.default_rng(0)):
         batch = fill(plan, pairs, eos_id)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from attn_jax.config.schema import DecodeConfig
+from attn_jax.data.packing import Shape
 from attn_jax.decoding.beam import beam_search
 from attn_jax.decoding.greedy import greedy_search, sample
 from attn_jax.decoding.search import Hypotheses, Step, Stragglers
@@ -25,6 +26,7 @@ SEARCH_SETTINGS = (
 _FEWEST_ROWS_TO_THIN = 16  # a second loop doubles the time to compile, which a small batch never wins back
 _USUAL_EXTRA_LENGTH = 16
 _SHORTEST_ROW = 32
+_FEW_ROWS = 8
 _USUAL_BEAMS = 4
 
 
@@ -139,11 +141,10 @@ def length_batches(
     The longest go first, so a lack of memory shows at once. Each device gets up to `batch_tokens` source slots.
     """
     order = sorted(range(len(sentences)), key=lambda index: -len(sentences[index]))
-    most_rows = power_of_two(-(-len(sentences) // devices))
     done = 0
     while done < len(order):
-        width = max(_SHORTEST_ROW, power_of_two(len(sentences[order[done]]) + 1))
-        rows = devices * min(most_rows, max(1, batch_tokens // width))
+        width = _width_for(len(sentences[order[done]]))
+        rows = devices * _rows_for(-(-len(sentences) // devices), width, batch_tokens)
         members = order[done : done + rows]
         tokens, lengths = np.full((rows, width), eos_id, np.int32), np.zeros(rows, np.int32)
         for row, index in enumerate(members):
@@ -152,6 +153,27 @@ def length_batches(
         row_seeds = np.resize(np.array([seeds[index] for index in members], np.uint32), rows)
         yield members, Sources(tokens, lengths, row_seeds)
         done += rows
+
+
+def all_shapes(longest: int, batch_tokens: int) -> list[Shape]:
+    """Every shape that `length_batches` gives a device, for sentences of up to `longest` tokens."""
+    widths = {_width_for(length) for length in range(longest + 1)}
+    counts = (1, _FEW_ROWS, batch_tokens + 2 * _FEW_ROWS)
+    return sorted({Shape(_rows_for(count, width, batch_tokens), width) for width in widths for count in counts})
+
+
+def _width_for(tokens: int) -> int:
+    return max(_SHORTEST_ROW, power_of_two(tokens + 1))
+
+
+def _rows_for(sentences: int, width: int, batch_tokens: int) -> int:
+    """One, a few or a full batch, by a device's share of the whole call. Each further size would be compiled too."""
+    full = max(1, batch_tokens // width)
+    if sentences == 1:
+        return 1
+    if sentences <= 2 * _FEW_ROWS < full:
+        return _FEW_ROWS
+    return full
 
 
 def power_of_two(at_least: int) -> int:

@@ -1,37 +1,32 @@
-"""The object that turns text into text, and `load`, which makes one from a path."""
+"""The object that turns text into text, and `load`, which makes one from a path.
+
+Engines are imported where they are chosen, so that one without JAX starts without it.
+"""
 
 import dataclasses
 import os
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple, overload
-
-import numpy as np
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from attn_jax.config.loading import override, with_decoding
-from attn_jax.config.schema import DecodeConfig
-from attn_jax.data.store import Sentences, TokenPairs
-from attn_jax.decoding.search import length_penalty
-from attn_jax.devices.choice import choose_runtime
-from attn_jax.devices.runtime import Runtime
+from attn_jax.config.schema import Config, DecodeConfig, RuntimeConfig
+from attn_jax.data.store import TokenPairs
+from attn_jax.decoding.penalty import length_penalty
 from attn_jax.errors import UserError, explaining_lack_of_memory
 from attn_jax.handling.glossary import Glossary
-from attn_jax.handling.lines import Engine, Handling, Hypothesis, Translation, as_texts
-from attn_jax.model.transformer import ModelFactory, Params, Transformer
-from attn_jax.storage.saved_model import SavedModel, with_own_runtime
-from attn_jax.storage.weights import read_any
-from attn_jax.translation.scoring import Likelihoods, encode_pairs, likelihoods, token_log_probs
-from attn_jax.translation.search import (
-    SEARCH_SETTINGS,
-    Weights,
-    compiled_search,
-    length_batches,
-    scoring_batch_tokens,
-    search_batch_tokens,
-)
+from attn_jax.handling.lines import Engine, Handling, Translation, as_texts, longest_sentence
+from attn_jax.translation.pairs import Likelihoods, encode_pairs
+
+if TYPE_CHECKING:
+    from attn_jax.devices.runtime import Runtime
+    from attn_jax.model.transformer import ModelFactory, Params, Transformer
+    from attn_jax.storage.saved_model import SavedModel
+    from attn_jax.translation.ctranslate2_engine import CTranslate2Engine
+    from attn_jax.translation.jax_engine import JaxEngine
 
 MAX_N_BEST = 256
+_CHANGEABLE = ("decode.", "runtime.")
 
 Name = str | os.PathLike[str]
 Terms = Mapping[str, str] | Name | Glossary | None
@@ -52,17 +47,30 @@ class Translator:
         translator.translate("The child sees a dog.", beam_size=8)
     """
 
-    def __init__(self, saved: SavedModel, runtime: Runtime, others: Sequence[SavedModel] = ()) -> None:
-        self.config, self.tokenizer, self.origin, self.runtime = saved.config, saved.tokenizer, saved.origin, runtime
-        models = [member.model.clone(dtype=runtime.dtype, backend=runtime.attention) for member in (saved, *others)]
-        self.model, self._other_models = models[0], tuple(models[1:])
-        self.params = runtime.replicate(saved.params)
-        self._other_params = runtime.replicate(tuple(other.params for other in others))
-        self._positions = min(model.config.model.position_limit for model in (saved, *others))
-        self.batch_tokens = scoring_batch_tokens(self.config.decode, runtime)
-        pad_id = self.tokenizer.pad_id
-        banned = None if pad_id is None else np.arange(self.tokenizer.vocab_size) == pad_id
-        self._masks = runtime.replicate((self.tokenizer.blank_ids, banned))
+    def __init__(self, saved: "SavedModel", runtime: "Runtime", others: Sequence["SavedModel"] = ()) -> None:
+        from attn_jax.translation.jax_engine import JaxEngine
+
+        self._use(JaxEngine(saved, runtime, others), saved.config, saved.origin)
+
+    def _use(self, engine: "JaxEngine | CTranslate2Engine", config: Config, origin: str) -> None:
+        self._engine, self.config, self.origin = engine, config, origin
+        self.tokenizer, self.runtime, self.batch_tokens = engine.tokenizer, engine.runtime, engine.batch_tokens
+
+    @property
+    def model(self) -> "Transformer":
+        return self._engine.in_jax("the Flax module").model
+
+    @model.setter
+    def model(self, model: "Transformer") -> None:
+        self._engine.in_jax("the Flax module").model = model
+
+    @property
+    def params(self) -> "Params":
+        return self._engine.in_jax("the weights").params
+
+    @params.setter
+    def params(self, params: "Params") -> None:
+        self._engine.in_jax("the weights").params = params
 
     @overload
     def translate(self, texts: str, *, glossary: Terms = None, **settings: Any) -> str: ...
@@ -89,8 +97,8 @@ class Translator:
             raise UserError(f"the n-best size should be from 1 to {MAX_N_BEST}, but is {n}.")
         texts, data, decode = as_texts(texts, "texts"), self.config.data, self._decoding(settings)
         terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
-        search = partial(self._sample if decode.sample else self._best, decode, n)
-        engine = Engine(self.tokenizer, self._positions, search, partial(self._log_probs, decode))
+        own = self._engine
+        engine = Engine(own.tokenizer, own.positions, partial(own.search, decode, n), partial(own.log_probs, decode))
         width = "the n-best size" if n > decode.beam_size and not decode.sample else "decode.beam_size"
         with explaining_lack_of_memory(f"Lower decode.batch_tokens or {width}."):
             return Handling(engine, data, decode, terms)(texts, n, first_line)
@@ -108,66 +116,45 @@ class Translator:
         sources, targets = as_texts(sources, "sources"), as_texts(targets, "targets")
         if len(sources) != len(targets):
             raise UserError(f"there are {len(sources):,} sources but {len(targets):,} targets. Give one for each.")
-        pairs = encode_pairs(sources, targets, self.tokenizer, self._positions, name, first_line)
+        pairs = encode_pairs(sources, targets, self.tokenizer, self._engine.positions, name, first_line)
         decode = self._decoding(settings)
         totals, _, lengths = likelihoods_of(self, pairs, decode.batch_tokens)
         scores = totals / length_penalty(lengths, decode.alpha, decode.length_penalty)
         return list(map(PairScore, scores.tolist(), totals.tolist(), lengths.tolist()))
 
+    def warm_up(self, **settings: Any) -> None:
+        """Compiles all that `translate` can need under these settings, so that no later call of it has to."""
+        decode = self._decoding(settings)
+        longest = longest_sentence(self.config.data, decode, self._engine.positions) + bool(self.tokenizer.tags)
+        with explaining_lack_of_memory("Lower decode.batch_tokens or decode.beam_size."):
+            self._engine.warm_up(decode, min(longest, self._engine.positions - 1))
+        self.n_best("A first sentence. And a <b>second</b> one.", 1, first_line=None, **settings)
+
     def _decoding(self, settings: dict[str, Any]) -> DecodeConfig:
         decode = with_decoding(self.config, settings).decode
+        self._engine.check(decode)
         return decode if "batch_tokens" in settings else dataclasses.replace(decode, batch_tokens=self.batch_tokens)
 
-    def _members(self) -> tuple[tuple[Transformer, ...], tuple[Params, ...]]:
-        return (self.model, *self._other_models), self.runtime.replicate((self.params, *self._other_params))
 
-    def _log_probs(self, decode: DecodeConfig, sources: list[list[int]], targets: list[list[int]]) -> list[np.ndarray]:
-        pairs, batch_tokens = TokenPairs(Sentences.of(sources), Sentences.of(targets)), decode.batch_tokens
-        return token_log_probs(*self._members(), self.runtime, pairs, self.tokenizer.eos_id, batch_tokens or 1)
-
-    def _best(self, decode: DecodeConfig, n: int, sentences: list[list[int]], _: list[str]) -> list[list[Hypothesis]]:
-        return self._search(decode, sentences, n, [0] * len(sentences))
-
-    def _sample(
-        self, decode: DecodeConfig, n: int, sentences: list[list[int]], names: list[str]
-    ) -> list[list[Hypothesis]]:
-        seeds = [zlib.crc32(f"{decode.seed} {name} {draw}".encode()) for name in names for draw in range(n)]
-        found = [one for [one] in self._search(decode, [ids for ids in sentences for _ in range(n)], 1, seeds)]
-        return [sorted(found[first : first + n], key=lambda one: -one.score) for first in range(0, len(found), n)]
-
-    def _search(
-        self, decode: DecodeConfig, sentences: list[list[int]], n: int, seeds: Sequence[int]
-    ) -> list[list[Hypothesis]]:
-        (models, params), eos_id = self._members(), self.tokenizer.eos_id
-        what_is_compiled = DecodeConfig(**{name: getattr(decode, name) for name in SEARCH_SETTINGS})
-        search = compiled_search(models, self.runtime, what_is_compiled, eos_id, n)
-        batch_tokens = search_batch_tokens(decode, self.runtime, n)
-        weights = Weights(params, *self._masks)
-        batches = length_batches(
-            sentences, seeds, eos_id=eos_id, batch_tokens=batch_tokens, devices=len(self.runtime.devices)
-        )
-        # All are dispatched before any is read, so that the devices do not wait for the host.
-        running = [(members, search.start(weights, sources)) for members, sources in batches]
-
-        results: list[list[Hypothesis]] = [[] for _ in sentences]
-        for members, wait in running:
-            rows = zip(*wait(), strict=True)
-            for index, row in zip(members, rows, strict=False):  # filler rows come last
-                results[index] = [
-                    Hypothesis([token for token in tokens[:length].tolist() if token != eos_id], float(score))
-                    for tokens, length, score in zip(*row, strict=True)
-                ]
-        return results
+def engine_of(translator: Translator) -> "JaxEngine | CTranslate2Engine":
+    return translator._engine
 
 
 def likelihoods_of(translator: Translator, pairs: TokenPairs, batch_tokens: int | None = None) -> Likelihoods:
-    (models, params), eos_id = translator._members(), translator.tokenizer.eos_id
     with explaining_lack_of_memory("Lower decode.batch_tokens."):
-        return likelihoods(models, params, translator.runtime, pairs, eos_id, batch_tokens or translator.batch_tokens)
+        return translator._engine.likelihoods(pairs, batch_tokens or translator.batch_tokens)
+
+
+def runtime_named_in(overrides: Sequence[str]) -> RuntimeConfig:
+    chosen = [word for word in overrides if str(word).startswith("runtime")]
+    return override(Config(), chosen, allowed=_CHANGEABLE).runtime
 
 
 def load(
-    path: Name | Sequence[Name], *overrides: str, checkpoint: str | int | None = None, model: ModelFactory = Transformer
+    path: Name | Sequence[Name],
+    *overrides: str,
+    checkpoint: str | int | None = None,
+    model: "ModelFactory | None" = None,
 ) -> Translator:
     """Opens a saved model, or a run folder: the model that the run ended with, or else its best checkpoint so far.
 
@@ -176,17 +163,23 @@ def load(
     `train`, if any. `overrides` are `decode.*` and `runtime.*` settings, written as on the command line:
 
         attn_jax.load("runs/demo", "decode.beam_size=8").translate(["The child sees a dog."])
+
+    With "runtime.engine=ctranslate2", CTranslate2 runs the model, which is much faster on a CPU.
     """
     if not (names := [path] if isinstance(path, str | os.PathLike) else list(path)):
         raise UserError("the list of models is empty. Give one or more.")
-    saved, *others = members = [read_any(name, checkpoint, model) for name in names]
-    for name, other in zip(names[1:], others, strict=True):
-        if other.tokenizer.fingerprint != saved.tokenizer.fingerprint:
-            raise UserError(
-                f"{name} has another vocabulary than {names[0]}. Train an ensemble with one tokenizer.model."
-            )
-    config = with_own_runtime(override(saved.config, overrides, allowed=("decode.", "runtime.")), saved.model)
-    runtimes = [choose_runtime(config.runtime, member.config.model) for member in members]
-    runtime = runtimes[0] if len(set(runtimes)) == 1 else dataclasses.replace(runtimes[0], attention="plain")
-    origin = f"an ensemble of {len(members)} models" if others else saved.origin
-    return Translator(dataclasses.replace(saved, config=config, origin=origin), runtime, others)
+    with_overrides = partial(override, overrides=overrides, allowed=_CHANGEABLE)
+    runtime = runtime_named_in(overrides)
+    if runtime.engine == "jax":
+        from attn_jax.translation.jax_engine import read_members
+
+        return Translator(*read_members(names, with_overrides, checkpoint, model))
+
+    from attn_jax.translation.ctranslate2_engine import CTranslate2Engine, checked_precision
+    from attn_jax.translation.ctranslate2_models import converted
+
+    found = converted(names[0], checkpoint, model, checked_precision(runtime, models=len(names)))
+    config = with_overrides(found.config)
+    translator = Translator.__new__(Translator)  # its constructor takes weights for JAX
+    translator._use(CTranslate2Engine(found, config.decode), config, found.origin)
+    return translator

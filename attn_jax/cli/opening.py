@@ -1,0 +1,21 @@
+"""Opens the model that a command names, with the process set up for its engine."""
+
+from typing import TYPE_CHECKING
+
+from attn_jax.cli.factories import factory_named
+from attn_jax.cli.process import search_two_batches_at_once, set_up_jax
+
+if TYPE_CHECKING:
+    from attn_jax.translation.translator import Translator
+
+
+def open_translator(
+    models: list[str], overrides: list[str], checkpoint: str | None, factory: str | None, *, searches: bool = True
+) -> "Translator":
+    from attn_jax.translation.translator import load, runtime_named_in
+
+    if runtime_named_in(overrides).engine == "jax":
+        set_up_jax()
+        if searches:
+            search_two_batches_at_once()
+    return load(models, *overrides, checkpoint=checkpoint, model=factory_named(factory) if factory else None)

@@ -1,0 +1,18 @@
+"""The files of a saved model, and what can be read of them without JAX."""
+
+from attn_jax.data.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer, fingerprint_of
+from attn_jax.errors import UserError
+from attn_jax.files import AnyPath, exists, read_bytes
+
+MANIFEST, WEIGHTS = "model.json", "weights.npz"
+FILES = (MANIFEST, WEIGHTS, SOURCE, TARGET, VOCABULARY)
+
+
+def read_tokenizer(folder: AnyPath, fingerprint: str) -> Tokenizer:
+    files = {name: read_bytes(folder / name) for name in (SOURCE, TARGET, VOCABULARY) if exists(folder / name)}
+    if fingerprint_of(files) == fingerprint:
+        return Tokenizer(files)
+    if SOURCE in files and fingerprint_of({SOURCE: files[SOURCE]}) == fingerprint:  # the others are left-overs
+        return Tokenizer({SOURCE: files[SOURCE]})
+    names = " with ".join(files) or SOURCE
+    raise UserError(f"{folder}/{names} is not the vocabulary that these weights learned. Put the original back.")
