@@ -61,6 +61,14 @@ class Runtime:
         """Puts a whole copy on each device. The arrays get no device axis."""
         return jax.device_put(tree, self.replicated)
 
+    def replicate_to_read(self, tree: T) -> T:
+        """`replicate`, for arrays that are never written to. A CPU's devices then share one copy."""
+
+        def aligned(x: Any) -> Any:  # JAX copies a host's array unless it is aligned as its own are
+            return np.asarray(jax.device_put(x.copy(), self.devices[0])) if isinstance(x, np.ndarray) else x
+
+        return self.replicate(jax.tree.map(aligned, tree) if self.on_cpu else tree)
+
     def over_rows(self, function: Callable[[Any, Any], Any]) -> "OverRows":
         """Compiles `function(shared, rows)`, which gives a result for each row. Each device gets some of the rows."""
         return OverRows(self, jax.pmap(function, AXIS, in_axes=(None, 0), devices=self.devices))

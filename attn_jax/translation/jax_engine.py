@@ -40,8 +40,8 @@ class JaxEngine:
         self.tokenizer, self.runtime = saved.tokenizer, runtime
         models = [member.model.clone(dtype=runtime.dtype, backend=runtime.attention) for member in (saved, *others)]
         self.model, self._other_models = models[0], tuple(models[1:])
-        self.params = runtime.replicate(saved.params)
-        self._other_params = runtime.replicate(tuple(other.params for other in others))
+        self.params = runtime.replicate_to_read(saved.params)
+        self._other_params = runtime.replicate_to_read(tuple(other.params for other in others))
         self.positions = min(member.config.model.position_limit for member in (saved, *others))
         self.batch_tokens = scoring_batch_tokens(saved.config.decode, runtime)
         pad_id = self.tokenizer.pad_id
