@@ -27,7 +27,8 @@ def translator(finished_run):
 def awkward():
     """Two layers of five heads, with tokens that a page or a plot might take for markup."""
     rng, sizes = np.random.default_rng(0), [(7, 7), (3, 3), (3, 7)]
-    return attn_jax.AttentionMaps(AWKWARD, AWKWARD[:3], *(rng.dirichlet(np.ones(k), (2, 5, q)) for q, k in sizes))
+    weights = [rng.dirichlet(np.ones(k), (2, 5, q)) for q, k in sizes]
+    return attn_jax.AttentionMaps(AWKWARD, AWKWARD[:3], *weights, model_name=AWKWARD[0])
 
 
 def test_the_maps_are_the_models_own_weights(translator):
@@ -84,15 +85,34 @@ def test_the_command_saves_the_weights_in_one_file_that_asks_for_no_other(transl
     page, maps = (tmp_path / "attention.html").read_text("utf-8"), attn_jax.attention_maps(translator, SOURCE, TARGET)
     assert not re.search(r"https?:|src=|href=|url\(|import", re.sub('"bytes": ".*?"', "", page))
     cross = stored_in(page)["cross"]
+    assert (stored_in(page)["model"], cross["keys"]["words"]) == (
+        "run",
+        ["The", "child", "sees", "a", "dog", ".", "</s>"],
+    )
     weights = np.frombuffer(base64.b64decode(cross["bytes"]), np.uint8).reshape(cross["shape"]) / 255
     np.testing.assert_allclose(weights, maps.cross, atol=0.002)
 
 
 def test_tokens_stay_text_in_the_page_and_in_a_notebook(awkward):
     page = awkward.html()
-    assert stored_in(page)["encoder"]["keys"] == AWKWARD
+    assert stored_in(page)["encoder"]["keys"]["pieces"] == AWKWARD
+    assert stored_in(page)["model"] == AWKWARD[0]
     assert (page.count("<script"), "<img" in page, "<!--" in page) == (2, False, False)
     assert html.unescape(re.fullmatch('<iframe [^<>]*srcdoc="([^"<>]*)"></iframe>', awkward._repr_html_())[1]) == page
+
+
+@pytest.mark.parametrize(
+    ("pieces", "words"),
+    [
+        ("<start> ▁Ge b ä ude , ▁ 4 2 </s>", "<start> Gebäude , 42 </s>"),
+        ("▁( zwei - mal ) ▁M <0xC3> <0xA4> d chen", "( zwei - mal ) Mädchen"),
+        ("▁ 我们 喜欢 JAX 。", "我们 喜欢 JAX 。"),
+    ],
+)
+def test_the_view_joins_pieces_into_words(pieces, words):
+    count = len(pieces.split())
+    page = attn_jax.AttentionMaps(*[pieces.split()] * 2, *[np.ones((1, 1, count, count))] * 3).html()
+    assert stored_in(page)["encoder"]["keys"]["words"] == words.split()
 
 
 def drawn_text(figure):
@@ -148,8 +168,11 @@ def test_the_view_in_a_browser(awkward, inline, tmp_path):
 
         def ink():
             pixels = "c => c.getContext('2d').getImageData(0, 0, c.width, c.height).data.reduce((a, b) => a + b)"
-            return view.locator("canvas").evaluate(pixels)
+            return view.locator("#lines").evaluate(pixels)
 
+        assert view.locator("h1").text_content() == f"Attention of {AWKWARD[0]}"
+        assert view.locator("#heads canvas").count() == 6
+        view.select_option("#unit", "pieces")
         assert view.locator("#keys bdi").all_text_contents() == AWKWARD
         all_lines = ink()
         view.locator("#queries li").nth(2).hover()
@@ -157,9 +180,18 @@ def test_the_view_in_a_browser(awkward, inline, tmp_path):
         assert 0 < ink() < 0.6 * all_lines
         page.screenshot(path=tmp_path / "cross.png")
 
-        for name, value in {"kind": "encoder", "layer": "0", "head": "3"}.items():
+        for name, value in {"kind": "encoder", "layer": "0"}.items():
             view.select_option(f"#{name}", value)
+        view.get_by_role("button", name="head 3").click()
         view.locator("#keys li").nth(4).focus()
         np.testing.assert_allclose(percentages("queries"), 100 * awkward.encoder[0, 3, :, 4], atol=0.71)
         assert view.evaluate("window.hacked") is None
-    assert (requests, errors) == ([path.as_uri()], [])
+        assert (requests, errors) == ([path.as_uri()], [])
+
+        pieces, weights = ["▁Ge", "bäude", "▁steht"], awkward.decoder
+        path.write_text(attn_jax.AttentionMaps(pieces, pieces, weights, weights, weights).html(), "utf-8")
+        page.reload()
+        view = page.frames[0]
+        view.locator("#queries li").first.hover()
+        from_first_word = 100 * weights[1, :, :2].mean((0, 1))
+        np.testing.assert_allclose(percentages("keys"), [from_first_word[:2].sum(), from_first_word[2]], atol=1)

@@ -36,6 +36,7 @@ class AttentionMaps:
     encoder: np.ndarray = field(repr=False)
     decoder: np.ndarray = field(repr=False)
     cross: np.ndarray = field(repr=False)
+    model_name: str = ""
 
     def labelled(self, kind: Kind) -> tuple[np.ndarray, list[str], list[str]]:
         """One kind's weights, with the tokens of their queries and of their keys."""
@@ -47,7 +48,7 @@ class AttentionMaps:
 
     def html(self) -> str:
         """The view as a page that stands alone, and needs no network."""
-        return view.page({kind: self.labelled(kind) for kind in get_args(Kind)})
+        return view.page({kind: self.labelled(kind) for kind in get_args(Kind)}, self.model_name)
 
     def _repr_html_(self) -> str:
         return view.inline(self.html(), max(len(self.source_tokens), len(self.target_tokens)))
@@ -80,6 +81,7 @@ def attention_maps(translator: Translator, source: str, target: str | None = Non
         weights("encoder", model.config.encoder_layers, source_ids, source_ids),
         weights("decoder", model.config.decoder_layers, target_ids, target_ids),
         weights("cross", model.config.decoder_layers, target_ids, source_ids),
+        translator.name,
     )
 
 

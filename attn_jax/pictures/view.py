@@ -3,17 +3,29 @@
 import base64
 import html
 import json
+import re
+import unicodedata
 from collections.abc import Mapping
 from importlib import resources
+from typing import Any
 
 import numpy as np
+import regex
 
-_ROW_PIXELS, _HEADER_PIXELS, _MOST_PIXELS = 22, 170, 900
+from attn_jax.data.languages import UNSPACED_LETTERS
+
+_BYTE, _UNSPACED = re.compile("<0x([0-9A-F]{2})>"), regex.compile(f"[{UNSPACED_LETTERS}]")
+_ROW_PIXELS, _HEADER_PIXELS, _MOST_PIXELS = 22, 310, 1000
 
 
-def page(kinds: Mapping[str, tuple[np.ndarray, list[str], list[str]]]) -> str:
-    data = {
-        kind: {"shape": weights.shape, "bytes": _one_byte_each(weights), "queries": queries, "keys": keys}
+def page(kinds: Mapping[str, tuple[np.ndarray, list[str], list[str]]], model_name: str) -> str:
+    data: dict[str, Any] = {"model": model_name} | {
+        kind: {
+            "shape": weights.shape,
+            "bytes": _one_byte_each(weights),
+            "queries": _labels(queries),
+            "keys": _labels(keys),
+        }
         for kind, (weights, queries, keys) in kinds.items()
     }
     # With no "<" in it, no token can end the element that holds the data.
@@ -26,6 +38,33 @@ def inline(page: str, rows: int) -> str:
     height = min(_MOST_PIXELS, _HEADER_PIXELS + _ROW_PIXELS * rows)
     style = f"width: 100%; height: {height}px; border: 0"
     return f'<iframe title="Attention" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
+
+
+def _labels(pieces: list[str]) -> dict[str, Any]:
+    """The pieces, the words that they make, and the number of each piece's word."""
+    spelled: list[bytes] = []
+    word_of = []
+    for index, piece in enumerate(pieces):
+        if index == 0 or _starts_a_word(piece, pieces[index - 1]):
+            spelled.append(b"")
+        byte = _BYTE.fullmatch(piece)
+        spelled[-1] += bytes.fromhex(byte[1]) if byte else piece.replace("▁", "").encode()
+        word_of.append(len(spelled) - 1)
+    return {"pieces": pieces, "words": [word.decode(errors="replace") for word in spelled], "wordOf": word_of}
+
+
+def _starts_a_word(piece: str, previous: str) -> bool:
+    """Punctuation stands alone, and so do the pieces of a script without spaces."""
+    if previous == "▁":
+        return False
+    if byte := _BYTE.fullmatch(piece):
+        return int(byte[1], 16) < 0x80  # the others spell letters
+    ends_a_word = not (_BYTE.fullmatch(previous) or _joins(previous[-1]))
+    return ends_a_word or not _joins(piece[0])
+
+
+def _joins(character: str) -> bool:
+    return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)
 
 
 def _one_byte_each(weights: np.ndarray) -> str:

@@ -7,6 +7,7 @@ import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from attn_jax.config.loading import override, with_decoding
@@ -53,7 +54,7 @@ class Translator:
         self._use(JaxEngine(saved, runtime, others), saved.config, saved.origin)
 
     def _use(self, engine: "JaxEngine | CTranslate2Engine", config: Config, origin: str) -> None:
-        self._engine, self.config, self.origin = engine, config, origin
+        self._engine, self.config, self.origin, self.name = engine, config, origin, ""
         self.tokenizer, self.runtime, self.batch_tokens = engine.tokenizer, engine.runtime, engine.batch_tokens
 
     @property
@@ -173,13 +174,20 @@ def load(
     if runtime.engine == "jax":
         from attn_jax.translation.jax_engine import read_members
 
-        return Translator(*read_members(names, with_overrides, checkpoint, model))
+        translator = Translator(*read_members(names, with_overrides, checkpoint, model))
+    else:
+        from attn_jax.translation.ctranslate2_engine import CTranslate2Engine, checked_precision
+        from attn_jax.translation.ctranslate2_models import converted
 
-    from attn_jax.translation.ctranslate2_engine import CTranslate2Engine, checked_precision
-    from attn_jax.translation.ctranslate2_models import converted
-
-    found = converted(names[0], checkpoint, model, checked_precision(runtime, models=len(names)))
-    config = with_overrides(found.config)
-    translator = Translator.__new__(Translator)  # its constructor takes weights for JAX
-    translator._use(CTranslate2Engine(found, config.decode), config, found.origin)
+        found = converted(names[0], checkpoint, model, checked_precision(runtime, models=len(names)))
+        config = with_overrides(found.config)
+        translator = Translator.__new__(Translator)  # its constructor takes weights for JAX
+        translator._use(CTranslate2Engine(found, config.decode), config, found.origin)
+    translator.name = _short_name(names[0])
     return translator
+
+
+def _short_name(path: Name) -> str:
+    """Pages that users hand on show it, so it leaves out where the model lies."""
+    *_, parent, name = "", *PurePath(os.path.abspath(path)).parts  # noqa: PTH100
+    return parent if name == "model" and parent != os.sep else name
