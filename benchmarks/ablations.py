@@ -1,11 +1,14 @@
-"""Trains the paper's architecture and its variants at one budget, and tabulates them. Run it again to resume."""
+"""Trains the paper's architecture and its variants at one budget, each at several rates and seeds.
+
+Run it again to resume: every finished training is kept.
+"""
 
 import argparse
 import json
 import logging
-import sys
+import time
+from itertools import product
 from pathlib import Path
-from statistics import mean
 from typing import Any
 
 import jax
@@ -14,23 +17,27 @@ import optax
 
 import attn_jax
 from attn_jax.cli.process import keep_freed_memory, set_up_jax, set_up_logging
-from attn_jax.cli.signals import heeding_signals, stop_request
 from attn_jax.config.loading import as_flat_dict
 from attn_jax.config.schema import Config
 from attn_jax.data.batches import Batch, Cursor
-from attn_jax.data.preparation import prepare
-from attn_jax.errors import DivergedError, UserError
-from attn_jax.files import as_path, write_text
-from attn_jax.storage.run_folder import RunFolder
-from attn_jax.training import loop
+from attn_jax.data.corpus import Pair, read_pairs
+from attn_jax.data.preparation import TrainingData, prepare
+from attn_jax.devices.choice import choose_runtime
+from attn_jax.errors import UserError
+from attn_jax.files import write_text
+from attn_jax.handling.lines import NO_HANDLING
+from attn_jax.storage.saved_model import SavedModel
 from attn_jax.training.losses import token_loss
 from attn_jax.training.settling import LOCAL_KEYS
-from attn_jax.training.step import mean_gradient
+from attn_jax.training.step import for_training, mean_gradient
+from benchmarks import ablation_report
+from benchmarks.ablation_report import Result
+from benchmarks.together import Trial, train_together
 
-BASELINE = "paper"
 VARIANTS = {
-    BASELINE: [],
+    "paper": [],
     "learned-positions": ["model.positions=learned"],
+    "rotary-positions": ["model.positions=rotary"],
     "no-positions": ["model.positions=none"],
     "concat-positions": ["model.position_merge=concat"],
     "concat-residual": ["model.residual=concat"],
@@ -40,127 +47,110 @@ VARIANTS = {
     "no-scale": ["model.scale_attention=false"],
     "one-head": ["model.num_heads=1"],
 }
-_SEEDS_FOR_NOISE = 3
+_RATES = [0.0005, 0.001, 0.002, 0.004]
+_CURVE_POINTS, _TIMED_PASSES = 60, 8
 
 log = logging.getLogger("attn_jax.ablations")
-Result = dict[str, Any]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="For every variant: data.dir=data/multi30k")
     parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
-    parser.add_argument("--seeds", type=int, help="Default: 3 on an accelerator; on a CPU, 3 for the paper's alone.")
+    parser.add_argument("--rates", nargs="+", type=float, default=_RATES, metavar="RATE")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--train-only", action="store_true", help="For one of several processes on one GPU.")
     parser.add_argument("--output", type=Path, default=Path("runs/ablations"), metavar="DIR")
     arguments = parser.parse_intermixed_args()
-    if arguments.seeds is not None and arguments.seeds < 1:
-        parser.error("--seeds should be 1 or more")
+    if arguments.seeds < 1 or min(arguments.rates) <= 0:
+        parser.error("--seeds should be 1 or more, and --rates above 0")
     set_up_logging()
     keep_freed_memory()
     set_up_jax()
 
-    results = {}
+    trials, results = [Trial(*pair) for pair in product(arguments.rates, range(arguments.seeds))], {}
     try:
         for name in arguments.variants:
-            seeds = arguments.seeds or (_SEEDS_FOR_NOISE if name == BASELINE or jax.default_backend() != "cpu" else 1)
-            words = ["multi30k_ablation", *arguments.settings, *VARIANTS[name]]
-            configs = [attn_jax.load_config(*words, f"seed={seed}") for seed in range(seeds)]
-            results[name] = [_result(config, arguments.output / f"{name}-{config.seed}") for config in configs]
+            config = attn_jax.load_config("multi30k_ablation", *arguments.settings, *VARIANTS[name])
+            data, folder = prepare(config), arguments.output / name
+            results[name] = {"trials": _trial_results(config, data, trials, folder)}
+            results[name] |= {} if arguments.train_only else _first_pass(config, data)
             jax.clear_caches()
     except UserError as error:
         parser.exit(2, f"error: {error}\n")
-    write_text(arguments.output / "results.json", json.dumps(results, indent=2) + "\n")
-    print(tables(results))
+    if not arguments.train_only:
+        write_text(arguments.output / "results.json", json.dumps(results, indent=2) + "\n")
+        ablation_report.curves(results).savefig(arguments.output / "curves.png")
+        print(ablation_report.tables(results))
 
 
-def _result(config: Config, folder: Path) -> Result:
-    path = folder.with_suffix(".json")
+def _trial_results(config: Config, data: TrainingData, trials: list[Trial], folder: Path) -> list[Result]:
     settings = {key: str(value) for key, value in as_flat_dict(config).items() if not key.startswith(LOCAL_KEYS)}
-    if not path.exists():
-        log.info("== %s", folder)
-        scores = _train(config, folder)
-        write_text(path, json.dumps({**scores, **_probe(config, folder), "settings": settings}, indent=2) + "\n")
-    result = json.loads(path.read_bytes())
-    if changed := [key for key, value in result.pop("settings").items() if settings.get(key) != value]:
-        raise UserError(f"{path} was measured with another {changed[0]}. Give --output a new folder.")
-    return result
+    paths = {trial: folder / f"rate-{trial.learning_rate:g}-seed-{trial.seed}.json" for trial in trials}
+    stored = {trial: json.loads(path.read_bytes()) for trial, path in paths.items() if path.exists()}
+    for trial, result in stored.items():
+        if changed := [key for key, value in result.pop("settings").items() if settings.get(key) != value]:
+            raise UserError(f"{paths[trial]} was measured with another {changed[0]}. Give --output a new folder.")
+
+    runtime = choose_runtime(config.runtime, config.model, jax.local_devices()[:1], train=True)
+    model = for_training(attn_jax.Transformer(config.model, data.tokenizer.vocab_size), config, runtime)
+    sets = {"valid": read_pairs(data.text.valid), "long": _too_long_to_train_on(data)}
+    missing = [trial for trial in trials if trial not in stored]
+    folder.mkdir(parents=True, exist_ok=True)
+    while missing:
+        at_once = 1 if runtime.on_cpu else len(missing)
+        group, missing = missing[:at_once], missing[at_once:]
+        log.info("== %s: %s", folder, ", ".join(paths[trial].stem for trial in group))
+        for trial, (weights, losses) in zip(
+            group, train_together(model, config, data.stream(config), group), strict=True
+        ):
+            translator = attn_jax.Translator(SavedModel(config, data.tokenizer, model, weights, "the last"), runtime)
+            stretches = np.array_split(losses, min(_CURVE_POINTS, len(losses)))
+            stored[trial] = trial._asdict() | {
+                name: _scores(translator, pairs) for name, pairs in sets.items() if pairs
+            }
+            stored[trial] |= {"steps": len(losses), "curve": [float(part.mean()) for part in stretches]}
+            write_text(paths[trial], json.dumps(stored[trial] | {"settings": settings}) + "\n")
+    return [stored[trial] for trial in trials]
 
 
-def _train(config: Config, folder: Path) -> Result:
-    try:
-        with heeding_signals():
-            finished = loop.train(config, folder, should_stop=stop_request)
-    except DivergedError:  # which is a result too
-        return {"step_seconds": None, "valid_loss": None, "valid_bleu": None}
-    if not finished or stop_request.signal:
-        sys.exit("stopped; run the same command to go on")
-    history = attn_jax.History.read(folder)
-    (steps, tokens), (_, speed) = history.curve("tokens"), history.curve("tokens_per_second")
-    return {
-        # The quickest stretch, since whatever else the machine does can only add time.
-        "step_seconds": (tokens / speed / np.diff(steps, prepend=0)).min(),
-        "valid_loss": history.curve("valid_loss")[1][-1],
-        "valid_bleu": history.curve("valid_bleu")[1][-1],
-    }
+def _too_long_to_train_on(data: TrainingData) -> list[Pair]:
+    """The training pairs that were dropped for having a side up to twice as long as `data.max_length` allows."""
+    longer, limit = np.maximum(data.tokens.source.lengths, data.tokens.target.lengths), data.text.config.max_length
+    chosen = (limit <= longer) & (longer < 2 * limit)
+    return list(data.text.pairs(chosen)) if chosen.any() else []
 
 
-def _probe(config: Config, folder: Path) -> Result:
-    """One forward and backward pass of the first weights, over one batch."""
-    tokenizer = RunFolder(as_path(folder)).read_tokenizer()
-    batch, _ = next(prepare(config, tokenizer, report_coverage=False).stream(config).from_cursor(Cursor()))
-    model = attn_jax.Transformer(config.model, tokenizer.vocab_size)
-    params = attn_jax.initial_state(model, config).params
+def _scores(translator: attn_jax.Translator, pairs: list[Pair]) -> dict[str, float]:
+    sources, references = zip(*pairs, strict=True)
+    scores = attn_jax.evaluate(translator, sources, references, split_above=8192, **NO_HANDLING)
+    return {"bleu": scores.bleu, "perplexity": scores.perplexity, "pairs": len(pairs)}
+
+
+def _first_pass(config: Config, data: TrainingData) -> Result:
+    """One forward and backward pass of the first weights, over one batch: its cost and its gradient."""
+    batch, _ = next(data.stream(config).from_cursor(Cursor()))
+    model = attn_jax.Transformer(config.model, data.tokenizer.vocab_size)
+    params, loss = attn_jax.initial_state(model, config).params, token_loss(model, config, 512)
 
     def gradient(params: Any, batch: Batch) -> Any:
-        return mean_gradient(
-            token_loss(model, config, config.runtime.loss_chunk_tokens), config, params, batch, jax.numpy.int32(1), None
-        )[0]
+        return mean_gradient(loss, config, params, batch, jax.numpy.int32(1), None)[0]
 
-    compiled = jax.jit(gradient).lower(params, batch).compile()
-    found, memory = compiled(params, batch), compiled.memory_analysis()
+    compiled, seconds = jax.jit(gradient).lower(params, batch).compile(), []
+    for _ in range(_TIMED_PASSES):
+        start = time.perf_counter()
+        found = jax.block_until_ready(compiled(params, batch))
+        seconds.append(time.perf_counter() - start)
     layers = {"encoder": config.model.encoder_layers, "decoder": config.model.decoder_layers}
     return {
         "parameters": optax.tree.size(params),
-        "scratch_bytes": memory and memory.temp_size_in_bytes,
+        "pass_seconds": min(seconds),  # whatever else the machine does can only add time
         "gradient_norms": {
             f"{stack} {layer}": float(optax.tree.norm(found[stack][f"layers_{layer}"]))
             for stack, count in layers.items()
             for layer in range(count)
         },
     }
-
-
-def tables(results: dict[str, list[Result]]) -> str:
-    """In Markdown. Several seeds give their mean, with the range of the scores."""
-    scores = [["Variant", "Seeds", "Parameters", "Step, ms", "Scratch, MB", "Validation loss", "BLEU"]]
-    gradients = [["Variant", *next(iter(results.values()))[0]["gradient_norms"]]]
-    for name, seeds in results.items():
-        column = {key: [seed[key] for seed in seeds] for key in seeds[0]}
-        scores.append(
-            [
-                name,
-                str(len(seeds)),
-                f"{column['parameters'][0]:,}",
-                _mean(column["step_seconds"], ".0f", unit=1e-3),
-                _mean(column["scratch_bytes"], ".0f", unit=1e6),
-                _mean(column["valid_loss"], ".3f", with_range=True),
-                _mean(column["valid_bleu"], ".1f", with_range=True),
-            ]
-        )
-        gradients.append(
-            [name, *(_mean([x[key] for x in column["gradient_norms"]], ".2g") for key in gradients[0][1:])]
-        )
-    return "\n\n".join(
-        "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
-        for head, *rows in (scores, gradients)
-    )
-
-
-def _mean(values: list[Any], form: str, *, unit: float = 1, with_range: bool = False) -> str:
-    if None in values:
-        return f"diverged in {values.count(None)} of {len(values)}"
-    spread = f" ({min(values):{form}} to {max(values):{form}})" if with_range and len(values) > 1 else ""
-    return f"{mean(values) / unit:{form}}{spread}"
 
 
 if __name__ == "__main__":

@@ -1,17 +1,23 @@
 """The benchmarks run, and compare like with like. Nothing here asserts a speed."""
 
 import json
+import re
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
-from attn_jax.config.loading import load_config
+import attn_jax
+from attn_jax.config.loading import load_config, with_values
+from attn_jax.data.batches import Cursor
+from attn_jax.data.preparation import prepare
 from attn_jax.model.inspection import param_shapes, training_flops
 from attn_jax.model.transformer import Transformer
 from benchmarks import decode, gpu, results, train, variants, workload
+from benchmarks.together import Trial, train_together
 from benchmarks.turns import Record, Turn
 from tests.helpers import QUICK_COMPILING, ROOT
 
@@ -122,18 +128,34 @@ def test_without_multi30k_a_benchmark_says_that_it_times_synthetic_text(tmp_path
 @pytest.mark.slow
 def test_the_ablations_resume_and_refuse_other_settings(tiny_words, tmp_path):
     def ablations(*words):
-        options = ["--variants", "paper", "concat-residual", "--seeds", "1", "--output", tmp_path]
-        command = [sys.executable, "-m", "benchmarks.ablations", *tiny_words, "train.steps=6", *words, *options]
+        options = ["--variants", "paper", "concat-residual", "--seeds", "1", "--rates", "0.02", "1e-6"]
+        options += ["--output", tmp_path]
+        command = [sys.executable, "-m", "benchmarks.ablations", *tiny_words, "data.max_length=9", *words, *options]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
     first, again, other = ablations(), ablations(), ablations("train.steps=7")
-    assert first.returncode == 0, first.stderr
-    [paper], [concat] = json.loads((tmp_path / "results.json").read_text()).values()
+    assert first.returncode == again.returncode == 0, first.stderr
+    paper, concat = json.loads((tmp_path / "results.json").read_text()).values()
     assert concat["parameters"] - paper["parameters"] == 5 * (32 * 16 + 16)
-    assert f"| paper | 1 | {paper['parameters']:,} |" in first.stdout
+    assert re.search(rf"\| paper \| {paper['parameters']:,} \| \d+ \| 0.02 \|", first.stdout)
     assert list(paper["gradient_norms"]) == ["encoder 0", "decoder 0"]
-    assert (again.stdout, again.stderr) == (first.stdout, "")
+    assert paper["trials"][0]["long"]["pairs"] > 0
+    assert (first.stderr.count("== "), again.stderr.count("== ")) == (4, 0)
     assert (other.returncode, "another train.steps" in other.stderr) == (2, True)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("standard_promotion")
+def test_trials_that_train_together_learn_as_each_does_alone(tiny_words):
+    config = load_config("base", *tiny_words, "train.steps=5")
+    data, trials = prepare(config), [Trial(0.02, 0), Trial(0.002, 1)]
+    model = Transformer(config.model, data.tokenizer.vocab_size)
+    for trial, together in zip(trials, train_together(model, config, data.stream(config), trials), strict=True):
+        own = with_values(config, {"seed": trial.seed, "train.learning_rate": trial.learning_rate})
+        state, update = attn_jax.initial_state(model, own), jax.jit(partial(attn_jax.update, model=model, config=own))
+        for loss, (batch, _) in zip(together.losses, data.stream(config).from_cursor(Cursor()), strict=False):
+            state, metrics = update(state, batch)
+            assert loss == pytest.approx(float(metrics.loss.nll) / int(metrics.loss.tokens), rel=1e-4)
 
 
 @pytest.mark.slow

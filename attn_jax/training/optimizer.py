@@ -32,7 +32,9 @@ def learning_rate(config: Config, step: ArrayLike) -> Array:
 
 
 def peak_rate(config: Config) -> float:
-    return config.train.learning_rate or (config.model.d_model * config.train.warmup_steps) ** -0.5
+    if config.train.learning_rate is None:  # it may be traced, under a caller's `vmap`
+        return (config.model.d_model * config.train.warmup_steps) ** -0.5
+    return config.train.learning_rate
 
 
 def make_optimizer(config: Config, dtype: Any = jnp.float32) -> optax.GradientTransformation:

@@ -1,0 +1,58 @@
+"""The ablations' results as Markdown tables and as learning curves. Each variant is shown at its best rate."""
+
+from statistics import mean
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+Result = dict[str, Any]
+_PANELS_A_ROW = 5
+
+
+def at_the_best_rate(trials: list[Result]) -> list[Result]:
+    """The seeds of the rate with the highest mean BLEU on validation."""
+    rates = dict.fromkeys(trial["learning_rate"] for trial in trials)
+    by_rate = [[trial for trial in trials if trial["learning_rate"] == rate] for rate in rates]
+    return max(by_rate, key=lambda seeds: mean(seed["valid"]["bleu"] for seed in seeds))
+
+
+def tables(results: dict[str, Result]) -> str:
+    scores = [["Variant", "Parameters", "A pass, ms", "Rate", "Perplexity", "BLEU", "BLEU on longer pairs"]]
+    gradients = [["Variant", *next(iter(results.values()))["gradient_norms"]]]
+    for name, result in results.items():
+        seeds = at_the_best_rate(result["trials"])
+        cost = [f"{result['parameters']:,}", f"{1000 * result['pass_seconds']:.0f}"]
+        rate, perplexity = seeds[0]["learning_rate"], mean(seed["valid"]["perplexity"] for seed in seeds)
+        scores.append([name, *cost, f"{rate:g}", f"{perplexity:.3g}", _bleu(seeds, "valid"), _bleu(seeds, "long")])
+        gradients.append([name, *(f"{norm:.2g}" for norm in result["gradient_norms"].values())])
+    return "\n\n".join(
+        "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
+        for head, *rows in (scores, gradients)
+    )
+
+
+def curves(results: dict[str, Result]) -> Figure:
+    """A panel for each variant, with the first behind it, so that no curve hides another."""
+    baseline, *others = results
+    names = others or [baseline]
+    columns, rows = min(len(names), _PANELS_A_ROW), -(-len(names) // _PANELS_A_ROW)
+    figure = Figure((2.2 * columns + 0.4, 2 * rows + 0.3), layout="constrained")
+    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
+    for axes, name in zip(panels, names, strict=False):
+        for shown, style in ((baseline, {"color": "0.7", "linewidth": 2.5}), (name, {"color": "C0", "linewidth": 1})):
+            for seed in at_the_best_rate(results[shown]["trials"]):
+                axes.plot(np.linspace(0, seed["steps"], len(seed["curve"]) + 1)[1:], seed["curve"], **style)
+        axes.set(title=name, ylim=(1, 8))
+    for axes in panels[len(names) :]:
+        axes.remove()
+    figure.supxlabel(f"update ({baseline} in grey; a line for each seed)", size=10)
+    figure.supylabel("training loss", size=10)
+    return figure
+
+
+def _bleu(seeds: list[Result], split: str) -> str:
+    """The mean, and the range over the seeds."""
+    values = [seed[split]["bleu"] for seed in seeds if split in seed]
+    spread = f" ({min(values):.1f} to {max(values):.1f})" if len(values) > 1 else ""
+    return f"{mean(values):.1f}{spread}" if values else ""
