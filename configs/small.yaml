@@ -1,5 +1,4 @@
-# For your own corpus of 10,000 to a million pairs. Add data.train, data.source_lang and data.target_lang.
-# It trains until validation stops improving, and keeps the best weights.
+# For your own corpus of 3,000 to a million pairs. Add data.train, data.source_lang, data.target_lang and train.minutes.
 data:
   max_length: 512   # translation memories hold whole paragraphs
 tokenizer:
@@ -14,18 +13,19 @@ model:
   dropout: 0.15
   norm: pre
 train:
-  steps: 50000
+  fit: true   # replaces the vocabulary, sizes, dropout and steps given here by ones that suit the corpus and the time
+  steps: 10000
   batch_tokens: 2048
   optimizer: muon
+  schedule: linear
   learning_rate: 0.005
   warmup_steps: 200
   weight_decay: 0.1
   clip_norm: 1.0
   augment: 0.2   # capitals, slips, and numbers and names to copy
   ema_decay: 0.99
-  valid_every: 500
+  valid_every: 1000
   checkpoint_every: 500
-  patience: 5
   test_at_end: true
 decode:
   length_penalty: length

@@ -9,7 +9,7 @@ import typer
 
 from attn_jax.cli.common import ConfigName, Overrides, write_lines
 from attn_jax.cli.factories import Factory, factory_named
-from attn_jax.cli.process import set_up_jax
+from attn_jax.cli.process import never_silent, set_up_jax
 
 if TYPE_CHECKING:
     from attn_jax.config.schema import Config, TrainConfig
@@ -25,17 +25,24 @@ def info(
     devices: Annotated[int | None, typer.Option(metavar="N", min=1, help="In all. Default: those found here.")] = None,
     factory: Factory = None,
 ) -> None:
-    """Print a run's parameters, FLOPs, disk, memory and time, without reading data or training."""
+    """Print a run's parameters, FLOPs, disk, memory and time, without training."""
     from attn_jax.config.loading import load_config
 
     settings = load_config(config, *overrides or [])
     set_up_jax(settings.data.cache_dir)
-    from attn_jax.data.preparation import own_tokenizer
+    from attn_jax.data.preparation import own_tokenizer, prepare
+    from attn_jax.devices.choice import choose_runtime
     from attn_jax.model.inspection import training_flops
-    from attn_jax.training import sizing
+    from attn_jax.training import fitting, sizing
     from attn_jax.training.settling import settle
 
     settled = settle(settings, factory=factory_named(factory))
+    if fitting.wants_fit(settled.config) and settings.data.train:
+        with never_silent():
+            facts = fitting.facts_of(prepare(settled.config), choose_runtime(settings.runtime, settings.model))
+        settled = settled._replace(config=fitting.fitted(settled.config, facts))
+    elif fitting.wants_fit(settled.config):
+        log.warning("train.fit chooses the sizes by the corpus. Set data.train to see those, and not the preset's.")
     settings, parent = settled.config, settled.parent
     tokenizer = parent.tokenizer if parent else own_tokenizer(settings)
     vocab_size, train = tokenizer.vocab_size if tokenizer else settings.tokenizer.vocab_size, settings.train

@@ -149,6 +149,7 @@ class ModelConfig(_Settings):
 class TrainConfig(_Settings):
     steps: int = _within(100_000, ge=1, lt=2**31)
     minutes: float | None = _within(None, gt=0, le=1_000_000)
+    fit: bool = False
     batch_tokens: int = _within(25_000, ge=8)
     row_length: int = _within(64, ge=8, multiple_of=8)
     micro_batches: int | None = _within(None, ge=1)

@@ -1,5 +1,6 @@
 """From the settings to a stream of batches: all the data work of a run, which the cache keeps."""
 
+import dataclasses
 import json
 import logging
 import math
@@ -9,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attn_jax.config.loading import sources_of
 from attn_jax.config.schema import Config
 from attn_jax.data import appearance
 from attn_jax.data.augmentation import Augmenter
@@ -18,7 +20,7 @@ from attn_jax.data.selection import Selection, select
 from attn_jax.data.store import Sentences, TokenPairs, open_store
 from attn_jax.data.subwords import SubwordDropout
 from attn_jax.data.tokenizer import Tokenizer
-from attn_jax.data.vocabulary import check_coverage, trained_tokenizer
+from attn_jax.data.vocabulary import check_coverage, fitted_vocab_size, trained_tokenizer
 from attn_jax.errors import UserError, retried
 from attn_jax.files.cache import cache_root, cached
 
@@ -132,7 +134,10 @@ def prepare(config: Config, tokenizer: Tokenizer | None = None, *, report_covera
     tokenizer = tokenizer or own_tokenizer(config)
     text = select(config.data)
     if tokenizer is None:
-        tokenizer = trained_tokenizer(config.tokenizer, text)
+        settings = config.tokenizer
+        if config.train.fit and "tokenizer.vocab_size" not in sources_of(config).given:
+            settings = dataclasses.replace(settings, vocab_size=fitted_vocab_size(text))
+        tokenizer = trained_tokenizer(settings, text)
     elif report_coverage:
         check_coverage(tokenizer, text)
     tokens = open_store(text.corpora, tokenizer, cache_root(config.data.cache_dir))

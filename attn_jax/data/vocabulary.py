@@ -2,6 +2,7 @@
 
 import io
 import logging
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 _RECIPE_VERSION = 1  # part of the cache's key: raise it when `_train` would give another model
 _CHECKED_PAIRS = 50_000
 _WORRYING_SHARE = 0.001
+_MOST_FITTED_PIECES = 8000
 
 
 def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
@@ -42,6 +44,17 @@ def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
     inputs += ["digits"] if config.split_digits else []
     folder = cached(cache_root(text.config.cache_dir), "tokenizers", inputs, build, _looks_whole)
     return Tokenizer.read(folder / SOURCE)
+
+
+def fitted_vocab_size(text: Selection) -> int:
+    """It grows with the root of the corpus's size, and leaves room for words in a script of many characters."""
+    kept_bytes = sum(
+        int(corpus.index["bytes"][kept].sum())
+        for corpus, kept in zip(text.corpora, text.by_corpus(text.kept), strict=True)
+    )
+    characters = {character for pair in text.sample(_CHECKED_PAIRS) for character in "".join(pair)}
+    size = max(min(2.4 * math.sqrt(kept_bytes), _MOST_FITTED_PIECES), 2 * len(characters) + 500)
+    return 500 * math.ceil(size / 500)
 
 
 def tokenizer_of_texts(config: TokenizerConfig, pairs: Sequence[tuple[str, str]], seed: int) -> Tokenizer:

@@ -1,8 +1,6 @@
 """Settles a run's settings: what the user gave, over what the run began with or inherits from another model."""
 
 import logging
-from collections.abc import Callable
-from functools import partial
 from typing import Any, NamedTuple
 
 from attn_jax.config.loading import CORPUS_KEYS, as_flat_dict, as_typed, sources_of, with_values
@@ -14,6 +12,7 @@ from attn_jax.storage.run_folder import RunFolder, RunRecord
 from attn_jax.storage.saved_model import SavedModel, build_model, with_custom_parts, with_own_runtime
 from attn_jax.storage.weights import read_any
 from attn_jax.training.budget import PLANNED_KEYS, under_a_budget
+from attn_jax.training.fitting import FITTED_KEYS
 from attn_jax.training.losses import UsersLoss
 
 log = logging.getLogger(__name__)
@@ -67,8 +66,11 @@ class Settled(NamedTuple):
     config: Config
     parent: SavedModel | None  # to start from, in a new run with `train.init_from`
     earlier: RunRecord | None  # of the start before, in a resumed run
-    make_model: Callable[[int], Transformer]  # given the size of the vocabulary
+    factory: ModelFactory
     loss: UsersLoss | None
+
+    def make_model(self, vocab_size: int) -> Transformer:
+        return self.factory(self.config.model, vocab_size)
 
 
 def settle(
@@ -92,7 +94,7 @@ def settle(
     config = with_own_runtime(with_custom_parts(config, model), model)
     if run and earlier:
         _check_changes(run, earlier.config, config)
-    return Settled(config, parent, earlier, partial(factory, config.model), loss)
+    return Settled(config, parent, earlier, factory, loss)
 
 
 def check_same_data(run: RunFolder, earlier: RunRecord, fingerprints: dict[str, Any]) -> None:
@@ -114,7 +116,8 @@ def _as_begun(config: Config, earlier: RunRecord) -> Config:
                 kept[key] = old[key]
                 is_inherited = config.train.init_from and key.startswith(_INHERITED)
                 is_planned = earlier.config.train.minutes and key in PLANNED_KEYS
-                if key not in _FILLED_IN and not (is_inherited or is_planned):
+                is_fitted = earlier.config.train.fit and key in FITTED_KEYS
+                if key not in _FILLED_IN and not (is_inherited or is_planned or is_fitted):
                     log.info("keeping %s=%s, as the run had it", key, as_typed(old[key]))
     return with_values(config, kept)
 

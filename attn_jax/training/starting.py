@@ -32,6 +32,7 @@ from attn_jax.model.transformer import Transformer
 from attn_jax.storage.checkpoints import Bookmark, check_can_save, read_latest, rewind, set_aside, write_bookmark
 from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
 from attn_jax.storage.weights import RunWeights
+from attn_jax.training import fitting
 from attn_jax.training.agreement import check_same_folder, check_same_settings, versions
 from attn_jax.training.cudnn_check import with_trusted_attention
 from attn_jax.training.settling import Settled, check_same_data
@@ -70,6 +71,9 @@ def started(
     data, fingerprints = hosts.together(lambda: _prepare(settled, run))
     hosts.check_same(fingerprints, "Give every host the same files.")
     data.log_report()
+    if fitting.wants_fit(settled.config) and not settled.earlier:
+        facts = fitting.Facts(*hosts.gather(fitting.facts_of(data, runtime))[0])  # the leader's speed decides
+        settled = settled._replace(config=fitting.fitted(settled.config, facts))
 
     with ExitStack() as stack:
         hosts.by_leader(lambda: stack.enter_context(run.claim()))
