@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import attn_jax
+from attn_jax.cli import _COMMANDS
 from tests.helpers import ROOT, nnx_or_skip
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -27,7 +28,13 @@ def run_examples(page, tiny_words, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", pytest.param("docs/library.md", marks=pytest.mark.slow), "docs/translating.md"]
+    "name",
+    [
+        "README.md",
+        pytest.param("docs/library.md", marks=pytest.mark.slow),
+        "docs/translating.md",
+        pytest.param("docs/serving.md", marks=pytest.mark.slow),
+    ],
 )
 @pytest.mark.usefixtures("standard_promotion")  # as a reader has it
 def test_examples_run(name, finished_run, tiny_words, tmp_path, monkeypatch):
@@ -89,6 +96,11 @@ def test_links_lead_to_files_and_headings():
                 headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
                 anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
                 assert anchor in anchors, f"{page.name}: {target}"
+
+
+def test_every_command_is_listed():
+    listed = re.findall(r"^\| \[`(\w+)`\]", (ROOT / "docs/reference.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert listed == list(_COMMANDS)
 
 
 def test_every_public_name_is_documented():

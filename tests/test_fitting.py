@@ -9,6 +9,7 @@ import attn_jax
 from attn_jax.config.loading import load_config
 from attn_jax.training import fitting, loop
 from attn_jax.training.fitting import Facts, fitted
+from attn_jax.training.settling import settle
 from attn_jax.training.sizing import count_parameters
 from tests.helpers import assert_same_run, stop_after, write_lines
 
@@ -71,3 +72,9 @@ def test_a_run_says_what_it_chose_and_keeps_that_on_a_faster_machine(tiny_words,
     model = attn_jax.load(tmp_path / "whole").model
     shown = cli("info", "base", *words, "train.fit=true")[1]
     assert f"{count_parameters(model):,}, with a vocabulary of {vocab_size:,}" in shown
+
+
+def test_small_goes_on_from_a_model_of_any_size(finished_run):
+    parent = attn_jax.load(finished_run).config.model
+    config = settle(load_config("small", f"train.init_from={finished_run}", "model.norm=post")).config
+    assert (config.model.d_model, config.model.encoder_layers) == (parent.d_model, parent.encoder_layers)

@@ -256,6 +256,11 @@ def test_a_document_comes_back_whole_and_a_translation_cannot_add_markup(seed):
     assert elements(document.with_texts([f"<u onclick=1>{text}<!--" for text in document.texts])) == elements(source)
 
 
+@pytest.mark.parametrize("rest", ["<a " * 16_000, "<!-- b", "AT&T"], ids=["tags", "comment", "entity"])
+def test_what_never_closes_is_text(rest):
+    assert Document(f"<p>a {rest}").texts == [f"a {rest}".strip()]
+
+
 def test_what_is_not_prose_is_not_translated():
     source = (
         "<!doctype html><title>One</title><style>a > b {}</style><!-- c --><p>Two\n  three<br/>Four "

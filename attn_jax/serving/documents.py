@@ -33,8 +33,7 @@ class Document:
         self._prefix = f"x{next(number for number in count() if str(number) not in taken)}_"
         parser = _Parser(self._prefix)
         parser.feed(source)
-        parser.close()
-        parser.end_block()
+        parser.finish()
         self._blocks, self._rest = parser.blocks, "".join(parser.copied)
         self.texts = [block.text for block in self._blocks]
 
@@ -106,13 +105,14 @@ class _Parser(HTMLParser):
     def handle_pi(self, data: str) -> None:
         self._alone(f"<?{data}>", is_inline=False)
 
-    def close(self) -> None:
-        super().close()
+    def finish(self) -> None:
+        """What `feed` left unread is text. In some Pythons, `close` takes quadratic time over many unclosed tags."""
+        self.handle_data(self.rawdata if self.cdata_elem in ("script", "style") else html.unescape(self.rawdata))
         if self._verbatim:
-            self._verbatim.append(self.rawdata)  # of a script that never ends, which some Pythons leave unread
             self._end_verbatim()
+        self._end_block()
 
-    def end_block(self) -> None:
+    def _end_block(self) -> None:
         if any(piece.strip() and piece not in self._markup for piece in self._text):
             whole = "".join(self._text)
             lead, trail = len(whole) - len(whole.lstrip()), len(whole.rstrip())
@@ -140,7 +140,7 @@ class _Parser(HTMLParser):
             self._between_blocks(raw)
 
     def _between_blocks(self, raw: str) -> None:
-        self.end_block()
+        self._end_block()
         self.copied.append(raw)
 
     def _add(self, stand_in: str, raw: str) -> None:

@@ -130,7 +130,8 @@ def _inherit(config: Config, parent: Config, name: str) -> Config:
     for key in ours:
         if not key.startswith(_INHERITED) or key in _NOT_INHERITED:
             continue
-        if key not in given and ours[key] == defaults[key]:
+        is_open = ours[key] == defaults[key] or (config.train.fit and key in FITTED_KEYS)
+        if key not in given and is_open:
             values[key] = theirs[key]
         elif key.startswith("model.") and ours[key] != theirs[key]:
             raise UserError(
