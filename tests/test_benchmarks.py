@@ -119,6 +119,19 @@ def test_the_exports_benchmark_finds_the_same_translations(finished_run, corpus,
     assert [rows[name]["same"] for name in ("transformers", "imported again", "ctranslate2 float32")] == [13] * 3
 
 
+@pytest.mark.slow
+def test_the_benchmarks_of_a_trained_model_run(finished_run, corpus, tmp_path):
+    source, engine = corpus / "test.en", "runtime.engine=ctranslate2"
+    served = run_benchmark("serving", [finished_run, engine, "--source", source, "--seconds", 1], tmp_path)
+    assert (served["errors"], served["requests"] >= 16) == (0, True)
+    words = [finished_run, finished_run, "--source", source, "--reference", corpus / "test.de", "--rounds", 1]
+    rows = run_benchmark("student", words, tmp_path)["results"]
+    assert rows["teacher, int8, greedy"]["bleu"] == rows["student, int8, greedy"]["bleu"]
+    peers = ["our-ctranslate2", "ctranslate2-int8"]
+    words = [f"data.train={corpus / 'test'}", "--model", finished_run, "--rounds", 1, "--peers", *peers]
+    assert list(run_benchmark("decode", words, tmp_path)["ratios"]) == peers
+
+
 def test_without_multi30k_a_benchmark_says_that_it_times_synthetic_text(tmp_path, capsys):
     work = workload._workload(load_config("multi30k", "tokenizer.vocab_size=900"), tmp_path)
     assert ("synthetic" in work.text, work.tokenizer().vocab_size, work.config.train.optimizer) == (True, 900, "adam")
