@@ -1,4 +1,4 @@
-"""How long `attn-jax translate` takes for one line, from an empty cache and on its second start, against importing JAX and Flax."""
+"""How long `attn-jax translate` takes for one line, from an empty cache and again, beside importing JAX and Flax."""
 
 import argparse
 import os

@@ -35,7 +35,7 @@ import sys
 from attn_jax.serving import app
 translate = app._quietly
 def held(*arguments):
-    print("held", file=sys.stderr, flush=True)
+    print("held\\n", end="", file=sys.stderr, flush=True)
     sys.stdin.readline()
     return translate(*arguments)
 app._quietly = held
@@ -212,6 +212,21 @@ def test_requests_that_wait_share_a_call_and_one_fault_fails_one():
 
     assert asyncio.run(clients()) == [["A"], ["B", "C"], UserError, ["D"], QueueFullError]
     assert calls[:2] == [["a"], ["b", "c", "bad", "d"]]
+
+
+def test_several_threads_share_the_waiting_requests_out():
+    both_are_running, sizes = threading.Barrier(2, timeout=60), []
+
+    def translate(texts):
+        sizes.append(len(texts))
+        both_are_running.wait()
+        return texts
+
+    async def clients():
+        batcher = Batcher(translate, 100, threads=2)
+        return await asyncio.gather(*(batcher([str(number)]) for number in range(6)))
+
+    assert (asyncio.run(clients()), sizes) == ([[str(number)] for number in range(6)], [3, 3])
 
 
 @pytest.mark.parametrize(

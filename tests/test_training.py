@@ -12,7 +12,10 @@ import sentencepiece
 from tensorboardX.proto.event_pb2 import Event
 
 import attn_jax
+from attn_jax.config.loading import with_values
 from attn_jax.errors import UserError
+from attn_jax.model.inspection import init_params
+from attn_jax.storage.weights import read_any
 from attn_jax.training import validation
 from tests.helpers import (
     assert_same_run,
@@ -173,3 +176,19 @@ def test_a_newer_format_is_refused_by_name(copied_run, manifest):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
     with pytest.raises(UserError, match=f"{manifest} has format version 99"):
         attn_jax.load(copied_run, checkpoint=None if manifest == "model/model.json" else "last")
+
+
+def test_a_student_starts_from_its_teachers_first_and_last_decoder_layers(finished_run, corpus, tmp_path):
+    teacher = read_any(finished_run)
+    config = with_values(teacher.config, {"model.decoder_layers": 4})
+    model = attn_jax.Transformer(config.model, teacher.tokenizer.vocab_size)
+    params = init_params(model, jax.random.key(0))
+    attn_jax.save(tmp_path / "teacher", model, params, teacher.tokenizer, config)
+
+    words = [f"train.init_from={tmp_path / 'teacher'}", f"data.train={corpus / 'train'}", "data.hold_out=0"]
+    words += ["train.learning_rate=1e-9", "train.optimizer=adam", "train.batch_tokens=128"]
+    for steps in (1, 2):  # the second start resumes
+        attn_jax.train("student", *words, f"train.steps={steps}", run=tmp_path / "student")
+    decoder = params["decoder"]
+    expected = params | {"decoder": {"layers_0": decoder["layers_0"], "layers_1": decoder["layers_3"]}}
+    assert_trees_close(read_any(tmp_path / "student").params, expected, atol=1e-6)

@@ -154,6 +154,7 @@ class TrainConfig(_Settings):
     row_length: int = _within(64, ge=8, multiple_of=8)
     micro_batches: int | None = _within(None, ge=1)
     init_from: str | None = None
+    shrink_decoder: bool = False
 
     optimizer: Literal["adam", "muon"] = "adam"
     schedule: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"

@@ -35,7 +35,10 @@ class Service:
     def __init__(self, models: Mapping[str, Translator], limits: Limits, api_key: str | None = None) -> None:
         self.directions, self.is_ready = Directions(models), False
         self._models, self._limits, self._api_key = models, limits, api_key
-        self._batchers = {name: Batcher(partial(_quietly, model), limits.requests) for name, model in models.items()}
+        self._batchers = {
+            name: Batcher(partial(_quietly, model), limits.requests, engine_of(model).calls_at_once)
+            for name, model in models.items()
+        }
         self._views, self._view_thread = asyncio.Semaphore(_MOST_VIEWS_AT_ONCE), ThreadPoolExecutor(1, "attention")
         routes = [
             Route("/", self._page),

@@ -1,6 +1,7 @@
 """Joins the requests that are waiting for one model into one call of it."""
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,22 +22,24 @@ class _Request(NamedTuple):
 
 
 class Batcher:
-    """Requests are served in the order that they came, in one thread. All else happens in the event loop."""
+    """Requests are taken in the order that they came, by up to `threads` calls at once. All else happens in the
+    event loop."""
 
-    def __init__(self, translate: Callable[[list[str]], list[str]], most_requests: int) -> None:
-        self._translate, self._most_requests = translate, most_requests
+    def __init__(self, translate: Callable[[list[str]], list[str]], most_requests: int, threads: int = 1) -> None:
+        self._translate, self._most_requests, self._most_workers = translate, most_requests, threads
         self._waiting: deque[_Request] = deque()
         self._unanswered = 0
-        self._thread = ThreadPoolExecutor(1, "translate")
-        self._worker: asyncio.Task[None] | None = None
+        self._threads = ThreadPoolExecutor(threads, "translate")
+        self._workers: list[asyncio.Task[None]] = []
 
     async def __call__(self, texts: list[str]) -> list[str]:
         if self._unanswered >= self._most_requests:
             raise QueueFullError
         request = _Request(texts, asyncio.get_running_loop().create_future())
         self._waiting.append(request)
-        if self._worker is None or self._worker.done():
-            self._worker = asyncio.create_task(self._work())
+        self._workers = [worker for worker in self._workers if not worker.done()]
+        if len(self._workers) < self._most_workers:
+            self._workers.append(asyncio.create_task(self._work()))
         self._unanswered += 1
         try:
             return await request.answer
@@ -46,11 +49,17 @@ class Batcher:
     async def _work(self) -> None:
         while self._waiting:
             await self._while_more_come()
-            batch, characters = [], 0
-            while self._waiting and characters < _BATCH_CHARACTERS:
-                batch.append(self._waiting.popleft())
-                characters += sum(map(len, batch[-1].texts))
-            await self._answer(batch)
+            if batch := self._next_batch():
+                await self._answer(batch)
+
+    def _next_batch(self) -> list[_Request]:
+        """At most a fair share of the open requests, so that the other threads get some."""
+        batch: list[_Request] = []
+        share, characters = max(1, math.ceil(self._unanswered / self._most_workers)), 0
+        while self._waiting and len(batch) < share and characters < _BATCH_CHARACTERS:
+            batch.append(self._waiting.popleft())
+            characters += sum(map(len, batch[-1].texts))
+        return batch
 
     async def _while_more_come(self) -> None:
         for _ in range(_MOST_PAUSES):
@@ -62,7 +71,7 @@ class Batcher:
     async def _answer(self, batch: list[_Request]) -> None:
         texts = [text for request in batch for text in request.texts]
         try:
-            found = iter(await asyncio.get_running_loop().run_in_executor(self._thread, self._translate, texts))
+            found = iter(await asyncio.get_running_loop().run_in_executor(self._threads, self._translate, texts))
         except Exception as error:
             if len(batch) > 1:  # one request's fault must not fail the others
                 for request in batch:

@@ -1,7 +1,10 @@
 """Settles a run's settings: what the user gave, over what the run began with or inherits from another model."""
 
+import dataclasses
 import logging
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from attn_jax.config.loading import CORPUS_KEYS, as_flat_dict, as_typed, sources_of, with_values
 from attn_jax.config.schema import Config
@@ -89,6 +92,8 @@ def settle(
         else:
             parent = read_any(name, factory=factory)
             config = _inherit(config, parent.config, name)
+            if config.train.shrink_decoder:
+                parent = _with_decoder_layers(parent, config.model.decoder_layers)
     config = under_a_budget(config, earlier.config if earlier else None)
     model = build_model(factory, config.model, 1, "the run")
     config = with_own_runtime(with_custom_parts(config, model), model)
@@ -130,14 +135,29 @@ def _inherit(config: Config, parent: Config, name: str) -> Config:
     for key in ours:
         if not key.startswith(_INHERITED) or key in _NOT_INHERITED:
             continue
-        is_open = ours[key] == defaults[key] or (config.train.fit and key in FITTED_KEYS)
-        if key not in given and is_open:
+        if key == "model.decoder_layers" and config.train.shrink_decoder:
+            values[key] = min(ours[key], theirs[key])
+        elif key not in given and (ours[key] == defaults[key] or _gives_way_to_a_parent(config, key)):
             values[key] = theirs[key]
         elif key.startswith("model.") and ours[key] != theirs[key]:
             raise UserError(
                 f"{name} has {key}={theirs[key]}, not {ours[key]}. Use the finetune preset, which sets none."
             )
     return with_values(config, values)
+
+
+def _gives_way_to_a_parent(config: Config, key: str) -> bool:
+    """Whether the preset's value is only meant for a run that starts from nothing."""
+    return (config.train.fit and key in FITTED_KEYS) or (config.train.shrink_decoder and key.startswith("model."))
+
+
+def _with_decoder_layers(parent: SavedModel, count: int) -> SavedModel:
+    """Keeps the first layer, the last, and others evenly between them (Shleifer and Rush, 2020)."""
+    decoder = dict(parent.params["decoder"])
+    layers = [decoder.pop(f"layers_{index}") for index in range(parent.config.model.decoder_layers)]
+    kept = np.linspace(0, len(layers) - 1, count).round().astype(int)
+    decoder |= {f"layers_{place}": layers[index] for place, index in enumerate(kept)}
+    return dataclasses.replace(parent, params=parent.params | {"decoder": decoder})
 
 
 def _check_changes(run: RunFolder, before: Config, config: Config) -> None:

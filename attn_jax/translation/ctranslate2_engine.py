@@ -19,6 +19,7 @@ from attn_jax.translation.pairs import Likelihoods
 log = logging.getLogger(__name__)
 
 _BATCH_TOKENS, _USUAL_BEAMS = 1024, 4
+_FEWEST_TO_SHARE = 8  # sentences; smaller batches waste more than a second worker gains
 _MOST_WORKERS = 8  # a batch on each core is the fastest way, but leaves one sentence with one core
 
 
@@ -61,6 +62,7 @@ class CTranslate2Engine:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         count = min(cores, _MOST_WORKERS)
         self.runtime = Workers(count, cores // count, model.precision)
+        self.calls_at_once = count  # that are worth making
         self._translator = ctranslate2.Translator(
             str(model.folder), compute_type=model.precision, inter_threads=count, intra_threads=cores // count
         )
@@ -132,7 +134,7 @@ class CTranslate2Engine:
     def _batches(self, sentences: list[Ids], batch_tokens: int) -> Iterator[list[int]]:
         """The longest first, and small enough that every worker gets some."""
         order = sorted(range(len(sentences)), key=lambda index: -len(sentences[index]))
-        a_workers_share, done = -(-len(order) // self.runtime.number), 0
+        a_workers_share, done = max(_FEWEST_TO_SHARE, -(-len(order) // self.runtime.number)), 0
         while done < len(order):
             size = min(a_workers_share, max(1, batch_tokens // (len(sentences[order[done]]) + 1)))
             yield order[done : done + size]

@@ -36,6 +36,8 @@ _MOST_COMPILED_AT_ONCE = 4
 
 
 class JaxEngine:
+    calls_at_once = 1  # that are worth making: one call already uses every device
+
     def __init__(self, saved: SavedModel, runtime: Runtime, others: Sequence[SavedModel] = ()) -> None:
         self.tokenizer, self.runtime = saved.tokenizer, runtime
         models = [member.model.clone(dtype=runtime.dtype, backend=runtime.attention) for member in (saved, *others)]

@@ -1,0 +1,11 @@
+# `multi30k` with rotary positions, SwiGLU and a deeper encoder, at about the same cost for an update.
+# It translates better, but transformers' Marian model cannot express it.
+extends: multi30k
+model:
+  positions: rotary
+  activation: swiglu
+  d_ff: 192
+  encoder_layers: 5
+  decoder_layers: 3
+train:
+  steps: 5000
