@@ -79,6 +79,7 @@ def test_markup_terms_and_sentences_are_handled_as_in_jax(reference, exact):
     assert all(kept in " ".join(ours) for kept in ("<b>", "</b>", "{name}", "https://example.org/a", "Majestät"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["model", "imported"])
 def test_models_of_the_first_release_run(name):
     ours, theirs = (attn_jax.load(ROOT / "tests/released" / name, *words) for words in ([ENGINE, EXACT], []))

@@ -55,6 +55,7 @@ def test_a_small_corpus_in_a_script_of_many_characters_gets_room_for_them(tmp_pa
     assert attn_jax.prepare(config).tokenizer.vocab_size > 2500
 
 
+@pytest.mark.slow
 def test_a_run_says_what_it_chose_and_keeps_that_on_a_faster_machine(tiny_words, tmp_path, monkeypatch, caplog, cli):
     monkeypatch.setattr(fitting, "SIZES", [fitting.Size(16, 32, 2, 1, 1), fitting.Size(512, 512, 2, 1, 1)])
     words = [word for word in tiny_words if not word.startswith(("model.", "tokenizer."))]

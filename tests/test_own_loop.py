@@ -15,7 +15,7 @@ import sacrebleu
 import attn_jax
 from attn_jax.ops.attention import attention_in_blocks
 from attn_jax.ops.loss import plain_smoothed_loss, r_drop_loss
-from attn_jax.translation import translator as translator_module
+from attn_jax.translation import jax_engine
 from tests.helpers import assert_trees_close, read_lines, read_metrics, small_model
 from tests.test_step import uneven_batch
 
@@ -249,7 +249,7 @@ def test_batches_shrink_as_the_beam_grows(translator, monkeypatch):
         sizes.append(batch_tokens)
         raise InterruptedError
 
-    monkeypatch.setattr(translator_module, "length_batches", note)
+    monkeypatch.setattr(jax_engine, "length_batches", note)
     for n, beam_size in ((1, 1), (1, 4), (1, 64), (256, 4)):
         with pytest.raises(InterruptedError):
             translator.n_best(["A dog."], n, beam_size=beam_size, batch_tokens=2048)

@@ -178,6 +178,7 @@ def test_a_newer_format_is_refused_by_name(copied_run, manifest):
         attn_jax.load(copied_run, checkpoint=None if manifest == "model/model.json" else "last")
 
 
+@pytest.mark.slow
 def test_a_student_starts_from_its_teachers_first_and_last_decoder_layers(finished_run, corpus, tmp_path):
     teacher = read_any(finished_run)
     config = with_values(teacher.config, {"model.decoder_layers": 4})
