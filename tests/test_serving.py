@@ -94,7 +94,8 @@ def test_json_forms_and_lists_give_the_same(url, translator, sources):
     assert answer["translatedText"] == [first, "", f" {second}\r\n"]
     assert [found["language"] for found in answer["detectedLanguage"]] == ["en"] * 3
     fields = FIELDS | {"q": sources[0]}
-    as_curl_sends_it = {"data": json.dumps(fields), "headers": {"Content-Type": "application/x-www-form-urlencoded"}}
+    saved_on_windows = f"\r\n{json.dumps(fields)}\r\n".encode("utf-8-sig")
+    as_curl_sends_it = {"data": saved_on_windows, "headers": {"Content-Type": "application/x-www-form-urlencoded"}}
     for options in ({"data": fields}, {"files": {k: (None, v) for k, v in fields.items()}}, as_curl_sends_it):
         assert requests.post(f"{url}/translate", **options).json() == {"translatedText": first}
     assert post(url, []).json() == {"translatedText": []}

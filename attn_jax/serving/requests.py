@@ -1,5 +1,6 @@
 """From the bytes of a request to its checked fields, within limits."""
 
+import codecs
 from typing import Annotated, Any, Literal, NamedTuple
 
 import pydantic
@@ -47,6 +48,7 @@ async def read_fields(request: Request, limits: Limits) -> Fields:
         if len(body) > most_bytes:
             raise too_large
 
+    body = body.removeprefix(codecs.BOM_UTF8).lstrip()  # as a file that is sent with curl may begin
     try:
         # curl calls whatever it sends a form, unless it is told otherwise.
         if request.headers.get("content-type", "").lower().startswith(_FORMS) and not body.startswith(b"{"):
