@@ -59,7 +59,6 @@ def main() -> None:
     parser.add_argument("--variants", nargs="+", choices=list(VARIANTS), default=list(VARIANTS))
     parser.add_argument("--rates", nargs="+", type=float, default=_RATES, metavar="RATE")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--train-only", action="store_true", help="For one of several processes on one GPU.")
     parser.add_argument("--output", type=Path, default=Path("runs/ablations"), metavar="DIR")
     arguments = parser.parse_intermixed_args()
     if arguments.seeds < 1 or min(arguments.rates) <= 0:
@@ -73,15 +72,13 @@ def main() -> None:
         for name in arguments.variants:
             config = attn_jax.load_config("multi30k_ablation", *arguments.settings, *VARIANTS[name])
             data, folder = prepare(config), arguments.output / name
-            results[name] = {"trials": _trial_results(config, data, trials, folder)}
-            results[name] |= {} if arguments.train_only else _first_pass(config, data)
+            results[name] = {"trials": _trial_results(config, data, trials, folder)} | _first_pass(config, data)
             jax.clear_caches()
     except UserError as error:
         parser.exit(2, f"error: {error}\n")
-    if not arguments.train_only:
-        write_text(arguments.output / "results.json", json.dumps(results, indent=2) + "\n")
-        ablation_report.curves(results).savefig(arguments.output / "curves.png")
-        print(ablation_report.tables(results))
+    write_text(arguments.output / "results.json", json.dumps(results, indent=2) + "\n")
+    ablation_report.curves(results).savefig(arguments.output / "curves.png")
+    print(ablation_report.tables(results))
 
 
 def _trial_results(config: Config, data: TrainingData, trials: list[Trial], folder: Path) -> list[Result]:

@@ -1,6 +1,6 @@
 """Trains one architecture at several rates and seeds at once, under `vmap`.
 
-One small model leaves a GPU waiting for kernels to start, so a dozen take little longer.
+One small model leaves a GPU waiting for kernels to start, so there a dozen should take little longer.
 """
 
 import dataclasses
@@ -36,7 +36,8 @@ def train_together(model: Transformer, config: Config, stream: BatchStream, tria
         state, metrics = attn_jax.update(state, batch, model=model, config=own)
         return state, metrics.loss.nll / metrics.loss.tokens.astype(np.float32)
 
-    first = {seed: attn_jax.initial_state(model, with_values(config, {"seed": seed})) for _, seed in trials}
+    seeds = {trial.seed for trial in trials}
+    first = {seed: attn_jax.initial_state(model, with_values(config, {"seed": seed})) for seed in seeds}
     states = jax.tree.map(lambda *arrays: np.stack(arrays), *(first[seed] for _, seed in trials))
     stacked = jax.device_put(Trial(*map(np.array, zip(*trials, strict=True))))
     update_all, losses = jax.jit(jax.vmap(update, in_axes=(0, 0, None)), donate_argnums=0), []

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -45,6 +46,11 @@ _LABELS = {
     "paper_bleu": "paper BLEU",
     "lowercased_bleu": "lc BLEU",
 }
+
+
+def is_setting(word: str) -> bool:
+    """Tells KEY=VALUE from the name of a file, where a command takes both."""
+    return bool(re.match(r"(seed|[a-z]+\.\w+)=", word))
 
 
 def check_outputs(outputs: Sequence[Path | None], inputs: Sequence[Path | None]) -> None:

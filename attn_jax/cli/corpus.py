@@ -18,6 +18,7 @@ from attn_jax.cli.common import (
     Sheet,
     SourceColumn,
     TargetColumn,
+    is_setting,
     write_lines,
 )
 from attn_jax.cli.factories import Factory, factory_named
@@ -53,7 +54,7 @@ def corpus(
     from attn_jax.data.cleaning import Flaw, dropped_flaws
     from attn_jax.data.tokenizer import normalize
 
-    overrides = [word for word in words or [] if re.match(r"(seed|[a-z]+\.\w+)=", word)]
+    overrides = [word for word in words or [] if is_setting(word)]
     files, settings = [word for word in words or [] if word not in overrides], load_config(config, *overrides)
     if len(files) > 2 or not (files or settings.data.train):
         raise UserError("give one file with both sides, a prefix, or the source's file and the target's.")

@@ -2,14 +2,13 @@
 
 import ipaddress
 import logging
-import re
 import socket
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from attn_jax.cli.common import Checkpoint
+from attn_jax.cli.common import Checkpoint, is_setting
 from attn_jax.cli.factories import Factory
 from attn_jax.cli.opening import open_translator
 from attn_jax.cli.process import never_wait_for_the_log, shorten_pythons_pauses
@@ -39,7 +38,7 @@ def serve(
     """Serve translations over HTTP, by LibreTranslate's API, with a page to try them on."""
     from attn_jax.interop.common import require
 
-    overrides = [word for word in words if re.match(r"(seed|[a-z]+\.\w+)=", word)]
+    overrides = [word for word in words if is_setting(word)]
     names = list(dict.fromkeys(word for word in words if word not in overrides))
     if not names:
         raise UserError("no model is named. Give a saved model or a run folder, as in attn-jax serve runs/demo.")

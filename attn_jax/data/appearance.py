@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import regex
 
-from attn_jax.data.languages import UNSPACED_LETTERS, shortest_code
+from attn_jax.data.languages import UNSPACED_LETTERS, language_scores, shortest_code
 
 SAMPLE_LINES = 200
 _FEWEST_LETTERS = 60
@@ -67,6 +67,4 @@ def _language_scores(lines: Sequence[str]) -> dict[str, float]:
     text = " ".join(line[:200] for line in sample_of(lines))
     if sum(map(str.isalpha, text)) < _FEWEST_LETTERS:
         return {}
-    import py3langid
-
-    return {shortest_code(language): float(score) for language, score in reversed(py3langid.rank(text))}
+    return language_scores(text)

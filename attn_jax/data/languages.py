@@ -44,6 +44,13 @@ def shortest_code(code: str) -> str:
     return language if len(language) <= 2 else _aliases().get(language, language)
 
 
+def language_scores(text: str) -> dict[str, float]:
+    """The text's log-probability in each language that the identifier knows, by its shortest code."""
+    import py3langid
+
+    return {shortest_code(language): float(score) for language, score in reversed(py3langid.rank(text))}
+
+
 def is_code(word: str) -> bool:
     """Of two letters, such as fr."""
     from babel import Locale

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from babel import Locale
 
-from attn_jax.data.languages import is_known, shortest_code
+from attn_jax.data.languages import is_known, language_scores, shortest_code
 from attn_jax.errors import UserError
 from attn_jax.translation.translator import Translator
 
@@ -57,9 +57,7 @@ class Directions:
             codes = list(dict.fromkeys(one.source for one in self._all.values() if _is_same(one.target, target)))
         if not codes:
             raise UserError(f"{target} is not supported as a target. This server translates {self}.")
-        import py3langid
-
-        found = {shortest_code(code): float(score) for code, score in reversed(py3langid.rank(text[:_CHARACTERS_READ]))}
+        found = language_scores(text[:_CHARACTERS_READ])
         scores = {code: found.get(shortest_code(code), min(found.values())) for code in codes}
         odds = {code: math.exp(score - max(scores.values())) for code, score in scores.items()}
         ranked = sorted(odds, key=lambda code: -odds[code])
