@@ -26,6 +26,7 @@ from attn_jax.devices.choice import choose_runtime
 from attn_jax.errors import UserError
 from attn_jax.files import write_text
 from attn_jax.handling.lines import NO_HANDLING
+from attn_jax.ops import cpu
 from attn_jax.storage.saved_model import SavedModel
 from attn_jax.training.losses import token_loss
 from attn_jax.training.settling import LOCAL_KEYS
@@ -98,9 +99,9 @@ def _trial_results(config: Config, data: TrainingData, trials: list[Trial], fold
         at_once = 1 if runtime.on_cpu else len(missing)
         group, missing = missing[:at_once], missing[at_once:]
         log.info("== %s: %s", folder, ", ".join(paths[trial].stem for trial in group))
-        for trial, (weights, losses) in zip(
-            group, train_together(model, config, data.stream(config), group), strict=True
-        ):
+        with cpu.tuned(runtime.cpu_operands):
+            trained = train_together(model, config, data.stream(config), group)
+        for trial, (weights, losses) in zip(group, trained, strict=True):
             translator = attn_jax.Translator(SavedModel(config, data.tokenizer, model, weights, "the last"), runtime)
             stretches = np.array_split(losses, min(_CURVE_POINTS, len(losses)))
             stored[trial] = trial._asdict() | {

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from attn_jax.cli.process import search_two_batches_at_once
+from attn_jax.cli import process
 from attn_jax.config.schema import Config
 from attn_jax.data.batches import Cursor
 from attn_jax.devices.choice import choose_runtime
@@ -26,8 +26,16 @@ def one_device(config: Config) -> Runtime:
     return choose_runtime(config.runtime, config.model, jax.local_devices()[:1])
 
 
+def training_runtime(config: Config) -> Runtime:
+    """One accelerator, or the CPU as `attn-jax train` uses it."""
+    process.split_the_cpu_to_train(config)
+    devices = jax.local_devices()
+    used = devices if devices[0].platform == "cpu" else devices[:1]
+    return choose_runtime(config.runtime, config.model, used, train=True)
+
+
 def matrix_product(job: TrainingJob | DecodingJob, report: Report) -> None:
-    runtime = one_device(job.workload.config)
+    runtime = (training_runtime if isinstance(job, TrainingJob) else one_device)(job.workload.config)
     while report(Turn(tokens=0, seconds=1, flops=matrix_rate(runtime))):
         pass
 
@@ -43,7 +51,7 @@ def training(job: TrainingJob, report: Report) -> int | None:
         "micro_batches": config.train.micro_batches or 1,
     }
     config = dataclasses.replace(config, train=dataclasses.replace(config.train, **never))  # type: ignore[arg-type]
-    runtime = one_device(config)
+    runtime = training_runtime(config)
 
     # A second copy of the stream tells what each step held, and when every shape has been compiled.
     stream = job.workload.stream()
@@ -73,7 +81,7 @@ def training(job: TrainingJob, report: Report) -> int | None:
 
 def decoding(job: DecodingJob, report: Report) -> int | None:
     """`Translator.translate`, from text to text, set up as `attn-jax translate` does it."""
-    search_two_batches_at_once()
+    process.split_the_cpu_in_two()
     saved, settings = read_any(job.model), job.workload.config.runtime
     runtime = choose_runtime(settings, saved.config.model, jax.local_devices()[:1] if job.on_gpu else None)
     translator = Translator(saved, runtime)

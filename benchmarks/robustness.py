@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 
 import attn_jax
-from attn_jax.cli.process import keep_freed_memory, search_two_batches_at_once, set_up_jax
+from attn_jax.cli.process import keep_freed_memory, set_up_jax, split_the_cpu_in_two
 from attn_jax.data.corpus import Pair, open_corpora, read_pairs
 from attn_jax.evaluation.evaluate import set_from_settings
 from attn_jax.evaluation.scores import Scorer
@@ -209,7 +209,7 @@ def main() -> None:
     arguments, rows = parser.parse_args(), {}
     keep_freed_memory()
     set_up_jax()
-    search_two_batches_at_once()
+    split_the_cpu_in_two()
     logging.getLogger("attn_jax").setLevel(logging.ERROR)
     try:
         trials = Trials(arguments.run, arguments.lines)

@@ -64,6 +64,10 @@ def eager(job: TrainingJob, report: Report) -> int | None:
     return _train(job, report, use_compiler=False)
 
 
+def eager_in_float32(job: TrainingJob, report: Report) -> int | None:
+    return eager(job._replace(precision="float32"), report)
+
+
 def compiled(job: TrainingJob, report: Report) -> int | None:
     return _train(job, report, use_compiler=True)
 
@@ -82,7 +86,7 @@ def _train(job: TrainingJob, report: Report, *, use_compiler: bool) -> int | Non
     def run(batches: list[Batch]) -> Turn:
         start = time.perf_counter()
         for batch in batches:
-            with torch.autocast(device, torch.bfloat16, enabled=job.precision == "bfloat16"):
+            with torch.autocast(device, torch.bfloat16, enabled=job.precision != "float32"):
                 loss = forward(batch.source, batch.target)
             loss.backward()
             if train.clip_norm:

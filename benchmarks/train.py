@@ -6,13 +6,17 @@ from benchmarks import results, workload
 from benchmarks.jobs import TrainingJob
 from benchmarks.turns import take_turns
 
-PEERS = {"torch-eager": "benchmarks.torch_training:eager", "torch-compile": "benchmarks.torch_training:compiled"}
+PEERS = {
+    "torch-eager": "benchmarks.torch_training:eager",
+    "torch-float32": "benchmarks.torch_training:eager_in_float32",
+    "torch-compile": "benchmarks.torch_training:compiled",
+}
 
 
 def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
-    from benchmarks.ours import one_device
+    from benchmarks.ours import training_runtime
 
-    runtime = one_device(work.config)
+    runtime = training_runtime(work.config)
     on_gpu = runtime.devices[0].platform == "gpu"
     job = TrainingJob(work, arguments.steps or (50 if on_gpu else 15), on_gpu, runtime.precision)
     contestants = {results.MATRIX_PRODUCT: "benchmarks.ours:matrix_product", results.OURS: "benchmarks.ours:training"}

@@ -1,4 +1,4 @@
-"""Ways to run ours with one choice undone, to see what that choice is worth on an accelerator."""
+"""Ways to run ours with one choice undone, to see what that choice is worth."""
 
 import argparse
 from collections.abc import Iterable, Iterator
@@ -22,10 +22,14 @@ VARIANTS = {
     "cpu-allocator": "glibc keeps freed memory, as it does for a CPU",
     "cpu-barriers": "The search has the barriers that it has on a CPU",
     "cpu-remat": "Rematerialisation works as it does on a CPU",
+    "float32": "All arithmetic is in float32",
+    "whole-cpu": "The CPU is one device",
+    "plain-cpu": "On a CPU, products and attention are as on any other device",
 }
 _SETTINGS: dict[str, dict[str, Any]] = {
     "xla-attention": {"runtime.attention": "xla"},
     "rows-of-128": {"train.row_length": 128},
+    "float32": {"runtime.precision": "float32"},
 }
 
 
@@ -50,7 +54,7 @@ def _patches(name: str) -> list[Any]:
 
     from attn_jax.cli import process
     from attn_jax.model import variants
-    from attn_jax.ops import cudnn, dropout, gpu, remat
+    from attn_jax.ops import cpu, cudnn, dropout, gpu, remat
     from attn_jax.training import step
 
     swap = mock.patch.object
@@ -71,5 +75,7 @@ def _patches(name: str) -> list[Any]:
         "unstacked-state": [swap(step, "stacked", lambda state: state)],
         "cpu-barriers": [swap(gpu, "cpu_barrier", jax.lax.optimization_barrier)],
         "cpu-remat": [swap(remat, "_barrier", remat._tied_by_value)],
+        "whole-cpu": [swap(process, "split_the_cpu_in_two", lambda: None)],
+        "plain-cpu": [swap(cpu, "is_tuned", lambda: False)],
     }
     return patches[name]

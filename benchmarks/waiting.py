@@ -15,11 +15,11 @@ from attn_jax.cli.process import keep_freed_memory
 from attn_jax.training import loop, starting
 from attn_jax.training.step import make_update
 from benchmarks import results, workload
-from benchmarks.ours import one_device
+from benchmarks.ours import training_runtime
 
 
 def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
-    runtime = one_device(work.config)
+    runtime = training_runtime(work.config)
     every = arguments.save_every or work.config.train.checkpoint_every
     lead_in = every // 2  # so that each save has time to finish within the measured steps
     settings = dataclasses.replace(work.config.train, steps=lead_in + every * arguments.saves, checkpoint_every=every)

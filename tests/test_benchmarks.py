@@ -72,7 +72,8 @@ def test_the_gpu_rows_come_in_parts_of_under_eight_minutes_and_try_every_choice(
     for part in parts:
         assert sum(row.seconds for row in gpu.ROWS.values() if row.part == part) < 8 * 60
     words = {word for row in gpu.ROWS.values() for word in row.command.split()}
-    assert set(variants.VARIANTS) - words == {"unstacked-state"}  # which needs several devices
+    not_for_one_gpu = {"unstacked-state", "float32", "whole-cpu", "plain-cpu"}
+    assert set(variants.VARIANTS) - words == not_for_one_gpu
 
 
 def test_a_row_that_runs_over_is_stopped():

@@ -26,6 +26,7 @@ def with_cudnn(monkeypatch):
     ("device", "runtime", "model", "expected"),
     [
         (CPU, {}, {}, "precision: float32; attention: xla"),
+        (CPU, {"precision": "bfloat16_products"}, {}, "precision: float32; attention: xla"),  # but for training
         (TPU, {}, {}, "precision: bfloat16; attention: xla"),
         (
             T4,

@@ -10,7 +10,7 @@ import typer
 import attn_jax
 from attn_jax.cli.common import Encoding, JsonFile, Tokenize, check_outputs, write_lines
 from attn_jax.cli.factories import Factory, factory_named
-from attn_jax.cli.process import search_two_batches_at_once, set_up_jax, visible
+from attn_jax.cli.process import set_up_jax, split_the_cpu_in_two, visible
 from attn_jax.data.formats import read_columns
 from attn_jax.data.formats.opening import one_file
 from attn_jax.data.formats.sides import Request, Side
@@ -84,7 +84,7 @@ def compare(
 def _load(names: list[str], factory: str | None) -> dict[str, "Translator"]:
     """`--model` is for those that need it, so that a changed model can be compared with the paper's."""
     set_up_jax()
-    search_two_batches_at_once()
+    split_the_cpu_in_two()
     from attn_jax.storage.weights import is_custom
 
     loaded = {name: attn_jax.load(name, model=factory_named(factory if is_custom(name) else None)) for name in names}

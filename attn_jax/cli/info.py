@@ -9,7 +9,7 @@ import typer
 
 from attn_jax.cli.common import ConfigName, Overrides, write_lines
 from attn_jax.cli.factories import Factory, factory_named
-from attn_jax.cli.process import never_silent, set_up_jax
+from attn_jax.cli.process import never_silent, set_up_jax, split_the_cpu_to_train
 
 if TYPE_CHECKING:
     from attn_jax.config.schema import Config, TrainConfig
@@ -30,6 +30,7 @@ def info(
 
     settings = load_config(config, *overrides or [])
     set_up_jax(settings.data.cache_dir)
+    split_the_cpu_to_train(settings)
     from attn_jax.data.preparation import own_tokenizer, prepare
     from attn_jax.devices.choice import choose_runtime
     from attn_jax.model.inspection import training_flops
@@ -39,7 +40,8 @@ def info(
     settled = settle(settings, factory=factory_named(factory))
     if fitting.wants_fit(settled.config) and settings.data.train:
         with never_silent():
-            facts = fitting.facts_of(prepare(settled.config), choose_runtime(settings.runtime, settings.model))
+            runtime = choose_runtime(settings.runtime, settings.model, train=True)
+            facts = fitting.facts_of(prepare(settled.config), runtime)
         settled = settled._replace(config=fitting.fitted(settled.config, facts))
     elif fitting.wants_fit(settled.config):
         log.warning("train.fit chooses the sizes by the corpus. Set data.train to see those, and not the preset's.")

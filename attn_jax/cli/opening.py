@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from attn_jax.cli.factories import factory_named
-from attn_jax.cli.process import search_two_batches_at_once, set_up_jax
+from attn_jax.cli.process import set_up_jax, split_the_cpu_in_two
 
 if TYPE_CHECKING:
     from attn_jax.translation.translator import Translator
@@ -17,5 +17,5 @@ def open_translator(
     if runtime_named_in(overrides).engine == "jax":
         set_up_jax()
         if searches:
-            search_two_batches_at_once()
+            split_the_cpu_in_two()
     return load(models, *overrides, checkpoint=checkpoint, model=factory_named(factory) if factory else None)

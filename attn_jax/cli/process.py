@@ -19,10 +19,12 @@ from datetime import timedelta
 from pathlib import Path
 from typing import IO, Any
 
+from attn_jax.config.schema import Config
 from attn_jax.files.cache import cache_root
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
 _MOST_SILENT_SECONDS = 45.0
+_WIDEST_SPLIT_MODEL = 256
 
 
 class _StderrHandler(logging.Handler):
@@ -137,14 +139,21 @@ def _replace_damaged_programs(folder: Path) -> None:
     warnings.showwarning = remove_or_show
 
 
-def search_two_batches_at_once() -> None:
-    """Splits a CPU into two devices, so that one batch multiplies while the other waits for memory."""
+def split_the_cpu_in_two() -> None:
+    """Makes two devices of it. XLA runs much of a small model on one core, so each core should have its own rows."""
     import jax
 
     user_chose = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if not user_chose and (os.cpu_count() or 1) > 1:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if not user_chose and cores > 1:
         with contextlib.suppress(RuntimeError):  # after training, the devices exist already
             jax.config.update("jax_num_cpu_devices", 2)
+
+
+def split_the_cpu_to_train(config: Config) -> None:
+    """Not for a wide model: its updates are long, and XLA ends a process in which one device waits long for another."""
+    if config.cluster.coordinator in (None, "alone") and config.model.d_model <= _WIDEST_SPLIT_MODEL:
+        split_the_cpu_in_two()
 
 
 @functools.cache

@@ -11,7 +11,13 @@ from attn_jax.cli.cluster import joined
 from attn_jax.cli.common import ConfigName, Overrides
 from attn_jax.cli.evaluate import evaluate
 from attn_jax.cli.factories import Factory, factory_named
-from attn_jax.cli.process import never_silent, never_wait_for_the_log, set_up_jax, shorten_pythons_pauses
+from attn_jax.cli.process import (
+    never_silent,
+    never_wait_for_the_log,
+    set_up_jax,
+    shorten_pythons_pauses,
+    split_the_cpu_to_train,
+)
 from attn_jax.cli.signals import stop_request
 from attn_jax.errors import TRY_AGAIN, only_reporting
 from attn_jax.files import as_path
@@ -32,6 +38,7 @@ def train(
     settings, folder = load_config(config, *overrides or []), run or f"runs/{Path(config).stem}"
     never_wait_for_the_log()
     set_up_jax(settings.data.cache_dir)
+    split_the_cpu_to_train(settings)
     with never_silent(), joined(settings.cluster) as on_progress:
         from attn_jax.devices.hosts import Hosts
         from attn_jax.training import loop

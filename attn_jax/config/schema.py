@@ -226,7 +226,7 @@ class RuntimeConfig(_Settings):
     """How the arithmetic is done. None of it is part of a saved model."""
 
     engine: Literal["jax", "ctranslate2"] = "jax"
-    precision: Literal["auto", "float32", "bfloat16", "int8"] = "auto"
+    precision: Literal["auto", "float32", "bfloat16", "bfloat16_products", "int8"] = "auto"
     attention: Literal["auto", "xla", "cudnn", "plain"] = "auto"
     loss_chunk_tokens: int | None = _within(None, ge=1)
     remat: bool = False

@@ -17,6 +17,7 @@ from attn_jax.errors import UserError
 log = logging.getLogger(__name__)
 
 _NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/nvidia-smi"))
+_CPU_INFO = Path("/proc/cpuinfo")
 
 
 def choose_runtime(
@@ -28,9 +29,7 @@ def choose_runtime(
     if config.precision == "int8":
         raise UserError("runtime.precision=int8 needs runtime.engine=ctranslate2, which translates but cannot train.")
     devices = tuple(devices or jax.local_devices())
-    precision: str = config.precision
-    if precision == "auto":
-        precision = "bfloat16" if devices[0].platform == "tpu" or _is_ampere_or_later(devices[0]) else "float32"
+    precision = _choose_precision(config, devices[0], train)
     attention, reason = _choose_attention(config, model, devices[0], precision, train)
     # A CPU wants a chunk's logits to stay in its cache; an accelerator wants few, large products.
     chunk_tokens = config.loss_chunk_tokens or (512 if devices[0].platform == "cpu" else 8192)
@@ -46,6 +45,23 @@ def describe(runtime: Runtime) -> None:
     if names := [name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ]:
         remedy += f", and check {' and '.join(names)}"
     log.warning("%s. This machine has an NVIDIA GPU, but JAX is running on the CPU. %s.", runtime, remedy)
+
+
+def _choose_precision(config: RuntimeConfig, device: Any, train: bool) -> str:
+    if config.precision == "bfloat16_products":
+        if device.platform != "cpu":
+            raise UserError("runtime.precision=bfloat16_products is for a CPU. Use runtime.precision=auto.")
+        return config.precision if train else "float32"
+    if config.precision != "auto":
+        return config.precision
+    if device.platform == "cpu":
+        return "bfloat16_products" if train and _cpu_is_faster_in_bfloat16() else "float32"
+    return "bfloat16" if device.platform == "tpu" or _is_ampere_or_later(device) else "float32"
+
+
+def _cpu_is_faster_in_bfloat16() -> bool:
+    """AMD's are, from Zen 4 on. Timing it would make the choice, and so the weights, differ from start to start."""
+    return _CPU_INFO.exists() and {"AuthenticAMD", "avx512_bf16"} <= set(_CPU_INFO.read_text().split())
 
 
 def _choose_attention(

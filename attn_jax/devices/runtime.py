@@ -42,7 +42,12 @@ class Runtime:
 
     @property
     def dtype(self) -> Any:
-        return jnp.dtype(self.precision)
+        return jnp.dtype("float32" if self.precision == "bfloat16_products" else self.precision)
+
+    @property
+    def cpu_operands(self) -> str | None:
+        """What a training step passes to `ops.cpu.tuned`."""
+        return {"float32": "float32", "bfloat16_products": "bfloat16"}.get(self.precision) if self.on_cpu else None
 
     @property
     def device_count(self) -> int:
@@ -155,12 +160,13 @@ def matrix_rate(runtime: Runtime) -> float:
     """The FLOP/s that all devices together reach in a large matrix product: the peak that a step is judged by."""
     size, repeats = (1024, 2) if runtime.on_cpu else (8192, 10)
     # Random numbers, since an accelerator multiplies zeros with less power and so at a higher clock.
-    x = runtime.replicate(np.random.default_rng(0).random((size, size), np.float32).astype(runtime.dtype))
+    numbers = np.random.default_rng(0).random((size, size), np.float32)
+    x = runtime.replicate(numbers.astype(jnp.dtype(runtime.cpu_operands or runtime.dtype)))
 
     def seconds() -> float:
         start = time.perf_counter()
         for _ in range(repeats):
-            product = jnp.matmul(x, x)
+            product = jnp.matmul(x, x, preferred_element_type=runtime.dtype)
         product.block_until_ready()
         return time.perf_counter() - start
 

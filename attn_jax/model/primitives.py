@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from attn_jax.config.schema import ModelConfig
-from attn_jax.ops import cudnn
+from attn_jax.ops import cpu, cudnn
 from attn_jax.ops.dropout import dropout
 from attn_jax.ops.meshes import varying_like, whole
 
@@ -22,7 +22,7 @@ class Dense(nn.Module):
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
         kernel, bias = (weight.astype(x.dtype) for weight in self._weights(x))
         # All tokens as one matrix: given more axes, XLA's CPU back end copies them to get the kernel's gradient.
-        return (x.reshape(-1, x.shape[-1]) @ kernel + bias).reshape(*x.shape[:-1], len(bias))
+        return (cpu.matmul(x.reshape(-1, x.shape[-1]), kernel) + bias).reshape(*x.shape[:-1], len(bias))
 
     def parts(self, x: Float[Array, "*tokens inputs"], backend: str) -> list[Array]:
         """The output of each of the matrices."""

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from attn_jax.ops import gpu
+from attn_jax.ops import cpu, gpu
 from attn_jax.ops.cudnn import cudnn_attention
 from attn_jax.ops.positions import Segments
 
@@ -45,6 +45,8 @@ def attention(
     if mask is not None:  # cuDNN does not broadcast over queries
         mask = _with_four_axes(mask, (len(q), q.shape[2], q.shape[1], k.shape[1]))
         mask = jnp.broadcast_to(mask, (len(q), mask.shape[1], q.shape[1], k.shape[1]))
+    if backend != "cudnn" and cpu.is_tuned() and q.dtype == jnp.float32 and q.shape[2] == k.shape[2]:
+        return cpu.attention(q, k, v, mask, d_k**-0.5 if scale is None else scale)
     with jax.numpy_dtype_promotion("standard"):  # JAX's call needs that, even where the caller has asked for strict
         if backend == "cudnn":
             return cudnn_attention(q, k, v, mask, scale)

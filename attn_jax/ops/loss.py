@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.ops import gpu
+from attn_jax.ops import cpu, gpu
 from attn_jax.ops.meshes import left_to_the_compiler, sees_only_its_own_rows, varying_like
 
 
@@ -141,8 +141,10 @@ def logits(
     bias: Float[Array, " columns"] | None = None,
 ) -> Float[Array, "*tokens columns"]:
     """Section 3.4: the embedding matrix is also the output projection."""
-    # The product is written in the compute dtype; the conversion fuses into whatever reads it.
-    scores = jnp.einsum("...d,vd->...v", hidden, embedding.astype(hidden.dtype)).astype(jnp.float32)
+    if hidden.ndim == 2 and cpu.takes(hidden, embedding):
+        scores = cpu.matmul(hidden, embedding.T)
+    else:  # the product is written in the compute dtype; the conversion fuses into whatever reads it
+        scores = jnp.einsum("...d,vd->...v", hidden, embedding.astype(hidden.dtype)).astype(jnp.float32)
     return scores if bias is None else scores + bias
 
 
@@ -187,10 +189,13 @@ def _sums_and_gradients(
         one_hot, is_word = (column == target[:, None]).astype(jnp.float32), (column < vocab_size).astype(jnp.float32)
         labels = (1 - smoothing) * one_hot + smoothing / vocab_size * is_word
         d_scores = jnp.where(is_real[:, None], jnp.exp(scores - log_sum[:, None]) - labels, 0).astype(h.dtype)
-        d_embedding = jnp.einsum("tv,td->vd", d_scores, h, preferred_element_type=jnp.float32)
+        if cpu.takes(h, d_scores):
+            d_embedding = cpu.matmul(h.T, d_scores).T
+        else:
+            d_embedding = jnp.einsum("tv,td->vd", d_scores, h, preferred_element_type=jnp.float32)
         d_bias = None if bias is None else d_scores.sum(0, dtype=jnp.float32)
         sums = (smoothed.sum(where=is_real), nll.sum(where=is_real), d_embedding, d_bias)
-        return jax.tree.map(jnp.add, totals, sums), d_scores @ table
+        return jax.tree.map(jnp.add, totals, sums), cpu.matmul(d_scores, table)
 
     zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding, bias))
     (smoothed, nll, d_embedding, d_bias), d_hidden = jax.lax.scan(

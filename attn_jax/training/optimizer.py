@@ -1,6 +1,7 @@
 """Section 5.3: Adam and its learning rate, with Muon and weight decay as options."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import jax
@@ -9,7 +10,7 @@ import optax
 from jaxtyping import Array, ArrayLike, Float
 
 from attn_jax.config.schema import Config, ModelConfig
-from attn_jax.ops import gpu
+from attn_jax.ops import cpu, gpu
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # five rounds bring singular values to between about 0.7 and 1.2
@@ -85,7 +86,8 @@ def scale_by_muon(model: ModelConfig, dtype: Any) -> optax.GradientTransformatio
         for matrix in jax.tree.leaves(kernels):
             by_shape[matrix.shape].append(matrix)
         # Matrices of one shape go through as one batch: a few large products, and little to compile.
-        done = {shape: iter(orthogonalize(jnp.stack(group), dtype)) for shape, group in by_shape.items()}
+        each = partial(orthogonalize, dtype=dtype)
+        done = {shape: iter(cpu.shared_out(each, jnp.stack(group))) for shape, group in by_shape.items()}
         scaled = jax.tree.map(lambda x: next(done[x.shape]) * (_ADAM_RMS * max(x.shape) ** 0.5), kernels)
         return jax.tree.unflatten(structure, [jnp.concatenate(parts, axis=1) for parts in scaled])
 
@@ -99,6 +101,6 @@ def orthogonalize(x: Float[Array, "batch rows columns"], dtype: Any) -> Float[Ar
     a, b, c = _NEWTON_SCHULZ
     x = (x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-20)).astype(dtype)
     for _ in range(5):
-        gram = x @ x.mT
-        x = a * x + (b * gram + c * (gram @ gram)) @ x
+        gram = cpu.matmul(x, x.mT)
+        x = a * x + cpu.matmul(b * gram + c * cpu.matmul(gram, gram), x)
     return x.astype(jnp.float32)

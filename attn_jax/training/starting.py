@@ -65,6 +65,8 @@ def started(
     check_settings(settled.config)
     runtime = choose_runtime(settled.config.runtime, settled.config.model, devices, train=True)
     runtime = dataclasses.replace(runtime, hosts=hosts.count)
+    if settled.loss and runtime.precision == "bfloat16_products":  # `make_update` leaves a user's loss as it is
+        runtime = dataclasses.replace(runtime, precision="float32")
     describe(runtime)
     check_same_settings(settled.config, runtime, hosts)
 

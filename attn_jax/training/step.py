@@ -16,7 +16,7 @@ from attn_jax.devices.runtime import AXIS, Runtime, TrainingStep, sum_over_devic
 from attn_jax.devices.stacking import Stacked, stacked, unstacked
 from attn_jax.model.inspection import init_params
 from attn_jax.model.transformer import Params, Transformer
-from attn_jax.ops import gpu
+from attn_jax.ops import cpu, gpu
 from attn_jax.ops.loss import Loss
 from attn_jax.ops.meshes import left_to_the_compiler, varying_like
 from attn_jax.training.losses import LossFunction, Terms, UsersLoss, token_loss, users_loss
@@ -132,7 +132,7 @@ def state_shapes(model: Transformer, config: Config, runtime: Runtime) -> TrainS
 
 def for_devices(state: TrainState, runtime: Runtime) -> TrainState:
     """The state in the form that the compiled step is quickest with. `unstacked` gives the plain one back."""
-    return stacked(state) if runtime.device_count > 1 else state
+    return stacked(state) if runtime.device_count > 2 else state
 
 
 def make_update(
@@ -150,7 +150,8 @@ def make_update(
         # Muon works on whole matrices, which it finds by name.
         must_unstack = isinstance(state.params, Stacked) and config.train.optimizer == "muon"
         state = unstacked(state) if must_unstack else state
-        state, metrics = update_by(loss, state, batch, config=planned, dtype=model.dtype, axis_name=AXIS)
+        with cpu.tuned(None if own_loss else runtime.cpu_operands):  # a user's loss may need forward mode
+            state, metrics = update_by(loss, state, batch, config=planned, dtype=model.dtype, axis_name=AXIS)
         state = stacked(state) if must_unstack else state
         return state, metrics._replace(stop_votes=jnp.asarray(sum_over_devices(vote)))
 

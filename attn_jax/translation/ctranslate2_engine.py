@@ -41,8 +41,8 @@ def checked_precision(runtime: RuntimeConfig, *, models: int) -> str:
     """Refuses what only JAX can do, and returns the precision."""
     if models > 1:
         _refuse("an ensemble")
-    if runtime.precision == "bfloat16":
-        _refuse("runtime.precision=bfloat16")
+    if runtime.precision.startswith("bfloat16"):
+        _refuse(f"runtime.precision={runtime.precision}")
     if runtime.attention != "auto":
         _refuse(f"runtime.attention={as_typed(runtime.attention)}")
     return "int8" if runtime.precision == "auto" else runtime.precision
