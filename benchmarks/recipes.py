@@ -1,7 +1,7 @@
 """Screens eleven changes to the `multi30k` recipe in twelve trainings of equal processor time.
 
-The design is Plackett and Burman's: each change is in six trainings, and so is every other change in three of those
-and three of the rest. Run it again to resume, or run it once for each core, pinned, with other --trainings.
+The design is Plackett and Burman's: each change is in six trainings, and every other change is in three of those and
+three of the rest. Run it again to resume, or run it once for each core, pinned, with other --trainings.
 """
 
 import argparse
@@ -53,6 +53,7 @@ CHANGES = {
     "triple-decay": ["train.weight_decay=0.3"],
     "more-dropout": ["model.dropout=0.25"],
 }
+TWO_PASSES = {"r-drop": ["train.r_drop=1.0"], "simcut": []}  # these halve the updates, so they need longer runs
 _FIRST_ROW = "++-+++---+-"  # each further row is turned by one place, and the last has no change
 TRAININGS = [
     [name for place, name in enumerate(CHANGES) if _FIRST_ROW[place - turn] == "+"] for turn in range(len(CHANGES))
@@ -64,6 +65,9 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="For every training: data.dir=data/multi30k")
     parser.add_argument("--minutes", type=float, default=12, help="Of processor time, for each training")
     parser.add_argument("--trainings", nargs="+", type=int, choices=range(12), default=range(12), metavar="0..11")
+    parser.add_argument(
+        "--only", nargs="*", choices=[*CHANGES, *TWO_PASSES], metavar="CHANGE", help="One training, with these changes"
+    )
     parser.add_argument("--output", type=Path, default=Path("runs/recipes"), metavar="DIR")
     arguments = parser.parse_intermixed_args()
     set_up_logging()
@@ -73,6 +77,9 @@ def main() -> None:
     arguments.output.mkdir(parents=True, exist_ok=True)
     paths = [arguments.output / f"{number}.json" for number in range(len(TRAININGS))]
     try:
+        if arguments.only is not None:
+            print(measure(arguments.only, arguments.settings, 60 * arguments.minutes))
+            return
         for number in arguments.trainings:
             if not paths[number].exists():
                 result = measure(TRAININGS[number], arguments.settings, 60 * arguments.minutes)
@@ -86,7 +93,7 @@ def main() -> None:
 
 
 def measure(changes: list[str], settings: list[str], seconds: float) -> dict[str, Any]:
-    changed = [setting for name in changes for setting in CHANGES[name]]
+    changed = [setting for name in changes for setting in (CHANGES | TWO_PASSES)[name]]
     config = attn_jax.load_config("multi30k", *BASELINE, *changed, *settings)
     data, runtime = prepare(config), choose_runtime(config.runtime, config.model, jax.local_devices()[:1], train=True)
     model = recipe_changes.WithDroppedWords(config.model, data.tokenizer.vocab_size)

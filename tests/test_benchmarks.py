@@ -1,5 +1,6 @@
 """The benchmarks run, and compare like with like. Nothing here asserts a speed."""
 
+import ast
 import json
 import re
 import subprocess
@@ -16,7 +17,7 @@ from attn_jax.data.batches import Cursor
 from attn_jax.data.preparation import prepare
 from attn_jax.model.inspection import param_shapes, training_flops
 from attn_jax.model.transformer import Transformer
-from benchmarks import decode, gpu, results, train, variants, workload
+from benchmarks import decode, gpu, recipes, results, train, variants, workload
 from benchmarks.together import Trial, train_together
 from benchmarks.turns import Record, Turn
 from tests.helpers import QUICK_COMPILING, ROOT
@@ -178,3 +179,21 @@ def test_the_robustness_benchmark_finds_the_guarantees_kept(finished_run, tmp_pa
     assert rows["tags"]["% kept"] == rows["placeholders"]["% kept"] == rows["glossary"]["% used"] == 100
     assert rows["glossary"]["% without"] < 50
     assert rows["three_sentences"]["BLEU"] == rows["three_sentences"]["one a line"]
+
+
+def test_the_screen_of_recipes_gives_each_change_its_own_effect():
+    gains = dict(zip(recipes.CHANGES, np.random.default_rng(0).integers(-20, 20, 11) / 10, strict=True))
+    made_up = [
+        {"changes": changes, "updates": 1, "perplexity": 1, "bleu": 30 + sum(gains[name] for name in changes)}
+        for changes in recipes.TRAININGS
+    ]
+    rows = [line.strip("| ").split(" | ") for line in recipes.effects(made_up).splitlines()[2:]]
+    assert {row[0]: float(row[-1]) for row in rows} == gains
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("changes", ["replace-words drop-words both-directions-first fixnorm r-drop", "simcut"])
+def test_a_changed_recipe_learns(changes, tiny_words):
+    words = [*tiny_words, "--minutes", "0.1", "--only", *changes.split()]
+    output = subprocess.check_output([sys.executable, "-m", "benchmarks.recipes", *words], cwd=ROOT, text=True)
+    assert ast.literal_eval(output)["perplexity"] < 200  # it starts above 700
