@@ -112,7 +112,7 @@ def _trained(
     """The schedule ends with the time. The clock starts after compiling."""
 
     @partial(jax.jit, donate_argnums=0)
-    def update(state: Any, batch: Batch, steps: float) -> Any:
+    def update(state: Any, batch: Batch, steps: Any) -> Any:
         planned = dataclasses.replace(config, train=dataclasses.replace(config.train, steps=steps))
         loss = partial(recipe_changes.loss, config=config, changes=changes)
         return attn_jax.update(state, batch, model=model, config=planned, loss=loss)[0]

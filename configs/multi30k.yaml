@@ -24,11 +24,11 @@ train:
   schedule: linear
   learning_rate: 0.006
   warmup_steps: 100
-  weight_decay: 0.1
+  weight_decay: 0.3
   clip_norm: 1.0
   ema_decay: 0.99
-  valid_every: 900
-  checkpoint_every: 450
+  valid_every: 1500
+  checkpoint_every: 500
 decode:
   length_penalty: length
   alpha: 1.0

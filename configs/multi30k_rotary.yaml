@@ -9,3 +9,5 @@ model:
   decoder_layers: 3
 train:
   steps: 5000
+  weight_decay: 0.1
+  valid_every: 900

@@ -5,7 +5,6 @@ calls `attention`. They have gradients, but no forward-mode derivatives.
 """
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -18,10 +17,9 @@ _barrier = jax.lax.optimization_barrier
 _SHORTEST_SIDE = 32  # XLA has other kernels for thinner matrices, and some of them take no bfloat16
 
 
-def tuned(operands: str | None) -> AbstractContextManager[Any]:
-    """For what is traced in the block. Products round their operands to this dtype; None switches it all off."""
-    context: AbstractContextManager[Any] = _operands(operands)
-    return context
+def tuned(operands: str | None) -> Any:
+    """A context for what is traced in it. Products round their operands to this dtype; None switches it all off."""
+    return _operands(operands)
 
 
 def is_tuned() -> bool:

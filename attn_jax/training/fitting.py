@@ -33,7 +33,7 @@ _SIZE_KEYS = tuple(f"model.{name}" for name in Size._fields)
 FITTED_KEYS = (*_SIZE_KEYS, "model.dropout", "tokenizer.vocab_size", "train.steps", "train.valid_every")
 
 _MOST_WEIGHTS_A_CORPUS_TOKEN, _FEWEST_TRAINED_TOKENS_A_WEIGHT = 6, 2.5
-_SHARE_OF_PEAK, _SHORTEST_UPDATE, _SECONDS_TO_START = 0.33, 0.005, 60
+_SHARE_OF_PEAK, _SHORTEST_UPDATE, _SECONDS_TO_START = 0.25, 0.005, 60
 
 
 class Facts(NamedTuple):
