@@ -17,7 +17,7 @@ model:
   dropout: 0.15
   norm: pre   # learns faster than post-norm in so short a run
 train:
-  steps: 3600
+  steps: 5900
   batch_tokens: 2048
   row_length: 32
   optimizer: muon

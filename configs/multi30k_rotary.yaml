@@ -1,5 +1,5 @@
 # `multi30k` with rotary positions, SwiGLU and a deeper encoder, at about the same cost for an update.
-# It translates better, but transformers' Marian model cannot express it.
+# The Marian model of transformers cannot express it.
 extends: multi30k
 model:
   positions: rotary
