@@ -3,6 +3,8 @@
 import errno
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,8 @@ import pytest
 import attn_jax
 from attn_jax import errors
 from attn_jax.errors import UserError
+from attn_jax.files import partial_of
+from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training import validation
 from tests.helpers import assert_same_run, read_lines, read_metrics, steps_in, stop_after
 
@@ -245,3 +249,17 @@ def test_weights_from_another_run_are_named(copied_run, tmp_path):
     shutil.copy(tmp_path / "other/weights.npz", copied_run / "model")
     with pytest.raises(UserError, match=r"weights\.npz does not match model\.json"):
         attn_jax.load(copied_run)
+
+
+def test_a_start_removes_what_a_killed_one_was_writing_but_not_what_a_live_process_is(tmp_path):
+    code = (
+        "import os, pathlib, sys; from attn_jax.files import partial_of\n"
+        "with partial_of(pathlib.Path(sys.argv[1])) as partial: partial.touch(); os._exit(0)"
+    )
+    for name in (".probe", "valid.en", "vocabulary.json"):
+        subprocess.run([sys.executable, "-c", code, tmp_path / name], check=True)
+    assert len(list(tmp_path.glob("*.partial"))) == 3
+    with partial_of(tmp_path / "translations.de") as being_written:
+        being_written.touch()
+        with RunFolder(tmp_path).claim():
+            assert list(tmp_path.glob("*.partial")) == [being_written]

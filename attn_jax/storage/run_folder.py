@@ -15,6 +15,7 @@ from attn_jax.files import (
     AnyPath,
     entries,
     exists,
+    has_lost_its_writer,
     read_bytes,
     read_manifest,
     remove,
@@ -72,8 +73,9 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with sole_trainer(self.path):
             for entry in entries(self.path):
-                is_ours = entry.name.startswith((".model.", ".run.json.", ".metrics.jsonl.", ".tokenizer.", ".probe."))
-                if is_ours and entry.name.endswith(".partial"):  # left by a process that was killed
+                # Only a trainer writes these, so one that is half written was left by a killed one, on whatever host.
+                is_ours = entry.name.startswith((".model.", ".run.json.", ".metrics.jsonl.", ".tokenizer.", "..probe."))
+                if (is_ours and entry.name.endswith(".partial")) or has_lost_its_writer(Path(entry.name)):
                     remove(entry)
             yield
 
