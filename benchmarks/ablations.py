@@ -105,7 +105,7 @@ def _trial_results(config: Config, data: TrainingData, trials: list[Trial], fold
             translator = attn_jax.Translator(SavedModel(config, data.tokenizer, model, weights, "the last"), runtime)
             stretches = np.array_split(losses, min(_CURVE_POINTS, len(losses)))
             stored[trial] = trial._asdict() | {
-                name: _scores(translator, pairs) for name, pairs in sets.items() if pairs
+                name: plain_scores(translator, pairs) for name, pairs in sets.items() if pairs
             }
             stored[trial] |= {"steps": len(losses), "curve": [float(part.mean()) for part in stretches]}
             write_text(paths[trial], json.dumps(stored[trial] | {"settings": settings}) + "\n")
@@ -119,7 +119,8 @@ def _too_long_to_train_on(data: TrainingData) -> list[Pair]:
     return list(data.text.pairs(chosen)) if chosen.any() else []
 
 
-def _scores(translator: attn_jax.Translator, pairs: list[Pair]) -> dict[str, float]:
+def plain_scores(translator: attn_jax.Translator, pairs: list[Pair]) -> dict[str, float]:
+    """Of the model alone: each line is translated whole, as it stands."""
     sources, references = zip(*pairs, strict=True)
     scores = attn_jax.evaluate(translator, sources, references, split_above=8192, **NO_HANDLING)
     return {"bleu": scores.bleu, "perplexity": scores.perplexity, "pairs": len(pairs)}

@@ -25,12 +25,12 @@ from attn_jax.data.preparation import TrainingData, prepare
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.errors import UserError
 from attn_jax.files import write_text
-from attn_jax.handling.lines import NO_HANDLING
 from attn_jax.model.transformer import Params, Transformer
 from attn_jax.ops import cpu
 from attn_jax.storage.saved_model import SavedModel
 from attn_jax.training.step import for_training
 from benchmarks import recipe_changes
+from benchmarks.ablations import plain_scores
 
 BASELINE = [
     "data.max_length=32",
@@ -100,10 +100,8 @@ def measure(changes: list[str], settings: list[str], seconds: float) -> dict[str
     with cpu.tuned(runtime.cpu_operands):
         weights, updates = _trained(for_training(model, config, runtime), config, data, changes, seconds)
     saved = SavedModel(config, data.tokenizer, Transformer(config.model, model.vocab_size), weights, "the last")
-    sources, references = zip(*read_pairs(data.text.valid), strict=True)
-    translator = attn_jax.Translator(saved, runtime)
-    scores = attn_jax.evaluate(translator, sources, references, split_above=8192, **NO_HANDLING)
-    return {"changes": changes, "updates": updates, "bleu": scores.bleu, "perplexity": scores.perplexity}
+    scores = plain_scores(attn_jax.Translator(saved, runtime), read_pairs(data.text.valid))
+    return {"changes": changes, "updates": updates, "bleu": scores["bleu"], "perplexity": scores["perplexity"]}
 
 
 def _trained(

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from attn_jax.config.schema import Config
+from attn_jax.devices.cores import usable_cores
 from attn_jax.files.cache import cache_root
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
@@ -144,8 +145,7 @@ def split_the_cpu_in_two() -> None:
     import jax
 
     user_chose = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if not user_chose and cores > 1:
+    if not user_chose and usable_cores() > 1:
         with contextlib.suppress(RuntimeError):  # after training, the devices exist already
             jax.config.update("jax_num_cpu_devices", 2)
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float
 
 _operands = jax.make_user_context(None)
 _barrier = jax.lax.optimization_barrier
-_SHORTEST_SIDE = 32  # XLA has other kernels for thinner matrices, and some of them take no bfloat16
+_SHORTEST_SIDE = 32  # a precaution: XLA may give thinner matrices to another kernel
 
 
 def tuned(operands: str | None) -> Any:
@@ -57,11 +57,13 @@ _matmul.defvjp(_multiply_and_keep, _matmul_gradients)
 
 
 def _product(a: Array, b: Array) -> Array:
-    """XLA would fold any transpose nearby into the product, and then use a kernel of half the speed."""
+    """XLA would fold any transpose nearby into the product, and then use a kernel of half the speed, which also
+    fails on bfloat16."""
     return _barrier(jnp.matmul(_row_by_row(a), _row_by_row(b), preferred_element_type=jnp.float32))
 
 
 def _row_by_row(x: Array) -> Array:
+    """`x`, in the usual layout. Behind a barrier alone, a transpose keeps its own, and is multiplied in float32."""
     return _barrier(x.ravel()).reshape(x.shape)
 
 

@@ -1,7 +1,6 @@
 """Runs a model in CTranslate2, on the CPU, with the limits and the scores that it has in JAX."""
 
 import logging
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -11,6 +10,7 @@ from attn_jax.config.loading import as_typed
 from attn_jax.config.schema import DecodeConfig, RuntimeConfig
 from attn_jax.data.store import TokenPairs
 from attn_jax.decoding.penalty import length_penalty
+from attn_jax.devices.cores import usable_cores
 from attn_jax.errors import UserError
 from attn_jax.handling.lines import Hypothesis, Ids
 from attn_jax.translation.ctranslate2_models import Converted
@@ -59,7 +59,7 @@ class CTranslate2Engine:
         self.check(decode)
         self.tokenizer, self.positions = model.tokenizer, model.positions
         self.batch_tokens = decode.batch_tokens or _BATCH_TOKENS
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = usable_cores()
         count = min(cores, _MOST_WORKERS)
         self.runtime = Workers(count, cores // count, model.precision)
         self.calls_at_once = count  # that are worth making
