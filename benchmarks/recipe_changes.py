@@ -13,7 +13,8 @@ import attn_jax
 from attn_jax.config.schema import Config
 from attn_jax.data.batches import Batch
 from attn_jax.model.transformer import Params
-from attn_jax.ops.loss import Loss, in_chunks, logits, r_drop_loss, smoothed_loss
+from attn_jax.ops.loss import Loss, in_chunks, logits, smoothed_loss
+from attn_jax.ops.r_drop import r_drop_loss
 
 _DROPPED = -1
 _DROP_RATE, _REPLACE_RATE = 0.1, 0.05

@@ -14,7 +14,8 @@ import sacrebleu
 
 import attn_jax
 from attn_jax.ops.attention import attention_in_blocks
-from attn_jax.ops.loss import plain_smoothed_loss, r_drop_loss
+from attn_jax.ops.loss import plain_smoothed_loss
+from attn_jax.ops.r_drop import r_drop_loss
 from attn_jax.translation import jax_engine
 from tests.helpers import assert_trees_close, read_lines, read_metrics, small_model
 from tests.test_step import uneven_batch

@@ -17,29 +17,36 @@ from attn_jax.data.subwords import SubwordDropout
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.errors import UserError
 from attn_jax.ops.attention import plain_attention
-from attn_jax.ops.loss import r_drop_loss
+from attn_jax.ops.r_drop import r_drop_loss
 from tests.helpers import random_rows, small_model
 
 
 @pytest.mark.parametrize("chunk_tokens", [None, 4])
-def test_r_drop_and_its_gradient_follow_the_formula(chunk_tokens):
+def test_r_drop_and_its_derivatives_follow_the_formula(chunk_tokens):
     rng = np.random.default_rng(0)
-    hidden, embedding, direction = rng.normal(size=(2, 5, 4)), rng.normal(size=(7, 4)), rng.normal(size=(2, 5, 4))
+    arrays, directions = ([rng.normal(size=shape) for shape in ((2, 5, 4), (7, 4), (7,))] for _ in range(2))
     targets, real = rng.integers(0, 7, 5), np.array([1, 1, 0, 1, 1], bool)
 
-    def formula(hidden):
-        p, q = scipy.special.softmax(hidden @ embedding.T, axis=-1)[:, real]
+    def formula(hidden, embedding, bias):
+        p, q = scipy.special.softmax(hidden @ embedding.T + bias, axis=-1)[:, real]
         labels = 0.9 * np.eye(7)[targets[real]] + 0.1 / 7
         divergence = scipy.special.rel_entr(p, q).sum() + scipy.special.rel_entr(q, p).sum()
         return -(labels * np.log(p * q)).sum() / 2 + 1.5 * divergence / 2
 
-    def ours(hidden):
-        arrays = map(jnp.asarray, (embedding, targets, real))
-        return r_drop_loss(hidden, *arrays, weight=1.5, smoothing=0.1, chunk_tokens=chunk_tokens).smoothed
+    def slope_along(index):
+        ahead, behind = ([x + h * (i == index) * directions[i] for i, x in enumerate(arrays)] for h in (1e-6, -1e-6))
+        return (formula(*ahead) - formula(*behind)) / 2e-6
 
-    value, gradient = jax.value_and_grad(ours)(jnp.asarray(hidden))
-    slope = (formula(hidden + 1e-6 * direction) - formula(hidden - 1e-6 * direction)) / 2e-6
-    assert (value, (gradient * direction).sum()) == pytest.approx((formula(hidden), slope), rel=1e-4)
+    def ours(hidden, embedding, bias):
+        options = {"weight": 1.5, "smoothing": 0.1, "bias": bias, "chunk_tokens": chunk_tokens}
+        return r_drop_loss(hidden, embedding, jnp.asarray(targets), jnp.asarray(real), **options).smoothed
+
+    primals, tangents = jax.tree.map(jnp.asarray, (arrays, directions))
+    value, gradients = jax.jit(jax.value_and_grad(ours, (0, 1, 2)))(*primals)
+    slopes = [slope_along(index) for index in range(3)]
+    assert value == pytest.approx(formula(*arrays), rel=1e-4)
+    assert [(g * d).sum() for g, d in zip(gradients, directions, strict=True)] == pytest.approx(slopes, rel=1e-4)
+    assert jax.jit(lambda: jax.jvp(ours, primals, tangents)[1])() == pytest.approx(sum(slopes), rel=1e-4)
 
 
 @pytest.mark.parametrize("kind", [None, "attention_dropout", "activation_dropout"])

@@ -23,8 +23,9 @@ from attn_jax.model.primitives import drop, make_norm
 from attn_jax.model.sublayers import AddNorm, CrossAttention, FeedForward, SelfAttention
 from attn_jax.ops import cudnn
 from attn_jax.ops.attention import Backend, Mask, segment_mask
-from attn_jax.ops.loss import Loss, logits, output_loss
+from attn_jax.ops.loss import Loss, logits
 from attn_jax.ops.meshes import look_up, whole, with_rows_like
+from attn_jax.ops.output_loss import output_loss
 from attn_jax.ops.positions import Segments, segment_positions, sinusoids
 from attn_jax.ops.remat import call_layer
 

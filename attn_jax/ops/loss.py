@@ -52,7 +52,7 @@ def smoothed_loss(
         towards_target = embedding[targets] - embedding[:vocab].mean(0)
         lead = (hidden.astype(jnp.float32) * towards_target.astype(jnp.float32)).sum(-1)
         lead += 0 if bias is None else (bias[targets] - bias[:vocab].mean()).astype(jnp.float32)
-        return Loss(smoothed, _with_gradient_of(nll, smoothed - smoothing * lead.sum(where=real)), real.sum())
+        return Loss(smoothed, with_gradient_of(nll, smoothed - smoothing * lead.sum(where=real)), real.sum())
 
     return left_to_the_compiler(sums, hidden, jnp.asarray(embedding), bias, targets, real)
 
@@ -75,66 +75,6 @@ def plain_smoothed_loss(
     return Loss(smoothed, nll, real.sum())
 
 
-def r_drop_loss(
-    hidden: Float[Array, "2 *tokens d_model"],
-    embedding: Float[Array, "vocab d_model"],
-    targets: Int[Array, "*tokens"],
-    real: Bool[Array, "*tokens"],
-    *,
-    weight: float,
-    smoothing: float = 0.0,
-    bias: Float[Array, " vocab"] | None = None,
-    chunk_tokens: int | None = None,
-) -> Loss:
-    """R-Drop (Liang et al., 2021): two passes with different dropout should predict the same. This is the mean of
-    their smoothed losses, plus `weight` * (KL(p || q) + KL(q || p)) / 2.
-
-    Its paper adds the two losses up, so its alpha is twice this `weight`.
-    """
-    chunked = partial(
-        in_chunks, tokens=targets.shape, chunks=math.ceil(2 * targets.size / chunk_tokens) if chunk_tokens else 1
-    )
-
-    @jax.checkpoint  # so no chunk's logits are kept
-    def sums(chunk: Any) -> tuple[Array, Array]:
-        first, second, target, is_real = chunk
-        p, q = (jax.nn.log_softmax(logits(x, embedding, bias)) for x in (first, second))
-        nll = -jnp.take_along_axis(p + q, target[:, None], axis=-1)[:, 0] / 2
-        smoothed = (1 - smoothing) * nll - smoothing * (p + q).mean(-1) / 2
-        disagreement = ((jnp.exp(p) - jnp.exp(q)) * (p - q)).sum(-1) / 2
-        return (smoothed + weight * disagreement).sum(where=is_real), nll.sum(where=is_real)
-
-    smoothed, nll = jax.lax.map(sums, [chunked(x) for x in (*hidden, targets, real)])
-    return Loss(smoothed.sum(), nll.sum(), real.sum())
-
-
-def output_loss(
-    hidden: Float[Array, "rows length d_model"],
-    embedding: Float[Array, "vocab d_model"],
-    bias: Float[Array, " vocab"] | None,
-    targets: Int[Array, "rows length"],
-    real: Bool[Array, "rows length"],
-    smoothing: float,
-    r_drop: float,
-    chunk_tokens: int | None,
-) -> Loss:
-    """The model's loss, given the decoder's output. With `r_drop`, the second half of the rows is the second pass."""
-    options: dict[str, Any] = {"smoothing": smoothing, "chunk_tokens": chunk_tokens}
-
-    def of_both_passes(hidden: Array, embedding: Array, bias: Array | None, targets: Array, real: Array) -> Loss:
-        rows = len(targets) // 2
-        passes = hidden.reshape(2, rows, *hidden.shape[1:])
-        return r_drop_loss(passes, embedding, targets[:rows], real[:rows], weight=r_drop, bias=bias, **options)
-
-    if r_drop:
-        return left_to_the_compiler(of_both_passes, hidden, embedding, bias, targets, real)
-    vocab_size = len(embedding)
-    padding = -vocab_size % 8  # tensor cores want multiples of 8
-    embedding = jnp.pad(embedding, [(0, padding), (0, 0)])
-    bias = None if bias is None else jnp.pad(bias, (0, padding))
-    return smoothed_loss(hidden, embedding, targets, real, bias=bias, vocab_size=vocab_size, **options)
-
-
 def logits(
     hidden: Float[Array, "*tokens d_model"],
     embedding: Float[Array, "columns d_model"],
@@ -146,6 +86,14 @@ def logits(
     else:  # the product is written in the compute dtype; the conversion fuses into whatever reads it
         scores = jnp.einsum("...d,vd->...v", hidden, embedding.astype(hidden.dtype)).astype(jnp.float32)
     return scores if bias is None else scores + bias
+
+
+def embedding_gradient(
+    hidden: Float[Array, "tokens d_model"], d_logits: Float[Array, "tokens columns"]
+) -> Float[Array, "columns d_model"]:
+    if cpu.takes(hidden, d_logits):
+        return cpu.matmul(hidden.T, d_logits).T
+    return jnp.einsum("tv,td->vd", d_logits, hidden, preferred_element_type=jnp.float32)
 
 
 def in_chunks(x: Array, tokens: tuple[int, ...], chunks: int) -> Array:
@@ -160,11 +108,11 @@ def in_chunks(x: Array, tokens: tuple[int, ...], chunks: int) -> Array:
 
 
 @jax.custom_jvp
-def _with_gradient_of(value: Array, _twin: Array) -> Array:
+def with_gradient_of(value: Array, _twin: Array) -> Array:
     return value
 
 
-_with_gradient_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
+with_gradient_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
 def _sums_and_gradients(
@@ -189,12 +137,8 @@ def _sums_and_gradients(
         one_hot, is_word = (column == target[:, None]).astype(jnp.float32), (column < vocab_size).astype(jnp.float32)
         labels = (1 - smoothing) * one_hot + smoothing / vocab_size * is_word
         d_scores = jnp.where(is_real[:, None], jnp.exp(scores - log_sum[:, None]) - labels, 0).astype(h.dtype)
-        if cpu.takes(h, d_scores):
-            d_embedding = cpu.matmul(h.T, d_scores).T
-        else:
-            d_embedding = jnp.einsum("tv,td->vd", d_scores, h, preferred_element_type=jnp.float32)
         d_bias = None if bias is None else d_scores.sum(0, dtype=jnp.float32)
-        sums = (smoothed.sum(where=is_real), nll.sum(where=is_real), d_embedding, d_bias)
+        sums = (smoothed.sum(where=is_real), nll.sum(where=is_real), embedding_gradient(h, d_scores), d_bias)
         return jax.tree.map(jnp.add, totals, sums), cpu.matmul(d_scores, table)
 
     zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding, bias))

@@ -1,0 +1,89 @@
+"""R-Drop (Liang et al., 2021): two passes with different dropout should predict the same.
+
+As in `loss.py`, the gradient is worked out with the loss, a chunk of tokens at a time.
+"""
+
+import math
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from attn_jax.ops import cpu, gpu
+from attn_jax.ops.loss import Loss, embedding_gradient, in_chunks, logits, plain_smoothed_loss, with_gradient_of
+from attn_jax.ops.meshes import varying_like
+
+
+def r_drop_loss(
+    hidden: Float[Array, "2 *tokens d_model"],
+    embedding: Float[Array, "vocab d_model"],
+    targets: Int[Array, "*tokens"],
+    real: Bool[Array, "*tokens"],
+    *,
+    weight: float,
+    smoothing: float = 0.0,
+    bias: Float[Array, " vocab"] | None = None,
+    chunk_tokens: int | None = None,
+) -> Loss:
+    """The mean of the two passes' smoothed losses, plus `weight` * (KL(p || q) + KL(q || p)) / 2.
+
+    Its paper adds the two losses up, so its alpha is twice this `weight`.
+    """
+    chunked = partial(
+        in_chunks, tokens=targets.shape, chunks=math.ceil(2 * targets.size / chunk_tokens) if chunk_tokens else 1
+    )
+    arrays = ([chunked(x) for x in hidden], embedding, bias), (chunked(targets), chunked(real))
+    smoothed, nll = _summed(*varying_like(arrays, arrays), weight, smoothing)
+    # Unless nll's gradient is asked for, this is never run.
+    plain_nll = sum(plain_smoothed_loss(x, embedding, targets, real, bias=bias).nll for x in hidden) / 2
+    return Loss(smoothed, with_gradient_of(nll, plain_nll), real.sum())
+
+
+def _sums_and_gradients(inputs: Any, given: Any, weight: float, smoothing: float) -> tuple[tuple[Array, Array], Any]:
+    passes, embedding, bias = inputs
+    table, column = embedding.astype(passes[0].dtype), jnp.arange(len(embedding))
+    mean_row, mean_bias = embedding.mean(0, dtype=jnp.float32), 0 if bias is None else bias.mean()
+
+    def add_chunk(totals: Any, chunk: Any) -> tuple[Any, list[Array]]:
+        both, (target, is_real) = chunk
+        scores = [logits(h, table, bias) for h in both]
+        log_sums = [gpu.log_sum_exp(x) for x in scores]
+        log_probs = [x - log_sum[:, None] for x, log_sum in zip(scores, log_sums, strict=True)]
+        labels = (1 - smoothing) * (column == target[:, None]).astype(jnp.float32) + smoothing / len(embedding)
+        d_hidden = []
+        for own, other in ((0, 1), (1, 0)):
+            h, log_sum = both[own], log_sums[own]
+            p, q, log_ratio = jnp.exp(log_probs[own]), jnp.exp(log_probs[other]), log_probs[own] - log_probs[other]
+            nll = log_sum - jnp.take_along_axis(scores[own], target[:, None], axis=-1)[:, 0]
+            uniform = log_sum - (h.astype(jnp.float32) * mean_row).sum(-1) - mean_bias
+            divergence = (p * log_ratio).sum(-1)  # KL(p || q)
+            smoothed = (1 - smoothing) * nll + smoothing * uniform + weight * divergence
+
+            # KL(p || q) gives the first term, and the other pass's KL(q || p) the second.
+            d_divergences = p * (log_ratio - divergence[:, None]) + (p - q)
+            d_scores = jnp.where(is_real[:, None], (p - labels + weight * d_divergences) / 2, 0).astype(h.dtype)
+            d_bias = None if bias is None else d_scores.sum(0, dtype=jnp.float32)
+            sums = smoothed.sum(where=is_real) / 2, nll.sum(where=is_real) / 2, embedding_gradient(h, d_scores), d_bias
+            totals = jax.tree.map(jnp.add, totals, sums)
+            d_hidden.append(cpu.matmul(d_scores, table))
+        return totals, d_hidden
+
+    zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding, bias))
+    (smoothed, nll, d_embedding, d_bias), d_passes = jax.lax.scan(
+        add_chunk, varying_like(zeros, passes), (passes, given)
+    )
+    return (smoothed, nll), (d_passes, d_embedding, d_bias)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+def _summed(inputs: Any, given: Any, weight: float, smoothing: float) -> tuple[Array, Array]:
+    return _sums_and_gradients(inputs, given, weight, smoothing)[0]
+
+
+@_summed.defjvp
+def _summed_and_slope(weight: float, smoothing: float, primals: Any, tangents: Any) -> Any:
+    (smoothed, nll), gradients = _sums_and_gradients(primals[0], primals[1], weight, smoothing)
+    slopes = jax.tree.map(lambda g, t: (g.astype(jnp.float32) * t.astype(jnp.float32)).sum(), gradients, tangents[0])
+    return (smoothed, nll), (jnp.stack(jax.tree.leaves(slopes)).sum(), jnp.zeros_like(nll))
