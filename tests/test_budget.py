@@ -104,6 +104,14 @@ def test_a_run_that_was_stopped_before_it_had_a_plan_makes_one(budgeted, tmp_pat
     assert "train.steps=5 is not used" in caplog.text
 
 
+def test_only_the_first_plan_is_announced(budgeted, tmp_path, caplog, monkeypatch):
+    plans = iter([{"train.steps": 9}, {"train.steps": 6}])
+    monkeypatch.setattr(Planner, "amendments", lambda *_: next(plans, {}))
+    with caplog.at_level("INFO", "attn_jax"):
+        assert budgeted("run")
+    assert (re.findall(r"planning (\d+)", caplog.text), max(read_metrics(tmp_path / "run", "loss"))) == (["9"], 6)
+
+
 def test_info_estimates_the_time(cli, tiny_words, monkeypatch):
     ticks = iter(range(0, 1000, 2))
     monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: next(ticks)))

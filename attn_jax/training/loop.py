@@ -160,9 +160,11 @@ class _Loop:
             return
         job.hosts.by_leader(lambda: job.run.change_settings(plan))
         config = with_values(job.config, plan)
+        if needs_plan(self.settings):  # the progress lines show each later plan
+            steps, minutes = f"{config.train.steps:,}", config.train.minutes
+            log.info("planning %s updates for train.minutes=%g; the number will follow the speed", steps, minutes)
         self.job = job._replace(config=config, update=following(config.train, job.update))
         self.settings, self.progress.total = config.train, config.train.steps
-        log.info("planning %s updates for train.minutes=%g", f"{config.train.steps:,}", config.train.minutes)
 
     def _is_snapshot_due(self) -> bool:
         every = self.settings.average_every or self.settings.checkpoint_every
