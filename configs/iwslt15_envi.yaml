@@ -17,6 +17,7 @@ model:
   decoder_layers: 3
   dropout: 0.1
   norm: pre
+  positions: rotary
 train:
   steps: 9000
   batch_tokens: 2048
