@@ -17,7 +17,7 @@ from attn_jax.data.batches import Cursor
 from attn_jax.data.preparation import prepare
 from attn_jax.model.inspection import param_shapes, training_flops
 from attn_jax.model.transformer import Transformer
-from benchmarks import decode, gpu, recipes, results, train, variants, workload
+from benchmarks import decode, gpu, quality_plot, recipes, results, train, variants, workload
 from benchmarks.together import Trial, train_together
 from benchmarks.turns import Record, Turn
 from tests.helpers import QUICK_COMPILING, ROOT
@@ -197,3 +197,23 @@ def test_a_changed_recipe_learns(changes, tiny_words):
     words = [*tiny_words, "--minutes", "0.1", "--only", *changes.split()]
     output = subprocess.check_output([sys.executable, "-m", "benchmarks.recipes", *words], cwd=ROOT, text=True)
     assert ast.literal_eval(output)["perplexity"] < 200  # it starts above 700
+
+
+def test_the_plot_has_a_line_for_each_preset_and_machine_of_a_corpus():
+    page = """Text.
+
+| Corpus | Preset | Cores | Minutes | Updates | BLEU |
+| --- | --- | --- | --- | --- | --- |
+| Captions | `small` | one | 10 | 1,000 | 20.50 ± 1.00 |
+| Captions | `small` | two | 10 | 2,000 | 25.00 ± 1.00 |
+| Captions | `small` | one | 30 | 3,000 | 30.25 ± 1.00 |
+| Talks | `small` | one | 30 | 3,000 | 9.00 ± 1.00 |
+
+| Another | table |
+"""
+    panels = quality_plot.plot(quality_plot.runs_in(page)).axes
+    drawn = {axes.get_title(): {line.get_label(): line.get_xydata().tolist() for line in axes.lines} for axes in panels}
+    assert drawn == {
+        "Captions": {"small, one": [[10, 20.5], [30, 30.25]], "small, two": [[10, 25]]},
+        "Talks": {"small, one": [[30, 9]]},
+    }
