@@ -62,7 +62,7 @@ def plot(runs: list[Run]) -> Figure:
         axes.set_xticks(budgets, [f"{minutes:g}" for minutes in budgets])
         axes.minorticks_off()
         axes.grid(alpha=0.3)
-        axes.legend(fontsize=8, loc="lower right")
+        axes.legend(fontsize=8)
     return figure
 
 
