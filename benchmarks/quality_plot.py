@@ -1,7 +1,7 @@
 """Draws BLEU against minutes of training, from the table of validation scores in `docs/quality.md`."""
 
 import argparse
-from itertools import takewhile
+from itertools import cycle, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ def plot(runs: list[Run]) -> Figure:
     """A panel for each corpus, a colour for each preset, and a marker for each machine."""
     corpora = list(dict.fromkeys(run.corpus for run in runs))
     presets = list(dict.fromkeys(run.preset for run in runs))
-    machines = list(dict.fromkeys(run.cores for run in runs))
+    markers = dict(zip(dict.fromkeys(run.cores for run in runs), cycle(_MARKERS)))
     budgets = sorted({run.minutes for run in runs})
     figure = Figure((4.4 * len(corpora), 3.6), layout="constrained")
     for axes, corpus in zip(figure.subplots(1, len(corpora), squeeze=False)[0], corpora, strict=True):
@@ -54,7 +54,7 @@ def plot(runs: list[Run]) -> Figure:
                 [run.minutes for run in line],
                 [run.bleu for run in line],
                 color=f"C{presets.index(preset)}",
-                marker=_MARKERS[machines.index(cores)],
+                marker=markers[cores],
                 fillstyle="none",  # close scores would hide each other
                 label=f"{preset}, {cores}",
             )

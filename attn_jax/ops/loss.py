@@ -88,7 +88,7 @@ def logits(
     return scores if bias is None else scores + bias
 
 
-def embedding_gradient(
+def _embedding_gradient(
     hidden: Float[Array, "tokens d_model"], d_logits: Float[Array, "tokens columns"]
 ) -> Float[Array, "columns d_model"]:
     if cpu.takes(hidden, d_logits):
@@ -115,31 +115,56 @@ def with_gradient_of(value: Array, _twin: Array) -> Array:
 with_gradient_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
+class Prediction(NamedTuple):
+    """For each token of a chunk."""
+
+    log_probs: Float[Array, "tokens columns"]
+    labels: Float[Array, "tokens columns"]
+    smoothed: Float[Array, " tokens"]
+    nll: Float[Array, " tokens"]
+
+
+class Projection:
+    """The output layer, for a loss that works out its own gradient. It is made once, outside the loop over chunks."""
+
+    def __init__(self, embedding: Array, bias: Array | None, dtype: Any, smoothing: float, vocab_size: int) -> None:
+        self._table, self._bias = embedding.astype(dtype), bias
+        self._smoothing, self._vocab_size = smoothing, vocab_size
+        # The mean logit is linear in the hidden state, which saves a pass over the logits.
+        self._mean_row = embedding[:vocab_size].mean(0, dtype=jnp.float32)
+        self._mean_bias = 0 if bias is None else bias[:vocab_size].mean()
+
+    def predict(self, hidden: Float[Array, "tokens d_model"], targets: Int[Array, " tokens"]) -> Prediction:
+        column, smoothing = jnp.arange(len(self._table)), self._smoothing
+        is_word = column < self._vocab_size
+        scores = logits(hidden, self._table, self._bias)
+        if self._vocab_size < len(self._table):
+            scores = jnp.where(is_word, scores, -jnp.inf)
+        log_sum = gpu.log_sum_exp(scores)
+        nll = log_sum - jnp.take_along_axis(scores, targets[:, None], axis=-1)[:, 0]
+        uniform = log_sum - (hidden.astype(jnp.float32) * self._mean_row).sum(-1) - self._mean_bias
+        one_hot = (column == targets[:, None]).astype(jnp.float32)
+        labels = (1 - smoothing) * one_hot + smoothing / self._vocab_size * is_word.astype(jnp.float32)
+        return Prediction(scores - log_sum[:, None], labels, (1 - smoothing) * nll + smoothing * uniform, nll)
+
+    def gradients(self, hidden: Array, d_logits: Array, real: Array) -> tuple[Array, Array, Array | None]:
+        """For the hidden states, the embedding and the bias, from the real tokens alone."""
+        d_logits = jnp.where(real[:, None], d_logits, 0).astype(hidden.dtype)
+        d_bias = None if self._bias is None else d_logits.sum(0, dtype=jnp.float32)
+        return cpu.matmul(d_logits, self._table), _embedding_gradient(hidden, d_logits), d_bias
+
+
 def _sums_and_gradients(
     hidden: Array, embedding: Array, bias: Array | None, targets: Array, real: Array, smoothing: float, vocab_size: int
 ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array | None]]:
-    table = embedding.astype(hidden.dtype)
-    column = jnp.arange(len(embedding))
-    # The mean logit is linear in the hidden state, which saves a pass over the logits.
-    mean_row = embedding[:vocab_size].mean(0, dtype=jnp.float32)
-    mean_bias = 0 if bias is None else bias[:vocab_size].mean()
+    projection = Projection(embedding, bias, hidden.dtype, smoothing, vocab_size)
 
     def add_chunk(totals: Any, chunk: tuple[Array, Array, Array]) -> tuple[Any, Array]:
         h, target, is_real = chunk
-        scores = logits(h, table, bias)
-        if vocab_size < len(embedding):
-            scores = jnp.where(column < vocab_size, scores, -jnp.inf)
-        log_sum = gpu.log_sum_exp(scores)
-        nll = log_sum - jnp.take_along_axis(scores, target[:, None], axis=-1)[:, 0]
-        uniform = log_sum - (h.astype(jnp.float32) * mean_row).sum(-1) - mean_bias
-        smoothed = (1 - smoothing) * nll + smoothing * uniform
-
-        one_hot, is_word = (column == target[:, None]).astype(jnp.float32), (column < vocab_size).astype(jnp.float32)
-        labels = (1 - smoothing) * one_hot + smoothing / vocab_size * is_word
-        d_scores = jnp.where(is_real[:, None], jnp.exp(scores - log_sum[:, None]) - labels, 0).astype(h.dtype)
-        d_bias = None if bias is None else d_scores.sum(0, dtype=jnp.float32)
-        sums = (smoothed.sum(where=is_real), nll.sum(where=is_real), embedding_gradient(h, d_scores), d_bias)
-        return jax.tree.map(jnp.add, totals, sums), cpu.matmul(d_scores, table)
+        log_probs, labels, smoothed, nll = projection.predict(h, target)
+        d_hidden, d_embedding, d_bias = projection.gradients(h, jnp.exp(log_probs) - labels, is_real)
+        sums = smoothed.sum(where=is_real), nll.sum(where=is_real), d_embedding, d_bias
+        return jax.tree.map(jnp.add, totals, sums), d_hidden
 
     zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding, bias))
     (smoothed, nll, d_embedding, d_bias), d_hidden = jax.lax.scan(

@@ -11,8 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.ops import cpu, gpu
-from attn_jax.ops.loss import Loss, embedding_gradient, in_chunks, logits, plain_smoothed_loss, with_gradient_of
+from attn_jax.ops.loss import Loss, Projection, in_chunks, plain_smoothed_loss, with_gradient_of
 from attn_jax.ops.meshes import varying_like
 
 
@@ -43,32 +42,25 @@ def r_drop_loss(
 
 def _sums_and_gradients(inputs: Any, given: Any, weight: float, smoothing: float) -> tuple[tuple[Array, Array], Any]:
     passes, embedding, bias = inputs
-    table, column = embedding.astype(passes[0].dtype), jnp.arange(len(embedding))
-    mean_row, mean_bias = embedding.mean(0, dtype=jnp.float32), 0 if bias is None else bias.mean()
+    projection = Projection(embedding, bias, passes[0].dtype, smoothing, len(embedding))
 
     def add_chunk(totals: Any, chunk: Any) -> tuple[Any, list[Array]]:
         both, (target, is_real) = chunk
-        scores = [logits(h, table, bias) for h in both]
-        log_sums = [gpu.log_sum_exp(x) for x in scores]
-        log_probs = [x - log_sum[:, None] for x, log_sum in zip(scores, log_sums, strict=True)]
-        labels = (1 - smoothing) * (column == target[:, None]).astype(jnp.float32) + smoothing / len(embedding)
-        d_hidden = []
-        for own, other in ((0, 1), (1, 0)):
-            h, log_sum = both[own], log_sums[own]
-            p, q, log_ratio = jnp.exp(log_probs[own]), jnp.exp(log_probs[other]), log_probs[own] - log_probs[other]
-            nll = log_sum - jnp.take_along_axis(scores[own], target[:, None], axis=-1)[:, 0]
-            uniform = log_sum - (h.astype(jnp.float32) * mean_row).sum(-1) - mean_bias
+        first, second = (projection.predict(h, target) for h in both)
+        d_both = []
+        for h, own, other in ((both[0], first, second), (both[1], second, first)):
+            p, q, log_ratio = jnp.exp(own.log_probs), jnp.exp(other.log_probs), own.log_probs - other.log_probs
             divergence = (p * log_ratio).sum(-1)  # KL(p || q)
-            smoothed = (1 - smoothing) * nll + smoothing * uniform + weight * divergence
+            smoothed = own.smoothed + weight * divergence
 
             # KL(p || q) gives the first term, and the other pass's KL(q || p) the second.
             d_divergences = p * (log_ratio - divergence[:, None]) + (p - q)
-            d_scores = jnp.where(is_real[:, None], (p - labels + weight * d_divergences) / 2, 0).astype(h.dtype)
-            d_bias = None if bias is None else d_scores.sum(0, dtype=jnp.float32)
-            sums = smoothed.sum(where=is_real) / 2, nll.sum(where=is_real) / 2, embedding_gradient(h, d_scores), d_bias
+            d_logits = (p - own.labels + weight * d_divergences) / 2
+            d_hidden, d_embedding, d_bias = projection.gradients(h, d_logits, is_real)
+            sums = smoothed.sum(where=is_real) / 2, own.nll.sum(where=is_real) / 2, d_embedding, d_bias
             totals = jax.tree.map(jnp.add, totals, sums)
-            d_hidden.append(cpu.matmul(d_scores, table))
-        return totals, d_hidden
+            d_both.append(d_hidden)
+        return totals, d_both
 
     zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding, bias))
     (smoothed, nll, d_embedding, d_bias), d_passes = jax.lax.scan(
@@ -77,7 +69,7 @@ def _sums_and_gradients(inputs: Any, given: Any, weight: float, smoothing: float
     return (smoothed, nll), (d_passes, d_embedding, d_bias)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(2, 3))
+@partial(jax.custom_jvp, nondiff_argnums=(2, 3))  # not custom_vjp, which would refuse `jax.jvp`
 def _summed(inputs: Any, given: Any, weight: float, smoothing: float) -> tuple[Array, Array]:
     return _sums_and_gradients(inputs, given, weight, smoothing)[0]
 
