@@ -1,4 +1,4 @@
-"""The ablations' results as Markdown tables and as learning curves. Each variant is shown at its best rate."""
+"""The ablations' results as Markdown tables and as learning curves."""
 
 from statistics import mean
 from typing import Any
@@ -10,18 +10,11 @@ Result = dict[str, Any]
 _PANELS_A_ROW = 5
 
 
-def at_the_best_rate(trials: list[Result]) -> list[Result]:
-    """The seeds of the rate with the highest mean BLEU on validation."""
-    rates = dict.fromkeys(trial["learning_rate"] for trial in trials)
-    by_rate = [[trial for trial in trials if trial["learning_rate"] == rate] for rate in rates]
-    return max(by_rate, key=lambda seeds: mean(seed["valid"]["bleu"] for seed in seeds))
-
-
 def tables(results: dict[str, Result]) -> str:
     scores = [["Variant", "Parameters", "A pass, ms", "Rate", "Perplexity", "BLEU", "BLEU on longer pairs"]]
     gradients = [["Variant", *next(iter(results.values()))["gradient_norms"]]]
     for name, result in results.items():
-        seeds = at_the_best_rate(result["trials"])
+        seeds = result["trials"]
         cost = [f"{result['parameters']:,}", f"{1000 * result['pass_seconds']:.0f}"]
         rate, perplexity = seeds[0]["learning_rate"], mean(seed["valid"]["perplexity"] for seed in seeds)
         scores.append([name, *cost, f"{rate:g}", f"{perplexity:.3g}", _bleu(seeds, "valid"), _bleu(seeds, "long")])
@@ -41,7 +34,7 @@ def curves(results: dict[str, Result]) -> Figure:
     panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
     for axes, name in zip(panels, names, strict=False):
         for shown, style in ((baseline, {"color": "0.7", "linewidth": 2.5}), (name, {"color": "C0", "linewidth": 1})):
-            for seed in at_the_best_rate(results[shown]["trials"]):
+            for seed in results[shown]["trials"]:
                 axes.plot(np.linspace(0, seed["steps"], len(seed["curve"]) + 1)[1:], seed["curve"], **style)
         axes.set(title=name, ylim=(1, 8))
     for axes in panels[len(names) :]:

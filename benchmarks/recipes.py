@@ -30,7 +30,7 @@ from attn_jax.ops import cpu
 from attn_jax.storage.saved_model import SavedModel
 from attn_jax.training.step import for_training
 from benchmarks import recipe_changes
-from benchmarks.ablations import plain_scores
+from benchmarks.scoring import plain_scores
 
 BASELINE = [
     "data.max_length=32",

@@ -17,7 +17,7 @@ from attn_jax.data.batches import Cursor
 from attn_jax.data.preparation import prepare
 from attn_jax.model.inspection import param_shapes, training_flops
 from attn_jax.model.transformer import Transformer
-from benchmarks import decode, gpu, quality_plot, recipes, results, train, variants, workload
+from benchmarks import ablation_trials, decode, gpu, quality_plot, recipes, results, train, variants, workload
 from benchmarks.together import Trial, train_together
 from benchmarks.turns import Record, Turn
 from tests.helpers import QUICK_COMPILING, ROOT
@@ -140,22 +140,29 @@ def test_without_multi30k_a_benchmark_says_that_it_times_synthetic_text(tmp_path
     assert "warning: timing synthetic sentences" in capsys.readouterr().err
 
 
+def test_a_probe_is_judged_by_its_end_and_one_that_diverged_never_wins():
+    assert ablation_trials.final_loss([9.0] * 18 + [3.0, 2.0]) == 2.5
+    assert min(ablation_trials.final_loss([1.0, end]) for end in (float("nan"), 7.0)) == 7.0
+
+
 @pytest.mark.slow
 def test_the_ablations_resume_and_refuse_other_settings(tiny_words, tmp_path):
     def ablations(*words):
-        options = ["--variants", "paper", "concat-residual", "--seeds", "1", "--rates", "0.02", "1e-6"]
+        options = ["--variants", "paper", "concat-residual", "--seeds", "1", "--rates", "1e-6", "0.02"]
         options += ["--output", tmp_path]
-        command = [sys.executable, "-m", "benchmarks.ablations", *tiny_words, "data.max_length=9", *words, *options]
+        command = [sys.executable, "-m", "benchmarks.ablations", *tiny_words, "data.max_length=9", *options, *words]
         return subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
 
-    first, again, other = ablations(), ablations(), ablations("train.steps=7")
+    second_seed = ablations("--variants", "paper", "--seeds", "2")
+    first, again, other = ablations(), ablations(), ablations("train.steps=70")
     assert first.returncode == again.returncode == 0, first.stderr
     paper, concat = json.loads((tmp_path / "results.json").read_text()).values()
     assert concat["parameters"] - paper["parameters"] == 5 * (32 * 16 + 16)
     assert re.search(rf"\| paper \| {paper['parameters']:,} \| \d+ \| 0.02 \|", first.stdout)
     assert list(paper["gradient_norms"]) == ["encoder 0", "decoder 0"]
     assert paper["trials"][0]["long"]["pairs"] > 0
-    assert (first.stderr.count("== "), again.stderr.count("== ")) == (4, 0)
+    assert [[trial["seed"] for trial in result["trials"]] for result in (paper, concat)] == [[0, 1], [0]]
+    assert [run.stderr.count("== ") for run in (second_seed, first, again)] == [2 + 2, 2 + 1, 0]  # probes + seeds
     assert (other.returncode, "another train.steps" in other.stderr) == (2, True)
 
 

@@ -1,0 +1,92 @@
+"""One variant's trainings: a short probe at each rate, then whole ones at the best. Each is stored as it ends."""
+
+import json
+import logging
+import math
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import attn_jax
+from attn_jax.config.loading import as_flat_dict, with_values
+from attn_jax.config.schema import Config
+from attn_jax.data.corpus import Pair, read_pairs
+from attn_jax.data.preparation import TrainingData
+from attn_jax.devices.choice import choose_runtime
+from attn_jax.errors import UserError
+from attn_jax.files import write_text
+from attn_jax.ops import cpu
+from attn_jax.storage.saved_model import SavedModel
+from attn_jax.training.settling import LOCAL_KEYS
+from attn_jax.training.step import for_training
+from benchmarks.ablation_report import Result
+from benchmarks.scoring import plain_scores
+from benchmarks.together import Trial, train_together
+
+_CURVE_POINTS = 60
+_PROBE_SHARE = 1 / 5  # of the updates
+
+log = logging.getLogger("attn_jax.ablations")
+
+
+def probe_losses(config: Config, data: TrainingData, rates: list[float], folder: Path) -> dict[float, float]:
+    """For each rate, the training loss over the last tenth of a short training that has a schedule of its own."""
+    steps = math.ceil(_PROBE_SHARE * config.train.steps)
+    warmup_steps = min(config.train.warmup_steps, math.ceil(steps / 2))
+    short = with_values(config, {"train.steps": steps, "train.warmup_steps": warmup_steps})
+    probes = _results(short, data, [Trial(rate, 0) for rate in rates], folder / "probes", sets={})
+    return {probe["learning_rate"]: final_loss(probe["curve"]) for probe in probes}
+
+
+def final_loss(curve: list[float]) -> float:
+    loss = float(np.mean(curve[-math.ceil(len(curve) / 10) :]))
+    return loss if math.isfinite(loss) else math.inf  # `min` could choose a NaN
+
+
+def whole_trainings(config: Config, data: TrainingData, rate: float, seeds: int, folder: Path) -> list[Result]:
+    """At least `seeds` of them: further seeds that are stored already count too."""
+    while _path_of(Trial(rate, seeds), folder).exists():
+        seeds += 1
+    sets = {"valid": read_pairs(data.text.valid), "long": _too_long_to_train_on(data)}
+    return _results(config, data, [Trial(rate, seed) for seed in range(seeds)], folder, sets)
+
+
+def _results(
+    config: Config, data: TrainingData, trials: list[Trial], folder: Path, sets: dict[str, list[Pair]]
+) -> list[Result]:
+    settings = {key: str(value) for key, value in as_flat_dict(config).items() if not key.startswith(LOCAL_KEYS)}
+    paths = {trial: _path_of(trial, folder) for trial in trials}
+    stored = {trial: json.loads(path.read_bytes()) for trial, path in paths.items() if path.exists()}
+    for trial, result in stored.items():
+        if changed := [key for key, value in result.pop("settings").items() if settings.get(key) != value]:
+            raise UserError(f"{paths[trial]} was measured with another {changed[0]}. Give --output a new folder.")
+
+    runtime = choose_runtime(config.runtime, config.model, jax.local_devices()[:1], train=True)
+    model = for_training(attn_jax.Transformer(config.model, data.tokenizer.vocab_size), config, runtime)
+    missing = [trial for trial in trials if trial not in stored]
+    folder.mkdir(parents=True, exist_ok=True)
+    while missing:
+        at_once = 1 if runtime.on_cpu else len(missing)
+        group, missing = missing[:at_once], missing[at_once:]
+        log.info("== %s: %s", folder, ", ".join(paths[trial].stem for trial in group))
+        with cpu.tuned(runtime.cpu_operands):
+            trained = train_together(model, config, data.stream(config), group)
+        for trial, (weights, losses) in zip(group, trained, strict=True):
+            translator = attn_jax.Translator(SavedModel(config, data.tokenizer, model, weights, "the last"), runtime)
+            scores = {name: plain_scores(translator, pairs) for name, pairs in sets.items() if pairs}
+            curve = [float(part.mean()) for part in np.array_split(losses, min(_CURVE_POINTS, len(losses)))]
+            stored[trial] = trial._asdict() | scores | {"steps": len(losses), "curve": curve}
+            write_text(paths[trial], json.dumps(stored[trial] | {"settings": settings}) + "\n")
+    return [stored[trial] for trial in trials]
+
+
+def _path_of(trial: Trial, folder: Path) -> Path:
+    return folder / f"rate-{trial.learning_rate:g}-seed-{trial.seed}.json"
+
+
+def _too_long_to_train_on(data: TrainingData) -> list[Pair]:
+    """The training pairs that were dropped for having a side up to twice as long as `data.max_length` allows."""
+    longer, limit = np.maximum(data.tokens.source.lengths, data.tokens.target.lengths), data.text.config.max_length
+    chosen = (limit <= longer) & (longer < 2 * limit)
+    return list(data.text.pairs(chosen)) if chosen.any() else []
