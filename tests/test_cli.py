@@ -255,3 +255,20 @@ def test_no_thread_of_a_command_maps_large_blocks_afresh():
         subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout.split()
         == [b"0"] * 4
     )
+
+
+def test_a_freed_block_of_gigabytes_is_kept_for_the_next_update():
+    if platform.libc_ver()[0] != "glibc":
+        pytest.skip("needs glibc")
+    code = """if True:
+        import ctypes
+        from attn_jax.cli.process import keep_freed_memory
+
+        libc = ctypes.CDLL(None)
+        libc.malloc.restype = libc.sbrk.restype = ctypes.c_size_t
+        keep_freed_memory()
+        start = libc.sbrk(0)
+        libc.free(ctypes.c_size_t(libc.malloc(ctypes.c_size_t(5 * 2**29))))  # never touched, so it takes no memory
+        print(round((libc.sbrk(0) - start) / 2**29))
+    """
+    assert subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout == b"5\n"

@@ -174,7 +174,7 @@ def keep_freed_memory() -> None:
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+    mallopt(_M_TRIM_THRESHOLD, -1)  # never: under any limit, a large step's scratch is given back again and again
     mallopt(_M_ARENA_MAX, 1)
 
 
