@@ -1,4 +1,4 @@
-# The `multi30k` model with R-Drop, trained for 15,000 updates: for one GPU.
+# The `multi30k` model with R-Drop, trained for 15,000 updates: for a GPU, or a few hours of a CPU.
 extends: multi30k
 train:
   steps: 15000
