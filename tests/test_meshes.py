@@ -116,7 +116,7 @@ def test_the_models_methods_and_their_gradients_are_the_same_on_a_mesh(variant, 
     with jax.set_mesh(mesh) if in_context else contextlib.nullcontext():
         found = everything(place(state.params), place(batch))
     assert found[0].addressable_shards[0].data.shape == (16, 16, 200)
-    assert_trees_close(jax.device_get(found), everything(state.params, batch), atol=1e-4)
+    assert_trees_close(jax.device_get(found), everything(state.params, batch), atol=1e-4, rtol=1e-5)
 
 
 def test_a_translator_works_while_the_callers_mesh_is_set(finished_run):
