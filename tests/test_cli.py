@@ -15,6 +15,8 @@ import attn_jax
 from attn_jax.evaluation.scores import as_for_multi30k
 from tests.helpers import ROOT, contents, read_lines, read_metrics, write_lines
 
+needs_glibc = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
+
 
 def test_train_logs_to_stderr_and_ends_with_results_on_stdout(cli, tiny_words, tmp_path):
     status, out, log = cli("train", "base", *tiny_words, "train.test_at_end=true", "train.profile=[3,4]")
@@ -224,10 +226,9 @@ def test_lowercased_bleu_has_the_tokens_of_the_multi30k_literature(real_data):
     assert sum(len(line.split()) for line in map(as_for_multi30k("de"), lines)) == 12_103
 
 
+@needs_glibc
 def test_no_thread_of_a_command_maps_large_blocks_afresh():
     """On a CPU that would be done, and each page faulted in, at every update."""
-    if platform.libc_ver()[0] != "glibc":
-        pytest.skip("needs glibc")
     code = """if True:
         import ctypes, threading, time
         from attn_jax import cli
@@ -257,9 +258,8 @@ def test_no_thread_of_a_command_maps_large_blocks_afresh():
     )
 
 
+@needs_glibc
 def test_a_freed_block_of_gigabytes_is_kept_for_the_next_update():
-    if platform.libc_ver()[0] != "glibc":
-        pytest.skip("needs glibc")
     code = """if True:
         import ctypes
         from attn_jax.cli.process import keep_freed_memory
