@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import threading
 
 import jax
 import jax.numpy as jnp
@@ -7,11 +9,13 @@ import numpy as np
 import pytest
 
 import attn_jax
+from attn_jax.config.schema import DecodeConfig
+from attn_jax.devices.runtime import OverRows
 from attn_jax.errors import UserError
 from attn_jax.translation import search
 from attn_jax.translation.pairs import encode_pairs
 from attn_jax.translation.search import all_shapes, length_batches
-from attn_jax.translation.translator import likelihoods_of
+from attn_jax.translation.translator import engine_of, likelihoods_of
 from tests.helpers import read_lines
 
 
@@ -168,6 +172,23 @@ def test_after_warming_up_no_text_compiles(finished_run, sources, caplog):
             assert all(translator.translate(texts))
         jax.jit(lambda x: x)(np.zeros(1))  # shows that compiling is seen
     assert sum(message.startswith("Compiling") for message in caplog.messages) == 1
+
+
+def test_warming_up_leaves_the_first_call_of_pmap_alone(translator, monkeypatch):
+    events, another_began = [], threading.Event()
+
+    def start(*_):
+        events.append("began")
+        if len(events) == 1:
+            another_began.wait(0.2)
+        another_began.set()
+        events.append("ended")
+        return lambda: None
+
+    monkeypatch.setattr(OverRows, "start", start)
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    engine_of(translator).warm_up(DecodeConfig(keep_markup=False), longest=100)
+    assert events[:3] == ["began", "ended", "began"]
 
 
 def test_a_saved_model_stands_alone(translator, finished_run, sources, tmp_path, monkeypatch):

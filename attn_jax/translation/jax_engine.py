@@ -89,8 +89,11 @@ class JaxEngine:
 
         longest_output = min(longest + 1 + decode.extra_length, decode.max_length or self.positions)
         row_lengths = {scoring.row_length_for(tokens + 1) for tokens in range(max(longest, longest_output) + 1)}
+        smallest, *others = all_shapes(longest, search_batch_tokens(decode, self.runtime))
+        # Alone, since pmap makes its cache at the first call: two threads would each make one, and one would be lost.
+        search_nothing(smallest)
         with ThreadPoolExecutor(min(_MOST_COMPILED_AT_ONCE, os.cpu_count() or 1)) as threads:
-            list(threads.map(search_nothing, all_shapes(longest, search_batch_tokens(decode, self.runtime))))
+            list(threads.map(search_nothing, others))
         for row_length in row_lengths if decode.keep_markup else ():  # one at a time, as each holds all its logits
             score_one(row_length)
 
