@@ -37,13 +37,13 @@ def test_the_report_counts_each_reason_with_its_lines(cli, flawed):
     assert status == 0
     for line in (
         "9 pairs read, 5 kept, 4 dropped",
-        "dropped: 1 have an empty side (line 3)",
-        "dropped: 1 have a length ratio above data.max_ratio=9 (line 4)",
-        "kept: 1 repeat an earlier pair (line 5); data.drop_duplicates=true",
-        "kept: 1 copy their source (line 6)",
-        "warning: kept: 1 have a side in the validation or test set (line 7)",
+        "dropped: 1 with an empty side (line 3)",
+        "dropped: 1 with a length ratio above data.max_ratio=9 (line 4)",
+        "kept: 1 repeating an earlier pair (line 5); data.drop_duplicates=true",
+        "kept: 1 with a copy of the source as the target (line 6)",
+        "warning: kept: 1 with a side in the validation or test set (line 7)",
         "a broken or extra cell (line 8)",
-        "dropped: 1 are longer than data.max_length=60 tokens (line 9)",
+        "dropped: 1 longer than data.max_length=60 tokens (line 9)",
         "source  A good pair.\ntarget  Ein gutes Paar.",
         "1 to 4 ",
     ):
@@ -62,7 +62,7 @@ def test_the_options_drop_the_rest_with_a_warning_that_most_went(cli, flawed):
 def test_a_corpus_with_nothing_left_is_refused_with_the_reasons(tmp_path):
     for language, lines in (("en", ["a", ""]), ("de", ["", "b"])):
         write_lines(tmp_path / f"a.{language}", lines)
-    with pytest.raises(UserError, match=r"no pair is left .* 2 have an empty side \(lines 1, 2\)"):
+    with pytest.raises(UserError, match=r"no pair is left .* 2 with an empty side \(lines 1, 2\)"):
         select(DataConfig(source_lang="en", target_lang="de", train=str(tmp_path / "a")))
 
 
@@ -114,7 +114,7 @@ def test_pairs_in_another_language_are_reported_and_can_be_dropped(cli, mixed):
     assert "2 of 45 pairs looked at have a side in another language" in out
     out = cli(*words, "data.drop_wrong_language=true")[1]
     assert "43 kept" in out
-    assert "dropped: 2 have a side in another language (lines 2, 3)" in out
+    assert "dropped: 2 with a side in another language (lines 2, 3)" in out
 
 
 def test_each_side_is_held_to_its_own_language_when_reversed_and_tagged(mixed):

@@ -126,7 +126,9 @@ def report(results: dict[str, Any], json_file: Path | None) -> None:
         if key == "bleu" and "bleu_interval" in results:
             lines.append(f"{'  interval':<12}{results['bleu_interval']:<8.2f}either way, at 95%, by bootstrap")
             for group in results["bleu_by_length"]:
-                lines.append("  by length {bleu:<8.2f}{sentences:,} sources of {from} to {to} {unit}".format(**group))
+                lengths = group["from"] if group["from"] == group["to"] else f"{group['from']} to {group['to']}"
+                sources = f"{group['sentences']:,} sources of {lengths} {group['unit']}"
+                lines.append(f"{'  by length':<12}{group['bleu']:<8.2f}{sources}")
     if "perplexity" in results:
         lines.append(f"{'perplexity':<12}{results['perplexity']:.2f}")
     if json_file:

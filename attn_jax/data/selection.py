@@ -18,16 +18,16 @@ from attn_jax.errors import UserError
 log = logging.getLogger(__name__)
 
 _EXAMPLES = 5
-_WORDS = {
-    Flaw.MALFORMED: "are malformed: an error, a control code, a value that is not text, a broken or extra cell",
-    Flaw.EMPTY: "have an empty side",
-    Flaw.RATIO: "have a length ratio above data.max_ratio={0.max_ratio:g}",
-    Flaw.HELD_OUT: "are held out for validation and test, or share a side with those",
-    Flaw.OVERLAP: "have a side in the validation or test set",
-    Flaw.COPY: "copy their source",
-    Flaw.DUPLICATE: "repeat an earlier pair",
-    Flaw.TOO_LONG: "are longer than data.max_length={0.max_length} tokens",
-    Flaw.WRONG_LANGUAGE: "have a side in another language",
+_WORDS = {  # these follow any count, 1 too
+    Flaw.MALFORMED: "malformed: an error, a control code, a value that is not text, a broken or extra cell",
+    Flaw.EMPTY: "with an empty side",
+    Flaw.RATIO: "with a length ratio above data.max_ratio={0.max_ratio:g}",
+    Flaw.HELD_OUT: "held out for validation and test, or sharing a side with those",
+    Flaw.OVERLAP: "with a side in the validation or test set",
+    Flaw.COPY: "with a copy of the source as the target",
+    Flaw.DUPLICATE: "repeating an earlier pair",
+    Flaw.TOO_LONG: "longer than data.max_length={0.max_length} tokens",
+    Flaw.WRONG_LANGUAGE: "with a side in another language",
 }
 _SWITCHES = {Flaw.OVERLAP: "drop_overlap", Flaw.COPY: "drop_copies", Flaw.DUPLICATE: "drop_duplicates"}
 

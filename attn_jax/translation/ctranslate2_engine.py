@@ -29,7 +29,7 @@ class Workers(NamedTuple):
     precision: str
 
     def __str__(self) -> str:
-        return f"engine: CTranslate2, on {self.number * self.threads_each} CPU cores; precision: {self.precision}"
+        return f"engine: CTranslate2; CPU cores: {self.number * self.threads_each}; precision: {self.precision}"
 
 
 class _Found(NamedTuple):
