@@ -1,8 +1,9 @@
-"""One variant's trainings: a short probe at each rate, then whole ones at the best. Each is stored as it ends."""
+"""One variant's trainings: short probes of the rate, then whole ones. Each is stored as it ends."""
 
 import json
 import logging
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import jax
@@ -25,18 +26,39 @@ from benchmarks.scoring import plain_scores
 from benchmarks.together import Trial, train_together
 
 _CURVE_POINTS = 60
-_PROBE_SHARE = 1 / 5  # of the updates
+_PROBE_SHARE = 0.16  # of the updates
 
 log = logging.getLogger("attn_jax.ablations")
 
 
 def probe_losses(config: Config, data: TrainingData, rates: list[float], folder: Path) -> dict[float, float]:
-    """For each rate, the training loss over the last tenth of a short training that has a schedule of its own."""
+    """For each rate that is tried, the loss over the last tenth of a short training with a schedule of its own."""
     steps = math.ceil(_PROBE_SHARE * config.train.steps)
     warmup_steps = min(config.train.warmup_steps, math.ceil(steps / 2))
     short = with_values(config, {"train.steps": steps, "train.warmup_steps": warmup_steps})
-    probes = _results(short, data, [Trial(rate, 0) for rate in rates], folder / "probes", sets={})
-    return {probe["learning_rate"]: final_loss(probe["curve"]) for probe in probes}
+
+    def losses_at(some: list[float]) -> dict[float, float]:
+        probes = _results(short, data, [Trial(rate, 0) for rate in some], folder / "probes", sets={})
+        return {probe["learning_rate"]: final_loss(probe["curve"]) for probe in probes}
+
+    return downhill(sorted(rates), losses_at)
+
+
+def downhill(rates: list[float], losses_at: Callable[[list[float]], dict[float, float]]) -> dict[float, float]:
+    """Tries the middle two of the sorted rates, and then further ones until the best has had both its neighbours."""
+    middle = len(rates) // 2
+    wanted = rates[middle - 1 : middle + 1]
+    losses: dict[float, float] = {}
+    while wanted:
+        losses |= losses_at(wanted)
+        best = rates.index(best_rate(losses))
+        wanted = [rate for rate in rates[max(0, best - 1) : best + 2] if rate not in losses]
+    return losses
+
+
+def best_rate(losses: dict[float, float]) -> float:
+    """If all diverged, the lowest."""
+    return min(losses, key=lambda rate: (losses[rate], rate))
 
 
 def final_loss(curve: list[float]) -> float:
@@ -64,6 +86,7 @@ def _results(
 
     runtime = choose_runtime(config.runtime, config.model, jax.local_devices()[:1], train=True)
     model = for_training(attn_jax.Transformer(config.model, data.tokenizer.vocab_size), config, runtime)
+    config = with_values(config, {"runtime.loss_chunk_tokens": runtime.loss_chunk_tokens})  # as `train.py` chunks it
     missing = [trial for trial in trials if trial not in stored]
     folder.mkdir(parents=True, exist_ok=True)
     while missing:

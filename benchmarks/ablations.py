@@ -23,7 +23,7 @@ from attn_jax.training.losses import token_loss
 from attn_jax.training.step import mean_gradient
 from benchmarks import ablation_report
 from benchmarks.ablation_report import Result
-from benchmarks.ablation_trials import probe_losses, whole_trainings
+from benchmarks.ablation_trials import best_rate, probe_losses, whole_trainings
 
 VARIANTS = {
     "paper": [],
@@ -38,7 +38,8 @@ VARIANTS = {
     "no-scale": ["model.scale_attention=false"],
     "one-head": ["model.num_heads=1"],
 }
-_RATES = [0.0005, 0.001, 0.002, 0.004]
+_BASELINE = Path(__file__).with_suffix(".yaml")
+_RATES = [0.0015, 0.003, 0.006, 0.012, 0.024, 0.048]
 _TIMED_PASSES = 8
 
 
@@ -59,7 +60,7 @@ def main() -> None:
     results = {}
     try:
         for name in arguments.variants:
-            config = attn_jax.load_config("multi30k_ablation", *arguments.settings, *VARIANTS[name])
+            config = attn_jax.load_config(_BASELINE, *arguments.settings, *VARIANTS[name])
             results[name] = _measured(config, arguments.rates, arguments.seeds, arguments.output / name)
             jax.clear_caches()
     except UserError as error:
@@ -72,7 +73,7 @@ def main() -> None:
 def _measured(config: Config, rates: list[float], seeds: int, folder: Path) -> Result:
     data = prepare(config)
     probes = probe_losses(config, data, rates, folder) if len(rates) > 1 else {}
-    rate = min(probes, key=lambda rate: probes[rate], default=rates[0])
+    rate = best_rate(probes) / 2 if probes else rates[0]  # a longer training wants a lower rate than its probe
     return {"probes": probes, "trials": whole_trainings(config, data, rate, seeds, folder)} | _first_pass(config, data)
 
 

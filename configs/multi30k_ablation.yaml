@@ -1,9 +1,11 @@
-# The paper's architecture and optimiser at the size of `multi30k`: what `benchmarks.ablations` varies.
+# The paper's architecture and optimiser at a size that trains in minutes, to try a setting quickly.
 extends: multi30k
 data:
-  max_length: 32   # one shape of batch to compile, and longer pairs are left to test on
+  max_length: 32   # one shape of batch to compile
+tokenizer:
+  vocab_size: 3000
 model:
-  d_model: 128
+  d_model: 64
   d_ff: 256
   num_heads: 4
   encoder_layers: 4
@@ -13,10 +15,10 @@ model:
   positions: sinusoidal
   activation: relu
 train:
-  steps: 3000
+  steps: 1000
   optimizer: adam
-  learning_rate: 0.002
-  warmup_steps: 600
+  learning_rate: 0.004
+  warmup_steps: 300
   weight_decay: 0.0
   ema_decay: null
   log_every: 25

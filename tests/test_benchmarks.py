@@ -2,6 +2,7 @@
 
 import ast
 import json
+import math
 import re
 import subprocess
 import sys
@@ -145,6 +146,21 @@ def test_a_probe_is_judged_by_its_end_and_one_that_diverged_never_wins():
     assert min(ablation_trials.final_loss([1.0, end]) for end in (float("nan"), 7.0)) == 7.0
 
 
+@pytest.mark.parametrize("count", [2, 5, 6])
+@pytest.mark.parametrize("beyond_the_best", [1.0, math.inf])
+def test_the_probes_find_the_best_rate_wherever_it_lies(count, beyond_the_best):
+    rates = [2.0**power for power in range(count)]
+    for best in rates:
+        tried = []
+
+        def losses_at(some, best=best, tried=tried):
+            tried += some
+            return {rate: best - rate if rate <= best else beyond_the_best * rate for rate in some}
+
+        assert ablation_trials.best_rate(ablation_trials.downhill(rates, losses_at)) == best
+        assert len(set(tried)) == len(tried) <= 4
+
+
 @pytest.mark.slow
 def test_the_ablations_resume_and_refuse_other_settings(tiny_words, tmp_path):
     def ablations(*words):
@@ -158,7 +174,7 @@ def test_the_ablations_resume_and_refuse_other_settings(tiny_words, tmp_path):
     assert first.returncode == again.returncode == 0, first.stderr
     paper, concat = json.loads((tmp_path / "results.json").read_text()).values()
     assert concat["parameters"] - paper["parameters"] == 5 * (32 * 16 + 16)
-    assert re.search(rf"\| paper \| {paper['parameters']:,} \| \d+ \| 0.02 \|", first.stdout)
+    assert re.search(rf"\| paper \| {paper['parameters']:,} \| \d+ \| 0.01 \|", first.stdout)
     assert list(paper["gradient_norms"]) == ["encoder 0", "decoder 0"]
     assert paper["trials"][0]["long"]["pairs"] > 0
     assert [[trial["seed"] for trial in result["trials"]] for result in (paper, concat)] == [[0, 1], [0]]
