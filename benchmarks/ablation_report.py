@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator, NullLocator
 
 Result = dict[str, Any]
 _PANELS_A_ROW = 5
@@ -26,17 +27,18 @@ def tables(results: dict[str, Result]) -> str:
 
 
 def curves(results: dict[str, Result]) -> Figure:
-    """A panel for each variant, with the first behind it, so that no curve hides another."""
+    """A panel for each variant, with the first behind it. Each has its own scale, so that no curve is cut off."""
     baseline, *others = results
     names = others or [baseline]
     columns, rows = min(len(names), _PANELS_A_ROW), -(-len(names) // _PANELS_A_ROW)
     figure = Figure((2.2 * columns + 0.4, 2 * rows + 0.3), layout="constrained")
-    panels = figure.subplots(rows, columns, sharex=True, sharey=True, squeeze=False).ravel()
+    panels = figure.subplots(rows, columns, sharex=True, squeeze=False).ravel()
     for axes, name in zip(panels, names, strict=False):
         for shown, style in ((baseline, {"color": "0.7", "linewidth": 2.5}), (name, {"color": "C0", "linewidth": 1})):
             for seed in results[shown]["trials"]:
                 axes.plot(np.linspace(0, seed["steps"], len(seed["curve"]) + 1)[1:], seed["curve"], **style)
-        axes.set(title=name, ylim=(1, 8))
+        axes.set(title=name, yscale="log")
+        axes.yaxis.set(major_locator=LogLocator(base=2), major_formatter="{x:g}", minor_locator=NullLocator())
     for axes in panels[len(names) :]:
         axes.remove()
     figure.supxlabel(f"update ({baseline} in grey; a line for each seed)", size=10)

@@ -15,6 +15,7 @@ from attn_jax.config.schema import Config
 from attn_jax.data.corpus import Pair, read_pairs
 from attn_jax.data.preparation import TrainingData
 from attn_jax.devices.choice import choose_runtime
+from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import UserError
 from attn_jax.files import write_text
 from attn_jax.ops import cpu
@@ -74,6 +75,12 @@ def whole_trainings(config: Config, data: TrainingData, rate: float, seeds: int,
     return _results(config, data, [Trial(rate, seed) for seed in range(seeds)], folder, sets)
 
 
+def runtime_and_model(config: Config, data: TrainingData) -> tuple[Runtime, attn_jax.Transformer]:
+    """As `train.py` would choose them for one device."""
+    runtime = choose_runtime(config.runtime, config.model, jax.local_devices()[:1], train=True)
+    return runtime, for_training(attn_jax.Transformer(config.model, data.tokenizer.vocab_size), config, runtime)
+
+
 def _results(
     config: Config, data: TrainingData, trials: list[Trial], folder: Path, sets: dict[str, list[Pair]]
 ) -> list[Result]:
@@ -84,8 +91,7 @@ def _results(
         if changed := [key for key, value in result.pop("settings").items() if settings.get(key) != value]:
             raise UserError(f"{paths[trial]} was measured with another {changed[0]}. Give --output a new folder.")
 
-    runtime = choose_runtime(config.runtime, config.model, jax.local_devices()[:1], train=True)
-    model = for_training(attn_jax.Transformer(config.model, data.tokenizer.vocab_size), config, runtime)
+    runtime, model = runtime_and_model(config, data)
     config = with_values(config, {"runtime.loss_chunk_tokens": runtime.loss_chunk_tokens})  # as `train.py` chunks it
     missing = [trial for trial in trials if trial not in stored]
     folder.mkdir(parents=True, exist_ok=True)

@@ -19,11 +19,12 @@ from attn_jax.data.batches import Batch, Cursor
 from attn_jax.data.preparation import TrainingData, prepare
 from attn_jax.errors import UserError
 from attn_jax.files import write_text
+from attn_jax.ops import cpu
 from attn_jax.training.losses import token_loss
 from attn_jax.training.step import mean_gradient
 from benchmarks import ablation_report
 from benchmarks.ablation_report import Result
-from benchmarks.ablation_trials import best_rate, probe_losses, whole_trainings
+from benchmarks.ablation_trials import best_rate, probe_losses, runtime_and_model, whole_trainings
 
 VARIANTS = {
     "paper": [],
@@ -80,13 +81,15 @@ def _measured(config: Config, rates: list[float], seeds: int, folder: Path) -> R
 def _first_pass(config: Config, data: TrainingData) -> Result:
     """One forward and backward pass of the first weights, over one batch: its cost and its gradient."""
     batch, _ = next(data.stream(config).from_cursor(Cursor()))
-    model = attn_jax.Transformer(config.model, data.tokenizer.vocab_size)
-    params, loss = attn_jax.initial_state(model, config).params, token_loss(model, config, 512)
+    runtime, model = runtime_and_model(config, data)
+    params, loss = attn_jax.initial_state(model, config).params, token_loss(model, config, runtime.loss_chunk_tokens)
 
     def gradient(params: Any, batch: Batch) -> Any:
         return mean_gradient(loss, config, params, batch, jax.numpy.int32(1), None)[0]
 
-    compiled, seconds = jax.jit(gradient).lower(params, batch).compile(), []
+    with cpu.tuned(runtime.cpu_operands):
+        compiled = jax.jit(gradient).lower(params, batch).compile()
+    seconds = []
     for _ in range(_TIMED_PASSES):
         start = time.perf_counter()
         found = jax.block_until_ready(compiled(params, batch))

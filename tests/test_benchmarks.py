@@ -18,7 +18,18 @@ from attn_jax.data.batches import Cursor
 from attn_jax.data.preparation import prepare
 from attn_jax.model.inspection import param_shapes, training_flops
 from attn_jax.model.transformer import Transformer
-from benchmarks import ablation_trials, decode, gpu, quality_plot, recipes, results, train, variants, workload
+from benchmarks import (
+    ablation_report,
+    ablation_trials,
+    decode,
+    gpu,
+    quality_plot,
+    recipes,
+    results,
+    train,
+    variants,
+    workload,
+)
 from benchmarks.together import Trial, train_together
 from benchmarks.turns import Record, Turn
 from tests.helpers import QUICK_COMPILING, ROOT
@@ -159,6 +170,17 @@ def test_the_probes_find_the_best_rate_wherever_it_lies(count, beyond_the_best):
 
         assert ablation_trials.best_rate(ablation_trials.downhill(rates, losses_at)) == best
         assert len(set(tried)) == len(tried) <= 4
+
+
+def test_no_learning_curve_leaves_its_panel():
+    losses = {"paper": [8.0, 1.5], "far above": [190.0, 25.0], "far below": [0.9, 0.01], "diverged": [1e4, math.nan]}
+    results = {name: {"trials": [{"steps": 10, "curve": curve}]} for name, curve in losses.items()}
+    panels = ablation_report.curves(results).axes
+    assert [axes.get_title() for axes in panels] == list(losses)[1:]
+    for axes in panels:
+        low, high = axes.get_ylim()
+        shown = losses["paper"] + losses[axes.get_title()]
+        assert low < np.nanmin(shown) < np.nanmax(shown) < high
 
 
 @pytest.mark.slow
