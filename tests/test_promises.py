@@ -13,7 +13,7 @@ from tests.surface import surface
 
 RELEASED = ROOT / "tests/released"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text(encoding="utf-8"))
-OFFERED = json.loads((RELEASED / "surface.json").read_text(encoding="utf-8"))
+SECOND = RELEASED / "second"
 
 
 def log_probabilities(translator):
@@ -25,8 +25,13 @@ def today():
     return surface()
 
 
-def test_every_call_that_was_possible_still_is(today):
-    for name, before in OFFERED["callables"].items():
+@pytest.fixture(params=[RELEASED, SECOND], ids=["first", "second"])
+def offered(request):
+    return json.loads((request.param / "surface.json").read_text(encoding="utf-8"))
+
+
+def test_every_call_that_was_possible_still_is(offered, today):
+    for name, before in offered["callables"].items():
         now = today["callables"][name]
         if name == "load":  # None stands for the same model, which cannot be named without importing JAX
             before = before | {"model": ["KEYWORD_ONLY", "None"]}
@@ -36,11 +41,16 @@ def test_every_call_that_was_possible_still_is(today):
         assert all(now[argument][1] != "required" for argument in now if argument not in before), name
 
 
-def test_every_command_flag_key_and_preset_is_still_there(today):
-    for command, flags in OFFERED["flags"].items():
+def test_every_command_flag_key_and_preset_is_still_there(offered, today):
+    for command, flags in offered["flags"].items():
         assert set(flags) <= set(today["flags"][command]), command
-    assert set(OFFERED["keys"]) <= set(today["keys"])
-    assert set(OFFERED["presets"]) <= set(today["presets"])
+    assert set(offered["keys"]) <= set(today["keys"])
+    assert set(offered["presets"]) <= set(today["presets"])
+
+
+def test_every_preset_is_recorded_as_first_released(today):
+    recorded = json.loads((ROOT / "attn_jax/config/first_presets.json").read_bytes())
+    assert sorted(recorded) == today["presets"]
 
 
 @pytest.mark.parametrize("name", EXPECTED["models"])
@@ -65,6 +75,18 @@ def test_so_does_one_from_python_in_its_default_folder_after_its_preset_has_chan
     history = attn_jax.train(*expected["command"])
     assert history.curve("loss")[1] == pytest.approx(expected["losses"], rel=1e-5)
     assert log_probabilities(attn_jax.load(run)) == pytest.approx(expected["log_probabilities"], rel=1e-4)
+
+
+def test_the_second_releases_model_opens_and_its_run_resumes(cli, tmp_path):
+    expected = json.loads((SECOND / "expected.json").read_text(encoding="utf-8"))
+    scores = expected["log_probabilities"]
+    assert log_probabilities(attn_jax.load(SECOND / "model")) == pytest.approx(scores, rel=1e-5)
+
+    run = shutil.copytree(SECOND / "run", tmp_path / "run")
+    status, _, log = cli("train", *expected["command"], "--run", run)
+    assert (status, "from step 8" in log, "warning" in log) == (0, True, False), log
+    assert list(read_metrics(run, "loss").values()) == pytest.approx(expected["losses"], rel=1e-4)
+    assert log_probabilities(attn_jax.load(run)) == pytest.approx(scores, rel=1e-4)
 
 
 def test_prepared_data_gives_the_same_batches(tmp_path, monkeypatch, caplog):
