@@ -20,6 +20,13 @@ def log_probabilities(translator):
     return [score.log_probability for score in translator.score(EXPECTED["sources"], EXPECTED["targets"])]
 
 
+def assert_resumes(cli, run, expected, *, loss_tolerance):
+    status, _, log = cli("train", *expected["command"], "--run", run)
+    assert (status, "from step 8" in log, "warning" in log) == (0, True, False), log
+    assert list(read_metrics(run, "loss").values()) == pytest.approx(expected["losses"], rel=loss_tolerance)
+    assert log_probabilities(attn_jax.load(run)) == pytest.approx(expected["log_probabilities"], rel=1e-4)
+
+
 @pytest.fixture(scope="module")
 def today():
     return surface()
@@ -62,10 +69,7 @@ def test_models_and_runs_open_with_the_same_scores(name):
 
 def test_a_run_resumes_by_the_same_command_with_the_same_losses(cli, tmp_path):
     run, expected = shutil.copytree(RELEASED / "adam", tmp_path / "run"), EXPECTED["runs"]["adam"]
-    status, _, log = cli("train", *expected["command"], "--run", run)
-    assert (status, "from step 8" in log, "warning" in log) == (0, True, False), log
-    assert list(read_metrics(run, "loss").values()) == pytest.approx(expected["losses"], rel=1e-5)
-    assert log_probabilities(attn_jax.load(run)) == pytest.approx(expected["log_probabilities"], rel=1e-4)
+    assert_resumes(cli, run, expected, loss_tolerance=1e-5)
 
 
 def test_so_does_one_from_python_in_its_default_folder_after_its_preset_has_changed(changed_presets, tmp_path):
@@ -83,10 +87,7 @@ def test_the_second_releases_model_opens_and_its_run_resumes(cli, tmp_path):
     assert log_probabilities(attn_jax.load(SECOND / "model")) == pytest.approx(scores, rel=1e-5)
 
     run = shutil.copytree(SECOND / "run", tmp_path / "run")
-    status, _, log = cli("train", *expected["command"], "--run", run)
-    assert (status, "from step 8" in log, "warning" in log) == (0, True, False), log
-    assert list(read_metrics(run, "loss").values()) == pytest.approx(expected["losses"], rel=1e-4)
-    assert log_probabilities(attn_jax.load(run)) == pytest.approx(scores, rel=1e-4)
+    assert_resumes(cli, run, expected, loss_tolerance=1e-4)
 
 
 def test_prepared_data_gives_the_same_batches(tmp_path, monkeypatch, caplog):
