@@ -13,7 +13,6 @@ from attn_jax.data.formats import read_columns
 from attn_jax.data.formats.opening import one_file
 from attn_jax.data.formats.sides import Request, Side
 from attn_jax.evaluation.scores import Scorer
-from attn_jax.handling.lines import NO_HANDLING
 from attn_jax.interop.from_huggingface import import_model
 from attn_jax.interop.to_ctranslate2 import export_ctranslate2
 from attn_jax.interop.to_huggingface import export_huggingface
@@ -47,13 +46,13 @@ def benchmark(arguments: argparse.Namespace, scratch: Path) -> None:
     saved = read_any(arguments.model)
     sides = Side("source", saved.config.data.source_lang), Side("target", saved.config.data.target_lang)
     sources, references = read_columns([one_file(arguments.source), one_file(arguments.reference)], Request(sides))
-    found = {"attn-jax": attn_jax.load(arguments.model, *_GREEDY).translate(sources, **NO_HANDLING)}
+    found = {"attn-jax": attn_jax.load(arguments.model, *_GREEDY).translate(sources, plain=True)}
 
     (folder := scratch / "huggingface").mkdir()
     export_huggingface(saved, folder)
     found["transformers"] = in_transformers(folder, sources)
     write_model(scratch / "back", import_model(str(folder)))
-    found["imported again"] = attn_jax.load(scratch / "back", *_GREEDY).translate(sources, **NO_HANDLING)
+    found["imported again"] = attn_jax.load(scratch / "back", *_GREEDY).translate(sources, plain=True)
     for kind in ("float32", "int8"):
         (folder := scratch / kind).mkdir()
         export_ctranslate2(saved, folder, kind)

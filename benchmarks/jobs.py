@@ -5,7 +5,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from attn_jax.handling.lines import NO_HANDLING
 from attn_jax.translation.translator import Translator
 from benchmarks.turns import Report, Turn
 from benchmarks.workload import Workload
@@ -51,7 +50,7 @@ class DecodingJob(NamedTuple):
 
         def translate(sources: list[str]) -> list[int]:
             lengths.clear()
-            translator.translate(sources, split_above=8192, **NO_HANDLING)  # whole lines, as the peers get them
+            translator.translate(sources, plain=True)  # whole lines, as the peers get them
             return lengths
 
         self.repeat(translate, report)

@@ -54,4 +54,5 @@ def _settled(config: Config) -> tuple[Config, int, bool]:
     config, parent, *_ = settle(config)
     if parent is None:
         return config, config.tokenizer.vocab_size, False
-    return config, parent.tokenizer.vocab_size, parent.tokenizer.pad_id is not None
+    tokenizer = parent.saved.tokenizer
+    return config, tokenizer.vocab_size, tokenizer.pad_id is not None

@@ -17,7 +17,6 @@ from attn_jax.data.corpus import Pair, open_corpora, read_pairs
 from attn_jax.evaluation.evaluate import set_from_settings
 from attn_jax.evaluation.scores import Scorer
 from attn_jax.files import as_path
-from attn_jax.handling.lines import NO_HANDLING
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.translation.translator import engine_of
 from benchmarks import results
@@ -33,7 +32,7 @@ class Trials:
     def __init__(self, folder: str, lines: int | None) -> None:
         run = RunFolder(as_path(folder))
         data = run.read().config.data
-        valid = set_from_settings(data, "valid", [run])
+        valid = set_from_settings(data, "valid", run)
         self.sources, self.references = valid.sources[:lines], valid.references[0][:lines]
         self.translator, self._language = attn_jax.load(folder), data.target_lang or ""
         training = read_pairs(open_corpora(data, "train"))
@@ -42,7 +41,7 @@ class Trials:
         self.plain = self.translator.translate(self.sources)
 
     def as_it_is(self) -> Row:
-        bare = self.translator.translate(self.sources, **NO_HANDLING)
+        bare = self.translator.translate(self.sources, plain=True)
         engine = engine_of(self.translator)
         searching, search = [], engine.search
 
@@ -62,7 +61,7 @@ class Trials:
         return {
             "BLEU": self._bleu(self.translator.translate(sources), references),
             "one a line": self._bleu(_in_threes(self.plain), references),
-            "without handling": self._bleu(self.translator.translate(sources, **NO_HANDLING), references),
+            "without handling": self._bleu(self.translator.translate(sources, plain=True), references),
         }
 
     def tags(self) -> Row:

@@ -2,11 +2,10 @@
 
 import attn_jax
 from attn_jax.data.corpus import Pair
-from attn_jax.handling.lines import NO_HANDLING
 
 
 def plain_scores(translator: attn_jax.Translator, pairs: list[Pair]) -> dict[str, float]:
     """Of the model alone: each line is translated whole, as it stands."""
     sources, references = zip(*pairs, strict=True)
-    scores = attn_jax.evaluate(translator, sources, references, split_above=8192, **NO_HANDLING)
+    scores = attn_jax.evaluate(translator, sources, references, plain=True)
     return {"bleu": scores.bleu, "perplexity": scores.perplexity, "pairs": len(pairs)}

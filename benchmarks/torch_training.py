@@ -112,7 +112,8 @@ def _train(job: TrainingJob, report: Report, *, use_compiler: bool) -> int | Non
 def _bucketed_batches(job: TrainingJob, device: str) -> Iterator[Batch]:
     """Pairs of like lengths, with up to `batch_tokens` slots a side, in random order."""
     config, tokenizer = job.workload.config, job.workload.tokenizer()
-    text, _, pairs, _ = job.workload.data()
+    data = job.workload.data()
+    text, pairs = data.text, data.tokens
     indices = np.flatnonzero(text.kept)
     source, target = (side.lengths[indices] + 1 for side in pairs)
     longer = np.maximum(source, target)

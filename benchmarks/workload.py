@@ -35,7 +35,7 @@ class Workload(NamedTuple):
         return select(self.config.data)
 
     def data(self) -> TrainingData:
-        return prepare(self.config, report_coverage=False)
+        return prepare(self.config, is_resumed=True)  # which takes the settings as they are, and logs nothing
 
     def stream(self) -> BatchStream:
         return self.data().stream(self.config)

@@ -23,6 +23,5 @@ train:
   ema_decay: null
   log_every: 25
   valid_every: 100000   # at the end alone
-  valid_beam_size: 4
   checkpoint_every: 500
   final_weights: last

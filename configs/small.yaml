@@ -1,4 +1,5 @@
-# For your own corpus of 3,000 to a million pairs. Add data.train, data.source_lang, data.target_lang and train.minutes.
+# For your own corpus of 3,000 to a million pairs. Add data.train and train.minutes.
+# For translation, add data.source_lang and data.target_lang too.
 data:
   max_length: 512   # translation memories hold whole paragraphs
 tokenizer:
@@ -22,7 +23,7 @@ train:
   warmup_steps: 200
   weight_decay: 0.1
   clip_norm: 1.0
-  augment: 0.2   # capitals, slips, and numbers and names to copy
+  augment: 0.2   # for translation: capitals, slips, and numbers and names to copy
   ema_decay: 0.99
   valid_every: 1000
   checkpoint_every: 500

@@ -12,4 +12,5 @@ train:
   weight_decay: 0.1
   clip_norm: 1.0
   ema_decay: 0.999
+  valid_beam_size: null
   final_weights: best

@@ -30,7 +30,7 @@ TINY = """
     model.d_model=16 model.d_ff=32 model.num_heads=2 model.encoder_layers=1 model.decoder_layers=1
     train.steps=20 train.batch_tokens=512 train.row_length=32 train.learning_rate=0.02 train.warmup_steps=15
     train.ema_decay=0.5 train.log_every=2 train.valid_every=5 train.checkpoint_every=5 train.average_last=3
-    train.best_by=loss decode.extra_length=4 decode.batch_tokens=128 decode.alpha=4
+    train.best_by=loss train.valid_beam_size=1 decode.extra_length=4 decode.batch_tokens=128 decode.alpha=4
 """.split()  # noqa: SIM905
 
 
@@ -71,6 +71,11 @@ def write_lines(path, lines):
 def read_metrics(run, having):
     lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     return {line["step"]: line[having] for line in lines if having in line}
+
+
+def scores_with(**values):
+    """As a validation gives them."""
+    return {"loss": 1.0, "perplexity": 1.0, "bleu": 0.0, "exact_match": 0.0, "cer": 0.0} | values
 
 
 def assert_same_run(run, other):

@@ -1,5 +1,7 @@
 """The exact claims about why the architecture is as it is, and the settings that take it apart."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -165,3 +167,13 @@ def test_settings_made_by_hand_are_refused_when_misspelt():
         attn_jax.ModelConfig(norm="Pre")
     with pytest.raises(attn_jax.UserError, match="nothing to concatenate"):
         attn_jax.ModelConfig(positions="none", position_merge="concat")
+
+
+def test_a_sentence_past_the_learned_positions_is_an_error_but_a_packed_row_is_not():
+    (model, params), tokens = small_model(positions="learned", max_positions=4), jnp.ones((1, 6), int)
+    apply, packed = partial(model.apply, {"params": params}), jnp.array([[1, 1, 1, 1, 2, 2]])
+    for call in (lambda: jax.jit(apply)(tokens, tokens[:, :2]), lambda: apply(tokens, tokens, method="encode")):
+        with pytest.raises(attn_jax.UserError, match="6 tokens, but there are 4 learned positions"):
+            call()
+    assert np.isnan(jax.jit(apply)(tokens, tokens, tokens, tokens)).all()  # where jit hides the lengths
+    assert np.isfinite(jax.jit(apply)(tokens, tokens, packed, packed)).all()

@@ -97,11 +97,15 @@ def test_the_rate_follows_the_plan_and_a_slower_resume_keeps_to_it(budgeted, tmp
     assert [max(read_metrics(tmp_path / name, "loss")) for name in ("whole", "longer")] == [20, 30]
 
 
-def test_a_run_that_was_stopped_before_it_had_a_plan_makes_one(budgeted, tmp_path, caplog):
+@pytest.mark.parametrize(("steps", "expected"), [(2, 2), (9, 9), (500, 21)])
+def test_a_run_that_was_stopped_before_it_had_a_plan_keeps_to_its_minutes_and_its_steps(
+    budgeted, tmp_path, steps, expected
+):
     assert not budgeted("run", should_stop=stop_after(1))
-    assert budgeted("run", "train.steps=5")
-    assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["train"]["steps"] == 21
-    assert "train.steps=5 is not used" in caplog.text
+    for _ in ("resume", "once more"):
+        assert budgeted("run", f"train.steps={steps}")
+        assert json.loads((tmp_path / "run/run.json").read_text())["settings"]["train"]["steps"] == expected
+        assert max(read_metrics(tmp_path / "run", "loss")) == expected
 
 
 def test_only_the_first_plan_is_announced(budgeted, tmp_path, caplog, monkeypatch):

@@ -36,27 +36,32 @@ def test_the_report_counts_each_reason_with_its_lines(cli, flawed):
     status, out, _ = cli("corpus", *flawed)
     assert status == 0
     for line in (
-        "9 pairs read, 5 kept, 4 dropped",
+        "9 pairs read, 3 kept, 6 dropped",
         "dropped: 1 with an empty side (line 3)",
         "dropped: 1 with a length ratio above data.max_ratio=9 (line 4)",
         "kept: 1 repeating an earlier pair (line 5); data.drop_duplicates=true",
-        "kept: 1 with a copy of the source as the target (line 6)",
-        "warning: kept: 1 with a side in the validation or test set (line 7)",
+        "dropped: 1 with a copy of the source as the target (line 6)",
+        "dropped: 1 standing in the validation or test set (line 7)",
         "a broken or extra cell (line 8)",
         "dropped: 1 longer than data.max_length=60 tokens (line 9)",
         "source  A good pair.\ntarget  Ein gutes Paar.",
         "1 to 4 ",
     ):
         assert line in out
-    assert "most of" not in out
+    assert "warning: most of" in out
 
 
-def test_the_options_drop_the_rest_with_a_warning_that_most_went(cli, flawed):
+def test_the_options_keep_or_drop_the_rest(cli, flawed):
     _, out, log = cli(
-        "corpus", *flawed, "--pairs", *(f"data.drop_{x}=true" for x in ("duplicates", "copies", "overlap"))
+        "corpus", *flawed, "--pairs", "data.drop_duplicates=true", "data.drop_copies=false", "data.drop_overlap=false"
     )
-    assert [json.loads(line)["source"] for line in out.splitlines()] == ["A good pair.", "Another."]
-    assert "warning: most of" in log
+    assert [json.loads(line)["source"] for line in out.splitlines()] == [
+        "A good pair.",
+        "Berlin",
+        "A leak.",
+        "Another.",
+    ]
+    assert "kept: 1 standing in the validation or test set (line 7)" in log
 
 
 def test_a_corpus_with_nothing_left_is_refused_with_the_reasons(tmp_path):
@@ -84,9 +89,8 @@ def test_held_out_sets_follow_the_seed_and_share_no_sentence_with_training(tmp_p
     sets = {"train": list(text.pairs(text.kept)), **text.held_out_pairs()}
 
     sentences = {name: {side.lower() for pair in members for side in pair} for name, members in sets.items()}
-    assert (len(sentences["valid"]), len(sentences["test"])) == (30, 30)
+    assert len({source.lower() for source, _ in sets["valid"] + sets["test"]}) == 30 == 2 * len(sets["test"])
     held = sentences["valid"] | sentences["test"]
-    assert len(held) == 60
     assert sets["train"] == [pair for pair in pairs if not held & {side.lower() for side in pair}]
     assert {*sets["valid"], *sets["test"]} < set(pairs)
     assert select(dataclasses.replace(config, seed=seed + 1)).held_out != text.held_out
@@ -107,12 +111,10 @@ def mixed(corpus, tmp_path):
     return write_lines(tmp_path / "mixed.tsv", lines)
 
 
-def test_pairs_in_another_language_are_reported_and_can_be_dropped(cli, mixed):
+def test_pairs_in_another_language_are_dropped_unless_they_are_to_stay(cli, mixed):
     words = "corpus", mixed, *LANGUAGES, "data.hold_out=0"
+    assert "45 pairs read, 45 kept" in cli(*words, "data.drop_wrong_language=false")[1]
     out = cli(*words)[1]
-    assert "45 pairs read, 45 kept" in out
-    assert "2 of 45 pairs looked at have a side in another language" in out
-    out = cli(*words, "data.drop_wrong_language=true")[1]
     assert "43 kept" in out
     assert "dropped: 2 with a side in another language (lines 2, 3)" in out
 
@@ -124,6 +126,7 @@ def test_each_side_is_held_to_its_own_language_when_reversed_and_tagged(mixed):
 
 
 def test_a_language_that_the_identifier_lacks_loses_no_pairs(mixed, caplog):
+    caplog.set_level("INFO", "attn_jax")
     train = CorpusConfig(path=str(mixed), source_column="1", target_column="2", header=True)
     config = DataConfig(source_lang="en", target_lang="tlh", train=train, hold_out=0, drop_wrong_language=True)
     assert list(select(config).kept) == [False] + [True] * 44

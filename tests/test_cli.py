@@ -183,7 +183,7 @@ def test_score_gives_the_published_wmt22_figures(cli, real_data, tmp_path, names
         ("train finetune", "train.init_from is not set"),
         ("train demo train.init_from=RUN", "has model.d_model=16, not 64"),
         ("train demo --run ftp://host/run", "neither a local path nor a gs:// one"),
-        ("corpus a.en a.de", "the languages are missing"),
+        ("corpus a.en a.de --source-lang en", "data.target_lang is not set"),
         ("corpus a.en --source-lang en --target-lang de", "a.en has one column"),
         ("import absent --output new", "absent is not a folder"),
         ("import . --output new", "config.json is missing"),

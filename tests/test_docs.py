@@ -43,6 +43,13 @@ def test_examples_run(name, finished_run, tiny_words, tmp_path, monkeypatch):
     assert isinstance(run_examples(ROOT / name, tiny_words, monkeypatch)["translator"], attn_jax.Translator)
 
 
+def test_the_example_of_another_task_writes_a_table_that_is_read_as_one(cli):
+    exec(examples(ROOT / "docs/tasks.md")[0], {})
+    status, out, log = cli("corpus", "dates.csv", "tokenizer.type=char")
+    assert (status, "20,000 pairs read" in out, "no languages are given" in log) == (0, True, True)
+    assert re.search(r"^target  \d{4}-\d\d-\d\d$", out, re.MULTILINE)
+
+
 def test_the_example_of_the_nnx_bridge_runs():
     nnx_or_skip()
     [code] = [code for code in examples(ROOT / "docs/library.md") if "import nnx" in code]

@@ -14,7 +14,7 @@ import pytest
 import attn_jax
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.model.inspection import custom_parts
-from attn_jax.training.interactive import _default_folder
+from attn_jax.training.default_folder import default_folder
 from attn_jax.training.settling import settle
 from attn_jax.training.step import for_training
 from tests.helpers import ROOT, VOCAB, assert_trees_close, small_model
@@ -45,33 +45,49 @@ def test_the_manuals_model_learns_and_its_search_agrees_with_its_whole_pass(exam
     assert best.score == pytest.approx(float(total) / ((5 + len(target)) / 6) ** 4, rel=1e-4)
 
 
-def test_loading_uses_the_users_code_and_names_what_differs_from_the_trained_one(example, caplog, tiny_words):
+def test_weights_load_only_into_the_code_that_they_were_trained_with_unless_the_user_vouches(example, tiny_words):
     names, run = example
     cubed = partial(names["mine"], feed_forward_cls=partial(names["PoweredReLU"], power=3))
-    pair = ["The child sees a dog."], ["Das Kind sieht einen Hund."]
+    renamed = partial(names["mine"], feed_forward_cls=type("Renamed", (names["PoweredReLU"],), {}))
+    pair, vouching = (
+        (["The child sees a dog."], ["Das Kind sieht einen Hund."]),
+        "model.custom=GroupedQueries+PoweredReLU",
+    )
     expected = names["translator"].score(*pair)[0].log_probability
     assert attn_jax.load(run, checkpoint="last", model=names["mine"]).score(*pair)[0].log_probability == expected
-    assert "the model given" not in caplog.text
-    assert attn_jax.load(run, model=cubed).score(*pair)[0].log_probability != pytest.approx(expected, abs=1e-3)
-    assert "trained with PoweredReLU.power=2, but the model given has PoweredReLU.power=3" in caplog.text
-    with pytest.raises(attn_jax.UserError, match=r"trained with PoweredReLU.power=2, not PoweredReLU.power=3"):
-        attn_jax.train("demo", *tiny_words, run=run, model=cubed)
+    for model, message in (
+        (cubed, "PoweredReLU.power=2, not PoweredReLU.power=3"),
+        (renamed, "not GroupedQueries.Renamed"),
+    ):
+        for call in (
+            partial(attn_jax.load, run),
+            partial(attn_jax.load, run, checkpoint="last"),
+            partial(attn_jax.train, "demo", *tiny_words, run=run),
+            partial(attn_jax.train, "demo", *tiny_words, f"train.init_from={run}", run=run.parent / "tuned"),
+        ):
+            with pytest.raises(attn_jax.UserError, match=message):
+                call(model=model)
+    assert attn_jax.load(run, vouching, model=renamed).score(*pair)[0].log_probability == expected
+    assert attn_jax.load(run, vouching, model=cubed).score(*pair)[0].log_probability != pytest.approx(
+        expected, abs=1e-3
+    )
     with pytest.raises(attn_jax.UserError, match="does not fit PoweredReLU, at"):
-        attn_jax.load(run, model=partial(attn_jax.Transformer, feed_forward_cls=names["PoweredReLU"]))
-    assert "has model.custom=GroupedQueries+PoweredReLU, but the model given is PoweredReLU" in caplog.text
+        attn_jax.load(run, vouching, model=partial(attn_jax.Transformer, feed_forward_cls=names["PoweredReLU"]))
 
 
-def test_other_values_in_the_users_classes_get_another_default_folder(example, tmp_path, monkeypatch):
-    names, run = example
+def test_other_values_or_other_code_in_the_users_classes_get_another_default_folder(
+    example, tiny_words, tmp_path, monkeypatch
+):
+    run, code = example[1], "".join(examples(ROOT / "docs/extending.md")[:2])
     monkeypatch.chdir(tmp_path)
 
-    def folder(power):
-        factory = partial(names["mine"], feed_forward_cls=partial(names["PoweredReLU"], power=power))
-        return _default_folder("demo", names["config"], factory, None)
+    def folder(old="", new=""):
+        exec(code.replace(old, new), names := {"__name__": "example"})
+        return default_folder("demo", attn_jax.load_config("demo", *tiny_words), names["mine"], None)
 
-    shutil.copytree(run, first := folder(2))
-    assert folder(2) == first
-    assert len({first, folder(3), folder(4)}) == 3
+    shutil.copytree(run, first := folder())
+    assert folder() == first
+    assert len({first, folder("power: int = 2", "power: int = 3"), folder("nn.relu", "nn.gelu")}) == 3
 
 
 def test_without_the_users_code_the_run_is_refused(example, tiny_words, cli):

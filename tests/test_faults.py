@@ -151,10 +151,10 @@ def test_steps_that_are_not_finite_are_skipped_until_there_are_too_many(command,
     status, log = finish(*command, "train.max_skipped=4", "train.valid_every=100", before=POISON)
     assert status == 2
     assert "step 3 was skipped" in log
-    assert "not finite 4 times in a row" in log.splitlines()[-1]
+    assert "not finite, up to step 10" in log.splitlines()[-1]
     assert "NaN" not in (run / "metrics.jsonl").read_text()
     assert [read_metrics(run, "skipped")[step] for step in (2, 4, 6, 10)] == [0, 1, 1, 5]
-    assert steps_in(run / "checkpoints") == [5, 10]
+    assert steps_in(run / "checkpoints") == [5]
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(attn_jax.load(run, checkpoint="last").params))
 
 

@@ -1,16 +1,24 @@
+import contextlib
 import errno
 import fcntl
+import itertools
 import os
+import shutil
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
+import fsspec.implementations.dirfs
+import numpy as np
 import pytest
 
+import attn_jax
 from attn_jax.errors import UserError
-from attn_jax.files import locks, write_text, writing_file, writing_folder
+from attn_jax.files import buckets, locks, write_text, writing_file, writing_folder
 from attn_jax.files.cache import cached
-from tests.helpers import contents
+from attn_jax.storage.weights import read_any
+from tests.helpers import contents, stop_after
 
 
 def test_a_failed_write_leaves_the_old_file_and_folder_and_nothing_else(tmp_path):
@@ -59,7 +67,7 @@ def test_any_damaged_file_of_the_cache_is_made_again(cli, tiny_words, tmp_path, 
     cache, command = tmp_path / "cache", ("prepare", "base", *tiny_words, "data.cache_dir=cache")
     assert cli(*command)[0] == 0
     whole = {path: content for path, content in contents(cache).items() if content}
-    assert {path.parts[-3] for path in whole} == {"indexes", "verdicts", "doubts", "tokenizers", "tokens"}
+    assert {path.parts[-3] for path in whole} == {"indexes", "verdicts", "looks", "tokenizers", "tokens"}
     for path, content in whole.items():
         path.write_bytes(damage(content)) if damage else path.unlink()
         assert (cli(*command)[0], path.read_bytes()) == (0, content), path
@@ -98,3 +106,78 @@ def test_without_locks_a_live_trainer_is_seen_and_a_dead_one_is_not_waited_for(p
     (tmp_path / ".lease").write_bytes(lease)  # as a kill leaves it
     with locks.sole_trainer(tmp_path):
         assert (tmp_path / ".lease").read_text().startswith("another-host")
+
+
+def test_a_trainer_that_wakes_to_find_its_folder_taken_stops(poor_locks, tmp_path):
+    with locks.sole_trainer(tmp_path) as lease:
+        lease.check()
+        with lease._renewing:  # as a pause holds up all of its threads
+            time.sleep(0.25)
+            write_text(tmp_path / ".lease", "another-host 123")
+        with pytest.raises(UserError, match="took over"):
+            lease.check()
+        time.sleep(0.25)
+    assert (tmp_path / ".lease").read_text() == "another-host 123"
+
+
+def test_it_then_writes_nothing_more_to_the_run(run_with, tmp_path, monkeypatch):
+    monkeypatch.setattr(locks, "_RENEW_SECONDS", 0.5)
+    is_time, before = stop_after(4), {}
+
+    def pause():
+        if is_time():
+            for _ in range(30):
+                write_text(tmp_path / "run/.lease", "another-host 123")
+                time.sleep(0.05)
+            before.update(contents(tmp_path / "run"))
+
+    with pytest.raises(UserError, match="took over"):
+        run_with(on_progress=pause)
+    assert contents(tmp_path / "run") == before
+
+
+class Killed(BaseException):
+    pass
+
+
+class FolderAsBucket(fsspec.implementations.dirfs.DirFileSystem):
+    """Its folders come with their first file, and go with their last."""
+
+    def open(self, path, mode):
+        self.makedirs(os.path.dirname(path), exist_ok=True)  # noqa: PTH120
+        return super().open(path, mode)
+
+
+@pytest.mark.parametrize("how", ["interrupted", "killed", "in a bucket"])
+def test_a_save_that_ends_at_any_point_leaves_the_old_model_or_the_new(finished_run, tmp_path, monkeypatch, how):
+    saved = read_any(finished_run)
+    folder = "gs://bucket/model" if how == "in a bucket" else tmp_path / "model"
+    monkeypatch.setattr(buckets, "_file_system", lambda: FolderAsBucket(tmp_path, fsspec.filesystem("file")))
+
+    def save(mark):
+        params = saved.params | {"embedding": np.full_like(saved.params["embedding"], mark)}
+        attn_jax.save(folder, saved.model, params, saved.tokenizer, saved.config)
+
+    def ending_after(calls, function):
+        def ending(*arguments, **options):
+            if (left := next(calls)) == 0 or (left < 0 and how != "interrupted"):  # the dead tidy nothing up
+                raise Killed
+            return function(*arguments, **options)
+
+        return ending
+
+    save(old := 0)
+    for new in itertools.count(1):
+        with pytest.MonkeyPatch.context() as patch:
+            calls = itertools.count(new - 1, -1)
+            for owner, name in [(Path, "rename"), (shutil, "copyfileobj"), (buckets.BucketPath, "unlink")]:
+                patch.setattr(owner, name, ending_after(calls, getattr(owner, name)))
+            with contextlib.suppress(Killed):
+                save(new)
+                break
+        found = read_any(folder).params["embedding"][0, 0]
+        assert found in (old, new)
+        old = found
+    assert new > 2
+    assert read_any(folder).params["embedding"][0, 0] == new
+    assert [path for path in tmp_path.rglob("*") if path.is_file() and ".spare" in str(path)] == []

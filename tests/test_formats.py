@@ -190,9 +190,11 @@ def test_awkward_files(tmp_path, name, content, settings, expected):
     assert pairs_of(tmp_path / name, **settings) == expected
 
 
-def test_a_tsv_that_a_spreadsheet_quoted_is_read_as_text_with_a_warning(tmp_path, caplog):
-    assert pairs_of(write_lines(tmp_path / "a.tsv", ['"Say ""hi"""\tb'])) == [('"Say ""hi"""', "b")]
-    assert "its cells look quoted" in caplog.text
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_a_tsv_that_a_spreadsheet_quoted_gives_its_cells(tmp_path, quoting):
+    pairs = [('Say "hi"', "a, b"), ("Two\nlines", '"Zwei"'), ("c", "d")]
+    (tmp_path / "a.tsv").write_bytes(as_csv(pairs, delimiter="\t", quoting=quoting))
+    assert pairs_of(tmp_path / "a.tsv") == [(a.replace("\n", " "), b) for a, b in pairs]
 
 
 def test_a_prefix_may_lead_into_an_archive(tmp_path):

@@ -17,7 +17,7 @@ from attn_jax.errors import UserError
 from attn_jax.handling.alignment import linked_words
 from attn_jax.handling.checks import doubts
 from attn_jax.handling.glossary import Glossary
-from attn_jax.handling.lines import NO_HANDLING, Engine, Handling, Hypothesis
+from attn_jax.handling.lines import Engine, Handling, Hypothesis
 from attn_jax.handling.spans import protected_texts
 from tests.helpers import ROOT, write_lines
 
@@ -215,7 +215,7 @@ def test_each_part_can_be_turned_off(tokenizer):
         ({"split_sentences": False, "recase": False}, [source], ["A DOG RUNS. A CAT RUNS."]),
         ({"keep_markup": False}, ["A <b>cat</b>"], ["A <b>cat</b>"]),
         ({"copy_wordless": False}, ["42"], ["42"]),
-        (NO_HANDLING, [source, "- 42"], [source, "- 42"]),
+        ({"plain": True}, [source, "- 42"], [source, "- 42"]),
     ]:
         handled(model := Dictionary(tokenizer), lines, **settings)
         assert model.seen == seen
@@ -350,14 +350,16 @@ def test_a_bad_glossary_is_refused_by_its_line(tmp_path, lines, message):
         Glossary.of(write_lines(tmp_path / "terms.tsv", lines), "en", "de")
 
 
-def test_every_sentence_gets_the_language_tag_and_a_wrong_one_is_named(tokenizer, caplog):
-    lines = [">>fr<< A dog. A cat.", "A car.", ">>deu<< A dog.", "12", ">>de<< 12"]
-    assert handled(model := Dictionary(tokenizer), lines, needs_tag=None)[2:] == ["Ein Hund.", "12", "12"]
-    assert model.seen == [">>fr<< A dog.", ">>fr<< A cat.", "A car.", "A dog."]
-    assert caplog.messages == [
-        "line 2 has no language tag. Start it with one of this model's: >>de<< >>fr<<",
-        "line 3 has the unknown tag '>>deu<<', which is left out. Start it with one of this model's: >>de<< >>fr<<",
-    ]
+def test_every_sentence_gets_its_lines_tag_or_that_of_the_target_language(tokenizer):
+    lines, model = [">>fr<< A dog. A cat.", "A car.", "12", ">>de<< 12"], Dictionary(tokenizer)
+    assert handled(model, lines, needs_tag=None)[2:] == ["12", "12"]
+    assert model.seen == [">>fr<< A dog.", ">>fr<< A cat.", ">>de<< A car."]
+    with pytest.raises(
+        UserError, match=r"line 2 has no language tag\. Start it with one of this model's: >>de<< >>fr<<"
+    ):
+        handled(model, lines, languages=("en", "sv"), needs_tag=None)
+    with pytest.raises(UserError, match="line 1 has the unknown tag '>>sv<<'"):
+        handled(model, [">>sv<< A dog."])
 
 
 def test_warnings_name_their_line_and_can_be_turned_off(tokenizer, caplog):

@@ -74,7 +74,7 @@ importlib.import_module("attn_jax.cli.train").time = loop.time
 
 @pytest.mark.slow
 def test_under_a_budget_both_hosts_follow_the_plan_of_the_first(two_hosts, tmp_path):
-    with two_hosts("train.minutes=0.6", before=CLOCKS_THAT_DISAGREE) as hosts:
+    with two_hosts("train.minutes=0.6", "train.steps=100", before=CLOCKS_THAT_DISAGREE) as hosts:
         statuses, logs = zip(*map(ended, hosts), strict=True)
     assert statuses == (0, 0), logs
     assert steps_in(tmp_path / "run/checkpoints")[-1] == 24
@@ -125,6 +125,23 @@ def test_a_lasting_failure_on_one_host_gives_all_the_same_status(two_hosts, faul
     with two_hosts(*ENDLESS, "train.checkpoint_every=50", before=fault) as hosts:
         for status, log in map(ended, hosts):
             assert (status, "No space left" in log, "Traceback" in log) == (2, True, False), log
+
+
+A_BIT_FLIPS_ON_HOST_1 = """
+import itertools, sys
+from attn_jax.training import saving
+def checksum(tree, real=saving.checksum, calls=itertools.count()):
+    return real(tree) + (next(calls) > 3 and "cluster.index=1" in sys.argv)
+saving.checksum = checksum
+"""
+
+
+@pytest.mark.slow
+def test_hosts_whose_weights_differ_save_nothing_and_ask_for_another_go(two_hosts, tmp_path):
+    with two_hosts(before=A_BIT_FLIPS_ON_HOST_1) as hosts:
+        for status, log in map(ended, hosts):
+            assert (status, "no longer identical" in log) == (75, True), log
+    assert steps_in(tmp_path / "run/checkpoints") == [5]
 
 
 SLOW_HOST_0 = """

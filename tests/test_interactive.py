@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 
 import attn_jax
-from attn_jax.config.schema import CorpusConfig, DataConfig
-from attn_jax.training.interactive import _default_folder
 from attn_jax.training.meter import Meter
 from tests.helpers import assert_trees_close, read_metrics, wait_until
 
@@ -50,18 +48,6 @@ def test_other_settings_get_another_folder(tiny_words, tmp_path, monkeypatch):
     np.testing.assert_array_equal(attn_jax.History.read(long.folder).curve("loss")[0], [1, 2])
     with pytest.raises(attn_jax.UserError, match=r"has logged no valid_bleu\. It has step, epoch, loss"):
         long.curve("valid_bleu")
-
-
-def test_the_default_folder_outlasts_a_new_setting():
-    def with_one_more(section):
-        return dataclasses.make_dataclass("Later", [("new", int, 0)], bases=(section,), frozen=True)
-
-    def folder(config, corpus, **more):
-        data = DataConfig(train=(corpus(path="a", **more), "b"))
-        return _default_folder("run", config(data=data), attn_jax.Transformer, None)
-
-    later = with_one_more(attn_jax.Config), with_one_more(CorpusConfig)
-    assert folder(*later) == folder(attn_jax.Config, CorpusConfig) != folder(*later, new=1)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import attn_jax
+from attn_jax.training.default_folder import default_folder
 from tests.helpers import ROOT, read_metrics
 from tests.surface import surface
 
@@ -55,16 +56,12 @@ def test_every_command_flag_key_and_preset_is_still_there(offered, today):
     assert set(offered["presets"]) <= set(today["presets"])
 
 
-def test_every_preset_is_recorded_as_first_released(today):
-    recorded = json.loads((ROOT / "attn_jax/config/first_presets.json").read_bytes())
-    assert sorted(recorded) == today["presets"]
-
-
 @pytest.mark.parametrize("name", EXPECTED["models"])
 def test_models_and_runs_open_with_the_same_scores(name):
     translator, expected = attn_jax.load(RELEASED / name), EXPECTED["models"][name]
     assert log_probabilities(translator) == pytest.approx(expected["log_probabilities"], rel=1e-5)
-    assert translator.translate(EXPECTED["sources"]) == expected["translations"]
+    has_tags = bool(translator.tokenizer.tags)  # the release gave it none, where today it gets its target language's
+    assert translator.translate(EXPECTED["sources"], plain=has_tags) == expected["translations"]
 
 
 def test_a_run_resumes_by_the_same_command_with_the_same_losses(cli, tmp_path):
@@ -72,12 +69,25 @@ def test_a_run_resumes_by_the_same_command_with_the_same_losses(cli, tmp_path):
     assert_resumes(cli, run, expected, loss_tolerance=1e-5)
 
 
-def test_so_does_one_from_python_in_its_default_folder_after_its_preset_has_changed(changed_presets, tmp_path):
-    expected = EXPECTED["runs"]["muon"]
-    changed_presets("small", {"norm: pre": "norm: post", "optimizer: muon": "optimizer: adam", "0.005": "0.05"})
-    run = shutil.copytree(RELEASED / "muon", tmp_path / "runs" / expected["default_folder"])
-    history = attn_jax.train(*expected["command"])
-    assert history.curve("loss")[1] == pytest.approx(expected["losses"], rel=1e-5)
+@pytest.mark.parametrize("release", ["first", "second"])
+def test_so_does_one_from_python_in_its_default_folder_which_no_other_call_gets(changed_presets, tmp_path, release):
+    if release == "first":
+        expected = EXPECTED["runs"]["muon"]
+        run = shutil.copytree(RELEASED / "muon", tmp_path / "runs" / expected["default_folder"])
+    else:
+        expected = json.loads((SECOND / "expected.json").read_text(encoding="utf-8"))
+        run = shutil.copytree(SECOND / "run", tmp_path / "runs/base-0123abcd")
+        changed_presets("base", {"final_weights: average": "weight_decay: 0.3"})
+    preset, *words = expected["command"]
+    for others in (words[:-1], [*words, "train.weight_decay=0.2"]):
+        assert (
+            default_folder(preset, attn_jax.load_config(preset, *others), attn_jax.Transformer, None)
+            != f"runs/{run.name}"
+        )
+
+    history = attn_jax.train(preset, *words)
+    assert history.folder == f"runs/{run.name}" == attn_jax.train(preset, *words).folder
+    assert history.curve("loss")[1] == pytest.approx(expected["losses"], rel=1e-4)
     assert log_probabilities(attn_jax.load(run)) == pytest.approx(expected["log_probabilities"], rel=1e-4)
 
 

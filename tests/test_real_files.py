@@ -221,11 +221,11 @@ def test_yaml_past_the_limits_is_refused(tmp_path, text, message):
         attn_jax.load_config(str(written(tmp_path / "a.yaml", text)))
 
 
-def test_corpus_warns_of_swapped_and_of_tokenised_sides(cli, corpus, tmp_path):
+def test_corpus_refuses_swapped_sides_and_warns_of_tokenised_ones(cli, corpus, tmp_path):
     english, german = corpus / "train.en", corpus / "train.de"
     tokenised = write_lines(tmp_path / "tok.de", [line.replace(".", " .") for line in read_lines(german)])
     assert "look" not in cli("corpus", english, german, *LANGUAGES)[1]
-    assert "its sides look swapped, as the source reads like de" in cli("corpus", german, english, *LANGUAGES)[1]
+    assert "its sides are swapped, since it reads as de to en" in cli("corpus", german, english, *LANGUAGES)[2]
     assert "its target looks tokenised" in cli("corpus", english, tokenised, *LANGUAGES)[1]
 
 
@@ -284,6 +284,7 @@ def test_a_score_that_needed_nfc_has_another_signature(score):
 
 
 def test_targets_too_short_for_bleu_are_judged_by_the_loss(run_with, corpus, tmp_path, caplog):
+    caplog.set_level("INFO", "attn_jax")
     write_lines(tmp_path / "short.tsv", ["a dog\teinen Hund", "the cat\tdie Katze", "a house\tein Haus"])
     words = "train.best_by=bleu", "train.final_weights=best", "train.steps=15", "train.patience=1"
     run_with(*words, f"data.valid={tmp_path}/short.tsv")

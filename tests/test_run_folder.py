@@ -15,7 +15,7 @@ from attn_jax.errors import UserError
 from attn_jax.files import partial_of
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training import validation
-from tests.helpers import assert_same_run, read_lines, read_metrics, steps_in, stop_after
+from tests.helpers import assert_same_run, read_lines, read_metrics, scores_with, steps_in, stop_after
 
 ONE_CORPUS = "data.valid=null", "data.test=null"
 
@@ -41,7 +41,7 @@ def losses(monkeypatch):
     """Makes the validations give these losses, one after another."""
 
     def use(*values):
-        scores = ((value, 1.0, 0.0) for value in values)
+        scores = (scores_with(loss=value) for value in values)
         monkeypatch.setattr(validation.Validator, "_scores", lambda *_: next(scores))
 
     return use
@@ -131,11 +131,16 @@ def test_a_damaged_snapshot_is_left_out_of_the_average(run_with, tmp_path, caplo
 
 @pytest.mark.parametrize(
     ("measure", "change"),
-    [("loss", "train.label_smoothing=0.3"), ("bleu", "train.valid_beam_size=2"), ("bleu", "decode.extra_length=1")],
+    [
+        ("loss", "train.label_smoothing=0.3"),
+        ("bleu", "decode.plain=true"),
+        ("bleu", "train.valid_beam_size=2"),
+        ("bleu", "decode.extra_length=1"),
+    ],
 )
 def test_scores_of_another_kind_are_not_compared(run_with, tmp_path, monkeypatch, measure, change):
     def scored(*values):
-        scores = ((100 - value, 1.0, value) for value in values)
+        scores = (scores_with(loss=100 - value, bleu=value) for value in values)
         monkeypatch.setattr(validation.Validator, "_scores", lambda *_: next(scores))
 
     words = f"train.best_by={measure}", "train.final_weights=best", "train.steps=10"
@@ -144,6 +149,14 @@ def test_scores_of_another_kind_are_not_compared(run_with, tmp_path, monkeypatch
     scored(10, 20)
     assert run_with(*words, change)
     assert "best checkpoint (step 10" in attn_jax.load(tmp_path / "run").origin
+
+
+@pytest.mark.parametrize(("measure", "name", "best"), [("exact", "exact_match", 15), ("cer", "cer", 10)])
+def test_the_best_has_the_most_exact_matches_or_the_fewest_errors(run_with, tmp_path, monkeypatch, measure, name, best):
+    scores = (scores_with(**{name: value}) for value in (20, 10, 40, 30))
+    monkeypatch.setattr(validation.Validator, "_scores", lambda *_: next(scores))
+    assert run_with(f"train.best_by={measure}", "train.final_weights=best")
+    assert f"best checkpoint (step {best}" in attn_jax.load(tmp_path / "run").origin
 
 
 def test_a_step_is_saved_before_its_validation_which_a_resume_makes_up_for(run_with, finished_run, tmp_path):

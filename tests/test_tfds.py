@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import shutil
 import struct
 import sys
 import tarfile
@@ -151,3 +152,14 @@ def test_a_prepared_set_is_read_in_any_file_format(tmp_path, kind):
 
     assert sorted(whole := read("train")) == PAIRS
     assert read("train[2:5]") == whole[2:5]
+
+
+def test_a_set_that_is_prepared_anew_gives_its_new_text(tmp_path, monkeypatch):
+    corpus = CorpusConfig(tfds="tiny_translate", split="train")
+    data = DataConfig(source_lang="en", target_lang="de", train=corpus, dir=str(tmp_path))
+    for pairs in (PAIRS, [(source, target.upper()) for source, target in PAIRS]):
+        shutil.rmtree(tmp_path / "tiny_translate", ignore_errors=True)
+        monkeypatch.setitem(globals(), "PAIRS", pairs)
+        builder = TinyTranslate(data_dir=tmp_path, file_format="parquet")
+        builder.download_and_prepare(download_config=tfds.download.DownloadConfig(try_download_gcs=False))
+        assert sorted(read_pairs(open_corpora(data, "train"))) == pairs

@@ -23,6 +23,7 @@ from tests.helpers import (
     contents,
     read_lines,
     read_metrics,
+    scores_with,
     steps_in,
     stop_after,
     write_lines,
@@ -114,7 +115,7 @@ def test_the_model_is_the_mean_of_the_last_snapshots(finished_run):
 @pytest.mark.parametrize(("fourth", "best"), [(3.5, 4), (3.0, 8)], ids=["worse", "tied"])
 def test_early_stopping_counts_across_a_resume_and_keeps_the_best(run_with, tmp_path, monkeypatch, fourth, best):
     losses = iter([5.0, 3.0, 4.0, fourth, 3.1, 3.2])
-    monkeypatch.setattr(validation.Validator, "_scores", lambda *_: (next(losses), 1.0, 0.0))
+    monkeypatch.setattr(validation.Validator, "_scores", lambda *_: scores_with(loss=next(losses)))
     words = "train.valid_every=2", "train.checkpoint_every=3", "train.patience=4", "train.final_weights=best"
     assert not run_with(*words, should_stop=stop_after(8))
     assert run_with(*words)

@@ -25,7 +25,7 @@ Checkpoint = Annotated[
 ]
 Ensemble = Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Another model to join in. May be repeated.")]
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the scores here.")]
-Metrics = Annotated[list[Metric] | None, typer.Option(help="Also give chrF++, or a tokenised BLEU. May be repeated.")]
+Metrics = Annotated[list[Metric] | None, typer.Option(help="Another score to give. May be repeated.")]
 Tokenize = Annotated[
     str | None, typer.Option(metavar="NAME", help="BLEU's tokenizer, by sacreBLEU's name: 13a, intl, char, none, ...")
 ]
@@ -46,6 +46,10 @@ _LABELS = {
     "paper_bleu": "paper BLEU",
     "lowercased_bleu": "lc BLEU",
 }
+_PERCENTAGES = (
+    ("exact_match", "exact match", "percent of the lines"),
+    ("cer", "CER", "edits for each 100 characters of the reference"),
+)
 
 
 def is_setting(word: str) -> bool:
@@ -129,8 +133,11 @@ def report(results: dict[str, Any], json_file: Path | None) -> None:
                 lengths = group["from"] if group["from"] == group["to"] else f"{group['from']} to {group['to']}"
                 sources = f"{group['sentences']:,} sources of {lengths} {group['unit']}"
                 lines.append(f"{'  by length':<12}{group['bleu']:<8.2f}{sources}")
+    for key, label, meaning in _PERCENTAGES:
+        if key in results:
+            lines.append(f"{label:<12}{results[key]:<8.2f}{meaning}")
     if "perplexity" in results:
-        lines.append(f"{'perplexity':<12}{results['perplexity']:.2f}")
+        lines.append(f"{'perplexity':<12}{results['perplexity']:{'.2f' if results['perplexity'] < 1e6 else '.3g'}}")
     if json_file:
         write_lines([json.dumps(results, indent=2, ensure_ascii=False)], json_file)
     write_lines(lines, None)

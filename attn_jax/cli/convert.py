@@ -71,11 +71,13 @@ def save(
     folder = _new_folder(output)
     from attn_jax.config.loading import override
     from attn_jax.storage.saved_model import with_custom_parts, write_model
+    from attn_jax.storage.trained_on import past_of
     from attn_jax.storage.weights import read_any
 
     saved = read_any(model, checkpoint, factory_named(factory))
     config = with_custom_parts(override(saved.config, overrides or [], allowed=("decode.",)), saved.model)
-    write_model(folder, dataclasses.replace(saved, config=config))
+    trained_on = past_of(model).trained_on
+    write_model(folder, dataclasses.replace(saved, config=config), trained_on=trained_on if len(trained_on) else None)
     log.info("saved %s as %s", saved.origin, folder)
 
 

@@ -73,15 +73,12 @@ def corpus(
         "train": where and where | how,
     }
     settings = with_values(settings, {f"data.{key}": value for key, value in given.items() if value})
-    if not (settings.train.init_from or (settings.data.source_lang and settings.data.target_lang)):
-        raise UserError("the languages are missing. Add them, as in --source-lang en --target-lang de.")
-
     data = prepared(settings)
     if not pairs:
         write_lines(map(visible, _summary(data)), None)
         return
     data.log_report()
-    clean = data.text.flaws & (dropped_flaws(settings.data) & ~Flaw.HELD_OUT).value == 0
+    clean = data.text.flaws & (dropped_flaws(data.config.data) & ~Flaw.HELD_OUT).value == 0
     records = ({"source": normalize(source), "target": normalize(target)} for source, target in data.text.pairs(clean))
     write_lines((_one_line_json(record) for record in records), None)
 
@@ -96,11 +93,7 @@ def _one_line_json(record: dict[str, str]) -> str:
 def _summary(data: "TrainingData") -> Iterator[str]:
     import numpy as np
 
-    from attn_jax.data import wrong_language
-
     yield from (f"warning: {line}" if level > logging.INFO else line for level, line in data.report())
-    if not data.text.config.drop_wrong_language:
-        yield from filter(None, (wrong_language.estimate(corpus, data.text.config) for corpus in data.text.corpora))
     kept = data.text.kept
     for pair in islice(data.text.pairs(kept), _FIRST_PAIRS):
         source, target = pair
@@ -134,4 +127,5 @@ def prepared(config: "Config", factory: str | None = None) -> "TrainingData":
     from attn_jax.training.settling import settle  # the only part that needs JAX
 
     settled = settle(config, factory=factory_named(factory))
-    return preparation.prepare(settled.config, settled.parent.tokenizer if settled.parent else None)
+    parent = settled.parent
+    return preparation.prepare(settled.config, parent and parent.saved.tokenizer, parent and parent.past)

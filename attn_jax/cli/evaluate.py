@@ -66,7 +66,7 @@ def evaluate(
     from attn_jax.storage.run_folder import RunFolder
 
     own_words = [word for word in words if word not in data_words]
-    translator = open_translator([model, *(ensemble or [])], own_words, checkpoint, factory)
+    translator = open_translator([model, *(ensemble or [])], own_words, checkpoint, factory, evaluates=True)
     run = RunFolder(as_path(model))  # a saved model names no data, but its run folder does
     config = override(run.read().config if exists(run.manifest) else translator.config, data_words, allowed=_DATA_KEYS)
     if source and reference:
@@ -78,8 +78,7 @@ def evaluate(
             [source, *reference], Request((sides[0], *[sides[1]] * len(reference)), encoding)
         )
     else:
-        others = [RunFolder(as_path(name)) for name in ensemble or []]
-        test = evaluation.set_from_settings(config.data, split, [run, *others])
+        test = evaluation.set_from_settings(config.data, split, run)
     check_outputs([output, json_file], [*test.files, glossary])
 
     terms = Glossary.of(glossary, config.data.source_lang, config.data.target_lang, encoding) if glossary else None

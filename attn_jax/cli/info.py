@@ -41,12 +41,12 @@ def info(
     if fitting.wants_fit(settled.config) and settings.data.train:
         with never_silent():
             runtime = choose_runtime(settings.runtime, settings.model, train=True)
-            facts = fitting.facts_of(prepare(settled.config), runtime)
+            facts = fitting.facts_of(prepare(settled.config), runtime, settled.most_steps)
         settled = settled._replace(config=fitting.fitted(settled.config, facts))
     elif fitting.wants_fit(settled.config):
         log.warning("train.fit chooses the sizes by the corpus. Set data.train to see those, and not the preset's.")
     settings, parent = settled.config, settled.parent
-    tokenizer = parent.tokenizer if parent else own_tokenizer(settings)
+    tokenizer = parent.saved.tokenizer if parent else own_tokenizer(settings)
     vocab_size, train = tokenizer.vocab_size if tokenizer else settings.tokenizer.vocab_size, settings.train
     model = settled.make_model(vocab_size)
     parameters = sizing.count_parameters(model)

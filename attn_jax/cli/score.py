@@ -14,7 +14,9 @@ from attn_jax.data.formats.sides import Request, Side
 def score(
     hypothesis: Annotated[Path, typer.Option(metavar="FILE", help="The translations, one a line.")],
     reference: Annotated[list[Path], typer.Option(metavar="FILE...", help="One or more reference files.")],
-    target_lang: Annotated[str, typer.Option(metavar="CODE", help="Their language, which picks BLEU's tokenizer.")],
+    target_lang: Annotated[
+        str, typer.Option(metavar="CODE", help="Their language, if any: it picks BLEU's tokenizer.")
+    ] = "",
     more_references: Annotated[list[Path] | None, typer.Argument(metavar="", hidden=True)] = None,
     json_file: JsonFile = None,
     metric: Metrics = None,

@@ -3,22 +3,20 @@
 import dataclasses
 import difflib
 import functools
-import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pydantic
 import yaml
 
-from attn_jax.config.schema import Config, CorpusConfig
+from attn_jax.config.schema import RULES, Config, CorpusConfig, DecodeConfig
 from attn_jax.errors import UserError
 
 # A wheel holds the presets beside this file; a checkout has them at its top.
 _PACKAGED = Path(__file__).parent / "presets"
 PRESETS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
-_FIRST_PRESETS = Path(__file__).parent / "first_presets.json"
 
 _REQUIRED = "???"
 CORPUS_KEYS = ("data.train", "data.valid", "data.test")
@@ -72,6 +70,7 @@ def override(config: Config, overrides: Sequence[str], *, allowed: tuple[str, ..
             raise UserError(f"{key} cannot be set for this command, which takes {choices}.")
     given, presets = sources_of(config)
     changed = with_values(config, {key: setting.value for key, setting in changes.items()})
+    check_rules_can_apply(changed.decode, changes)
     return _from(Sources(given | set(changes), presets), changed)
 
 
@@ -87,21 +86,17 @@ def with_decoding(config: Config, settings: Mapping[str, Any]) -> Config:
         return config
     if "sample" in settings and not settings["sample"]:  # then what shapes sampling goes too
         settings = {"temperature": 1.0, "top_k": None, "top_p": None, **settings}
-    return with_values(config, {f"decode.{name}": value for name, value in settings.items()})
+    changes = {f"decode.{name}": value for name, value in settings.items()}
+    changed = with_values(config, changes)
+    check_rules_can_apply(changed.decode, changes)
+    return changed
 
 
-def as_first_released(config: Config) -> Config:
-    """What the same words gave under the presets that each name was first released with."""
-    given, presets = sources_of(config)
-    first = json.loads(_FIRST_PRESETS.read_bytes())
-    if not presets or not set(presets) <= set(first):
-        return config
-    values = {key: value for preset in presets for key, value in first[preset].items()}
-    values |= {key: value for key, value in as_flat_dict(config).items() if key in given}
-    try:
-        return _checked({key: _Setting(value, "") for key, value in values.items()})
-    except UserError:  # so these words started no run back then
-        return config
+def check_rules_can_apply(decode: DecodeConfig, given: Collection[str]) -> None:
+    """Refuses a rule that the user asks for among the `given` keys, and that `decode.plain` would overrule."""
+    for name in RULES:
+        if decode.plain and f"decode.{name}" in given and getattr(decode, name):
+            raise UserError(f"decode.{name}=true has no effect under decode.plain=true. Add decode.plain=false.")
 
 
 def _from(sources: Sources, config: Config) -> Config:

@@ -62,12 +62,14 @@ class DataConfig(_Settings):
     seed: int = _within(0, ge=0, lt=2**31)
     hold_out: int = _within(1000, ge=0)
     max_length: int = _within(256, ge=2, le=8192)
+    is_translation: bool | None = None  # between human languages; training fills it in
     max_ratio: float | None = _within(9.0, gt=1)
     drop_duplicates: bool = False
-    drop_copies: bool = False
-    drop_overlap: bool = False
-    drop_wrong_language: bool = False
+    drop_copies: bool = True
+    drop_overlap: bool = True
+    drop_wrong_language: bool | None = None  # training fills it in
     tokenized: bool = False
+    tsv_quotes_are_text: bool = False
 
     @property
     def holds_out(self) -> bool:
@@ -77,6 +79,7 @@ class DataConfig(_Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig(_Settings):
+    type: Literal["bpe", "char"] = "bpe"
     vocab_size: int = _within(37_000, ge=260, le=1_000_000)
     sample_size: int = _within(400_000, ge=1)
     split_digits: bool = False
@@ -155,6 +158,7 @@ class TrainConfig(_Settings):
     micro_batches: int | None = _within(None, ge=1)
     init_from: str | None = None
     shrink_decoder: bool = False
+    custom_loss: str | None = None  # training fills it in
 
     optimizer: Literal["adam", "muon"] = "adam"
     schedule: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"
@@ -173,8 +177,8 @@ class TrainConfig(_Settings):
 
     log_every: int = _within(100, ge=1)
     valid_every: int = _within(1500, ge=1)
-    valid_beam_size: int = _within(1, ge=1, le=256)
-    best_by: Literal["bleu", "loss"] = "bleu"
+    valid_beam_size: int | None = _within(None, ge=1, le=256)
+    best_by: Literal["bleu", "loss", "exact", "cer"] = "bleu"
     patience: int | None = _within(None, ge=1)
     max_minutes: float | None = _within(None, gt=0)
     max_skipped: int = _within(10, ge=1)
@@ -192,6 +196,10 @@ class TrainConfig(_Settings):
             )
 
 
+# The `decode.*` switches of the rules around a search. `decode.plain` overrules them all.
+RULES = ("split_sentences", "copy_wordless", "keep_markup", "recase", "warn")
+
+
 @dataclass(frozen=True, kw_only=True)
 class DecodeConfig(_Settings):
     beam_size: int = _within(4, ge=1, le=256)
@@ -202,6 +210,7 @@ class DecodeConfig(_Settings):
     split_above: int | None = _within(None, ge=2)
     batch_tokens: int | None = _within(None, ge=1)
 
+    plain: bool = False
     split_sentences: bool | None = None  # training fills in this and the next
     needs_tag: bool | None = None
     copy_wordless: bool = True

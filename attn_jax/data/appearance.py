@@ -1,15 +1,17 @@
 """What a look at some text shows: its language, and whether a tokeniser has been at it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import regex
 
-from attn_jax.data.languages import UNSPACED_LETTERS, language_scores, shortest_code
+from attn_jax.data.languages import UNSPACED_LETTERS, language_scores
 
 SAMPLE_LINES = 200
 _FEWEST_LETTERS = 60
-_CLEAR_LEAD = 20.0  # in log-probability
+_LETTERS_TO_BE_SURE = 300
+_SURE_SHARE = 0.75  # of the lines
+_SHORTEST_TELLING_LINE = 30
 _SUBWORDS = re.compile(r"\S@@ \S|(?:^| )\u2581\S|\S ##\w|\S\uffed | \uffed\S")
 _TOKENISED = re.compile(r"\S [.,](?: |$)|&(?:quot|apos);| @-@ ")
 
@@ -17,6 +19,17 @@ _TOKENISED = re.compile(r"\S [.,](?: |$)|&(?:quot|apos);| @-@ ")
 def likely_language(lines: Sequence[str]) -> str | None:
     scores = _language_scores(lines)
     return max(scores, key=lambda language: scores[language]) if scores else None
+
+
+def sure_language(lines: Sequence[str]) -> str | None:
+    """The likely language, unless there is little text or many lines are in another."""
+    sample = [line[:200] for line in sample_of(lines)]
+    if sum(map(str.isalpha, "".join(sample))) < _LETTERS_TO_BE_SURE:
+        return None
+    language = likely_language(sample)
+    each = [language_scores(line) for line in sample if len(line) >= _SHORTEST_TELLING_LINE]
+    agreeing = sum(scores[language or ""] == max(scores.values()) for scores in each)
+    return language if agreeing >= _SURE_SHARE * len(each) else None
 
 
 def is_unspaced(lines: Sequence[str]) -> bool:
@@ -35,31 +48,14 @@ def preparation_of(lines: Sequence[str]) -> str | None:
     return None
 
 
-def doubts_about(sides: Sequence[Sequence[str]], source_lang: str, target_lang: str, tokenized: bool) -> Iterator[str]:
-    """Of the source and the target of a corpus, which may be `tokenized` on purpose."""
-    codes = shortest_code(source_lang), shortest_code(target_lang)
-    scores = [_language_scores(lines) for lines in sides]
-    in_other = [_is_rather(own, other, than=code) for own, code, other in zip(scores, codes, codes[::-1], strict=True)]
-    in_own = [_is_rather(own, code, than=other) for own, code, other in zip(scores, codes, codes[::-1], strict=True)]
-    if any(in_other) and not any(in_own):
-        role, language = ("source", target_lang) if in_other[0] else ("target", source_lang)
-        yield f"its sides look swapped, as the {role} reads like {language}. Swap the files, or name the columns"
-    for role, lines in zip(("source", "target"), sides, strict=True):
-        done = preparation_of(lines)
-        if done and not (tokenized and done == "tokenised"):
-            otherwise = ", or set data.tokenized=true if a benchmark asks for this" if done == "tokenised" else ""
-            yield f"its {role} looks {done}, and so will a model's. Give plain text{otherwise}"
+def is_made_of_words(lines: Sequence[str]) -> bool:
+    """Whether most of it is letters, as against digits and signs."""
+    text = "".join(line[:200] for line in lines)
+    return 2 * len(regex.findall(r"[\p{L}\p{M}]", text)) >= len(regex.findall(r"\S", text))
 
 
 def sample_of(lines: Sequence[str]) -> Sequence[str]:
     return lines[:: max(1, len(lines) // SAMPLE_LINES)]
-
-
-def _is_rather(scores: dict[str, float], language: str, than: str) -> bool:
-    """Whether `language` is the likeliest, and far ahead of `than`."""
-    if language not in scores or scores[language] < max(scores.values()):
-        return False
-    return than not in scores or scores[language] - scores[than] > _CLEAR_LEAD
 
 
 def _language_scores(lines: Sequence[str]) -> dict[str, float]:

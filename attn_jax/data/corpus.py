@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Sequence
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -13,6 +14,7 @@ from attn_jax.config.schema import CorpusConfig, DataConfig
 from attn_jax.data.formats import every_row, rows_as_written
 from attn_jax.data.formats.sides import Row
 from attn_jax.data.origins import Origin, Split, locate, specs
+from attn_jax.data.tokenizer import TAG
 from attn_jax.errors import UserError
 from attn_jax.files import read_manifest, write_manifest
 from attn_jax.files.cache import cache_root, cached
@@ -63,6 +65,27 @@ def read_pairs(corpora: Sequence[Corpus], *, as_written: bool = False) -> list[P
     return [pair for corpus in corpora for pair in corpus.pairs(strict=True)]
 
 
+def keys_of(texts: Iterable[str]) -> np.ndarray:
+    """The keys that these texts would have in an index, which knows nothing of tags."""
+    bare = (text[tag.end() :] if (tag := TAG.match(text)) else text for text in texts)
+    return _hashed([_plain(unicodedata.normalize("NFC", text)) for text in bare])
+
+
+def is_among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """`known` is sorted. `np.isin` would sort `keys` too, which may be a whole corpus's."""
+    if not len(known):
+        return np.zeros(keys.shape, bool)
+    return known.take(np.searchsorted(known, keys), mode="clip") == keys
+
+
+def _plain(text: str) -> bytes:
+    return " ".join(text.casefold().split()).encode()
+
+
+def _hashed(texts: list[bytes]) -> np.ndarray:
+    return np.frombuffer(b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts]), "<u8")
+
+
 def _open(origin: Origin, spec: CorpusConfig, cache: Path) -> Corpus:
     inputs = [FORMAT_VERSION, origin.identity(), spec.reverse]
     folder = cached(cache, "indexes", inputs, lambda folder: _write_index(origin, spec, folder))
@@ -85,10 +108,9 @@ def _write_index(origin: Origin, spec: CorpusConfig, folder: Path) -> None:
         while chunk := list(islice(rows, _ROWS_AT_ONCE)):
             texts = [text for _, pair in chunk for text in pair or ("", "")]
             digest.update("\n".join([*texts, ""]).encode())
-            plain = [" ".join(text.casefold().split()).encode() for text in texts]
-            keys = b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in plain])
+            plain = list(map(_plain, texts))
             index = np.empty(len(chunk), _INDEX)
-            index["keys"] = np.frombuffer(keys, "<u8").reshape(-1, 2)
+            index["keys"] = _hashed(plain).reshape(-1, 2)
             index["bytes"] = np.reshape(list(map(len, plain)), (-1, 2))
             index["line"], index["malformed"] = [number for number, _ in chunk], [not pair for _, pair in chunk]
             file.write(index.tobytes())

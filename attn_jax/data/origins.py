@@ -18,7 +18,7 @@ from attn_jax.files.cache import cache_root
 
 Split = Literal["train", "valid", "test"]
 _HASHED_BYTES = 2**25
-_READERS_VERSION = 2  # raise it when a table or a memory would give other rows
+_READERS_VERSION = 3  # raise it when a table or a memory would give other rows
 
 
 class Origin(NamedTuple):
@@ -30,8 +30,10 @@ class Origin(NamedTuple):
     def identity(self) -> list[Any]:
         """Changes whenever the rows might, and is quick to work out."""
         files = [[file.member, Path(str(file)).suffixes, _file_identity(file.path)] for file in self.files]
-        identity = [files or self.name, self.request._replace(note=None)]  # type: ignore[arg-type]
-        return identity if all(map(is_plain_side, self.files)) and len(files) != 1 else [*identity, _READERS_VERSION]
+        *how, _note, quotes_are_text = self.request
+        identity = [files or self.name, [*how, None]]
+        is_plain = all(map(is_plain_side, self.files)) and len(files) != 1
+        return identity if is_plain else [*identity, quotes_are_text, _READERS_VERSION]
 
 
 def specs(config: DataConfig, split: Split) -> list[CorpusConfig]:
@@ -61,13 +63,14 @@ def locate(spec: CorpusConfig, config: DataConfig, key: str) -> Origin:
     languages = [config.source_lang or "", config.target_lang or ""]
     sides = Side("source", languages[0], spec.source_column), Side("target", languages[1], spec.target_column)
     request = Request(sides, spec.encoding or config.encoding, spec.header, spec.delimiter, spec.sheet)
+    request = request._replace(tsv_quotes_are_text=config.tsv_quotes_are_text)
     if spec.tfds:
         files = tfds.exported(spec.tfds, spec.split or "", sides, config)
         return Origin(f"{spec.tfds}, split {spec.split}", files, Request(sides))
     if spec.dataset:
         return _built_in(spec, config, Request(sides), key)
     if spec.path:
-        files = _at_path(spec.path, languages, key)
+        files = _at_path(spec.path, [side.language or side.role for side in sides], key)
     else:
         files = [one_file(spec.source or ""), one_file(spec.target or "")]
     for file in files:
@@ -77,6 +80,7 @@ def locate(spec: CorpusConfig, config: DataConfig, key: str) -> Origin:
 
 
 def _at_path(path: str, languages: list[str], key: str) -> list[File]:
+    """`languages` are the suffixes of a file a side."""
     if files := files_at(path):
         by_language = [[file for file in files if file.suffix == f".{code.lower()}"] for code in languages]
         if all(len(found) == 1 for found in by_language) and len(files) > 1:  # an archive with a file a side
@@ -101,8 +105,9 @@ def _built_in(spec: CorpusConfig, config: DataConfig, request: Request, key: str
     known = dataset.languages if dataset else synthetic.LANGUAGES
     languages, split = [side.language or "" for side in request.sides], spec.split or ""
     if not set(languages) <= set(known):
+        given = " and ".join(language or "none" for language in languages)
         raise UserError(
-            f"{key}: the {spec.dataset} data has the languages {', '.join(known)}, not {' and '.join(languages)}. "
+            f"{key}: the {spec.dataset} data has the languages {', '.join(known)}, not {given}. "
             f"Set {key} to your own files, or to null."
         )
     if split not in get_args(Split):

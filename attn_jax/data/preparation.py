@@ -1,7 +1,6 @@
 """From the settings to a stream of batches: all the data work of a run, which the cache keeps."""
 
 import dataclasses
-import json
 import logging
 import math
 from collections.abc import Iterator
@@ -15,22 +14,26 @@ from attn_jax.config.schema import Config
 from attn_jax.data import appearance
 from attn_jax.data.augmentation import Augmenter
 from attn_jax.data.batches import BatchStream
+from attn_jax.data.cleaning import Flaw, dropped_flaws
+from attn_jax.data.corpus import Pair
+from attn_jax.data.holding_out import Past
 from attn_jax.data.languages import sentence_ends
-from attn_jax.data.selection import Selection, select
+from attn_jax.data.selection import Selection, open_all, select
 from attn_jax.data.store import Sentences, TokenPairs, open_store
 from attn_jax.data.subwords import SubwordDropout
+from attn_jax.data.task import as_the_corpora_show
 from attn_jax.data.tokenizer import Tokenizer
 from attn_jax.data.vocabulary import check_coverage, fitted_vocab_size, trained_tokenizer
 from attn_jax.errors import UserError, retried
-from attn_jax.files.cache import cache_root, cached
+from attn_jax.files.cache import cache_root
 
 log = logging.getLogger(__name__)
 
 _SHARE_OF_PARAGRAPHS = 0.3
-_LOOK_VERSION = 2  # part of the cache's key: raise it when `appearance` would have other doubts
 
 
 class TrainingData(NamedTuple):
+    config: Config  # with the task filled in, and what follows from it
     text: Selection
     tokenizer: Tokenizer
     tokens: TokenPairs
@@ -43,11 +46,15 @@ class TrainingData(NamedTuple):
     def report(self) -> Iterator[tuple[int, str]]:
         """Lines with their log levels: what was dropped, and what looks wrong with the rest."""
         yield from self.text.report()
-        languages = self.text.config.source_lang or "", self.text.config.target_lang or ""
+        if self.config.data.is_translation is False:
+            return
         for corpus, kept in zip(self.text.corpora, self._kept_by_corpus(), strict=True):
-            sides = [self._sample(side, kept) for side in self.tokens]
-            for doubt in self._doubts(sides, *(languages[::-1] if corpus.spec.reverse else languages)):
-                yield logging.WARNING, f"{corpus.name}: {doubt}"
+            for role, side in self.tokens._asdict().items():
+                done = appearance.preparation_of(self._sample(side, kept))
+                if done and not (done == "tokenised" and self.config.data.tokenized):
+                    hint = ", or set data.tokenized=true if a benchmark asks for this" if done == "tokenised" else ""
+                    doubt = f"its {role} looks {done}, and so will a model's. Give plain text{hint}"
+                    yield logging.WARNING, f"{corpus.name}: {doubt}"
 
     def stream(self, config: Config) -> BatchStream:
         weights = [corpus.spec.weight for corpus in self.text.corpora]
@@ -66,22 +73,16 @@ class TrainingData(NamedTuple):
         several = [bool(sentence_ends(text, self.text.config.source_lang or "")) for text in sources]
         return sum(several) > _SHARE_OF_PARAGRAPHS * len(several)
 
-    def _doubts(self, sides: list[list[str]], source_lang: str, target_lang: str) -> list[str]:
-        """Cached, as the language identifier takes seconds to load."""
+    def most_extra_tokens(self) -> int:
+        """By how many tokens a training target outgrows its source, at most."""
+        return int((self.tokens.target.lengths - self.tokens.source.lengths)[self.text.kept].max())
 
-        def find() -> list[str]:
-            return list(appearance.doubts_about(sides, source_lang, target_lang, config.tokenized))
-
-        def build(folder: Path) -> None:
-            (folder / "doubts.json").write_text(json.dumps(find()))
-
-        config = self.text.config
-        inputs = [_LOOK_VERSION, sides, source_lang, target_lang, config.tokenized]
-        try:
-            folder = cached(cache_root(config.cache_dir), "doubts", inputs, build)
-        except UserError:  # a cache that is full or read-only
-            return find()
-        return json.loads((folder / "doubts.json").read_text())
+    def sample_with_copies(self, size: int) -> list[Pair]:
+        """Of the training pairs, and of those that were dropped only because their sides are equal."""
+        rows = np.flatnonzero(self.text.flaws & (dropped_flaws(self.config.data) & ~Flaw.COPY).value == 0)
+        chosen = np.random.default_rng(0).choice(rows, min(size, len(rows)), replace=False)
+        sources, targets = (map(self.tokenizer.decode, side.lists(chosen)) for side in self.tokens)
+        return list(zip(sources, targets, strict=True))
 
     def _kept_by_corpus(self) -> list[np.ndarray]:
         sizes = [corpus.size for corpus in self.text.corpora]
@@ -118,9 +119,12 @@ def batch_stream(
 
 def check_settings(config: Config) -> None:
     """Refuses settings that are valid each, but not enough to train."""
-    for name, example in (("train", "data/train"), ("source_lang", "en"), ("target_lang", "de")):
-        if not getattr(config.data, name):
-            raise UserError(f"data.{name} is not set. Add it, as in data.{name}={example}.")
+    data = config.data
+    if not data.train:
+        raise UserError("data.train is not set. Add it, as in data.train=pairs.tsv.")
+    if not (data.source_lang and data.target_lang) and (data.source_lang or data.target_lang or data.is_translation):
+        missing = "data.target_lang" if data.source_lang else "data.source_lang"
+        raise UserError(f"{missing} is not set. Add it for translation, or leave out both languages for another task.")
 
 
 def own_tokenizer(config: Config) -> Tokenizer | None:
@@ -128,18 +132,29 @@ def own_tokenizer(config: Config) -> Tokenizer | None:
 
 
 @retried
-def prepare(config: Config, tokenizer: Tokenizer | None = None, *, report_coverage: bool = True) -> TrainingData:
-    """Reads and cleans the text, learns a tokenizer unless there is one here or in the settings, and tokenises."""
+def prepare(
+    config: Config, tokenizer: Tokenizer | None = None, past: Past | None = None, *, is_resumed: bool = False
+) -> TrainingData:
+    """Reads and cleans the text, learns a tokenizer unless there is one here or in the settings, and tokenises.
+
+    A run that `is_resumed` looked at its text when it began, and keeps what it chose then.
+    """
     check_settings(config)
     tokenizer = tokenizer or own_tokenizer(config)
-    text = select(config.data)
+    corpora = open_all(config.data)
+    if not is_resumed:
+        config = as_the_corpora_show(config, corpora.train, corpora.valid + corpora.test)
+    text = select(config.data, corpora, past)
     if tokenizer is None:
         settings = config.tokenizer
         if config.train.fit and "tokenizer.vocab_size" not in sources_of(config).given:
             settings = dataclasses.replace(settings, vocab_size=fitted_vocab_size(text))
         tokenizer = trained_tokenizer(settings, text)
-    elif report_coverage:
+    elif not is_resumed:
         check_coverage(tokenizer, text)
     tokens = open_store(text.corpora, tokenizer, cache_root(config.data.cache_dir))
     longer_side = np.maximum(tokens.source.lengths, tokens.target.lengths)
-    return TrainingData(text.without_long(longer_side), tokenizer, tokens, text.fingerprint)
+    if not (past and past.held_out):  # like training, newly drawn sets do without pairs that are too long
+        fits = longer_side < config.data.max_length
+        text = text.holding_out({split: [x for x in rows if fits[x]] for split, rows in text.held_out.items()})
+    return TrainingData(config, text.without_long(longer_side), tokenizer, tokens, text.fingerprint)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from attn_jax.data.batches import Batch, BatchStream, Cursor, Share
 from attn_jax.data.corpus import Pair, open_corpora, read_pairs
 from attn_jax.data.selection import Selection
 from attn_jax.data.store import Sentences, TokenPairs
+from attn_jax.data.task import as_the_pairs_show
 from attn_jax.data.tokenizer import Tokenizer, check_text
 from attn_jax.data.vocabulary import tokenizer_of_texts
 from attn_jax.errors import UserError
@@ -21,10 +23,13 @@ log = logging.getLogger(__name__)
 
 
 class Prepared:
-    """A `tokenizer`, the `batches` of some text, and the corpus's `valid` and `test` pairs."""
+    """A `tokenizer`, the `batches` of some text, the corpus's `valid` and `test` pairs, and the `config` with the
+    task that the text shows."""
 
-    def __init__(self, tokenizer: Tokenizer, stream: BatchStream, pairs_of: Callable[[str], list[Pair]]) -> None:
-        self.tokenizer, self._stream, self._pairs_of = tokenizer, stream, pairs_of
+    def __init__(
+        self, config: Config, tokenizer: Tokenizer, stream: BatchStream, pairs_of: Callable[[str], list[Pair]]
+    ) -> None:
+        self.config, self.tokenizer, self._stream, self._pairs_of = config, tokenizer, stream, pairs_of
 
     def batches(self, start: Sequence[int] = (), *, devices: int = 1) -> Iterator[tuple[Batch, Cursor]]:
         """Endless packed batches in at most two shapes, each with a cursor: three integers, of which the first is its
@@ -61,9 +66,10 @@ def prepare(
     if text is None:
         data = preparation.prepare(config, tokenizer)
         data.log_report()
-        return Prepared(data.tokenizer, data.stream(config), lambda split: _held_back(data.text, split))
+        return Prepared(data.config, data.tokenizer, data.stream(data.config), partial(_held_back, data.text))
 
     pairs = _usable_pairs(text)
+    config = as_the_pairs_show(config, pairs)
     tokenizer = tokenizer or preparation.own_tokenizer(config)
     tokenizer = tokenizer or tokenizer_of_texts(config.tokenizer, pairs, config.data.seed)
     sources, targets = zip(*pairs, strict=True)
@@ -75,7 +81,7 @@ def prepare(
         if not len(kept):
             raise UserError(f"{too_long}. Raise it, or split them.")
         log.warning("%s, and are left out", too_long)
-    return Prepared(tokenizer, preparation.batch_stream(config, tokenizer, tokens, [kept]), lambda split: [])
+    return Prepared(config, tokenizer, preparation.batch_stream(config, tokenizer, tokens, [kept]), lambda split: [])
 
 
 def _held_back(text: Selection, split: Any) -> list[Pair]:

@@ -6,12 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import chain, compress
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from attn_jax.config.schema import DataConfig
-from attn_jax.data.cleaning import Flaw, dropped_flaws, judge
+from attn_jax.data.cleaning import Flaw, dropped_flaws, giving_away, judge, telling_keys
 from attn_jax.data.corpus import Corpus, Pair, open_corpora, read_pairs
+from attn_jax.data.holding_out import Past, Rows, held_out_rows
 from attn_jax.data.origins import specs
 from attn_jax.errors import UserError
 
@@ -22,8 +24,8 @@ _WORDS = {  # these follow any count, 1 too
     Flaw.MALFORMED: "malformed: an error, a control code, a value that is not text, a broken or extra cell",
     Flaw.EMPTY: "with an empty side",
     Flaw.RATIO: "with a length ratio above data.max_ratio={0.max_ratio:g}",
-    Flaw.HELD_OUT: "held out for validation and test, or sharing a side with those",
-    Flaw.OVERLAP: "with a side in the validation or test set",
+    Flaw.HELD_OUT: "held out for validation and test, or giving those away",
+    Flaw.OVERLAP: "standing in the validation or test set",
     Flaw.COPY: "with a copy of the source as the target",
     Flaw.DUPLICATE: "repeating an earlier pair",
     Flaw.TOO_LONG: "longer than data.max_length={0.max_length} tokens",
@@ -32,14 +34,25 @@ _WORDS = {  # these follow any count, 1 too
 _SWITCHES = {Flaw.OVERLAP: "drop_overlap", Flaw.COPY: "drop_copies", Flaw.DUPLICATE: "drop_duplicates"}
 
 
+class Corpora(NamedTuple):
+    train: list[Corpus]
+    valid: list[Corpus]
+    test: list[Corpus]
+
+
 @dataclass(frozen=True)
 class Selection:
     config: DataConfig
     corpora: list[Corpus]  # for training
     flaws: np.ndarray  # of their pairs, numbered straight through
     valid: list[Corpus]
-    held_out: dict[str, list[int]]
-    files: list[Path]  # all that were read
+    test: list[Corpus]
+    held_out: Rows
+
+    @property
+    def files(self) -> list[Path]:
+        """All that were read."""
+        return [file.path for corpus in self.corpora + self.valid + self.test for file in corpus.origin.files]
 
     @property
     def kept(self) -> np.ndarray:
@@ -66,6 +79,19 @@ class Selection:
         found = dict(zip(indices, self.pairs(chosen), strict=False))
         return {split: [found[index] for index in members] for split, members in self.held_out.items()}
 
+    def source_keys(self) -> np.ndarray:
+        """Of the pairs that are trained on, sorted."""
+        return np.unique(np.concatenate([corpus.index["keys"][:, 0] for corpus in self.corpora])[self.kept])
+
+    def holding_out(self, rows: Rows) -> "Selection":
+        """With these rows of the first corpus out of training, and all pairs that would give them away."""
+        rows = rows if all(rows.values()) else {}
+        flaws = self.flaws & np.uint16(~Flaw.HELD_OUT)
+        if rows:
+            keys = telling_keys(self.corpora[0], self.config)[list(chain.from_iterable(rows.values()))]
+            flaws[giving_away(self.corpora, keys, self.config)] |= Flaw.HELD_OUT.value
+        return replace(self, flaws=flaws, held_out=rows)
+
     def without_long(self, longer_side: np.ndarray) -> "Selection":
         """`longer_side` is in tokens, without EOS."""
         too_long = (longer_side >= self.config.max_length) * np.uint8(Flaw.TOO_LONG)
@@ -82,7 +108,9 @@ class Selection:
         ):
             read, used, left = corpus.size, np.count_nonzero(kept), flaws
             yield logging.INFO, f"{corpus.name}: {read:,} pairs read, {used:,} kept, {read - used:,} dropped"
-            for flaw in (*dropped, *~dropped):
+            # In other tasks than translation, a target may well equal its source.
+            noted = ~dropped & ~Flaw.COPY if self.config.is_translation is False else ~dropped
+            for flaw in (*dropped, *noted):
                 found = np.flatnonzero(left & flaw.value)
                 if not len(found):
                     continue
@@ -91,32 +119,38 @@ class Selection:
                     text = f"dropped: {text}"
                 else:
                     text = f"kept: {text}; data.{_SWITCHES[flaw]}=true drops them"
-                alarming = flaw == Flaw.MALFORMED or (flaw == Flaw.OVERLAP and flaw not in dropped)
-                yield (logging.WARNING, text) if alarming else (logging.INFO, f"  {text}")
+                yield (logging.WARNING, text) if flaw == Flaw.MALFORMED else (logging.INFO, f"  {text}")
                 if flaw in dropped:
                     left = np.where(left & flaw.value, 0, left)
             if 2 * used < read:
                 yield logging.WARNING, f"most of {corpus.name} was dropped. Check its columns, alignment and languages."
         if self.held_out:
-            yield (
-                logging.INFO,
-                f"{len(self.held_out['valid']):,} pairs are held out for validation, and as many for test",
-            )
+            valid, test = map(len, self.held_out.values())
+            yield logging.INFO, f"{valid:,} pairs are held out for validation, and {test:,} for test"
+        elif self.config.holds_out:
+            yield logging.WARNING, "there are too few pairs to hold any out, so there is no validation. Set data.valid."
+        elif not self.valid:
+            yield logging.INFO, "there is no validation, as data.valid is not set"
 
 
-def select(config: DataConfig) -> Selection:
+def open_all(config: DataConfig) -> Corpora:
     train, valid = open_corpora(config, "train"), open_corpora(config, "valid")
     try:
         test = open_corpora(config, "test")
-    except UserError as error:  # a wrong path should show now, but a run need not wait for a download that it can spare
+    except UserError:  # a wrong path should show now, but a run need not wait for a download that it can spare
         if config.drop_overlap or not all(spec.dataset for spec in specs(config, "test")):
             raise
-        log.warning("training is not checked against data.test: %s", error)
         test = []
     read_pairs([corpus for corpus in valid + test if corpus.index["malformed"].any()])  # refuses them by their line
-    flaws, held_out = judge(train, valid + test, config)
-    files = [file.path for corpus in train + valid + test for file in corpus.origin.files]
-    return _not_empty(Selection(config, train, flaws, valid, held_out, files))
+    return Corpora(train, valid, test)
+
+
+def select(config: DataConfig, corpora: Corpora | None = None, past: Past | None = None) -> Selection:
+    train, valid, test = corpora or open_all(config)
+    text = Selection(config, train, judge(train, valid + test, config), valid, test, {})
+    if config.holds_out:
+        text = text.holding_out(held_out_rows(train[0], text.kept[: train[0].size], config, past or Past()))
+    return _not_empty(text)
 
 
 def _some_lines(numbers: np.ndarray) -> str:
@@ -128,6 +162,10 @@ def _some_lines(numbers: np.ndarray) -> str:
 
 def _not_empty(selection: Selection) -> Selection:
     if not selection.kept.any():
-        reasons = "; ".join(text.strip() for _, text in selection.report() if not text.startswith("most of"))
-        raise UserError(f"no pair is left to train on. {reasons}. Check data.train and those settings.")
+        reasons = "; ".join(
+            text.strip() for _, text in selection.report() if "dropped" in text and "most of" not in text
+        )
+        switches = [name for flaw, name in _SWITCHES.items() if (selection.flaws & flaw.value).all()]
+        remedy = f", or set data.{switches[0]}=false" if switches else " and those settings"
+        raise UserError(f"no pair is left to train on. {reasons}. Check data.train{remedy}.")
     return selection

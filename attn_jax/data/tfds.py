@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import os
 import re
 import shutil
 import struct
@@ -41,8 +42,16 @@ def exported(name: str, split: str, sides: tuple[Side, ...], config: DataConfig)
                 for file, text in zip((source, target), texts, strict=True):
                     file.write(one_line(text).encode() + b"\n")
 
-    folder = cached(cache, "tfds", [_RECIPE_VERSION, name, split, sides, data_dir], build, _looks_whole)
+    inputs = [_RECIPE_VERSION, name, split, sides, data_dir, *_prepared_files(name, data_dir)]
+    folder = cached(cache, "tfds", inputs, build, _looks_whole)
     return [File(folder / "source"), File(folder / "target")]
+
+
+def _prepared_files(name: str, data_dir: str | None) -> list[tuple[str, int, int]]:
+    """Their names, sizes and times, which change when the set is prepared anew. It spares importing the library."""
+    root = Path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
+    files = sorted(filter(Path.is_file, (root / name.partition(":")[0].lstrip("/")).rglob("*")))
+    return [(str(file.relative_to(root)), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
 def _looks_whole(folder: Path) -> bool:

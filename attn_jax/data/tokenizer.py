@@ -104,6 +104,11 @@ class Tokenizer:
         """For each id, whether it decodes to nothing visible."""
         return np.array([not self._text([index]).strip() for index in range(self.vocab_size)])
 
+    @property
+    def has_only_characters(self) -> bool:
+        """Apart from bytes, tags and special tokens."""
+        return all(len(piece) == 1 or piece[0] in "<>" for piece in self.pieces)
+
     def unknown_text(self, texts: Sequence[str], role: Role) -> list[str]:
         """Each stretch of `texts` that becomes the unknown token, and so is lost."""
         known = self._table or set(self.pieces)

@@ -25,10 +25,11 @@ _RECIPE_VERSION = 1  # part of the cache's key: raise it when `_train` would giv
 _CHECKED_PAIRS = 50_000
 _WORRYING_SHARE = 0.001
 _MOST_FITTED_PIECES = 8000
+_LONGEST_SENTENCE = 4192  # in bytes; SentencePiece passes over a longer one
 
 
 def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
-    """BPE with byte fallback, learned from both sides on first use and then taken from the cache."""
+    """BPE or characters, with byte fallback, learned from both sides on first use and then taken from the cache."""
     tags = _tags(text)
 
     def sentences() -> Iterator[str]:  # drawn here, since SentencePiece's own sampling ignores its seed
@@ -37,11 +38,13 @@ def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
             yield normalize(target)
 
     def build(folder: Path) -> None:
-        log.info("training a tokenizer of %s pieces", f"{config.vocab_size:,}")
+        pieces = "characters" if config.type == "char" else f"{config.vocab_size:,} pieces"
+        log.info("training a tokenizer of %s", pieces)
         (folder / SOURCE).write_bytes(_train(sentences(), config, tags))
 
     inputs = [_RECIPE_VERSION, text.fingerprint, config.vocab_size, config.sample_size, text.config.seed]
     inputs += ["digits"] if config.split_digits else []
+    inputs += ["characters"] if config.type == "char" else []
     folder = cached(cache_root(text.config.cache_dir), "tokenizers", inputs, build, _looks_whole)
     return Tokenizer.read(folder / SOURCE)
 
@@ -94,18 +97,19 @@ def _tags(text: Selection) -> tuple[str, ...]:
 
 def _train(sentences: Iterator[str], config: TokenizerConfig, tags: tuple[str, ...]) -> bytes:
     model, vocab_size = io.BytesIO(), config.vocab_size
-    options: dict[str, Any] = {"control_symbols": list(tags)} if tags else {}
+    options: dict[str, Any] = {"character_coverage": 0.9999} | ({"control_symbols": list(tags)} if tags else {})
     if config.split_digits:
         options["split_digits"] = True
+    if config.type == "char":  # every character is one token, and so is every space
+        options |= {"character_coverage": 1.0, "add_dummy_prefix": False, "remove_extra_whitespaces": False}
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=sentences,
+            sentence_iterator=(text.encode()[:_LONGEST_SENTENCE].decode(errors="ignore") for text in sentences),
             model_writer=model,
-            model_type="bpe",
+            model_type=config.type,
             vocab_size=vocab_size,
             hard_vocab_limit=False,  # a small corpus gets a smaller vocabulary
             byte_fallback=True,
-            character_coverage=0.9999,
             normalization_rule_name="identity",
             unk_id=0,
             eos_id=1,

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -20,6 +19,7 @@ log = logging.getLogger(__name__)
 _VERSION = 1  # part of the cache's key
 _SAMPLE_PAIRS, _CHARACTERS_READ = 2000, 300
 _CLEAR_LEAD = 30.0  # in log-probability: short lines and lists of names stay below it
+_NEGLIGIBLE_SHARE = 0.001
 _ROLES = ("source", "target")
 
 
@@ -42,22 +42,14 @@ def in_wrong_language(corpus: Corpus, config: DataConfig) -> np.ndarray:
     folder = cached(cache_root(config.cache_dir), "languages", [_VERSION, corpus.fingerprint, languages], build)
     for role, language, judged in zip(_ROLES, languages, json.loads((folder / "judged.json").read_text()), strict=True):
         if not judged:
-            log.warning("%s: most of its %s is not recognised as %s, so it is not checked", corpus.name, role, language)
+            log.info("%s: most of its %s is not recognised as %s, so it is not checked", corpus.name, role, language)
     return np.load(folder / "wrong.npy")
 
 
-def estimate(corpus: Corpus, config: DataConfig) -> str | None:
-    """What a sample shows, in words, if it shows any."""
-    sample = _sample(corpus)
-    judged = _judged(sample, _languages(corpus, config))
-    found = Counter(filter(None, (_intruder(pair, judged) for pair in sample)))
-    if not found:
-        return None
-    commonest = ", ".join(language for language, _ in found.most_common(3))
-    return (
-        f"{corpus.name}: {found.total():,} of {len(sample):,} pairs looked at have a side in another language "
-        f"({commonest}); data.drop_wrong_language=true drops them"
-    )
+def shows_in(sample: list[Pair], languages: list[str]) -> bool:
+    """Whether enough of these pairs have such a side that it is worth looking through them all."""
+    judged = _judged(sample, languages)
+    return sum(_intruder(pair, judged) is not None for pair in sample) > _NEGLIGIBLE_SHARE * len(sample)
 
 
 def _languages(corpus: Corpus, config: DataConfig) -> list[str]:

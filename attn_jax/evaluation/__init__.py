@@ -9,3 +9,5 @@ class Metric(enum.StrEnum):
     CHRF_PLUS_PLUS = "chrf++"
     PAPER = "paper"
     LOWERCASED = "lowercased"
+    EXACT = "exact"
+    CER = "cer"

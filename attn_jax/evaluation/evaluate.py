@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from attn_jax.config.schema import DataConfig
-from attn_jax.data.corpus import open_corpora, read_pairs
+from attn_jax.data.corpus import keys_of, open_corpora, read_pairs
 from attn_jax.data.formats import read_columns
 from attn_jax.data.formats.opening import one_file
 from attn_jax.data.formats.sides import Request
@@ -15,11 +15,12 @@ from attn_jax.errors import UserError
 from attn_jax.evaluation import Metric
 from attn_jax.evaluation.scores import scorer_for
 from attn_jax.evaluation.significance import bleu_by_length, bleu_interval
-from attn_jax.files import exists
-from attn_jax.handling.lines import NO_HANDLING, as_texts
+from attn_jax.handling.lines import as_texts
+from attn_jax.storage.model_files import model_path
 from attn_jax.storage.run_folder import RunFolder
+from attn_jax.storage.trained_on import count_trained_on, past_of, read_trained_on
 from attn_jax.translation.pairs import perplexity_of
-from attn_jax.translation.translator import Translator, engine_of
+from attn_jax.translation.translator import Name, Translator, engine_of
 
 log = logging.getLogger(__name__)
 
@@ -33,13 +34,16 @@ class EvaluationSet(NamedTuple):
 
 @dataclass(frozen=True)
 class Scores:
-    """sacreBLEU's BLEU, with its signature, and chrF; and the perplexity of the first reference."""
+    """sacreBLEU's BLEU, with its signature, and chrF; the perplexity of the first reference; and exact match and
+    character error rate, in percent."""
 
     bleu: float
     chrf: float
     perplexity: float
     signature: str
     translations: list[str] = field(repr=False)
+    exact_match: float
+    cer: float
 
 
 def evaluate(
@@ -65,9 +69,18 @@ def evaluate(
                 "source, or a list of such lists."
             )
     scorer = scorer_for(translator.config.data, sets)
-    translations, perplexity = _translated(translator, EvaluationSet("the pairs", [], sources, sets), settings)
-    scores = scorer(translations)
-    return Scores(scores["bleu"], scores["chrf"], perplexity, scores["signature"], translations)
+    test = EvaluationSet("the pairs", [], sources, scorer.references)
+    translations, perplexity = _translated(translator, test, settings)
+    scores = scorer(translations, (Metric.EXACT, Metric.CER))
+    return Scores(
+        scores["bleu"],
+        scores["chrf"],
+        perplexity,
+        scores["signature"],
+        translations,
+        scores["exact_match"],
+        scores["cer"],
+    )
 
 
 def evaluate_fully(
@@ -80,7 +93,7 @@ def evaluate_fully(
 ) -> tuple[list[str], dict[str, Any]]:
     """The translations, and all that `attn-jax eval` reports, by name."""
     scorer = scorer_for(data, test.references, tokenize)
-    hypotheses, perplexity = _translated(translator, test, settings)
+    hypotheses, perplexity = _translated(translator, test._replace(references=scorer.references), settings)
     return hypotheses, {
         **scorer(hypotheses, also),
         "bleu_interval": bleu_interval(scorer, hypotheses),
@@ -92,18 +105,32 @@ def evaluate_fully(
 
 def translations_to_score(translator: Translator, sources: list[str], **settings: Any) -> list[str]:
     """What `translate` gives or, under `decode.plain_eval`, what the model alone makes of each line."""
-    tags = tuple(translator.tokenizer.tags)
-    if not tags or all(source.startswith(tags) for source in sources):
-        settings = {"warn": False, **settings}  # a weak model would get one on most lines, and its score says as much
-    if settings.get("plain_eval", translator.config.decode.plain_eval):
-        settings = NO_HANDLING | settings
-    return [" ".join(text.splitlines()) for text in translator.translate(sources, **settings)]
+    if settings.pop("plain_eval", translator.config.decode.plain_eval):
+        settings = {"plain": True} | settings
+    # No warnings: a weak model would get one on most lines, and its score says as much.
+    return [" ".join(best.text.splitlines()) for [best] in translator.n_best(sources, 1, first_line=None, **settings)]
+
+
+def check_unseen(models: Sequence[Name], test: EvaluationSet, *, is_alone: bool = False) -> None:
+    """Refuses a set that one of the models has trained on. A model that `is_alone` may well be scored on its training
+    text, and then the log says so."""
+    keys = keys_of(source for source in test.sources if source.strip())
+    for model in models:
+        trained_on = read_trained_on(model_path(model)) if is_alone else past_of(model).trained_on
+        count, total, is_spoilt = (0, 0, False) if trained_on is None else count_trained_on(keys, trained_on)
+        message = f"{model} trained on {count:,} of the {total:,} sources in {test.name}"
+        if is_spoilt and not is_alone:
+            raise UserError(f"{message}. Give a set that none of the models has seen.")
+        if count:
+            log.log(logging.WARNING if is_spoilt else logging.INFO, "%s, which flatters its scores", message)
 
 
 def _translated(translator: Translator, test: EvaluationSet, settings: dict[str, Any]) -> tuple[list[str], float]:
     """With the perplexity, which comes first, as it refuses a line that is too long."""
-    decoding = {name: value for name, value in settings.items() if name != "glossary"}
+    check_unseen(translator.paths, test, is_alone=len(translator.paths) == 1)
+    decoding = {name: value for name, value in settings.items() if name not in ("glossary", "plain_eval")}
     fit = translator.score(test.sources, test.references[0], name=test.name, **decoding)
+    fit = [score for score, reference in zip(fit, test.references[0], strict=True) if reference.strip()]
     engine_of(translator).describe()
     log.info("translating %s lines: %s", f"{len(test.sources):,}", test.name)
     loss = -sum(x.log_probability for x in fit) / sum(x.tokens for x in fit)
@@ -114,7 +141,7 @@ def set_for_the_end(run: RunFolder) -> EvaluationSet | None:
     """What `train.test_at_end` asks to be scored, if anything."""
     config = run.read().config
     if config.train.test_at_end and (config.data.test or run.read_held_out("test")):
-        return set_from_settings(config.data, "test", [run])
+        return set_from_settings(config.data, "test", run)
     return None
 
 
@@ -125,18 +152,14 @@ def set_from_files(paths: list[Path], request: Request) -> EvaluationSet:
     return EvaluationSet(" and ".join(map(str, files[:2])), [file.path for file in files], sources, references)
 
 
-def set_from_settings(data: DataConfig, split: Literal["test", "valid"], runs: Sequence[RunFolder]) -> EvaluationSet:
-    """The set that `data` names, or else the one that the first of an ensemble's `runs` held out."""
-    run, *others = runs
+def set_from_settings(data: DataConfig, split: Literal["test", "valid"], run: RunFolder) -> EvaluationSet:
+    """The set that `data` names, or else the one that `run` held out."""
     if corpora := open_corpora(data, split):
         name, pairs = "; ".join(corpus.name for corpus in corpora), read_pairs(corpora, as_written=True)
         files = [file.path for corpus in corpora for file in corpus.origin.files]
     elif pairs := run.read_held_out(split):
         name = f"the {split} set held out in {run.path}"
         files = [file for file in run.held_out_files(split, data) if isinstance(file, Path)]
-        for other in others:
-            if exists(other.manifest) and other.read_held_out(split) != pairs:
-                log.warning("%s did not hold out the same %s set, and may have trained on this one", other.path, split)
     else:
         raise UserError(f"this model has no data.{split}. Give --source and --reference, or data.{split}=FILE.")
     return EvaluationSet(name, files, [source for source, _ in pairs], [[target for _, target in pairs]])

@@ -1,4 +1,4 @@
-"""BLEU and chrF by sacreBLEU, on plain detokenised text, and the tokenised kinds of BLEU that papers report."""
+"""BLEU and chrF by sacreBLEU, the tokenised kinds of BLEU that papers report, exact match and character error rate."""
 
 import logging
 import re
@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+from rapidfuzz.distance import Levenshtein
 from sacrebleu.metrics import BLEU, CHRF
 
 from attn_jax.config.schema import DataConfig
@@ -21,18 +23,20 @@ _OWN_TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
 class Scorer:
     """Scores against fixed references: one list of lines for each reference translation. All text is brought to NFC.
 
-    Unless `tokenize` names one, BLEU's tokenizer follows the language or, failing that, the references' script.
+    Unless `tokenize` names one, BLEU's tokenizer follows the language or, failing that, the references' script. A task
+    that is not translation has no language. A blank reference counts as none.
     """
 
     def __init__(self, references: Sequence[Sequence[str]], target_lang: str, tokenize: str | None = None) -> None:
-        self._as_written, self.references = references, list(map(_composed, references))
+        self._as_written = _without_blanks(references)
+        self.references = list(map(_composed, self._as_written))
         language = languages.shortest_code(target_lang)
         self._language = language = "zh" if language == "yue" else language  # Cantonese is split as Mandarin is
         if tokenize not in (None, *BLEU.TOKENIZERS):
             raise UserError(f"--tokenize should be one of {', '.join(BLEU.TOKENIZERS)}, but is {tokenize}.")
         self._tokenize = tokenize or _OWN_TOKENIZERS.get(language)
-        self.splits_by_script = not self._tokenize and appearance.is_unspaced(self.references[0])
-        self._tokenize = self._tokenize or ("char" if self.splits_by_script else "13a")
+        is_unspaced = not self._tokenize and appearance.is_unspaced(self.references[0])
+        self._tokenize = self._tokenize or ("char" if is_unspaced else "13a")
         try:  # `force` stops a warning that `warn_about` words better
             self.bleu_metric = BLEU(tokenize=self._tokenize, references=self.references, force=True)
         except RuntimeError:
@@ -48,18 +52,40 @@ class Scorer:
         lengths = [len(self.bleu_metric.tokenizer(line).split()) for line in appearance.sample_of(self.references[0])]
         return 2 * sum(length >= 4 for length in lengths) >= len(lengths)
 
+    @property
+    def suits_bleu(self) -> bool:
+        return bool(self._language) and self.bleu_can_tell
+
     def bleu(self, hypotheses: Sequence[str]) -> float:
-        if {len(lines) for lines in self.references} != {len(hypotheses)}:  # sacreBLEU would drop the surplus
-            raise ValueError(f"{len(hypotheses)} hypotheses do not match the references in number.")
-        return self.bleu_metric.corpus_score(_composed(hypotheses), None).score
+        return self.bleu_metric.corpus_score(self.comparable(hypotheses), None).score
+
+    def comparable(self, hypotheses: Sequence[str]) -> list[str]:
+        """In NFC. One without a reference becomes blank, and so counts for nothing."""
+        pairs = zip(_composed(hypotheses), self.references[0], strict=True)  # sacreBLEU would drop a surplus
+        return [hypothesis if reference.strip() else "" for hypothesis, reference in pairs]
+
+    def exact_match_and_cer(self, hypotheses: Sequence[str]) -> dict[str, float]:
+        """In percent."""
+        return {name: 100 * float(x[:, 0].sum() / x[:, 1].sum()) for name, x in self.fractions(hypotheses).items()}
+
+    def fractions(self, hypotheses: Sequence[str]) -> dict[str, np.ndarray]:
+        """Each line's part of those two scores' numerators and denominators, by its nearest reference. White space at
+        a line's ends does not count."""
+        nearest = [
+            min((Levenshtein.distance(hypothesis.strip(), x.strip()), len(x.strip())) for x in references)
+            for hypothesis, *references in zip(self.comparable(hypotheses), *self.references, strict=True)
+        ]
+        edits, characters = np.array(nearest).T
+        exact = np.stack([(edits == 0) & (characters > 0), characters > 0], axis=1)
+        return {"exact_match": exact.astype(int), "cer": np.stack([edits, characters], axis=1)}
 
     def warn_about(self, hypotheses: Sequence[str], name: str = "the translations") -> None:
         """Of whatever makes the scores mean less than they seem to."""
-        if self._language and not languages.is_known(self._language):
+        if not self._language:
+            return
+        if not languages.is_known(self._language):
             guess = f" Did you mean {meant}?" if (meant := languages.spoken_in(self._language)) else ""
             log.warning("%s is no language's code, so BLEU's tokenizer is %s.%s", self._language, self._tokenize, guess)
-        if not self.bleu_can_tell:
-            log.warning("most references have under four words, which BLEU cannot judge. Go by chrF.")
         found = {
             name: appearance.preparation_of(hypotheses),
             "the references": appearance.preparation_of(self.references[0]),
@@ -72,7 +98,11 @@ class Scorer:
     def __call__(self, hypotheses: Sequence[str], also: Sequence[Metric] = ()) -> dict[str, Any]:
         """Each score, and a signature that says how it was worked out."""
         self.warn_about(hypotheses)
-        as_written, hypotheses, normalised = hypotheses, _composed(hypotheses), ""
+        normalised, comparable = "", self.comparable(hypotheses)
+        as_written, hypotheses = (
+            [found and line for found, line in zip(comparable, hypotheses, strict=True)],
+            comparable,
+        )
         if [hypotheses, *self.references] != list(map(list, (as_written, *self._as_written))):
             normalised = "|norm:nfc"  # so that equal signatures mean equal numbers
             theirs = BLEU(tokenize=self._tokenize, force=True).corpus_score(as_written, self._as_written).score
@@ -83,6 +113,11 @@ class Scorer:
             chrf = CHRF(word_order=word_order)
             scores[name] = chrf.corpus_score(hypotheses, self.references).score
             scores[f"{name}_signature"] = f"{chrf.get_signature()}{normalised}"
+        for metric, (name, value) in zip(
+            (Metric.EXACT, Metric.CER), self.exact_match_and_cer(hypotheses).items(), strict=True
+        ):
+            if metric in also or not self.suits_bleu:
+                scores[name] = value
         for metric, (label, make) in _TOKENISED.items():
             if metric in also:
                 split = make(self._language)
@@ -95,7 +130,22 @@ class Scorer:
 
 def scorer_for(data: DataConfig, references: Sequence[Sequence[str]], tokenize: str | None = None) -> Scorer:
     """A model of tokenised text is scored on those tokens."""
-    return Scorer(references, data.target_lang or "", tokenize or ("none" if data.tokenized else None))
+    language = "" if data.is_translation is False else data.target_lang or ""
+    return Scorer(references, language, tokenize or ("none" if data.tokenized else None))
+
+
+def _without_blanks(references: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Another reference of the same line stands in for a blank one, since a repeated reference changes no score."""
+    by_line = [[text for text in line if text.strip()] for line in zip(*references, strict=True)]
+    if not any(by_line):
+        raise UserError("all references are blank. Give the right answer to each source, on its line.")
+    if blanks := sum(len(references) - len(texts) for texts in by_line):
+        left_out = f", so {by_line.count([]):,} of {len(by_line):,} lines are not scored" if [] in by_line else ""
+        log.info("blank references: %s. Each counts as none%s", f"{blanks:,}", left_out)
+    return [
+        [text if text.strip() else (others or [""])[0] for text, others in zip(lines, by_line, strict=True)]
+        for lines in references
+    ]
 
 
 def _composed(lines: Sequence[str]) -> list[str]:

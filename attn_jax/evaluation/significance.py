@@ -28,6 +28,7 @@ def paired_bootstrap(
 ) -> list[dict[str, Any]]:
     """Koehn's (2004) test of each system against the first."""
     metrics = {name: scorer.bleu_metric if name == "bleu" else CHRF(references=scorer.references) for name in names}
+    systems = {name: scorer.comparable(lines) for name, lines in systems.items()}
     _, table = PairedTest(
         list(systems.items()), metrics, None, test_type="bs", n_samples=bootstrap_samples(len(scorer.references[0]))
     )()
@@ -40,16 +41,37 @@ def paired_bootstrap(
     return rows
 
 
+def paired_bootstrap_of_fractions(scorer: Scorer, systems: Mapping[str, Sequence[str]]) -> list[dict[str, Any]]:
+    """The same test, of exact match and character error rate."""
+    count = len(scorer.references[0])
+    draws = np.random.default_rng(0).integers(count, size=(bootstrap_samples(count), count))
+    rows: list[dict[str, Any]] = []
+    baseline: dict[str, np.ndarray] = {}
+    for lines in systems.values():
+        row: dict[str, Any] = dict(scorer.exact_match_and_cer(lines))
+        for name, parts in scorer.fractions(lines).items():
+            samples = 100 * parts[draws, 0].sum(1) / np.maximum(1, parts[draws, 1].sum(1))
+            low, high = np.quantile(samples, [0.025, 0.975])
+            row |= {f"{name}_interval": float(high - low) / 2, f"{name}_p": None}
+            if rows:  # how often chance alone, around the samples' mean, gives so large a difference
+                differences = samples - baseline[name]
+                as_large = np.abs(differences - differences.mean()) >= abs(row[name] - rows[0][name])
+                row[f"{name}_p"] = float(as_large.sum() + 1) / (len(draws) + 1)
+            baseline.setdefault(name, samples)
+        rows.append(row)
+    return rows
+
+
 def bleu_by_length(scorer: Scorer, sources: Sequence[str], hypotheses: Sequence[str]) -> list[dict[str, Any]]:
     """In about equal groups, by the sources' words or, in a script without spaces, their characters."""
     unit, lengths = "words", np.array([len(source.split()) for source in sources])
     if sum(map(len, sources)) > 15 * lengths.sum():
         unit, lengths = "characters", np.array(list(map(len, sources)))
     edges = np.quantile(lengths, np.arange(1, _LENGTH_GROUPS) / _LENGTH_GROUPS)
-    groups, rows = np.searchsorted(edges, lengths), []
+    groups, rows, comparable = np.searchsorted(edges, lengths), [], scorer.comparable(hypotheses)
     for group in np.unique(groups):
         members = np.flatnonzero(groups == group).tolist()
-        found, *wanted = ([lines[index] for index in members] for lines in (hypotheses, *scorer.references))
+        found, *wanted = ([lines[index] for index in members] for lines in (comparable, *scorer.references))
         rows.append(
             {
                 "from": int(lengths[members].min()),

@@ -86,12 +86,17 @@ def writing_file(path: AnyPath) -> Iterator[IO[bytes]]:
 @contextmanager
 def writing_folder(path: AnyPath, *, last: str = "") -> Iterator[Path]:
     """Yields an empty, local folder that takes `path`'s place if the block succeeds. The caller must be its only
-    writer. A bucket cannot rename a folder: there, the file named `last` arrives last, and shows that it is whole."""
+    writer. A bucket cannot rename a folder: there, the file named `last` arrives last, and shows that it is whole.
+
+    While an older folder is being replaced, a whole one lies beside it: see `whole_folder`."""
     if isinstance(path, BucketPath):
         with tempfile.TemporaryDirectory() as name:
             yield Path(name)
-            remove(path, first=last)
-            copy_folder(Path(name), path, last=last)
+            spare = _spare_of(path)
+            for target in [spare, path] if last and exists(path / last) else [path]:
+                remove(target, first=last)
+                copy_folder(Path(name), target, last=last)
+            remove(spare, first=last)
         return
     path = path.resolve()
     with partial_of(path) as partial:
@@ -142,10 +147,27 @@ def put_in_place(partial: Path, folder: Path) -> None:
         _flush(file)
         with suppress(OSError):  # some disks have no modes
             file.chmod(mode)
-    with partial_of(folder) as old:
+    spare = _spare_of(folder)
+    try:
         if exists(folder):
-            folder.rename(old)
+            _remove_local(spare)
+            folder.rename(spare)
         partial.rename(folder)
+    except BaseException:
+        if exists(spare) and not exists(folder):
+            spare.rename(folder)
+        raise
+    _remove_local(spare)
+
+
+def whole_folder(path: AnyPath, last: str) -> AnyPath:
+    """`path`, or the spare that stands in for it if its writer was killed while replacing it."""
+    spare = _spare_of(path.resolve() if isinstance(path, Path) else path)
+    return spare if not exists(path / last) and exists(spare / last) else path
+
+
+def _spare_of(folder: Any) -> Any:
+    return folder.parent / f".{folder.name}.spare"
 
 
 @contextmanager

@@ -8,28 +8,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attn_jax.config.schema import DataConfig, DecodeConfig
+from attn_jax.config.schema import RULES, DataConfig, DecodeConfig
 from attn_jax.data.languages import shortest_code
-from attn_jax.data.tokenizer import TAG, Tokenizer, check_text
+from attn_jax.data.tokenizer import Tokenizer, check_text
 from attn_jax.errors import UserError
 from attn_jax.handling import alignment, placing
 from attn_jax.handling.checks import doubts
 from attn_jax.handling.glossary import Glossary
 from attn_jax.handling.sentences import Line, Sentence, Splitter
 from attn_jax.handling.spans import Kind, find_spans, line_breaks, protected_texts
+from attn_jax.handling.tags import with_tags
 from attn_jax.handling.words import ATTEMPTS, WORD, Shown, shown
 
 log = logging.getLogger(__name__)
 
 _UNSPACED = ("zh", "yue", "ja")  # no space stands between their sentences
-_TAG_WARNINGS = 10  # in one call
 _MOST_CHARACTERS_OF_A_TOKEN = 32
 _ALIGNED_AT_ONCE = 256
-
-# The `decode.*` settings under which a model sees each line as it stands.
-NO_HANDLING: dict[str, Any] = dict.fromkeys(
-    ("split_sentences", "copy_wordless", "keep_markup", "recase", "warn"), False
-)
 
 Ids = list[int]
 
@@ -83,7 +78,10 @@ def longest_sentence(data: DataConfig, decode: DecodeConfig, positions: int) -> 
 
 class Handling:
     def __init__(self, engine: Engine, data: DataConfig, decode: DecodeConfig, glossary: Glossary | None) -> None:
-        self._engine, self._tokenizer, self._decode, self._glossary = engine, engine.tokenizer, decode, glossary
+        if decode.plain:
+            decode = replace(decode, **dict.fromkeys(RULES, False))  # type: ignore[arg-type]
+        self._engine, self._tokenizer, self._glossary = engine, engine.tokenizer, glossary
+        self._data, self._decode = data, decode
         self._limit = longest_sentence(data, decode, engine.positions)
         self._split = Splitter(
             data.source_lang or "", decode.split_sentences is not False, decode.copy_wordless, self._fits
@@ -93,7 +91,12 @@ class Handling:
 
     def __call__(self, texts: Sequence[str], n: int, first_line: int | None) -> list[list[Translation]]:
         """`n` translations of each text. A text's k-th is its sentences' k-th, end to end."""
-        tags, texts = self._without_tags(texts, first_line)
+        if self._decode.plain:
+            self._check_each_fits(texts, first_line or 1)
+            tagged = [("", text.strip()) for text in texts]
+        else:
+            tagged = with_tags(texts, self._tokenizer, self._data, self._decode, first_line or 1)
+        tags, texts = [tag for tag, _ in tagged], [text for _, text in tagged]
         lines = [self._line(text) for text in texts]
         tasks = [
             [_Task(one, tag, f"{number} {place}", self._shown(one)) for place, one in enumerate(line.sentences)]
@@ -112,28 +115,20 @@ class Handling:
                 self._warn(first_line + index, text, line, translations[-1][0].text)
         return translations
 
-    def _without_tags(self, texts: Sequence[str], first_line: int | None) -> tuple[list[str], list[str]]:
-        """Each text's language tag, which all its sentences will get, and the rest of it."""
-        known, tags, rests, faults = self._tokenizer.tags, [], [], []
-        for number, text in enumerate(map(str.strip, texts), first_line or 1):
-            tag = found[0] if known and (found := TAG.match(text)) else ""
-            rest = text.removeprefix(tag).lstrip()
-            if tag and tag not in known:
-                faults.append(f"line {number} has the unknown tag {tag!r:.40}, which is left out")
-            elif known and not tag and any(map(str.isalpha, rest)) and self._decode.needs_tag is not False:
-                faults.append(f"line {number} has no language tag")
-            tags.append(tag if tag in known else "")
-            rests.append(rest)
-        if self._decode.warn and first_line is not None:
-            for fault in faults[:_TAG_WARNINGS]:
-                log.warning("%s. Start it with one of this model's: %s", fault, " ".join(known))
-            if len(faults) > _TAG_WARNINGS:
-                log.warning("%d more lines lack one of those tags", len(faults) - _TAG_WARNINGS)
-        return tags, rests
-
     def _line(self, text: str) -> Line:
-        spans = find_spans(text) if self._decode.keep_markup else line_breaks(text)
-        return self._split(text, self._glossary.added_to(spans, text) if self._glossary else spans)
+        spans = find_spans(text) if self._decode.keep_markup else [] if self._decode.plain else line_breaks(text)
+        spans = self._glossary.added_to(spans, text) if self._glossary else spans
+        if self._decode.plain:
+            return Line([Sentence(text, spans)], ["", ""], was_cut=False) if text else Line([], [""], was_cut=False)
+        return self._split(text, spans)
+
+    def _check_each_fits(self, texts: Sequence[str], first_line: int) -> None:
+        for number, ids in enumerate(self._tokenizer.encode(texts), first_line):
+            if len(ids) >= self._engine.positions:
+                raise UserError(
+                    f"line {number:,} has {len(ids):,} tokens, and the model takes {self._engine.positions - 1:,}. "
+                    "Shorten it, or set decode.plain=false to have it cut in parts."
+                )
 
     def _shown(self, sentence: Sentence, attempt: int = 0) -> Shown:
         return shown(sentence, self._tokenizer, self._language, self._decode.recase, attempt)

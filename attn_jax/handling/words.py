@@ -41,7 +41,7 @@ def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool,
     edges = [0, *(edge for span in sentence.spans for edge in span[:2]), len(sentence.text)]
     prose = [sentence.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
     terms = [sentence.text[span.start : span.end] for span in sentence.spans if span.kind == Kind.TERM]
-    in_capitals = recase and _is_in_capitals("".join(prose + terms))
+    in_capitals = recase and is_in_capitals("".join(prose + terms))
     is_heading = recase and language == "en" and _is_in_title_case(" ".join(prose + terms), tokenizer)
     is_recased = in_capitals or is_heading
     if not (sentence.spans or is_recased):
@@ -75,7 +75,7 @@ def _unused(stand_ins: tuple[str, ...], text: str) -> Iterator[str]:
     return cycle([word for word in stand_ins if word.casefold() not in words] or stand_ins)
 
 
-def _is_in_capitals(text: str) -> bool:
+def is_in_capitals(text: str) -> bool:
     """Scripts without capitals do not count, though they may hold an acronym."""
     return text.isupper() and 2 * sum(map(str.isupper, text)) > max(2, sum(map(str.isalpha, text)))
 

@@ -17,14 +17,14 @@ from attn_jax.model.transformer import Params, Transformer
 
 def custom_parts(model: Transformer) -> str | None:
     """The names of the classes in `model` that are not ours, if any."""
-    return "+".join(type(part).__name__ for part in _parts_not_ours(model)) or None
+    return "+".join(type(part).__name__ for part in parts_not_ours(model)) or None
 
 
 def custom_fields(model: Transformer) -> tuple[str, ...]:
     """The plain values that those classes were given, as in "Rotary.base=500"."""
     ours = {field.name for field in dataclasses.fields(Transformer)}
     found = []
-    for part in _parts_not_ours(model):
+    for part in parts_not_ours(model):
         for field in dataclasses.fields(part) if dataclasses.is_dataclass(part) else ():
             text = plainly(getattr(part, field.name, None))
             if field.name not in ours and text is not None:
@@ -39,7 +39,7 @@ def changed_field(before: Sequence[str] | None, now: Sequence[str]) -> tuple[str
     return next(((old[text.partition("=")[0]], text) for text in changed), None)
 
 
-def _parts_not_ours(model: Transformer) -> list[Any]:
+def parts_not_ours(model: Transformer) -> list[Any]:
     parts = [
         model,
         model.self_attention_cls(model.config, backend=model.backend),

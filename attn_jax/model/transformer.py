@@ -73,8 +73,8 @@ class Transformer(nn.Module):
         train: bool = False,
     ) -> Float[Array, "batch tgt vocab"]:
         """The logits of each target token, given the source and the target tokens before it."""
-        source_segments = _or_whole_rows(source_segments, source)
-        target_segments = _or_whole_rows(target_segments, target)
+        source_segments = self._segments(source_segments, source)
+        target_segments = self._segments(target_segments, target)
         memory = self.encode(source, source_segments, train=train)
         hidden = self.decode(target, target_segments, memory, source_segments, train=train)
         return logits(hidden, self.embedding, self.bias)
@@ -98,6 +98,11 @@ class Transformer(nn.Module):
         shifted_right = self._embed_previous(jnp.roll(target, 1, axis=1), positions)
         x = self.decoder_input(shifted_right, positions, target.shape[1], train=train)
         return self.decoder(x, segments, memory, memory_segments, train=train)
+
+    def _segments(self, segments: Segments | None, tokens: Int[Array, "batch length"]) -> Segments:
+        if segments is None:
+            variants.check_length(self.config, tokens.shape[1])
+        return _or_whole_rows(segments, tokens)
 
     def _embed(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length d_model"]:
         return look_up(self.embedding, tokens)

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from attn_jax.config.schema import ModelConfig
+from attn_jax.errors import UserError
 from attn_jax.model.primitives import Dense
 from attn_jax.ops import gpu
 from attn_jax.ops.meshes import left_to_the_compiler, look_up, whole, with_rows_like
@@ -33,11 +34,23 @@ def with_other_positions(module: Any, x: Array, positions: Array, max_length: in
     else:  # sinusoids have this deviation, so both kinds start out equally loud
         shape = (config.max_positions, config.d_model)
         table = whole(jnp.asarray(module.param("positions", nn.initializers.normal(0.5**0.5), shape)))
-    encoding = with_rows_like(jnp.broadcast_to(look_up(table, positions, "clip"), x.shape), x)
+        if not isinstance(positions, jax.core.Tracer):  # where `jit` hides them, one past the table gets NaN
+            check_length(config, int(positions.max()) + 1)
+    mode = "fill" if config.positions == "learned" else "clip"
+    encoding = with_rows_like(jnp.broadcast_to(look_up(table, positions, mode), x.shape), x)
     x = merge(x, encoding, config.position_merge)
     if config.position_merge == "concat":
         x = Dense((config.d_model,), name="projection")(x.astype(module.dtype))
     return x
+
+
+def check_length(config: ModelConfig, length: int) -> None:
+    """Of one sentence."""
+    if config.positions == "learned" and length > config.max_positions:
+        raise UserError(
+            f"a sentence has {length:,} tokens, but there are {config.max_positions:,} learned positions. "
+            "Shorten it, or train with a larger model.max_positions."
+        )
 
 
 def ablated_add_norm(

@@ -94,8 +94,10 @@ class Service:
         return list(map(_spaced_like, texts, found))
 
     async def _translate_html(self, direction: Direction, texts: list[str]) -> list[str]:
-        if not self._models[direction.model].config.decode.keep_markup:
-            raise UserError("this server runs with decode.keep_markup=false, so it cannot keep tags. Use format=text.")
+        decode = self._models[direction.model].config.decode
+        if decode.plain or not decode.keep_markup:
+            setting = "decode.plain=true" if decode.plain else "decode.keep_markup=false"
+            raise UserError(f"this server runs with {setting}, so it cannot keep tags. Use format=text.")
         documents = list(map(Document, texts))
         found = iter(await self._translate_texts(direction, [text for one in documents for text in one.texts]))
         return [one.with_texts(list(islice(found, len(one.texts)))) for one in documents]

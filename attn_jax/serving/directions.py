@@ -66,6 +66,8 @@ class Directions:
 
 def _directions_of(name: str, translator: Translator) -> list[Direction]:
     source, target = translator.config.data.source_lang, translator.config.data.target_lang
+    if translator.config.data.is_translation is False:
+        return [Direction(source or "source", target or "target", name, "")]
     if not (source and target):
         raise UserError(f"{name} does not name its languages. Import it again, with --source-lang and --target-lang.")
     # Other tags name a domain or a style, and a client may write those itself.

@@ -11,12 +11,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
+from attn_jax.data.task import why_not_languages, with_settings_for_the_task, with_task
 from attn_jax.data.tokenizer import Tokenizer
 from attn_jax.errors import UserError, explained
-from attn_jax.files import AnyPath, as_path, entries, exists, read_manifest
+from attn_jax.files import AnyPath, as_path, entries, exists, read_manifest, whole_folder
 from attn_jax.model.transformer import Params, Transformer
 from attn_jax.storage import saved_model
-from attn_jax.storage.model_files import FILES, MANIFEST, read_tokenizer
+from attn_jax.storage.model_files import FILES, MANIFEST, model_path, read_tokenizer
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.storage.saved_model import SavedModel
 
@@ -28,7 +29,7 @@ def save(
 
     `config` gives the languages and the search. `params` may lie on any devices of this host, sharded or not.
 
-        attn_jax.save("runs/mine", model, state.weights, data.tokenizer, config)
+        attn_jax.save("runs/mine", model, state.weights, data.tokenizer, data.config)
     """
     path = as_path(folder)
     _check_replaceable(path)
@@ -44,7 +45,9 @@ def save(
     settings = {f"model.{key}": value for key, value in dataclasses.asdict(model.config).items()}
     settings |= {"model.custom": None, "model.custom_fields": None}
     settings["data.max_length"] = min(config.data.max_length, model.config.position_limit)
-    config = saved_model.with_custom_parts(with_values(config, settings), model)
+    if config.data.is_translation is None:
+        config = with_task(config, why_not_languages(config.data))
+    config = saved_model.with_custom_parts(with_values(with_settings_for_the_task(config), settings), model)
     saved = SavedModel(config, tokenizer, model, _checked(params, model), "weights saved from Python")
     try:
         saved_model.write_model(path, saved)
@@ -54,7 +57,7 @@ def save(
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
     """From a SentencePiece model, a saved model or a run folder."""
-    folder = as_path(path)
+    folder = model_path(path)
     if exists(RunFolder(folder).manifest):
         return RunFolder(folder).read_tokenizer()
     if exists(folder / MANIFEST):
@@ -67,7 +70,7 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Tokenizer:
 
 def _check_replaceable(folder: AnyPath) -> None:
     names = {entry.name for entry in entries(folder)}
-    is_a_model = MANIFEST in names and names <= set(FILES)
+    is_a_model = exists(whole_folder(folder, MANIFEST) / MANIFEST) and names <= set(FILES)
     if (names and not is_a_model) or (isinstance(folder, Path) and folder.is_file()):
         raise UserError(f"{folder} holds something other than a saved model. Give a new or empty folder.")
     if (

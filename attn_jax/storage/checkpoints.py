@@ -12,6 +12,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -206,10 +207,10 @@ def rewind(run: RunFolder, step: int) -> None:
             remove(folder, first=STEP_MANIFEST)
 
 
-def set_aside(folder: AnyPath) -> None:
-    """Keeps a damaged step where nothing will use it."""
-    aside = folder.parent / f"{folder.name}.damaged"
-    remove(aside)
+def set_aside(folder: AnyPath, why: str = "damaged") -> None:
+    """Keeps a step where nothing will use it, beside any that was set aside before."""
+    names = (f"{folder.name}.{why}" if number == 1 else f"{folder.name}.{number}.{why}" for number in count(1))
+    aside = next(folder.parent / name for name in names if not exists(folder.parent / name))
     if isinstance(folder, Path):
         folder.rename(folder.with_name(aside.name))
     else:

@@ -48,7 +48,7 @@ class History:
 
 class MetricsLog:
     """Carries on after `step`. Lines of later steps go, since those steps are about to be trained again, and so does
-    the validation of `step` itself if it is to be repeated. Nothing here can end a run.
+    the validation of `step` itself if it is to be repeated. No failure to write ends a run.
 
     A bucket cannot be appended to, so its files are kept in a local folder until `publish`. Those of a host that is
     not the leader stay there.
@@ -87,6 +87,7 @@ class MetricsLog:
             self._stack.close()
 
     def write(self, step: int, values: dict[str, float]) -> None:
+        self._run.check_claim()
         values = {name: value for name, value in values.items() if math.isfinite(value)}  # JSON has no NaN
         with only_reporting(f"writing {self._run.metrics}"), self._lines.open("ab") as file:
             file.write(_line({"step": step, **values}))
@@ -100,6 +101,7 @@ class MetricsLog:
     def publish(self) -> None:
         if self._publishes:
             with only_reporting(f"copying the metrics to {self._run.path}"):
+                self._run.check_claim()
                 copy_folder(self._folder, self._run.path)
 
     def _open_board(self, first_step: int) -> None:

@@ -1,11 +1,18 @@
 """The files of a saved model, and what can be read of them without JAX."""
 
+import os
+
 from attn_jax.data.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer, fingerprint_of
 from attn_jax.errors import UserError
-from attn_jax.files import AnyPath, exists, read_bytes
+from attn_jax.files import AnyPath, as_path, exists, read_bytes, whole_folder
 
-MANIFEST, WEIGHTS = "model.json", "weights.npz"
-FILES = (MANIFEST, WEIGHTS, SOURCE, TARGET, VOCABULARY)
+MANIFEST, WEIGHTS, TRAINED_ON = "model.json", "weights.npz", "trained_on.npy"
+FILES = (MANIFEST, WEIGHTS, SOURCE, TARGET, VOCABULARY, TRAINED_ON)
+
+
+def model_path(name: str | os.PathLike[str]) -> AnyPath:
+    """Where the saved model or the run of this name lies."""
+    return whole_folder(as_path(name), MANIFEST)
 
 
 def read_tokenizer(folder: AnyPath, fingerprint: str) -> Tokenizer:

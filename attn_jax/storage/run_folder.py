@@ -1,9 +1,11 @@
 """The folder of one training run: what is where, and who may write to it."""
 
 import dataclasses
+import logging
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from attn_jax.data.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer
 from attn_jax.errors import DamagedError, UserError
 from attn_jax.files import (
     AnyPath,
+    copy_folder,
     entries,
     exists,
     has_lost_its_writer,
@@ -23,10 +26,13 @@ from attn_jax.files import (
     write_manifest,
     write_text,
 )
-from attn_jax.files.locks import sole_trainer
-from attn_jax.storage.model_files import read_tokenizer
+from attn_jax.files.locks import Lease, sole_trainer
+from attn_jax.storage.migrations import run_settings_as_of_today
+from attn_jax.storage.model_files import TRAINED_ON, read_tokenizer
 
-FORMAT_VERSION = 2
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 3
 STEP_MANIFEST = "step.json"
 
 
@@ -36,6 +42,9 @@ class RunRecord(NamedTuple):
     tokenizer: str  # its fingerprint
     fingerprints: dict[str, Any]  # of what the path settings pointed to, by key
     starts: list[dict[str, Any]]  # when, from which step, with which versions and on which devices
+    asked: dict[str, Any] | None = None  # the given settings as they were given; new in version 3, as are the rest
+    model_code: str | None = None  # a digest of the user's own classes
+    parent: dict[str, Any] | None = None  # the weights that `train.init_from` stood for
 
 
 class RunFolder:
@@ -47,6 +56,7 @@ class RunFolder:
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.model = path / "model"
+        self._lease: Lease | None = None
 
     @property
     def has_checkpoint(self) -> bool:
@@ -71,7 +81,7 @@ class RunFolder:
     def claim(self) -> Iterator[None]:
         """Makes the caller the folder's one trainer."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with sole_trainer(self.path):
+        with sole_trainer(self.path) as self._lease:
             for entry in entries(self.path):
                 # Only a trainer writes these, so one that is half written was left by a killed one, on whatever host.
                 is_ours = entry.name.startswith((".model.", ".run.json.", ".metrics.jsonl.", ".tokenizer.", "..probe."))
@@ -79,26 +89,49 @@ class RunFolder:
                     remove(entry)
             yield
 
+    def check_claim(self) -> None:
+        """Raises if the caller was the folder's trainer, and another has taken over."""
+        if self._lease:
+            self._lease.check()
+
     def clear(self, *, but: Collection[Path]) -> None:
-        """Removes what an earlier start left, `but` for the files that the next one is to read."""
-        left = [self.checkpoints, self.snapshots, self.metrics, self.tensorboard]
-        left += [self.path / name for name in (SOURCE, TARGET, VOCABULARY)]
+        """Makes room for a run that starts anew, `but` for the files that it is to read. No weights are deleted."""
+        files = [self.manifest, self.metrics, *(self.path / name for name in (SOURCE, TARGET, VOCABULARY, TRAINED_ON))]
         with suppress(FileNotFoundError, DamagedError):
             data = self.read().config.data
             if data.holds_out:
-                left += self.held_out_files("valid", data) + self.held_out_files("test", data)
+                files += self.held_out_files("valid", data) + self.held_out_files("test", data)
+        steps = [step for step in entries(self.checkpoints) + entries(self.snapshots) if not step.name.startswith(".")]
+        if steps:
+            self._keep_earlier(files, [step for step in steps if step.name.isdecimal()])
         needed = {path.resolve() for path in but}
-        for path in left:
+        for path in [*files[1:], self.tensorboard]:
             if not (isinstance(path, Path) and path.resolve() in needed):
                 remove(path)
 
+    def _keep_earlier(self, files: list[AnyPath], steps: list[AnyPath]) -> None:
+        """Copies what is needed to use an earlier start's weights, and moves those that the new run would take for its
+        own. Steps that were set aside stay where they are."""
+        kept = next(folder for number in count(1) if not exists(folder := self.path / f"earlier-{number}"))
+        kept.mkdir()
+        for file in filter(exists, files):
+            write_bytes(kept / file.name, read_bytes(file))
+        for step in steps:
+            copy_folder(step, kept / step.parent.name / step.name, last=STEP_MANIFEST)
+            remove(step, first=STEP_MANIFEST)
+        log.info("%s has no checkpoint to resume from; what the earlier start left is kept in %s", self.path, kept)
+
     def write(self, record: RunRecord) -> None:
         """Comes before any other file, since it marks the folder as a run's."""
-        content = {
+        self.check_claim()
+        content: dict[str, Any] = {
             "settings": dataclasses.asdict(record.config),
             "tokenizer": record.tokenizer,
             "fingerprints": record.fingerprints,
             "starts": record.starts,
+            "asked": record.asked,
+            "model_code": record.model_code,
+            "parent": record.parent,
         }
         if record.sources:
             content |= {"given": sorted(record.sources.given), "presets": record.sources.presets}
@@ -106,11 +139,10 @@ class RunFolder:
 
     def read(self) -> RunRecord:
         content = read_manifest(self.manifest, FORMAT_VERSION, ("settings", "tokenizer", "fingerprints", "starts"))
-        config = from_dict(content["settings"], self.manifest)
-        if "seed" not in content["settings"].get("data", {}):  # in version 1, the one seed also drew from the data
-            config = dataclasses.replace(config, data=dataclasses.replace(config.data, seed=config.seed))
+        config = from_dict(run_settings_as_of_today(content["settings"]), self.manifest)
         sources = Sources(frozenset(content["given"]), tuple(content["presets"])) if "given" in content else None
-        return RunRecord(config, sources, content["tokenizer"], content["fingerprints"], content["starts"])
+        newer = [content.get(key) for key in ("asked", "model_code", "parent")]
+        return RunRecord(config, sources, content["tokenizer"], content["fingerprints"], content["starts"], *newer)
 
     def change_settings(self, values: Mapping[str, Any]) -> None:
         record = self.read()

@@ -2,7 +2,6 @@
 
 import dataclasses
 import io
-import logging
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -19,10 +18,10 @@ from attn_jax.files import AnyPath, read_bytes, read_manifest, write_manifest, w
 from attn_jax.model.inspection import changed_field, custom_fields, custom_parts, param_shapes
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.model_files import MANIFEST, WEIGHTS, read_tokenizer
+from attn_jax.storage.trained_on import write_trained_on
 
-log = logging.getLogger(__name__)
-
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_DATA_KEYS = ("source_lang", "target_lang", "is_translation", "max_length", "tokenized")
 
 
 @dataclass(frozen=True)
@@ -34,23 +33,32 @@ class SavedModel:
     origin: str  # which weights of the run these are, in words
 
 
-def build_model(factory: ModelFactory, config: ModelConfig, vocab_size: int, name: object) -> Transformer:
-    """The model for the weights or settings called `name`. If those need the user's own modules, so must `factory`."""
+def build_model(
+    factory: ModelFactory, config: ModelConfig, vocab_size: int, name: object, *, is_vouched_for: bool = False
+) -> Transformer:
+    """The model for the weights or settings called `name`. If those need the user's own modules, `factory` must make
+    the same ones, unless the user vouches for it by giving `model.custom`."""
     model = None if isinstance(factory, Transformer) else factory(config, vocab_size)
     if not isinstance(model, Transformer):
         raise UserError(
             "`model` should make a Transformer from its settings and its vocabulary's size, as does "
             "functools.partial(attn_jax.Transformer, feed_forward_cls=...)."
         )
-    if config.custom and (parts := custom_parts(model)) != config.custom:
-        if parts is None:
-            raise UserError(
-                f"{name} has model.custom={config.custom}, which is not part of attn-jax. "
-                "Name that model with --model MODULE:FACTORY or, from Python, pass it as model=..."
-            )
-        log.warning("%s has model.custom=%s, but the model given is %s", name, config.custom, parts)
-    if config.custom_fields and (change := changed_field(config.custom_fields, custom_fields(model))):
-        log.warning("%s was trained with %s, but the model given has %s", name, *change)
+    if not config.custom:
+        return model
+    if (parts := custom_parts(model)) is None:
+        raise UserError(
+            f"{name} has model.custom={config.custom}, which is not part of attn-jax. "
+            "Name that model with --model MODULE:FACTORY or, from Python, pass it as model=..."
+        )
+    change = (
+        changed_field(config.custom_fields, custom_fields(model)) if parts == config.custom else (config.custom, parts)
+    )
+    if change and not is_vouched_for:
+        raise UserError(
+            f"{name} was trained with {change[0]}, not {change[1]}. Give the model that it was trained with or, "
+            f"if the change is meant, add model.custom={config.custom}."
+        )
     return model
 
 
@@ -74,11 +82,13 @@ def with_own_runtime(config: Config, model: Transformer) -> Config:
 
 
 @retried
-def write_model(folder: AnyPath, saved: SavedModel, *, step: int | None = None) -> None:
+def write_model(
+    folder: AnyPath, saved: SavedModel, *, step: int | None = None, trained_on: np.ndarray | None = None
+) -> None:
     """Of the settings, it keeps those that translating needs. `step` is how far the run that it ends had come."""
     everything = dataclasses.asdict(saved.config)
     settings = {
-        "data": {key: everything["data"][key] for key in ("source_lang", "target_lang", "max_length", "tokenized")},
+        "data": {key: everything["data"][key] for key in _DATA_KEYS},
         "model": everything["model"],
         "decode": everything["decode"],
     }
@@ -87,6 +97,8 @@ def write_model(folder: AnyPath, saved: SavedModel, *, step: int | None = None) 
             (partial / name).write_bytes(file)
         weights = flatten_dict(saved.params, sep="/")
         np.savez(partial / WEIGHTS, **weights)
+        if trained_on is not None:
+            write_trained_on(partial, trained_on)
         content = {
             "settings": settings,
             "origin": saved.origin,
@@ -97,11 +109,11 @@ def write_model(folder: AnyPath, saved: SavedModel, *, step: int | None = None) 
         write_manifest(partial / MANIFEST, FORMAT_VERSION, content)
 
 
-def read_model(folder: AnyPath, factory: ModelFactory = Transformer) -> SavedModel:
+def read_model(folder: AnyPath, factory: ModelFactory = Transformer, *, is_vouched_for: bool = False) -> SavedModel:
     manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION, ("settings", "origin", "tokenizer"))
     config = from_dict(manifest["settings"], folder / MANIFEST)
     tokenizer = read_tokenizer(folder, manifest["tokenizer"])
-    model = build_model(factory, config.model, tokenizer.vocab_size, folder)
+    model = build_model(factory, config.model, tokenizer.vocab_size, folder, is_vouched_for=is_vouched_for)
     params = _read_weights(folder / WEIGHTS, model, manifest.get("weights"))  # the first release kept no fingerprint
     return SavedModel(config, tokenizer, model, params, manifest["origin"])
 
@@ -139,6 +151,10 @@ def misfits(weights: Mapping[str, np.ndarray], model: Transformer) -> list[str]:
     found = {name: array.shape for name, array in weights.items()}
     expected = {name: array.shape for name, array in flatten_dict(param_shapes(model), sep="/").items()}
     return sorted(name for name in found | expected if found.get(name) != expected.get(name))
+
+
+def fingerprint_of(params: Params) -> int:
+    return _fingerprint(flatten_dict(params, sep="/"))
 
 
 def _fingerprint(weights: dict[str, np.ndarray]) -> int:

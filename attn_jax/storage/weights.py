@@ -10,11 +10,11 @@ import numpy as np
 
 from attn_jax.config.schema import RuntimeConfig
 from attn_jax.errors import DamagedError, UserError
-from attn_jax.files import as_path, exists
+from attn_jax.files import exists
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.checkpoints import Bookmark, read_bookmark, read_tree
-from attn_jax.storage.model_files import MANIFEST
+from attn_jax.storage.model_files import MANIFEST, model_path
 from attn_jax.storage.run_folder import RunFolder, whole_steps
 from attn_jax.storage.saved_model import SavedModel, build_model, read_model, read_settings, saved_at_step
 
@@ -22,37 +22,41 @@ log = logging.getLogger(__name__)
 
 
 def read_any(
-    name: str | os.PathLike[str], checkpoint: str | int | None = None, factory: ModelFactory = Transformer
+    name: str | os.PathLike[str],
+    checkpoint: str | int | None = None,
+    factory: ModelFactory = Transformer,
+    *,
+    is_vouched_for: bool = False,
 ) -> SavedModel:
-    """What `attn_jax.load` opens, with no devices."""
-    path = as_path(name)
+    """What `attn_jax.load` opens, with no devices. `is_vouched_for` is as in `build_model`."""
+    path = model_path(name)
     run = RunFolder(path)
     if exists(run.manifest):
         if checkpoint is None and _has_its_final_model(run):
-            return read_model(run.model, factory)
-        return read_from_run(run, "best" if checkpoint is None else str(checkpoint), factory)
+            return read_model(run.model, factory, is_vouched_for=is_vouched_for)
+        return _read_from_run(run, "best" if checkpoint is None else str(checkpoint), factory, is_vouched_for)
     if not exists(path / MANIFEST):
         problem = "is neither a saved model nor a run folder" if exists(path) else "does not exist"
         raise UserError(f"{path} {problem}. Give the folder that training wrote to, or the model folder in it.")
     if checkpoint is not None:
         raise UserError(f"{path} is a saved model, with one set of weights. Give the run folder to pick a checkpoint.")
-    return read_model(path, factory)
+    return read_model(path, factory, is_vouched_for=is_vouched_for)
 
 
 def is_custom(name: str) -> bool:
     """Whether the run or the saved model has parts of the user's own."""
-    run, manifest = RunFolder(as_path(name)), as_path(name) / MANIFEST
+    run = RunFolder(path := model_path(name))
     if exists(run.manifest):
         return bool(run.read().config.model.custom)
-    return exists(manifest) and bool(read_settings(as_path(name)).model.custom)
+    return exists(path / MANIFEST) and bool(read_settings(path).model.custom)
 
 
-def read_from_run(run: RunFolder, which: str, factory: ModelFactory = Transformer) -> SavedModel:
+def _read_from_run(run: RunFolder, which: str, factory: ModelFactory, is_vouched_for: bool) -> SavedModel:
     """The model of a run's "best", "last" or "average" weights, of a step, or of the mean of some, as in "10,20"."""
     if not run.has_checkpoint:
         raise UserError(f"{run.path} has no checkpoint yet. Train it further, or wait for the first one.")
     config, tokenizer = run.read().config, run.read_tokenizer()
-    model = build_model(factory, config.model, tokenizer.vocab_size, run.path)
+    model = build_model(factory, config.model, tokenizer.vocab_size, run.path, is_vouched_for=is_vouched_for)
     params, origin = RunWeights(run, param_shapes(model)).choose(which)
     # How the run did its arithmetic suited its own machine.
     return SavedModel(dataclasses.replace(config, runtime=RuntimeConfig()), tokenizer, model, params, origin)

@@ -3,16 +3,14 @@
 The plan is a few ordinary settings, which the run stores like any others. Only the start that made it amends it.
 """
 
-import logging
 import math
 from bisect import bisect_right
 from typing import Any
 
 from attn_jax.config.loading import sources_of, with_values
 from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.storage.run_folder import RunRecord
 from attn_jax.training.optimizer import peak_rate
-
-log = logging.getLogger(__name__)
 
 UNPLANNED = 10**9  # `train.steps`, until the first updates have been timed
 PLANNED_KEYS = (
@@ -27,13 +25,19 @@ PLANNED_KEYS = (
 )
 
 _SLACK = 0.03  # of the budget: a plan that misses it by less stands
+_UPDATES_TO_TIME = 3  # before the first plan
 _LOOKS = 50  # at the clock, in a run
 _MOST_WARMUP = 0.2  # of the updates
 _MOST_BETWEEN_VALIDATIONS = 0.28  # over a quarter, so that a longer plan does not put one just before the last
 
 
-def under_a_budget(config: Config, earlier: Config | None) -> Config:
-    """The settings that a start begins with. `earlier` are those of the start before."""
+def most_steps(config: Config) -> int:
+    """A `train.steps` that the user gives holds beside a budget: the run ends at whichever comes first."""
+    return config.train.steps if "train.steps" in sources_of(config).given else UNPLANNED
+
+
+def under_a_budget(config: Config, earlier: RunRecord | None, step: int = 0) -> Config:
+    """The settings that a start at `step` begins with. `earlier` is the record of the start before."""
     if config.train.minutes is None:
         return config
     values: dict[str, Any] = {"train.schedule": "linear", "train.patience": None}
@@ -41,11 +45,18 @@ def under_a_budget(config: Config, earlier: Config | None) -> Config:
         values["train.final_weights"] = "best"
     values = {key: value for key, value in values.items() if key not in sources_of(config).given}
     values["train.learning_rate"] = peak_rate(config)  # or a shorter warm-up would raise it
-    has_plan = earlier is not None and earlier.train.minutes == config.train.minutes and not needs_plan(earlier.train)
-    if "train.steps" in sources_of(config).given and not has_plan:
-        log.warning("train.minutes decides the number of updates, so train.steps=%d is not used", config.train.steps)
-    values["train.steps"] = earlier.train.steps if earlier and has_plan else UNPLANNED
+    if earlier and _has_a_plan_for(config, earlier):
+        values["train.steps"] = earlier.config.train.steps
+    elif most_steps(config) > step + _UPDATES_TO_TIME:
+        values["train.steps"] = UNPLANNED
     return with_values(config, values)
+
+
+def _has_a_plan_for(config: Config, earlier: RunRecord) -> bool:
+    has_same_steps = earlier.asked is None or earlier.asked.get("train.steps", UNPLANNED) == most_steps(config)
+    return (
+        has_same_steps and earlier.config.train.minutes == config.train.minutes and not needs_plan(earlier.config.train)
+    )
 
 
 def needs_plan(train: TrainConfig) -> bool:
@@ -55,7 +66,8 @@ def needs_plan(train: TrainConfig) -> bool:
 class Planner:
     """Keeps the end of a run on time. All times are in seconds from the start of the budget."""
 
-    def __init__(self, config: Config, first_step: int) -> None:
+    def __init__(self, config: Config, first_step: int, most_steps: int = UNPLANNED) -> None:
+        self._most_steps = most_steps
         self._unplanned, self._given = config.train, sources_of(config).given
         self._seconds, self._first_step = 60 * (config.train.minutes or 0), first_step
         self._looks: list[tuple[int, float]] = []  # a step, and the time by then apart from validating
@@ -70,7 +82,7 @@ class Planner:
         """Often at first, after each validation, and then regularly. It is the same on every host."""
         done = step - self._first_step
         is_regular = step % max(1, train.steps // _LOOKS) == 0 or step % train.valid_every == 0
-        return done >= 2 and step < train.steps and (done == 3 or done.bit_count() == 1 or is_regular)
+        return done >= 2 and step < train.steps and (done == _UPDATES_TO_TIME or done.bit_count() == 1 or is_regular)
 
     def amendments(self, train: TrainConfig, step: int, now: float) -> dict[str, int]:
         """The settings to change, if any, now that `step` updates are done."""
@@ -85,7 +97,7 @@ class Planner:
 
         if train.steps != UNPLANNED and abs(seconds_until(train.steps) - left) <= _SLACK * self._seconds:
             return {}
-        steps = step + max(1, bisect_right(range(step + 1, UNPLANNED), left, key=seconds_until))
+        steps = step + max(1, bisect_right(range(step + 1, self._most_steps + 1), left, key=seconds_until))
         plan = {"steps": steps} | self._fitted_to(steps, train, step)
         return {f"train.{name}": value for name, value in plan.items() if value != getattr(train, name)}
 

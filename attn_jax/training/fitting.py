@@ -10,6 +10,7 @@ from attn_jax.config.schema import Config, ModelConfig
 from attn_jax.data.preparation import TrainingData
 from attn_jax.devices.runtime import Runtime, matrix_rate
 from attn_jax.model.inspection import training_flops
+from attn_jax.training.budget import UNPLANNED
 
 log = logging.getLogger(__name__)
 
@@ -40,15 +41,16 @@ class Facts(NamedTuple):
     corpus_tokens: int  # of the targets
     vocab_size: int
     flops_a_second: float
+    most_steps: int = UNPLANNED  # beside a budget
 
 
 def wants_fit(config: Config) -> bool:
     return config.train.fit and not config.train.init_from
 
 
-def facts_of(data: TrainingData, runtime: Runtime) -> Facts:
+def facts_of(data: TrainingData, runtime: Runtime, most_steps: int = UNPLANNED) -> Facts:
     tokens = int((data.tokens.target.lengths[data.text.kept] + 1).sum())
-    return Facts(tokens, data.tokenizer.vocab_size, _SHARE_OF_PEAK * matrix_rate(runtime))
+    return Facts(tokens, data.tokenizer.vocab_size, _SHARE_OF_PEAK * matrix_rate(runtime), most_steps)
 
 
 def fitted(config: Config, facts: Facts) -> Config:
@@ -63,7 +65,9 @@ def fitted(config: Config, facts: Facts) -> Config:
 def _chosen(config: Config, facts: Facts) -> dict[str, Any]:
     """For those of `FITTED_KEYS` that the user has not set. Sizes belong together, so setting one keeps all."""
     given, model = sources_of(config).given, config.model
-    values: dict[str, Any] = {} if config.tokenizer.model else {"tokenizer.vocab_size": facts.vocab_size}
+    values: dict[str, Any] = (
+        {} if config.tokenizer.model or config.tokenizer.type == "char" else {"tokenizer.vocab_size": facts.vocab_size}
+    )
     if not given & {*_SIZE_KEYS, "model.d_k", "model.d_v"}:
         size = _largest_worth_training(config, facts)
         values |= zip(_SIZE_KEYS, size, strict=True)
@@ -94,7 +98,7 @@ def _updates(config: Config, model: ModelConfig, facts: Facts) -> int:
         passes = 2 if train.r_drop else 1
         flops = passes * training_flops(model, facts.vocab_size, train.batch_tokens, train.batch_tokens)
         seconds = max(_SHORTEST_UPDATE, flops / facts.flops_a_second)
-        return max(1, int((60 * train.minutes - _SECONDS_TO_START) / seconds))
+        return min(facts.most_steps, max(1, int((60 * train.minutes - _SECONDS_TO_START) / seconds)))
     if "train.steps" in sources_of(config).given:
         return train.steps
     return max(500, int(round(6 * math.sqrt(facts.corpus_tokens), -2)))

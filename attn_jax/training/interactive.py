@@ -2,30 +2,26 @@
 
 import contextvars
 import dataclasses
-import json
 import logging
 import os
 import threading
-import zlib
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
-from typing import Any
 
-from attn_jax.config.loading import as_first_released, load_config, override
+from attn_jax.config.loading import load_config, override
 from attn_jax.config.schema import Config
 from attn_jax.devices.hosts import Hosts
 from attn_jax.errors import UserError, only_reporting
 from attn_jax.evaluation.evaluate import Scores, evaluate, set_for_the_end
-from attn_jax.files import as_path, exists
-from attn_jax.model.inspection import changed_field, custom_fields, custom_parts, plainly
+from attn_jax.files import as_path
 from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.metrics import History, OnRecord
 from attn_jax.storage.run_folder import RunFolder
-from attn_jax.storage.saved_model import build_model
 from attn_jax.training import loop
+from attn_jax.training.default_folder import default_folder
 from attn_jax.training.losses import UsersLoss
 from attn_jax.translation.translator import load
 
@@ -43,7 +39,7 @@ def train(
     """Trains in the folder `run`, or resumes there, and returns the run's history.
 
     `config` is a preset's name, a YAML file or a `Config`, and `overrides` are KEY=VALUE words. The default folder
-    lies in `runs/` and is named after the settings, so the same call again resumes, and another starts anew. `model`
+    lies in `runs/`: the same call again resumes there, and one with other settings or code starts anew. `model`
     makes the Transformer from its settings and its vocabulary's size, and `loss` is as in `update`. `callback` is
     called in this thread with each new line of metrics.jsonl. An interrupt (Ctrl-C, or a notebook's stop button) saves
     a checkpoint and returns the history so far.
@@ -60,7 +56,7 @@ def train(
     if settings.cluster.coordinator not in (None, "alone"):
         raise UserError("cluster.coordinator is for train.py. From Python, call jax.distributed.initialize instead.")
     if run is None:
-        run = _default_folder(name, as_first_released(settings), model, loss)
+        run = default_folder(name, settings, model, loss)
 
     finished = _until_interrupted(partial(loop.train, settings, run, factory=model, loss=loss), callback)
     if not finished:
@@ -69,30 +65,6 @@ def train(
     with only_reporting("reading the run's history"):
         history = History.read(run)
     return dataclasses.replace(history, interrupted=not finished, test=_test_scores(run, model) if finished else None)
-
-
-def _default_folder(name: str, config: Config, factory: ModelFactory, loss: UsersLoss | None) -> str:
-    """Leaves out defaults, so that a release with a new setting finds the same folder."""
-
-    def chosen(section: Any) -> dict[str, Any]:
-        return {x.name: value for x in dataclasses.fields(section) if (value := getattr(section, x.name)) != x.default}
-
-    def named_after(*identity: Any) -> str:
-        return f"runs/{name}-{zlib.crc32(json.dumps(identity, default=chosen, sort_keys=True).encode()):08x}"
-
-    model = build_model(factory, config.model, 1, "the run")
-    identity = [config, custom_parts(model), *([_name_of(loss)] if loss else [])]
-    # The first run with the user's classes has the plain name, and those with other values in them have their own.
-    first, fields = RunFolder(Path(named_after(*identity))), custom_fields(model)
-    is_taken = exists(first.manifest) and changed_field(first.read().config.model.custom_fields, fields)
-    own = named_after(*identity, fields)
-    return own if is_taken or exists(Path(own)) else named_after(*identity)
-
-
-def _name_of(function: Any) -> Any:
-    if isinstance(function, partial):
-        return _name_of(function.func), {name: plainly(value) for name, value in function.keywords.items()}
-    return getattr(function, "__name__", type(function).__name__)
 
 
 def _until_interrupted(train: Callable[..., bool], callback: OnRecord | None) -> bool:
@@ -129,7 +101,10 @@ def _until_interrupted(train: Callable[..., bool], callback: OnRecord | None) ->
 def _test_scores(run: str | os.PathLike[str], factory: ModelFactory) -> Scores | None:
     with only_reporting("the test at the end"):
         if Hosts().is_leader and (test := set_for_the_end(RunFolder(as_path(run)))):
-            scores = evaluate(load(run, model=factory), test.sources, test.references)
-            log.info("test: BLEU %.2f  chrF %.2f  perplexity %.2f", scores.bleu, scores.chrf, scores.perplexity)
+            custom = RunFolder(as_path(run)).read().config.model.custom
+            vouching = [f"model.custom={custom}"] if custom else []  # training has checked the model
+            scores = evaluate(load(run, *vouching, model=factory), test.sources, test.references)
+            figures = scores.bleu, scores.chrf, scores.exact_match, scores.perplexity
+            log.info("test: BLEU %.2f  chrF %.2f  exact match %.2f%%  perplexity %.2f", *figures)
             return scores
     return None

@@ -12,7 +12,7 @@ from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
 from attn_jax.data.batches import Batch, Cursor, Share, prefetch
 from attn_jax.devices.hosts import Hosts
-from attn_jax.errors import DivergedError, explaining_lack_of_memory
+from attn_jax.errors import explaining_lack_of_memory
 from attn_jax.files import as_path
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import ModelFactory, Transformer
@@ -21,8 +21,10 @@ from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.metrics import MetricsLog, OnRecord
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.storage.saved_model import SavedModel, write_model
+from attn_jax.storage.trained_on import read_trained_on
 from attn_jax.storage.weights import RunWeights
 from attn_jax.training.budget import Planner, needs_plan
+from attn_jax.training.divergence import Health, logged_losses
 from attn_jax.training.losses import UsersLoss
 from attn_jax.training.meter import Meter, Profiler
 from attn_jax.training.saving import Saver
@@ -66,13 +68,10 @@ def train(
             mark = loop.run(lambda: should_stop() or time.monotonic() > deadline, on_progress)
 
         settings = loop.settings  # which a budget may have changed
-        if loop.stop.has_diverged:
-            raise DivergedError(
-                f"the loss or its gradient was not finite {settings.max_skipped} times in a row, up to step "
-                f"{mark.step:,}. {job.run.checkpoints / str(mark.step)} has the last good weights; delete it to go "
-                "back further. Lower train.learning_rate, or set train.clip_norm."
-            )
-        finished = mark.is_over(settings)
+        finished, health = mark.is_over(settings), loop.stop.health
+        if health.has_diverged or (finished and health.failures and health.is_ruined):
+            hosts.by_leader(lambda: health.go_back(run))
+            raise health.error(run, mark.step)
         if mark.step < settings.steps:
             why = f"{mark.stale} validations without a new best" if finished else "asked to, or out of time"
             log.info("stopped at step %s: %s", f"{mark.step:,}", why)
@@ -84,19 +83,19 @@ def train(
 class _Stop:
     """Whether to stop before the end. Several hosts go by the updates' metrics alone, so all stop at the same step."""
 
-    def __init__(self, max_skipped: int, *, is_alone: bool) -> None:
+    def __init__(self, health: Health, *, is_alone: bool) -> None:
+        self.health = health
         self.is_wanted = False  # by this host, which votes for it with its next update
-        self.skipped_in_a_row, self.has_diverged = 0, False
-        self._max_skipped, self._is_alone, self._has_votes = max_skipped, is_alone, False
+        self._is_alone, self._has_votes = is_alone, False
 
-    def note(self, metrics: Metrics) -> None:
-        self.skipped_in_a_row = 0 if metrics.is_finite else self.skipped_in_a_row + 1
-        self.has_diverged |= self.skipped_in_a_row >= self._max_skipped
+    def note(self, step: int, metrics: Metrics) -> None:
+        loss = float(metrics.loss.nll) / max(1, int(metrics.loss.tokens))
+        self.health.note(step, loss if metrics.is_finite else math.nan)
         self._has_votes |= bool(metrics.stop_votes)
 
     @property
     def is_due(self) -> bool:
-        return self.has_diverged or (self.is_wanted if self._is_alone else self._has_votes)
+        return self.health.has_diverged or (self.is_wanted if self._is_alone else self._has_votes)
 
 
 class _Loop:
@@ -105,8 +104,10 @@ class _Loop:
     ) -> None:
         self.job, self.state, self.mark, self.settings = job, state, mark, job.config.train
         run, settings, is_leader = job.run, self.settings, job.hosts.is_leader
-        self.began, self.planner = began, Planner(job.config, mark.step) if needs_plan(settings) else None
-        self.stop = _Stop(settings.max_skipped, is_alone=job.hosts.count == 1)
+        self.began = began
+        self.planner = Planner(job.config, mark.step, job.most_steps) if needs_plan(settings) else None
+        earlier = job.hosts.gather(logged_losses(run, mark.step) if is_leader else [])[0]
+        self.stop = _Stop(Health(job.model.vocab_size, settings.max_skipped, earlier), is_alone=job.hosts.count == 1)
         self.log = stack.enter_context(
             MetricsLog(
                 run, mark.step, repeats_validation=mark.awaits_validation, is_leader=is_leader, on_record=on_record
@@ -128,6 +129,7 @@ class _Loop:
                     self._validate()
             while not (self.stop.is_due or self.mark.is_over(self.settings)):
                 on_progress()
+                self.job.run.check_claim()
                 self._update()
                 self.stop.is_wanted = self.stop.is_wanted or should_stop() or self.saver.failure is not None
                 is_regular_stop = self._is_snapshot_due() or self._is_checkpoint_due() or self.mark.awaits_validation
@@ -171,12 +173,14 @@ class _Loop:
         return self.mark.step % every == 0 or self.mark.step == self.settings.steps
 
     def _is_checkpoint_due(self) -> bool:
-        # While updates are being skipped, the older checkpoints may be the last that can be trained on.
-        is_regular = self.mark.step % self.settings.checkpoint_every == 0 and not self.stop.skipped_in_a_row
+        # While updates fail, the older checkpoints may be the last that can be trained on.
+        is_regular = self.mark.step % self.settings.checkpoint_every == 0 and not self.stop.health.failures
         return is_regular or self.mark.step == self.settings.steps
 
     def _save_and_validate(self) -> None:
         """In that order, as a validation may take longer than the process has left."""
+        if self.stop.health.has_diverged:
+            return
         if self._is_snapshot_due():
             self.saver.snapshot(self.mark.step, self.state.weights)
         if self._is_checkpoint_due() or self.stop.is_due:
@@ -198,6 +202,8 @@ class _Loop:
             self._checkpoint()
 
     def _checkpoint(self) -> None:
+        if self.stop.health.is_ruined:  # it would only push out one that is sound
+            return
         self.saver.checkpoint(self.state.trees(), self.mark._replace(skipped=int(self.state.skipped)))
         self.log.publish()
 
@@ -216,5 +222,7 @@ def _device_batches(job: Job, start: Cursor) -> Iterator[tuple[Batch, Cursor]]:
 
 def _write_model(job: Job, step: int) -> None:
     params, origin = RunWeights(job.run, param_shapes(job.model)).choose(job.config.train.final_weights)
-    write_model(job.run.model, SavedModel(job.config, job.tokenizer, job.model, params, origin), step=step)
+    saved = SavedModel(job.config, job.tokenizer, job.model, params, origin)
+    job.run.check_claim()
+    write_model(job.run.model, saved, step=step, trained_on=read_trained_on(job.run.path))
     log.info("saved %s as %s", origin, job.run.model)

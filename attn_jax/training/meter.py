@@ -33,7 +33,7 @@ class Meter:
         model: Transformer,
         runtime: Runtime,
         *,
-        on_read: Callable[[Metrics], None],
+        on_read: Callable[[int, Metrics], None],
     ) -> None:
         self._model, self._on_read, self._peak = model, on_read, math.nan
         with only_reporting("measuring the devices' peak"):
@@ -62,7 +62,7 @@ class Meter:
         if self._pending is None:
             return
         (step, epoch, metrics), self._pending = jax.device_get(self._pending), None
-        self._on_read(metrics)
+        self._on_read(step, metrics)
         if metrics.is_finite:
             self._source_tokens += int(metrics.source_tokens)
             self._tokens += int(metrics.loss.tokens)

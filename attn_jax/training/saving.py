@@ -1,6 +1,5 @@
 """Saves checkpoints and snapshots in the background, while the devices train on."""
 
-import logging
 from collections import deque
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,13 +9,11 @@ import jax
 
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.stacking import unstacked
-from attn_jax.errors import only_reporting
+from attn_jax.errors import TemporaryError, only_reporting
 from attn_jax.files import AnyPath
 from attn_jax.model.transformer import Params
 from attn_jax.storage.checkpoints import Bookmark, check_reads_back, checksum, prune, write_bookmark, write_step
 from attn_jax.storage.run_folder import RunFolder
-
-log = logging.getLogger(__name__)
 
 _MOST_PENDING = 2  # a snapshot and a checkpoint; each holds a copy in the host's memory
 _TOPIC = "checkpoints"
@@ -75,7 +72,10 @@ class Saver:
     def _write(self, folder: AnyPath, trees: Mapping[str, Any], mark: Bookmark | None) -> None:
         checksums = {name: checksum(tree) for name, tree in trees.items()}
         if any(theirs != checksums for theirs in self._hosts.gather(checksums, _TOPIC)):
-            log.warning("the hosts' weights are no longer identical; %s holds those of host 0", folder)
+            raise TemporaryError(
+                f"the hosts' weights are no longer identical, so {folder} was not written. Start all again to go on "
+                "from the last checkpoint. If it happens again, a device may be faulty."
+            )
 
         def write() -> None:
             write_step(folder, trees, checksums, mark)
@@ -87,7 +87,9 @@ class Saver:
 
     def _by_leader(self, write: Callable[[], None]) -> None:
         def write_and_prune() -> None:
+            self._run.check_claim()
             write()
+            self._run.check_claim()
             with only_reporting("removing old checkpoints"):
                 prune(self._run, keep_snapshots=self._keep_snapshots)
 

@@ -1,22 +1,22 @@
 """Settles a run's settings: what the user gave, over what the run began with or inherits from another model."""
 
-import dataclasses
+import json
 import logging
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from attn_jax.config.loading import CORPUS_KEYS, as_flat_dict, as_typed, sources_of, with_values
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import RULES, Config
+from attn_jax.data.task import WITHOUT_LANGUAGE_RULES, with_settings_for_the_task
 from attn_jax.errors import UserError
-from attn_jax.model.inspection import changed_field
 from attn_jax.model.transformer import ModelFactory, Transformer
-from attn_jax.storage.run_folder import RunFolder, RunRecord
-from attn_jax.storage.saved_model import SavedModel, build_model, with_custom_parts, with_own_runtime
-from attn_jax.storage.weights import read_any
-from attn_jax.training.budget import PLANNED_KEYS, under_a_budget
+from attn_jax.storage.checkpoints import Bookmark
+from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
+from attn_jax.storage.saved_model import build_model, with_custom_parts, with_own_runtime
+from attn_jax.training.budget import PLANNED_KEYS, most_steps, under_a_budget
 from attn_jax.training.fitting import FITTED_KEYS
 from attn_jax.training.losses import UsersLoss
+from attn_jax.training.own_code import loss_identity
+from attn_jax.training.parents import INHERITED, Parent, check_same_parent, read_parent, with_inherited
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +30,7 @@ _PER_START = (
     "train.profile",
     "train.micro_batches",
     "model.custom",
+    "train.custom_loss",
     "decode.plain_eval",
 )
 # The weights, the place in the data or the best score would mean something else if one of these changed.
@@ -39,6 +40,7 @@ _FIXED = (
     "tokenizer.",
     "data.source_lang",
     "data.target_lang",
+    "data.is_translation",
     "data.seed",
     "data.hold_out",
     "data.max_length",
@@ -51,26 +53,37 @@ _FIXED = (
     "train.ema_decay",
     "train.best_by",
 )
-_FILLED_IN = ("decode.split_above", "decode.split_sentences", "decode.needs_tag")  # by training, where they are null
-_INHERITED = ("model.", "decode.", "data.source_lang", "data.target_lang")
-_NOT_INHERITED = (
-    "model.dropout",
-    "model.attention_dropout",
-    "model.activation_dropout",
-    "model.custom",
-    "model.custom_fields",
-    "decode.plain_eval",
-    *_FILLED_IN,
+# These still have an effect on a run that has nothing left to train, or have none on its result.
+_AFTER_TRAINING = (
+    "train.final_weights",
+    "train.average_last",
+    "train.valid_beam_size",
+    "train.test_at_end",
+    "train.log_every",
+    "train.checkpoint_every",
+    "train.max_skipped",
+    *_PER_START,
 )
+# By training, where they are null.
+FILLED_IN = (
+    "data.is_translation",
+    "data.drop_wrong_language",
+    "decode.split_above",
+    "decode.split_sentences",
+    "decode.needs_tag",
+)
+_BY_THE_TEXT = (*FILLED_IN, *WITHOUT_LANGUAGE_RULES, *(f"decode.{name}" for name in RULES), "decode.extra_length")
 _REMEDY = "to resume it, or give the run a new folder."
 
 
 class Settled(NamedTuple):
     config: Config
-    parent: SavedModel | None  # to start from, in a new run with `train.init_from`
+    parent: Parent | None  # to start from, in a new run with `train.init_from`
     earlier: RunRecord | None  # of the start before, in a resumed run
     factory: ModelFactory
     loss: UsersLoss | None
+    asked: dict[str, Any]  # see `as_asked`
+    most_steps: int  # beside a budget
 
     def make_model(self, vocab_size: int) -> Transformer:
         return self.factory(self.config.model, vocab_size)
@@ -80,26 +93,49 @@ def settle(
     config: Config, run: RunFolder | None = None, factory: ModelFactory = Transformer, loss: UsersLoss | None = None
 ) -> Settled:
     """Refuses settings that `run`, if it has a checkpoint, cannot be resumed with."""
-    earlier = run.read() if run and run.has_checkpoint else None
-    parent = None
-    if earlier:
-        config = _as_begun(config, earlier)
-    if name := config.train.init_from:
-        if earlier:  # so the original need not exist any more
-            config = _inherit(config, earlier.config, name)
-        elif config.tokenizer.model:
-            raise UserError("train.init_from brings its own tokenizer. Set tokenizer.model=null.")
-        else:
-            parent = read_any(name, factory=factory)
-            config = _inherit(config, parent.config, name)
-            if config.train.shrink_decoder:
-                parent = _with_decoder_layers(parent, config.model.decoder_layers)
-    config = under_a_budget(config, earlier.config if earlier else None)
-    model = build_model(factory, config.model, 1, "the run")
+    asked, most, parent = as_asked(config), most_steps(config), None
+    earlier, step = (run.read(), whole_steps(run.checkpoints)[-1]) if run and run.has_checkpoint else (None, 0)
+    if loss and not config.train.custom_loss:
+        config = with_values(config, {"train.custom_loss": loss_identity(loss)})
+    if config.train.custom_loss and not loss:
+        raise UserError("train.custom_loss names a loss, but none is given. Pass it to attn_jax.train as loss=...")
+    if run and earlier:
+        config = with_settings_for_the_task(_as_begun(config, earlier))
+        check_same_parent(run, earlier, config, factory)
+        if config.train.init_from:
+            config = with_inherited(config, earlier.config)
+    elif config.train.init_from:
+        config, parent = read_parent(config, factory)
+    config = under_a_budget(config, earlier, step)
+    model = build_model(factory, config.model, 1, "the run", is_vouched_for="model.custom" in asked)
     config = with_own_runtime(with_custom_parts(config, model), model)
     if run and earlier:
+        _check_same_code(run, earlier, config, factory, is_vouched_for="model.custom" in asked)
         _check_changes(run, earlier.config, config)
-    return Settled(config, parent, earlier, factory, loss)
+    return Settled(config, parent, earlier, factory, loss, asked, most)
+
+
+def as_asked(config: Config) -> dict[str, Any]:
+    """The settings that the user gave, as JSON has them, before training changes any."""
+    values = as_flat_dict(config)
+    return json.loads(json.dumps({key: values[key] for key in sorted(sources_of(config).given)}))
+
+
+def check_it_is_trained_as_asked(run: RunFolder, earlier: RunRecord, config: Config, mark: Bookmark) -> None:
+    """A run that has nothing left to train would hand its old weights to other settings."""
+    if not mark.is_over(config.train):
+        return
+    old, new = as_flat_dict(earlier.config), as_flat_dict(config)
+    keys = [key for key in new if key.startswith("train.") and not key.startswith(_AFTER_TRAINING)]
+    keys += sources_of(config).given & {"runtime.precision"}
+    for key in keys:
+        ends_here = key == "train.steps" and new[key] == mark.step and config.train.schedule != "linear"
+        if old[key] != new[key] and not ends_here:
+            further = "train.steps" if mark.step >= config.train.steps else "train.patience"
+            raise UserError(
+                f"{run.path} has been trained to step {mark.step:,} with {key}={as_typed(old[key])}, so "
+                f"{as_typed(new[key])} would have no effect. Give the run a new folder, or raise {further} to go on."
+            )
 
 
 def check_same_data(run: RunFolder, earlier: RunRecord, fingerprints: dict[str, Any]) -> None:
@@ -113,58 +149,35 @@ def _as_begun(config: Config, earlier: RunRecord) -> Config:
     value that it has. Naming another preset, or no longer giving a key, is the user's own change."""
     now, before = sources_of(config), earlier.sources
     old, new = as_flat_dict(earlier.config), as_flat_dict(config)
-    kept = {key: old[key] for key in _FILLED_IN if new[key] is None}
+    kept = {key: old[key] for key in FILLED_IN if new[key] is None}
     if before is None or before.presets == now.presets:
         chosen = now.given | before.given if before else now.given
         for key in new:
             if key not in chosen and not key.startswith(_PER_START) and old[key] != new[key]:
                 kept[key] = old[key]
-                is_inherited = config.train.init_from and key.startswith(_INHERITED)
+                is_inherited = config.train.init_from and key.startswith(INHERITED)
                 is_planned = earlier.config.train.minutes and key in PLANNED_KEYS
                 is_fitted = earlier.config.train.fit and key in FITTED_KEYS
-                if key not in _FILLED_IN and not (is_inherited or is_planned or is_fitted):
+                if key not in _BY_THE_TEXT and not (is_inherited or is_planned or is_fitted):
                     log.info("keeping %s=%s, as the run had it", key, as_typed(old[key]))
     return with_values(config, kept)
 
 
-def _inherit(config: Config, parent: Config, name: str) -> Config:
-    """A setting that neither the user nor a preset has chosen takes the parent's value."""
-    ours, theirs, defaults = as_flat_dict(config), as_flat_dict(parent), as_flat_dict(Config())
-    given = sources_of(config).given
-    values: dict[str, Any] = {"data.max_length": min(config.data.max_length, parent.model.position_limit)}
-    for key in ours:
-        if not key.startswith(_INHERITED) or key in _NOT_INHERITED:
-            continue
-        if key == "model.decoder_layers" and config.train.shrink_decoder:
-            values[key] = min(ours[key], theirs[key])
-        elif key not in given and (ours[key] == defaults[key] or _gives_way_to_a_parent(config, key)):
-            values[key] = theirs[key]
-        elif key.startswith("model.") and ours[key] != theirs[key]:
-            raise UserError(
-                f"{name} has {key}={theirs[key]}, not {ours[key]}. Use the finetune preset, which sets none."
-            )
-    return with_values(config, values)
-
-
-def _gives_way_to_a_parent(config: Config, key: str) -> bool:
-    """Whether the preset's value is only meant for a run that starts from nothing."""
-    return (config.train.fit and key in FITTED_KEYS) or (config.train.shrink_decoder and key.startswith("model."))
-
-
-def _with_decoder_layers(parent: SavedModel, count: int) -> SavedModel:
-    """Keeps the first layer, the last, and others evenly between them (Shleifer and Rush, 2020)."""
-    decoder = dict(parent.params["decoder"])
-    layers = [decoder.pop(f"layers_{index}") for index in range(parent.config.model.decoder_layers)]
-    kept = np.linspace(0, len(layers) - 1, count).round().astype(int)
-    decoder |= {f"layers_{place}": layers[index] for place, index in enumerate(kept)}
-    return dataclasses.replace(parent, params=parent.params | {"decoder": decoder})
+def _check_same_code(
+    run: RunFolder, earlier: RunRecord, config: Config, factory: ModelFactory, *, is_vouched_for: bool
+) -> None:
+    build_model(factory, earlier.config.model, 1, run.path, is_vouched_for=is_vouched_for)
+    before, now = earlier.config.train.custom_loss, config.train.custom_loss
+    if before != now and earlier.asked is not None:  # earlier formats did not record the loss
+        was, other = (f"the loss {name}" if name else "the paper's loss" for name in (before, now))
+        anyway = f" If the change is meant, add train.custom_loss={before}." if before and now else ""
+        raise UserError(f"{run.path} was trained with {was}, not {other}. Give the same `loss` {_REMEDY}{anyway}")
 
 
 def _check_changes(run: RunFolder, before: Config, config: Config) -> None:
     old, new = as_flat_dict(before), as_flat_dict(config)
-    if change := changed_field(before.model.custom_fields, config.model.custom_fields or ()):
-        raise UserError(f"{run.path} was trained with {change[0]}, not {change[1]}. Set it back {_REMEDY}")
-    changed = [key for key in new if not key.startswith((*LOCAL_KEYS, "model.custom_fields")) and old[key] != new[key]]
+    unchecked = (*LOCAL_KEYS, "model.custom_fields", "train.custom_loss")
+    changed = [key for key in new if not key.startswith(unchecked) and old[key] != new[key]]
     for key in changed:
         if key.startswith(_FIXED):
             was, now = as_typed(old[key]), as_typed(new[key])
@@ -173,4 +186,4 @@ def _check_changes(run: RunFolder, before: Config, config: Config) -> None:
         if key != "train.steps" or config.train.minutes is None:
             log.info("%s changes from %s to %s", key, as_typed(old[key]), as_typed(new[key]))
     if "train.steps" in changed and config.train.schedule == "linear":
-        log.warning("the linear schedule ends at train.steps, so the learning rate jumps to the new line")
+        log.info("the linear schedule ends at train.steps, so the learning rate jumps to the new line")

@@ -15,10 +15,11 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from attn_jax.config.loading import sources_of, with_values
+from attn_jax.config.loading import as_flat_dict, sources_of
 from attn_jax.config.schema import Config
 from attn_jax.data.batches import BatchStream
 from attn_jax.data.corpus import Pair, read_pairs
+from attn_jax.data.holding_out import SPLITS, Past
 from attn_jax.data.origins import specs, with_absolute_paths
 from attn_jax.data.preparation import TrainingData, check_settings, own_tokenizer, prepare
 from attn_jax.data.selection import Selection
@@ -27,17 +28,23 @@ from attn_jax.devices.choice import choose_runtime, describe
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime, TrainingStep
 from attn_jax.errors import DamagedError, TemporaryError, UserError
+from attn_jax.files import exists
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import Transformer
 from attn_jax.storage.checkpoints import Bookmark, check_can_save, read_latest, rewind, set_aside, write_bookmark
+from attn_jax.storage.model_files import TRAINED_ON
 from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
+from attn_jax.storage.trained_on import count_trained_on, read_trained_on, write_trained_on
 from attn_jax.storage.weights import RunWeights
 from attn_jax.training import fitting
 from attn_jax.training.agreement import check_same_folder, check_same_settings, versions
 from attn_jax.training.cudnn_check import with_trusted_attention
-from attn_jax.training.settling import Settled, check_same_data
+from attn_jax.training.own_code import model_code
+from attn_jax.training.parents import Parent
+from attn_jax.training.settling import Settled, check_it_is_trained_as_asked, check_same_data
 from attn_jax.training.sizing import fit_step
 from attn_jax.training.step import TrainState, for_devices, for_training, initial_state, make_update
+from attn_jax.training.text_settings import with_what_the_text_shows
 from attn_jax.training.validation import Validator, measure_of
 
 log = logging.getLogger(__name__)
@@ -55,6 +62,7 @@ class Job(NamedTuple):
     micro_batches: int
     validator: Validator | None
     resumed: bool
+    most_steps: int  # beside a budget
 
 
 @contextmanager
@@ -73,8 +81,10 @@ def started(
     data, fingerprints = hosts.together(lambda: _prepare(settled, run))
     hosts.check_same(fingerprints, "Give every host the same files.")
     data.log_report()
+    settled = settled._replace(config=data.config)
     if fitting.wants_fit(settled.config) and not settled.earlier:
-        facts = fitting.Facts(*hosts.gather(fitting.facts_of(data, runtime))[0])  # the leader's speed decides
+        own_facts = fitting.facts_of(data, runtime, settled.most_steps)
+        facts = fitting.Facts(*hosts.gather(own_facts)[0])  # the leader's speed decides
         settled = settled._replace(config=fitting.fitted(settled.config, facts))
 
     with ExitStack() as stack:
@@ -87,6 +97,8 @@ def started(
         state, mark = hosts.together(lambda: _first_state(job, settled))
         found = {"tokenizer": data.tokenizer.fingerprint, "checkpoint": mark.step, "resuming": job.resumed}
         hosts.check_same(found, "Give every host the same run folder.")
+        if settled.earlier:
+            check_it_is_trained_as_asked(run, settled.earlier, job.config, mark)
         if not mark.is_over(job.config.train):
             job = _with_micro_batches(job, state)
         hosts.check_same({"micro-batches": job.micro_batches}, "Give every host the same hardware.")
@@ -101,11 +113,16 @@ def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData, dict[str, 
     config, parent, earlier = settled.config, settled.parent, settled.earlier
     own = own_tokenizer(config)
     if earlier:
-        data = prepare(config, run.read_tokenizer(), report_coverage=False)
+        data = prepare(config, run.read_tokenizer(), _own_past(run), is_resumed=True)
+    elif parent:
+        data = prepare(config, parent.saved.tokenizer, parent.past)
+        _check_unseen_by_the_parent(data, parent)
     else:
-        data = prepare(config, parent.tokenizer if parent else own)
+        data = prepare(config, own)
     if config.train.patience and not (data.text.valid or data.text.held_out):
-        raise UserError("train.patience needs a validation set. Set data.valid, or train.patience=null.")
+        unseen = " that the parent has not trained on" if parent else ""
+        why = f", and there are too few pairs{unseen} to hold one out" if config.data.holds_out else ""
+        raise UserError(f"train.patience needs a validation set{why}. Set data.valid, or train.patience=null.")
     fingerprints = {
         "data.train": data.text_fingerprint[0],
         "data.valid": [corpus.fingerprint for corpus in data.text.valid],
@@ -116,6 +133,12 @@ def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData, dict[str, 
     if earlier:
         check_same_data(run, earlier, fingerprints)
     return data, fingerprints
+
+
+def _own_past(run: RunFolder) -> Past:
+    """A resume keeps the sets in its folder. If they are gone, it draws them again."""
+    held_out, trained_on = {split: run.read_held_out(split) for split in SPLITS}, read_trained_on(run.path)
+    return Past(Past().trained_on if trained_on is None else trained_on, held_out if all(held_out.values()) else {})
 
 
 def _held_out(text: Selection, run: RunFolder, settled: Settled) -> dict[str, list[Pair]]:
@@ -130,18 +153,14 @@ def _held_out(text: Selection, run: RunFolder, settled: Settled) -> dict[str, li
     return text.held_out_pairs()
 
 
-def _with_what_the_data_shows(settled: Settled, data: TrainingData) -> Config:
-    """How the model is to be given text, where the user has not said."""
-    decode, parent = settled.config.decode, settled.parent
-    values: dict[str, Any] = {}
-    if decode.split_above is None:
-        known_to_parent = (parent.config.decode.split_above or 0) if parent else 0
-        values["decode.split_above"] = max(data.familiar_length(), known_to_parent)
-    if decode.split_sentences is None:
-        values["decode.split_sentences"] = not data.has_paragraphs()
-    if decode.needs_tag is None:
-        values["decode.needs_tag"] = all(corpus.spec.tag for corpus in data.text.corpora)
-    return with_values(settled.config, values)
+def _check_unseen_by_the_parent(data: TrainingData, parent: Parent) -> None:
+    for corpus in data.text.valid + data.text.test if data.config.data.drop_overlap else []:
+        count, total, is_spoilt = count_trained_on(corpus.index["keys"][:, 0], parent.past.trained_on)
+        if is_spoilt:
+            raise UserError(
+                f"{data.config.train.init_from} trained on {count:,} of the {total:,} sources in {corpus.name}. "
+                "Give a set that it has not seen, or none. To go on anyway, set data.drop_overlap=false."
+            )
 
 
 def _job(
@@ -152,7 +171,8 @@ def _job(
     hosts: Hosts,
     runtime: Runtime,
 ) -> Job:
-    config, earlier = _with_what_the_data_shows(settled, data), settled.earlier
+    earlier, parent = settled.earlier, settled.parent.saved.config if settled.parent else None
+    config = with_what_the_text_shows(settled.config, data, parent, is_resumed=earlier is not None)
     vocab_size, stream = data.tokenizer.vocab_size, data.stream(config)
     if (config.model.start_id or 0) >= vocab_size:
         raise UserError(f"model.start_id={config.model.start_id} is not among the {vocab_size:,} ids. Set it to null.")
@@ -170,6 +190,7 @@ def _job(
         micro_batches=config.train.micro_batches or 1,
         validator=Validator(valid, config, data.tokenizer, model, runtime, hosts) if valid else None,
         resumed=earlier is not None,
+        most_steps=settled.most_steps,
     )
 
 
@@ -180,7 +201,7 @@ def _first_state(job: Job, settled: Settled) -> tuple[TrainState, Bookmark]:
         state = like._replace(step=np.int32(mark.step), skipped=np.int32(mark.skipped), **trees)
         log.info("resuming %s from step %s", job.run.path, f"{mark.step:,}")
     elif settled.parent:  # which is validated as step 0, so that the best is never worse than the start
-        state = initial_state(job.model, job.config, settled.parent.params)
+        state = initial_state(job.model, job.config, settled.parent.saved.params)
         mark = Bookmark(awaits_validation=job.validator is not None)
     else:
         state, mark = initial_state(job.model, job.config), Bookmark()
@@ -255,14 +276,28 @@ def _record(
     step: int,
 ) -> None:
     run, now = job.run, datetime.now(UTC).isoformat(timespec="seconds")
+    earlier, parent = settled.earlier, settled.parent
     starts = [{"time": now, "step": step, "runtime": str(job.runtime), "versions": versions()}]
-    if settled.earlier:
-        starts = settled.earlier.starts + starts
+    if earlier:
+        old, new = as_flat_dict(earlier.config), as_flat_dict(job.config)
+        before = {key: old[key] for key in new if key.startswith("train.") and old[key] != new[key]}
+        starts = [*earlier.starts, starts[0] | {"changed_from": before}]
         rewind(run, step)
     else:
         run.clear(but=data.text.files + ([Path(job.config.tokenizer.model)] if job.config.tokenizer.model else []))
-    config = dataclasses.replace(job.config, data=with_absolute_paths(job.config.data))
-    run.write(RunRecord(config, sources_of(job.config), data.tokenizer.fingerprint, fingerprints, starts))
+    record = RunRecord(
+        config=dataclasses.replace(job.config, data=with_absolute_paths(job.config.data)),
+        sources=sources_of(job.config),
+        tokenizer=data.tokenizer.fingerprint,
+        fingerprints=fingerprints,
+        starts=starts,
+        asked=settled.asked,
+        model_code=model_code(job.model),
+        parent=earlier.parent if earlier else parent and parent.identity,
+    )
+    run.write(record)
+    if not exists(run.path / TRAINED_ON):
+        write_trained_on(run.path, np.union1d(data.text.source_keys(), (parent.past if parent else Past()).trained_on))
     run.write_tokenizer(data.tokenizer)
-    run.write_held_out(held_out, config.data)
+    run.write_held_out(held_out, job.config.data)
     check_can_save(run)

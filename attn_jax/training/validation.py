@@ -1,4 +1,4 @@
-"""Loss, perplexity and BLEU on the validation set, and which step is the best so far."""
+"""Scores on the validation set, as `eval` would give them, and which step is the best so far."""
 
 import dataclasses
 import logging
@@ -10,14 +10,15 @@ from typing import Any
 import numpy as np
 
 from attn_jax.config.loading import as_typed, with_values
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import Config, DecodeConfig
 from attn_jax.data.corpus import Pair
 from attn_jax.data.tokenizer import Tokenizer
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime
 from attn_jax.devices.stacking import unstacked
+from attn_jax.evaluation.evaluate import translations_to_score
 from attn_jax.evaluation.scores import scorer_for
-from attn_jax.handling.lines import NO_HANDLING
+from attn_jax.handling.tags import with_tags
 from attn_jax.model.transformer import Params, Transformer
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.metrics import MetricsLog
@@ -28,15 +29,25 @@ from attn_jax.translation.translator import Translator, likelihoods_of
 log = logging.getLogger(__name__)
 
 _NO_SAMPLING: dict[str, Any] = {"sample": False, "temperature": 1.0, "top_k": None, "top_p": None}
+_SHAPES_THE_OUTPUT = (
+    *("beam_size", "length_penalty", "alpha", "extra_length", "max_length", "split_above"),
+    *("plain", "plain_eval", "split_sentences", "copy_wordless", "keep_markup", "recase"),
+)
+_RANKS = {"loss": ("loss", -1), "bleu": ("bleu", 1), "exact": ("exact_match", 1), "cer": ("cer", -1)}
 
 
 def measure_of(config: Config) -> str:
     """The settings that a validation's score depends on. Scores are comparable where these are equal."""
     if config.train.best_by == "loss":
         return f"the loss with train.label_smoothing={config.train.label_smoothing}"
-    names = ("length_penalty", "alpha", "extra_length", "max_length", "split_above")
-    search = " ".join(f"decode.{name}={as_typed(getattr(config.decode, name))}" for name in names)
-    return f"BLEU with train.valid_beam_size={config.train.valid_beam_size} {search}"
+    decode = _decoding(config)
+    search = " ".join(f"decode.{name}={as_typed(getattr(decode, name))}" for name in _SHAPES_THE_OUTPUT)
+    return f"{config.train.best_by} with {search}"
+
+
+def _decoding(config: Config) -> DecodeConfig:
+    beam_size = config.train.valid_beam_size or config.decode.beam_size
+    return dataclasses.replace(config.decode, beam_size=beam_size, **_NO_SAMPLING)
 
 
 class Validator:
@@ -53,34 +64,30 @@ class Validator:
     ) -> None:
         sources, references = zip(*pairs, strict=True)
         self._scorer = scorer_for(config.data, [references])
-        self._by_loss = config.train.best_by == "loss" or not self._scorer.bleu_can_tell
-        if config.train.best_by == "bleu" and self._by_loss:
-            log.warning("most validation targets have under four words, too few for BLEU, so the loss picks the best")
-        self.measure = measure_of(with_values(config, {"train.best_by": "loss"}) if self._by_loss else config)
-        if self._scorer.splits_by_script and not self._by_loss:
-            self.measure += " by characters"
+        self._best_by = config.train.best_by
+        if self._best_by == "bleu" and not self._scorer.bleu_can_tell:
+            log.info("most validation targets have under four words, too few for BLEU, so the loss picks the best")
+            self._best_by = "loss"
+        self.measure = measure_of(with_values(config, {"train.best_by": self._best_by}))
         limit = config.model.position_limit
         encode_pairs(sources, references, tokenizer, limit, "data.valid")  # so that all hosts refuse a line too long
         share = np.array_split(np.arange(len(pairs)), hosts.count)[hosts.index]
         self._sources = [sources[index] for index in share]
         self._tokens = encode_pairs(self._sources, [references[index] for index in share], tokenizer, limit, "")
-        self._first_line: int | None = int(share[0]) + 1 if len(share) else None
-        decode = dataclasses.replace(config.decode, beam_size=config.train.valid_beam_size, **_NO_SAMPLING)
-        self._config = dataclasses.replace(config, decode=dataclasses.replace(decode, **NO_HANDLING))
+        self._config = dataclasses.replace(config, decode=_decoding(config))
+        if not (config.decode.plain or config.decode.plain_eval):  # now, and not after the first updates
+            with_tags(sources, tokenizer, config.data, config.decode, 1, "data.valid, ")
         self._saved = SavedModel(self._config, tokenizer, model.clone(remat=False), None, "in training")
         self._runtime, self._hosts = dataclasses.replace(runtime, hosts=1), hosts
 
     def __call__(self, weights: Params, mark: Bookmark, metrics: MetricsLog) -> Bookmark:
         """Logs the scores of `weights`, and returns the bookmark with its best step brought up to date."""
-        loss, perplexity, bleu = self._scores(weights)
-        metrics.write(mark.step, {"valid_loss": loss, "valid_perplexity": perplexity, "valid_bleu": bleu})
+        scores = self._scores(weights)
+        metrics.write(mark.step, {f"valid_{name}": value for name, value in scores.items()})
 
-        score = self._ranked_by(loss, bleu) if math.isfinite(loss) else None
+        score = self._rank_of(scores)
         is_best = score is not None and (mark.best_score is None or score > mark.best_score)
-        log.info(
-            f"step {mark.step:,}  validation: loss {loss:.3f}  perplexity {perplexity:.2f}  "
-            f"BLEU {bleu:.2f} (beam {self._config.train.valid_beam_size}){'  best so far' if is_best else ''}"
-        )
+        log.info("step %s  validation: %s%s", f"{mark.step:,}", self._in_words(scores), "  best so far" * is_best)
         mark = mark._replace(score=score, measure=self.measure)
         if is_best:
             return mark._replace(best_step=mark.step, best_score=score, stale=0)
@@ -90,19 +97,28 @@ class Validator:
 
     def score(self, weights: Params) -> float:
         """Higher is better."""
-        loss, _, bleu = self._scores(weights)
-        return self._ranked_by(loss, bleu) if math.isfinite(loss) else -sys.float_info.max
+        score = self._rank_of(self._scores(weights))
+        return -sys.float_info.max if score is None else score
 
-    def _ranked_by(self, loss: float, bleu: float) -> float:
-        return -loss if self._by_loss else bleu
+    def _rank_of(self, scores: dict[str, float]) -> float | None:
+        name, sign = _RANKS[self._best_by]
+        return sign * scores[name] if math.isfinite(scores["loss"]) else None
 
-    def _scores(self, weights: Params) -> tuple[float, float, float]:
-        """The loss, the perplexity and BLEU."""
+    def _in_words(self, scores: dict[str, float]) -> str:
+        words = f"loss {scores['loss']:.4g}  perplexity {scores['perplexity']:.4g}  BLEU {scores['bleu']:.2f}"
+        if self._best_by in ("exact", "cer") or not self._scorer.suits_bleu:
+            words += f"  exact match {scores['exact_match']:.2f}%  CER {scores['cer']:.2f}%"
+        return f"{words} (beam {self._config.decode.beam_size})"
+
+    def _scores(self, weights: Params) -> dict[str, float]:
         translator = Translator(dataclasses.replace(self._saved, params=unstacked(weights)), self._runtime)
         sums = [float(values.sum()) for values in likelihoods_of(translator, self._tokens)]
-        texts = [best.text for best, *_ in translator.n_best(self._sources, 1, first_line=self._first_line)]
-        self._first_line = None  # so a long line is warned of once
-        sums_by_host, texts_by_host = zip(*self._hosts.gather((sums, texts)), strict=True)
-        total = Likelihoods(*np.array(sums_by_host).T)
-        bleu = self._scorer.bleu([text for share in texts_by_host for text in share])
-        return total.loss(self._config.train.label_smoothing), perplexity_of(total.loss()), bleu
+        own_texts = translations_to_score(translator, self._sources)
+        sums_by_host, texts_by_host = zip(*self._hosts.gather((sums, own_texts)), strict=True)
+        total, texts = Likelihoods(*np.array(sums_by_host).T), [text for share in texts_by_host for text in share]
+        return {
+            "loss": total.loss(self._config.train.label_smoothing),
+            "perplexity": perplexity_of(total.loss()),
+            "bleu": self._scorer.bleu(texts),
+            **self._scorer.exact_match_and_cer(texts),
+        }

@@ -133,9 +133,11 @@ def read_members(
     with_overrides: Callable[[Config], Config],
     checkpoint: str | int | None,
     factory: ModelFactory | None,
+    is_vouched_for: bool,
 ) -> tuple[SavedModel, Runtime, list[SavedModel]]:
     """The first model, with the settings of the whole; a runtime that suits them all; and the other models."""
-    saved, *others = members = [read_any(name, checkpoint, factory or Transformer) for name in names]
+    members = [read_any(name, checkpoint, factory or Transformer, is_vouched_for=is_vouched_for) for name in names]
+    saved, *others = members
     for name, other in zip(names[1:], others, strict=True):
         if other.tokenizer.fingerprint != saved.tokenizer.fingerprint:
             raise UserError(

@@ -17,6 +17,7 @@ from attn_jax.decoding.penalty import length_penalty
 from attn_jax.errors import UserError, explaining_lack_of_memory
 from attn_jax.handling.glossary import Glossary
 from attn_jax.handling.lines import Engine, Handling, Translation, as_texts, longest_sentence
+from attn_jax.storage.model_files import model_path
 from attn_jax.translation.pairs import Likelihoods, encode_pairs
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
     from attn_jax.translation.jax_engine import JaxEngine
 
 MAX_N_BEST = 256
-_CHANGEABLE = ("decode.", "runtime.")
+_CHANGEABLE = ("decode.", "runtime.", "model.custom")
 
 Name = str | os.PathLike[str]
 Terms = Mapping[str, str] | Name | Glossary | None
@@ -55,6 +56,7 @@ class Translator:
 
     def _use(self, engine: "JaxEngine | CTranslate2Engine", config: Config, origin: str) -> None:
         self._engine, self.config, self.origin, self.name = engine, config, origin, ""
+        self.paths: list[Name] = []  # that it was loaded from
         self.tokenizer, self.runtime, self.batch_tokens = engine.tokenizer, engine.runtime, engine.batch_tokens
 
     @property
@@ -129,9 +131,13 @@ class Translator:
         longest = longest_sentence(self.config.data, decode, self._engine.positions) + bool(self.tokenizer.tags)
         with explaining_lack_of_memory("Lower decode.batch_tokens or decode.beam_size."):
             self._engine.warm_up(decode, min(longest, self._engine.positions - 1))
-        self.n_best("A first sentence. And a <b>second</b> one.", 1, first_line=None, **settings)
+        tag = next(iter(self.tokenizer.tags), "")
+        text = "A" if decode.plain else "A first sentence. And a <b>second</b> one."
+        self.n_best(f"{tag} {text}", 1, first_line=None, **settings)
 
     def _decoding(self, settings: dict[str, Any]) -> DecodeConfig:
+        if "plain_eval" in settings:
+            raise UserError("plain_eval is for evaluate. For the bare model here, pass plain=True.")
         decode = with_decoding(self.config, settings).decode
         self._engine.check(decode)
         return decode if "batch_tokens" in settings else dataclasses.replace(decode, batch_tokens=self.batch_tokens)
@@ -174,16 +180,17 @@ def load(
     if runtime.engine == "jax":
         from attn_jax.translation.jax_engine import read_members
 
-        translator = Translator(*read_members(names, with_overrides, checkpoint, model))
+        is_vouched_for = any(str(word).startswith("model.custom=") for word in overrides)
+        translator = Translator(*read_members(names, with_overrides, checkpoint, model, is_vouched_for))
     else:
         from attn_jax.translation.ctranslate2_engine import CTranslate2Engine, checked_precision
         from attn_jax.translation.ctranslate2_models import converted
 
-        found = converted(names[0], checkpoint, model, checked_precision(runtime, models=len(names)))
+        found = converted(str(model_path(names[0])), checkpoint, model, checked_precision(runtime, models=len(names)))
         config = with_overrides(found.config)
         translator = Translator.__new__(Translator)  # its constructor takes weights for JAX
         translator._use(CTranslate2Engine(found, config.decode), config, found.origin)
-    translator.name = _short_name(names[0])
+    translator.name, translator.paths = _short_name(names[0]), names
     return translator
 
 

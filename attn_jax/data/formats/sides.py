@@ -46,6 +46,7 @@ class Request(NamedTuple):
     delimiter: str | None = None
     sheet: str | None = None
     note: Callable[[int, str], object] = lambda *_: None  # is told, with a log level, what the reader chose or doubts
+    tsv_quotes_are_text: bool = False  # even in a file that a spreadsheet has quoted
 
 
 def one_line(text: str) -> str:
@@ -114,6 +115,11 @@ def is_language(name: str) -> bool:
     first, *rest = [word for word in _words(name) if word not in _FILLER] or [""]
     is_code = languages.is_code(first) and not re.search(r"[.!?]", name)
     return (is_code or languages.is_name(first)) and languages.variety("en", rest) is not None
+
+
+def is_role(name: str) -> bool:
+    """Such as `src` or `target`."""
+    return any(name.lower() in names for names in _ROLE_NAMES.values())
 
 
 def is_heading(name: str) -> bool:

@@ -1,7 +1,6 @@
 """TSV, CSV and Excel workbooks."""
 
 import csv
-import logging
 import re
 import warnings
 import zipfile
@@ -20,17 +19,16 @@ _MAX_SHEET_BYTES = 2**30  # a workbook's strings are held in memory
 
 
 def read_tsv(file: File, request: Request) -> Iterator[Row]:
-    """A quote mark is text."""
+    """A quote mark is text, unless the file is quoted as a spreadsheet does it."""
+    delimiter = request.delimiter or "\t"
     with open_bytes(file) as stream:
         lines = decode_lines(stream, file, request.encoding)
-        rows: Iterator[Any] = (line.rstrip("\r\n").split(request.delimiter or "\t") for line in lines)
-        sample = list(islice(rows, SAMPLE_ROWS))
-        cells = [cell for row in sample for cell in row if cell]
-        quoted = [cell for cell in cells if _QUOTED_CELL.fullmatch(cell)]
-        if any('""' in cell[1:-1] for cell in quoted) or len(quoted) == len(cells) > 2:
-            request.note(
-                logging.WARNING, "quote marks in a TSV are text, but its cells look quoted. If so, name it .csv"
-            )
+        first_lines = list(islice(lines, SAMPLE_ROWS))
+        rows: Iterator[Any] = (line.rstrip("\r\n").split(delimiter) for line in chain(first_lines, lines))
+        sample = list(islice(rows, len(first_lines)))
+        if _is_quoted(sample) and not request.tsv_quotes_are_text:
+            yield from table_rows(_csv_rows(chain(first_lines, lines), delimiter, file), file, request)
+            return
         width = Counter(map(len, sample)).most_common(1)[0][0] if sample else 0
         yield from table_rows(enumerate(_without_broken_cells(chain(sample, rows), width), 1), file, request)
 
@@ -61,6 +59,15 @@ def read_xlsx(file: File, request: Request) -> Iterator[Row]:
             raise UserError(f"{file} is not a whole Excel workbook. Save it again as .xlsx.") from None
 
 
+def _is_quoted(rows: list[list[str]]) -> bool:
+    """Either all cells are in quotes, or those with quote marks inside are, and have them doubled."""
+    cells = [cell for row in rows for cell in row if cell]
+    quoted = [cell for cell in cells if _QUOTED_CELL.fullmatch(cell)]
+    with_marks_inside = [cell for cell in cells if '"' in cell[1:-1]]
+    are_doubled = 2 * sum('""' in cell[1:-1] for cell in quoted) > len(with_marks_inside)
+    return are_doubled or len(quoted) == len(cells) > 2
+
+
 def _without_broken_cells(rows: Iterator[list[str]], width: int) -> Iterator[Any]:
     """A spreadsheet quotes a cell that has a line break. Read as text, its row is two, with half a sentence each."""
     is_second_half = False
@@ -81,7 +88,7 @@ def _csv_rows(lines: Iterator[str], delimiter: str, file: File) -> Iterator[tupl
     except csv.Error as error:
         raise UserError(
             f'{file}, line {number:,}: {error}. A cell that starts with a quote mark must end with one, with "" for '
-            "those inside. If quote marks are text, save it with tabs as .tsv."
+            "those inside. If quote marks are text, save it with tabs as .tsv, and set data.tsv_quotes_are_text=true."
         ) from None
 
 

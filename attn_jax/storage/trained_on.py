@@ -1,0 +1,97 @@
+"""Which sources a model has trained on, as the sorted keys of `data/corpus.py`, so that none passes for a test."""
+
+import hashlib
+import io
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from attn_jax.data.cleaning import giving_away, telling_keys
+from attn_jax.data.corpus import Corpus, is_among, keys_of, open_corpora
+from attn_jax.data.holding_out import SPLITS, Past
+from attn_jax.data.origins import specs
+from attn_jax.errors import DamagedError, UserError
+from attn_jax.files import AnyPath, exists, read_bytes, writing_file
+from attn_jax.storage.model_files import TRAINED_ON, model_path
+from attn_jax.storage.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+_CHANCE_SHARE = 0.05  # of a test set's distinct sources; short sentences stand in any two corpora
+
+
+def write_trained_on(folder: AnyPath, keys: np.ndarray) -> None:
+    with writing_file(folder / TRAINED_ON) as file:
+        file.write(_as_npy(keys))
+
+
+def read_trained_on(folder: AnyPath) -> np.ndarray | None:
+    """None for a model that was imported, or saved from Python, and for the formats that kept no such record."""
+    if not exists(folder / TRAINED_ON):
+        return None
+    try:
+        return np.load(io.BytesIO(read_bytes(folder / TRAINED_ON)), allow_pickle=False)
+    except (ValueError, EOFError):
+        raise DamagedError(f"{folder / TRAINED_ON} is damaged. Restore it from a copy, or delete it.") from None
+
+
+def past_of(name: str | os.PathLike[str]) -> Past:
+    """Of a saved model or a run. Without a record, it goes by what the run's folder and corpus still show."""
+    path = model_path(name)
+    if (keys := read_trained_on(path)) is not None:
+        return Past(keys)
+    run = RunFolder(path.parent if path.name == "model" else path)
+    if not exists(run.manifest):
+        return Past()
+    held_out = {split: pairs for split in SPLITS if (pairs := run.read_held_out(split))}
+    past = Past(_read_again(run, keys_of(text for pairs in held_out.values() for pair in pairs for text in pair)))
+    return past._replace(held_out=held_out if len(held_out) == len(SPLITS) else {})
+
+
+def count_trained_on(source_keys: np.ndarray, trained_on: np.ndarray) -> tuple[int, int, bool]:
+    """How many distinct sources of a test set were trained on, of how many, and whether that is more than chance."""
+    distinct = np.unique(source_keys)
+    count = int(is_among(distinct, trained_on).sum())
+    return count, len(distinct), count > _CHANCE_SHARE * len(distinct)
+
+
+def _as_npy(keys: np.ndarray) -> bytes:
+    content = io.BytesIO()
+    np.save(content, keys.astype("<u8"))
+    return content.getvalue()
+
+
+def _read_again(run: RunFolder, held_out_keys: np.ndarray) -> np.ndarray:
+    """From those of its training files that are as they were, or have only grown at their end."""
+    record, found = run.read(), [np.zeros(0, np.uint64)]
+    data = record.config.data
+    for spec, fingerprint in zip(specs(data, "train"), record.fingerprints["data.train"], strict=True):
+        if spec.tfds or spec.dataset not in (None, "synthetic"):  # not worth a download
+            continue
+        try:
+            [corpus] = open_corpora(replace(data, train=spec), "train")
+            others: Sequence[Corpus] = (
+                open_corpora(data, "valid") + open_corpora(data, "test") if data.drop_overlap else []
+            )
+        except UserError as error:
+            log.info("what %s trained on is not known: %s", run.path, error)
+            continue
+        left_out = np.concatenate([held_out_keys, *(telling_keys(other, data).ravel() for other in others)])
+        size = _size_when(corpus, fingerprint)
+        found.append(corpus.index["keys"][:size, 0][~giving_away([corpus], left_out, data)[:size]])
+    return np.unique(np.concatenate(found))
+
+
+def _size_when(corpus: Corpus, fingerprint: str) -> int:
+    """How many of its first pairs give this fingerprint, or 0 if none do."""
+    if corpus.fingerprint == fingerprint:
+        return corpus.size
+    digest = hashlib.sha256()
+    for size, (source, target) in enumerate(replace(corpus, spec=replace(corpus.spec, tag=None)).pairs(), 1):
+        digest.update(f"{source}\n{target}\n".encode())
+        if fingerprint.startswith(digest.hexdigest()[:32]):
+            return size
+    return 0
