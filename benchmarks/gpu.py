@@ -4,6 +4,7 @@ It needs no network: unless data.train names some text, it makes up sentences of
 """
 
 import argparse
+import importlib.metadata
 import importlib.util
 import os
 import signal
@@ -67,6 +68,20 @@ def run(command: list[str], seconds: float | None) -> str:
                 os.killpg(process.pid, signal.SIGKILL)  # with its contestants, which hold the GPU's memory
 
 
+def check_installation() -> None:
+    """A row that ran on the CPU, or on a mixture of two cuDNNs, would pass for a result."""
+    if all(any(importlib.metadata.distributions(name=f"nvidia-cudnn-cu{cuda}")) for cuda in (12, 13)):
+        sys.exit(
+            "error: CUDA 12 and CUDA 13 are both installed, and have overwritten each other's cuDNN. "
+            "Run pip install '.[benchmarks-cuda]' in a new environment."
+        )
+    # In a process of its own, as JAX holds on to the GPU's memory.
+    code = "from attn_jax.devices.accelerators import fallback_to_the_cpu; print(fallback_to_the_cpu())"
+    asked = subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, text=True, check=False)
+    if problem := asked.stdout.strip():
+        sys.exit(f"error: {problem}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="For every row: data.train=newstest2014")
@@ -79,6 +94,8 @@ def main() -> None:
     parser.add_argument("--rehearse", action="store_true", help="With a tiny model, to see that all runs on a CPU.")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmarks"), metavar="DIR")
     arguments = parser.parse_intermixed_args()
+    if not arguments.rehearse:
+        check_installation()
 
     folder = arguments.output / "rehearsal" if arguments.rehearse else arguments.output
     folder.mkdir(parents=True, exist_ok=True)

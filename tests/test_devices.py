@@ -1,5 +1,4 @@
 import itertools
-import logging
 from types import SimpleNamespace
 
 import pytest
@@ -66,16 +65,6 @@ def test_a_head_size_that_cudnn_refuses_falls_back_with_its_reason(monkeypatch, 
 def test_a_forced_back_end_that_cannot_run_is_refused(attention, model):
     with pytest.raises(UserError, match=f"runtime.attention={attention} cannot run"):
         choice.choose_runtime(RuntimeConfig(attention=attention), ModelConfig(**model), [CPU])
-
-
-@pytest.mark.parametrize(("device", "has_driver", "warns"), [(CPU, True, True), (CPU, False, False), (T4, True, False)])
-def test_an_idle_nvidia_gpu_is_warned_of(device, has_driver, warns, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(choice, "_NVIDIA_DRIVER_FILES", [tmp_path if has_driver else tmp_path / "absent"])
-    with caplog.at_level(logging.INFO, "attn_jax"):
-        choice.describe(choice.choose_runtime(RuntimeConfig(), ModelConfig(), [device]))
-    [record] = caplog.records
-    assert record.message.startswith("devices: 1 x")
-    assert (record.levelname == "WARNING") == ("running on the CPU" in record.message) == warns
 
 
 def test_prefetch_keeps_the_order_and_passes_errors_on():

@@ -1,7 +1,6 @@
 """Which precision and attention kernel suit the hardware."""
 
 import logging
-import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -11,12 +10,12 @@ import jax
 import jax.numpy as jnp
 
 from attn_jax.config.schema import ModelConfig, RuntimeConfig
+from attn_jax.devices.accelerators import local_devices
 from attn_jax.devices.runtime import AttentionBackend, Runtime
 from attn_jax.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/nvidia-smi"))
 _CPU_INFO = Path("/proc/cpuinfo")
 
 
@@ -28,7 +27,7 @@ def choose_runtime(
         raise UserError(f"runtime.engine={config.engine} only translates and scores. Leave it out here.")
     if config.precision == "int8":
         raise UserError("runtime.precision=int8 needs runtime.engine=ctranslate2, which translates but cannot train.")
-    devices = tuple(devices or jax.local_devices())
+    devices = tuple(devices or local_devices())
     precision = _choose_precision(config, devices[0], train)
     attention, reason = _choose_attention(config, model, devices[0], precision, train)
     # A CPU wants a chunk's logits to stay in its cache; an accelerator wants few, large products.
@@ -37,14 +36,7 @@ def choose_runtime(
 
 
 def describe(runtime: Runtime) -> None:
-    """Logs the runtime in one line, which is a warning if an NVIDIA GPU stands idle."""
-    if not runtime.on_cpu or not any(path.exists() for path in _NVIDIA_DRIVER_FILES):
-        log.info("%s", runtime)
-        return
-    remedy = "Install its CUDA build with pip install 'jax[cuda]'"
-    if names := [name for name in ("JAX_PLATFORMS", "CUDA_VISIBLE_DEVICES") if name in os.environ]:
-        remedy += f", and check {' and '.join(names)}"
-    log.warning("%s. This machine has an NVIDIA GPU, but JAX is running on the CPU. %s.", runtime, remedy)
+    log.info("%s", runtime)
 
 
 def _choose_precision(config: RuntimeConfig, device: Any, train: bool) -> str:

@@ -1,0 +1,122 @@
+"""Notices a GPU or a TPU that JAX cannot use. Left to itself, JAX logs a traceback and goes on with the CPU.
+
+Only this machine's device files are looked at.
+"""
+
+import functools
+import importlib.metadata
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+from jax._src import hardware_utils
+
+from attn_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/nvidia0"), Path("/usr/lib/wsl/lib/nvidia-smi"))
+_JAXS_NOTICES = ("Jax plugin configuration error", "may be present on this machine", "backend failed to initialize")
+
+
+@functools.cache
+def start_back_ends() -> str:
+    """Comes before anything else that needs a device. Returns why an accelerator did not start, if JAX says why."""
+    causes = []
+
+    def keep_the_cause(record: logging.LogRecord) -> bool:
+        if record.exc_info:
+            causes.append(_in_one_line(record.exc_info[1]))
+        return not any(notice in str(record.msg) for notice in _JAXS_NOTICES)
+
+    jaxs_log = logging.getLogger("jax._src.xla_bridge")
+    jaxs_log.addFilter(keep_the_cause)
+    try:
+        try:
+            jax.devices()
+        except Exception as error:  # a plugin may raise anything
+            causes.append(_in_one_line(error))
+            _pass_over_the_plugin_behind(error)
+            jax.devices()  # the CPU, if it started before the one that failed
+    except Exception:
+        platforms = jax.config.values["jax_platforms"]
+        what = f"JAX_PLATFORMS={platforms}" if platforms else "its devices"
+        raise UserError(
+            f"JAX cannot start {what} ({causes[0] or 'no such device'}). "
+            f"{_remedy(_accelerator())} To use the CPU, set JAX_PLATFORMS=cpu."
+        ) from None
+    finally:
+        jaxs_log.removeFilter(keep_the_cause)
+    return causes[0] if causes else ""
+
+
+def local_devices() -> list[Any]:
+    """JAX's own choice, with one warning if it has fallen back to the CPU."""
+    _warn_of_a_fallback()
+    return jax.local_devices()
+
+
+@functools.cache
+def _warn_of_a_fallback() -> None:
+    if problem := fallback_to_the_cpu():
+        log.warning("running on the CPU: %s", problem)
+
+
+def check_training_devices(chosen_devices: Sequence[Any] | None = None) -> None:
+    """Refuses to train on the CPU beside an idle accelerator, unless that was asked for."""
+    start_back_ends()
+    if not chosen_devices and _accelerator() and (problem := fallback_to_the_cpu()):
+        raise UserError(f"{problem} To train on the CPU, set JAX_PLATFORMS=cpu.")
+
+
+def fallback_to_the_cpu() -> str:
+    """Why JAX runs on the CPU though nobody asked for that, and the remedy. It is "" if all is well."""
+    cause, accelerator = start_back_ends(), _accelerator()
+    if jax.default_backend() != "cpu" or _asks_for_the_cpu(accelerator):
+        return ""
+    if accelerator:
+        because = f" ({cause})" if cause else ""
+        return f"this machine has {accelerator}, but JAX cannot use it{because}. {_remedy(accelerator)}"
+    return f"a plugin of JAX did not start ({cause})." if cause else ""
+
+
+def _pass_over_the_plugin_behind(error: Exception) -> None:
+    """JAX goes on without a plugin only if importing it raises `ImportError`, which None in `sys.modules` ensures."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if (name := frame.f_globals.get("__name__", "")).startswith("jax_plugins."):
+            sys.modules[name] = None  # type: ignore[assignment]
+
+
+def _accelerator() -> str:
+    if hardware_utils.num_available_tpu_chips_and_device_id()[0]:  # by /sys/bus/pci; JAX has no public name for it
+        return "a TPU"
+    return "an NVIDIA GPU" if any(path.exists() for path in _NVIDIA_DRIVER_FILES) else ""
+
+
+def _asks_for_the_cpu(accelerator: str) -> bool:
+    platforms = jax.config.values["jax_platforms"] or jax.config.values.get("jax_platform_name") or ""
+    first_gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
+    hides_the_gpus = not (first_gpu.isdigit() or first_gpu.startswith(("GPU-", "MIG-")))  # "", -1, Slurm's NoDevFiles
+    return platforms.partition(",")[0] == "cpu" or (hides_the_gpus and accelerator != "a TPU")
+
+
+def _remedy(accelerator: str) -> str:
+    if not accelerator:
+        return "No NVIDIA GPU or TPU was found on this machine."
+    if accelerator == "a TPU":
+        return "Run pip install 'jax[tpu]', and check that no other process holds the TPU."
+    # Two CUDAs overwrite each other's files, so the advice keeps to the one that is there, as PyTorch's may be.
+    has_cuda_13 = any(importlib.metadata.distributions(name="nvidia-cudnn-cu13"))
+    to_check = "nvidia-smi and CUDA_VISIBLE_DEVICES" if "CUDA_VISIBLE_DEVICES" in os.environ else "nvidia-smi"
+    return f"Run pip install 'jax[{'cuda13' if has_cuda_13 else 'cuda'}]', and check {to_check}."
+
+
+def _in_one_line(error: BaseException | None) -> str:
+    """Without JAX's own advice, which it adds in brackets."""
+    text = " ".join(str(error).split())
+    return text.partition(" (you may need to ")[0].partition(" (set JAX_PLATFORMS")[0][:200].rstrip(".")
