@@ -27,6 +27,8 @@ def joined(config: ClusterConfig) -> Iterator[Callable[[], None]]:
         return
     import jax
 
+    from attn_jax.devices.accelerators import start_back_ends
+
     seconds = 60 * config.timeout_minutes
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM for itself
     # Only host 0 writes to it. A step that one host loaded and another compiled can deadlock (seen in JAX 0.12).
@@ -36,6 +38,7 @@ def joined(config: ClusterConfig) -> Iterator[Callable[[], None]]:
         initialization_timeout=max(_SILENT_SECONDS, round(seconds)),
         heartbeat_timeout_seconds=min(_SILENT_SECONDS, max(10, round(seconds))),
     )
+    start_back_ends()
     if jax.process_index():
         logging.getLogger("attn_jax").setLevel(logging.WARNING)
     try:

@@ -27,9 +27,11 @@ def import_model(
     """Make a saved model from a Marian (OPUS-MT) model on the Hugging Face hub or in a folder."""
     folder = _new_folder(output)
     from attn_jax.config.loading import with_values
+    from attn_jax.devices.accelerators import start_back_ends
     from attn_jax.interop import from_huggingface
     from attn_jax.storage.saved_model import write_model
 
+    start_back_ends()
     saved = from_huggingface.import_model(name)
     languages = {"data.source_lang": source_lang, "data.target_lang": target_lang}
     config = with_values(saved.config, {key: code for key, code in languages.items() if code})

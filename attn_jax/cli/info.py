@@ -32,11 +32,13 @@ def info(
     set_up_jax(settings.data.cache_dir)
     split_the_cpu_to_train(settings)
     from attn_jax.data.preparation import own_tokenizer, prepare
+    from attn_jax.devices.accelerators import start_back_ends
     from attn_jax.devices.choice import choose_runtime
     from attn_jax.model.inspection import training_flops
     from attn_jax.training import fitting, sizing
     from attn_jax.training.settling import settle
 
+    start_back_ends()
     settled = settle(settings, factory=factory_named(factory))
     if fitting.wants_fit(settled.config) and settings.data.train:
         with never_silent():

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from attn_jax.config.schema import RuntimeConfig
+from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.errors import DamagedError, UserError
 from attn_jax.files import exists
 from attn_jax.model.inspection import param_shapes
@@ -29,6 +30,7 @@ def read_any(
     is_vouched_for: bool = False,
 ) -> SavedModel:
     """What `attn_jax.load` opens, with no devices. `is_vouched_for` is as in `build_model`."""
+    start_back_ends()
     path = model_path(name)
     run = RunFolder(path)
     if exists(run.manifest):

@@ -11,6 +11,7 @@ from typing import Any
 from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
 from attn_jax.data.batches import Batch, Cursor, Share, prefetch
+from attn_jax.devices.accelerators import check_training_devices
 from attn_jax.devices.hosts import Hosts
 from attn_jax.errors import explaining_lack_of_memory
 from attn_jax.files import as_path
@@ -57,6 +58,7 @@ def train(
     """
     began = began or time.monotonic()
     deadline = time.monotonic() + 60 * (config.train.max_minutes or math.inf)
+    check_training_devices(devices)
     run, hosts = RunFolder(as_path(folder)), Hosts()
     hosts.by_leader(run.check_usable)
     settled = hosts.together(lambda: settle(config, run, factory, loss))
