@@ -1,6 +1,9 @@
 """`runtime.engine=ctranslate2`, judged by JAX."""
 
 import dataclasses
+import errno
+import fcntl
+import os
 import shutil
 import subprocess
 from functools import partial
@@ -11,10 +14,12 @@ import pytest
 
 import attn_jax
 from attn_jax.errors import UserError
+from attn_jax.files import cache, read_manifest, write_manifest
 from attn_jax.storage.saved_model import write_model
 from attn_jax.storage.weights import read_any
+from attn_jax.translation import ctranslate2_models
 from attn_jax.translation.translator import engine_of
-from tests.helpers import ROOT, process, read_lines
+from tests.helpers import ROOT, process, read_lines, stop_after
 
 ENGINE, EXACT = "runtime.engine=ctranslate2", "runtime.precision=float32"
 
@@ -113,6 +118,98 @@ def test_it_converts_once_and_again_when_the_weights_are_others(copied_run, pair
     before = scores()
     shutil.rmtree(copied_run / "model")
     assert scores() != before
+
+
+@pytest.fixture
+def copies(tmp_path, monkeypatch):
+    """Lists the converted models in a cache of this test's own."""
+    monkeypatch.setenv("ATTN_JAX_CACHE", str(tmp_path / "cache"))
+    return lambda: {path for path in (tmp_path / "cache/ctranslate2").iterdir() if path.is_dir()}
+
+
+@pytest.fixture
+def save_model(finished_run, tmp_path):
+    """Saves a model with other weights each time."""
+    saved, rng = read_any(finished_run), np.random.default_rng(0)
+
+    def save(name):
+        params = jax.tree.map(lambda x: x * np.float32(rng.uniform(0.9, 1)), saved.params)
+        write_model(tmp_path / name, dataclasses.replace(saved, params=params))
+        return tmp_path / name
+
+    return save
+
+
+def test_a_live_run_keeps_one_copy_and_another_model_keeps_its_own(run_with, save_model, copies, tmp_path):
+    attn_jax.load(save_model("other"), ENGINE)
+    others, seen = copies(), set()
+    for _ in range(3):
+        run_with(should_stop=stop_after(5))
+        attn_jax.load(tmp_path / "run", ENGINE)
+        assert len(copies()) == 2 and others < copies()
+        seen |= copies()
+    assert len(seen) == 4
+    assert len(list(tmp_path.glob("cache/ctranslate2/*.lock"))) == 2
+
+
+def test_the_copy_of_a_deleted_model_goes(save_model, copies):
+    attn_jax.load(gone := save_model("first"), ENGINE)
+    before = copies()
+    shutil.rmtree(gone)
+    attn_jax.load(save_model("second"), ENGINE)
+    assert len(copies()) == 1 and copies() != before
+
+
+def test_only_the_last_used_checkpoints_of_a_run_keep_their_copies(finished_run, copies):
+    for checkpoint in ("10", "15", "20", "10,15", "10"):
+        attn_jax.load(finished_run, ENGINE, checkpoint=checkpoint)
+    attn_jax.load(finished_run, ENGINE, checkpoint="15,20")
+    origins = " ".join((copy / "converted.json").read_text() for copy in copies())
+    assert (len(copies()), "(step 10," in origins, "(step 15," in origins) == (4, True, False)
+
+
+def test_the_copies_keep_within_a_size_but_for_the_one_in_use(save_model, copies, monkeypatch):
+    monkeypatch.setattr(ctranslate2_models, "_MOST_BYTES", 1)
+    for name in ("first", "second"):
+        attn_jax.load(save_model(name), ENGINE)
+        assert [name in (copy / "converted.json").read_text() for copy in copies()] == [True]
+
+
+def test_a_copy_stays_while_another_is_opening_it(save_model, copies):
+    with ctranslate2_models.converted(save_model("model"), None, None, "int8") as opening:
+        attn_jax.load(path := save_model("model"), ENGINE)
+        assert len(copies()) == 2 and (opening.folder / "model.bin").exists()
+    attn_jax.load(path, ENGINE)
+    assert len(copies()) == 1 and not opening.folder.exists()
+
+
+def test_without_locks_a_copy_stays_for_a_while_after_it_was_opened(save_model, copies, monkeypatch):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(fcntl, "flock", flock)
+    attn_jax.load(save_model("model"), ENGINE)
+    [first] = copies()
+    attn_jax.load(path := save_model("model"), ENGINE)
+    assert first.exists()
+    os.utime(first, (0, 0))
+    attn_jax.load(path, ENGINE)
+    assert not first.exists()
+
+
+def test_copies_that_name_no_source_still_open_and_are_thinned_out(save_model, copies, caplog):
+    attn_jax.load(path := save_model("model"), ENGINE)
+    [copy] = copies()
+    facts = read_manifest(copy / "converted.json", 1, ())
+    write_manifest(copy / "converted.json", 1, {key: facts[key] for key in ("settings", "origin", "tokenizer")})
+    (copy / "checksums.json").unlink()
+    cache._seal(copy)
+    for number in range(6):
+        shutil.copytree(copy, copy.with_name(f"{number:032}"))
+    with caplog.at_level("INFO", "attn_jax"):
+        assert attn_jax.load(path, ENGINE).translate("The child sees a dog.")
+    assert ("converting" in caplog.text, "damaged" in caplog.text) == (False, False)
+    assert len(copies()) == 4 and copy in copies()
 
 
 @pytest.mark.parametrize("command", ["translate", "eval"])

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,10 @@ def cache_root(setting: str | None = None) -> Path:
     return Path(setting or os.environ.get("ATTN_JAX_CACHE") or platformdirs.user_cache_dir("attn-jax")).expanduser()
 
 
+def entry_for(root: Path, kind: str, inputs: list[Any]) -> Path:
+    return root / kind / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+
+
 @retried
 def cached(
     root: Path,
@@ -38,7 +42,7 @@ def cached(
 
     The first release wrote no checksums. Its entries are made again too, unless `looks_whole` can vouch for them.
     """
-    folder = root / kind / hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]
+    folder = entry_for(root, kind, inputs)
     if _is_sound(folder):
         return folder
     is_unchecked = exists(folder) and not exists(folder / _CHECKSUMS)
@@ -68,11 +72,7 @@ def _fill(folder: Path, build: Callable[[Path], None]) -> None:
     with system_lock(folder.with_suffix(".lock"), wait_for=f"filling {folder}") as is_locked:
         if _is_sound(folder):
             return
-        for left in folder.parent.glob(f".{folder.name}*.partial"):
-            with suppress(FileNotFoundError):
-                is_known_dead = is_locked and has_lost_its_writer(left)
-                if is_known_dead or time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
-                    remove(left)
+        remove_abandoned(folder.parent.glob(f".{folder.name}*.partial"), is_locked)
         with partial_of(folder) as partial:
             partial.mkdir()
             build(partial)
@@ -83,6 +83,15 @@ def _fill(folder: Path, build: Callable[[Path], None]) -> None:
             except OSError:
                 if not _is_sound(folder):  # or another has just won
                     raise
+
+
+def remove_abandoned(partials: Iterable[Path], is_locked: bool) -> None:
+    """Those of the unfinished entries that a killed process left."""
+    for left in partials:
+        with suppress(FileNotFoundError):
+            is_known_dead = is_locked and has_lost_its_writer(left)
+            if is_known_dead or time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
+                remove(left)
 
 
 def _seal(folder: Path) -> None:
