@@ -186,10 +186,11 @@ def load(
         from attn_jax.translation.ctranslate2_engine import CTranslate2Engine, checked_precision
         from attn_jax.translation.ctranslate2_models import converted
 
-        found = converted(str(model_path(names[0])), checkpoint, model, checked_precision(runtime, models=len(names)))
-        config = with_overrides(found.config)
-        translator = Translator.__new__(Translator)  # its constructor takes weights for JAX
-        translator._use(CTranslate2Engine(found, config.decode), config, found.origin)
+        precision = checked_precision(runtime, models=len(names))
+        with converted(str(model_path(names[0])), checkpoint, model, precision) as found:
+            config = with_overrides(found.config)
+            translator = Translator.__new__(Translator)  # its constructor takes weights for JAX
+            translator._use(CTranslate2Engine(found, config.decode), config, found.origin)
     translator.name, translator.paths = _short_name(names[0]), names
     return translator
 
