@@ -50,7 +50,8 @@ def main(command: str | None = None) -> None:
     for name in [command] if command else _COMMANDS:
         app.command(name)(_COMMANDS[name])
     set_up_logging()
-    keep_freed_memory()
+    if (command or "".join(sys.argv[1:2])) in ("train", "info"):  # info times training's step
+        keep_freed_memory()  # here, as no thread has started yet
     with heeding_signals():
         try:
             app()

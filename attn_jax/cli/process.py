@@ -13,12 +13,11 @@ import select
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from datetime import timedelta
-from pathlib import Path
 from typing import IO, Any
 
+from attn_jax.cli.compilation_cache import keep_compiled_programs
 from attn_jax.config.schema import Config
 from attn_jax.devices.cores import usable_cores
 from attn_jax.files.cache import cache_root
@@ -102,8 +101,6 @@ def set_up_logging() -> None:
     for name in ("absl", "gcsfs"):  # Orbax and gcsfs log tracebacks of errors that they also raise
         logging.getLogger(name).setLevel(logging.CRITICAL)
     sys.unraisablehook = _unless_from_a_failed_save
-    # JAX's own notice of an idle GPU would come before ours, which says more.
-    logging.getLogger("jax._src.xla_bridge").addFilter(lambda record: "GPU may be present" not in str(record.msg))
 
 
 def _unless_from_a_failed_save(problem: Any) -> None:
@@ -113,31 +110,12 @@ def _unless_from_a_failed_save(problem: Any) -> None:
 
 
 def set_up_jax(cache_dir: str | None = None) -> None:
-    """Keeps compiled programs for the next start, unless JAX's own cache settings say where or whether to."""
     import jax
 
-    if jax.config.values["jax_compilation_cache_dir"] is None:
-        folder = cache_root(cache_dir) / "compiled"
-        _replace_damaged_programs(folder)
-        jax.config.update("jax_compilation_cache_dir", str(folder))
-        jax.config.update("jax_compilation_cache_max_size", 2**31)
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
-
-
-def _replace_damaged_programs(folder: Path) -> None:
-    """JAX warns of an entry that it cannot read, and compiles the program, but would leave the entry as it is."""
-    show = warnings.showwarning
-
-    def remove_or_show(message: Any, *details: Any, **options: Any) -> None:
-        found = re.match(r"Error reading persistent compilation cache entry for '(\w+)'", str(message))
-        if not found:
-            show(message, *details, **options)
-            return
-        for entry in folder.glob(f"{found[1]}-*"):
-            with contextlib.suppress(OSError):
-                entry.unlink()
-
-    warnings.showwarning = remove_or_show
+    keep_compiled_programs(cache_root(cache_dir) / "compiled")
+    # On a TPU host, JAX insists on the TPU, so nothing could translate while a run holds it. Training checks anyway.
+    if "JAX_PLATFORMS" not in os.environ and jax.config.values["jax_platforms"] == "tpu,cpu":
+        jax.config.update("jax_platforms", "")
 
 
 def split_the_cpu_in_two() -> None:
@@ -168,6 +146,7 @@ def shorten_pythons_pauses() -> None:
 def keep_freed_memory() -> None:
     """On the CPU, XLA allocates a step's scratch space at every call, and glibc would map and fault it in anew.
 
+    It is for training, whose steps all need the same. A server would hold on to what its largest request took.
     It must come before any thread starts: a thread gets an arena of its own, in which large blocks are always mapped.
     """
     if platform.libc_ver()[0] != "glibc" or _expects_an_accelerator():
