@@ -227,7 +227,7 @@ def test_lowercased_bleu_has_the_tokens_of_the_multi30k_literature(real_data):
 
 
 @needs_glibc
-def test_no_thread_of_a_command_maps_large_blocks_afresh():
+def test_no_thread_of_training_maps_large_blocks_afresh():
     """On a CPU that would be done, and each page faulted in, at every update."""
     code = """if True:
         import ctypes, threading, time
@@ -249,8 +249,8 @@ def test_no_thread_of_a_command_maps_large_blocks_afresh():
                 threading.Thread(target=lambda: (allocate(), time.sleep(1))).start()
                 time.sleep(0.1)
 
-        cli._COMMANDS["probe"] = probe
-        cli.main("probe")
+        cli._COMMANDS["train"] = probe
+        cli.main("train")
     """
     assert (
         subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, check=True).stdout.split()
