@@ -24,9 +24,8 @@ endif
 test-compiled: .venv-cuda/installed
 	.venv-cuda/bin/python -m pytest -m slow -n 2 tests/test_compiled.py
 
-test-gpu: .venv/installed-dev
-	$(BIN)/python -m pip install --quiet --editable '.[cuda]'
-	JAX_PLATFORMS=cuda,cpu $(BIN)/python -m pytest tests/test_gpu.py
+test-gpu: .venv-cuda/installed
+	JAX_PLATFORMS=cuda,cpu .venv-cuda/bin/python -m pytest tests/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -44,8 +43,9 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@ .venv/installed
 
-# Compiles for GPUs that are not there, which takes JAX's CUDA build (3 GB) but no driver.
+# What users get from [cuda]. It is kept apart from .venv, whose PyTorch brings another CUDA with the same file names,
+# and is made anew each time, so that no older CUDA stays behind in it.
 .venv-cuda/installed: pyproject.toml
-	$(or $(CUDA_PYTHON),python3.12) -m venv .venv-cuda
-	.venv-cuda/bin/python -m pip install --quiet --editable . 'jax[cuda13]==0.11.2' beartype pytest pytest-xdist scipy
+	$(or $(CUDA_PYTHON),$(PYTHON)) -m venv --clear .venv-cuda
+	.venv-cuda/bin/python -m pip install --quiet --editable '.[cuda]' beartype pytest pytest-xdist
 	touch $@

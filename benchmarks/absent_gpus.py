@@ -10,6 +10,7 @@ from attn_jax.errors import UserError
 
 # Each of these would have to run kernels. With them off, every product is one call of cuBLAS.
 _XLA_FLAGS = "--xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false --xla_gpu_enable_cub_radix_sort=false"
+_XLA_FLAGS += " --xla_gpu_mock_custom_calls=true"  # accepts the stand-ins for cuDNN's kernels
 _CUDNN = (9, 22)
 
 
@@ -65,8 +66,12 @@ def pretending(gpu: Gpu, count: int) -> Iterator[list[Any]]:
             f"this JAX cannot compile for a GPU ({str(error)[:100]}). "
             "Run `make .venv-cuda/installed`, and use .venv-cuda/bin/python."
         ) from None
+    # XLA would have cuDNN build each attention kernel, for which cuDNN needs NVIDIA's driver, even in its deviceless
+    # mode. Under another name, the call keeps its operands, layouts and place in the program, but is not built.
+    stand_ins = {kind: f"{name}StandIn" for kind, name in wrapper._custom_name_maps.items()}
     with mock.patch.multiple(
         wrapper,
+        _custom_name_maps=stand_ins,
         check_cudnn_version=lambda: 10_000 * _CUDNN[0] + 100 * _CUDNN[1],
         check_compute_capability=lambda needed: gpu.capability >= tuple(map(int, needed.split("."))),
     ):

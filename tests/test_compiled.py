@@ -36,7 +36,7 @@ ENTRY %main (a: f32[1000,8], b: s32[2,1]) -> f32[2,8] {
 """
 SHALLOW = "model.encoder_layers=1 model.decoder_layers=1"
 TODAYS = "model.positions=rotary model.norm_type=rms model.activation=swiglu model.qk_norm=true"
-needs_cuda_build = pytest.mark.skipif(not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs jax[cuda13]")
+needs_cuda_build = pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs attn-jax[cuda]")
 
 
 def test_kernels_are_counted_as_on_paper():
