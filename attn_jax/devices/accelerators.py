@@ -47,12 +47,12 @@ def start_back_ends() -> str:
         platforms = jax.config.values["jax_platforms"]
         what = f"JAX_PLATFORMS={platforms}" if platforms else "its devices"
         raise UserError(
-            f"JAX cannot start {what} ({causes[0] or 'no such device'}). "
+            f"JAX cannot start {what} ({'; '.join(filter(None, causes)) or 'no such device'}). "
             f"{_remedy(_accelerator())} To use the CPU, set JAX_PLATFORMS=cpu."
         ) from None
     finally:
         jaxs_log.removeFilter(keep_the_cause)
-    return causes[0] if causes else ""
+    return "; ".join(causes)
 
 
 def local_devices() -> list[Any]:
