@@ -78,11 +78,13 @@ def test_weights_load_only_into_the_code_that_they_were_trained_with_unless_the_
 def test_other_values_or_other_code_in_the_users_classes_get_another_default_folder(
     example, tiny_words, tmp_path, monkeypatch
 ):
-    run, code = example[1], "".join(examples(ROOT / "docs/extending.md")[:2])
+    run, code = example[1], examples(ROOT / "docs/extending.md")[:2]
     monkeypatch.chdir(tmp_path)
 
     def folder(old="", new=""):
-        exec(code.replace(old, new), names := {"__name__": "example"})
+        names = {"__name__": "example"}
+        for cell in code:
+            exec(cell.replace(old, new), names)
         return default_folder("demo", attn_jax.load_config("demo", *tiny_words), names["mine"], None)
 
     shutil.copytree(run, first := folder())

@@ -1,6 +1,7 @@
 import contextlib
 import errno
 import fcntl
+import io
 import itertools
 import os
 import shutil
@@ -140,12 +141,24 @@ class Killed(BaseException):
     pass
 
 
-class FolderAsBucket(fsspec.implementations.dirfs.DirFileSystem):
-    """Its folders come with their first file, and go with their last."""
+class Upload(io.BytesIO):
+    """Appears when it is closed, unless it is first marked as closed."""
 
+    closed = False
+
+    def __init__(self, path):
+        self.path = path
+
+    def close(self):
+        if not self.closed:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.write_bytes(self.getvalue())
+        self.closed = True
+
+
+class FolderAsBucket(fsspec.implementations.dirfs.DirFileSystem):
     def open(self, path, mode):
-        self.makedirs(os.path.dirname(path), exist_ok=True)  # noqa: PTH120
-        return super().open(path, mode)
+        return Upload(Path(self.path) / path) if mode == "wb" else super().open(path, mode)
 
 
 @pytest.mark.parametrize("how", ["interrupted", "killed", "in a bucket"])

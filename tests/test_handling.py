@@ -352,14 +352,20 @@ def test_a_bad_glossary_is_refused_by_its_line(tmp_path, lines, message):
 
 def test_every_sentence_gets_its_lines_tag_or_that_of_the_target_language(tokenizer):
     lines, model = [">>fr<< A dog. A cat.", "A car.", "12", ">>de<< 12"], Dictionary(tokenizer)
-    assert handled(model, lines, needs_tag=None)[2:] == ["12", "12"]
+    assert handled(model, lines, needs_tag=True)[2:] == ["12", "12"]
     assert model.seen == [">>fr<< A dog.", ">>fr<< A cat.", ">>de<< A car."]
     with pytest.raises(
         UserError, match=r"line 2 has no language tag\. Start it with one of this model's: >>de<< >>fr<<"
     ):
-        handled(model, lines, languages=("en", "sv"), needs_tag=None)
+        handled(model, lines, languages=("en", "sv"), needs_tag=True)
     with pytest.raises(UserError, match="line 1 has the unknown tag '>>sv<<'"):
         handled(model, [">>sv<< A dog."])
+
+
+def test_a_model_that_may_not_need_its_tags_gets_none_added(tokenizer, caplog):
+    handled(model := Dictionary(tokenizer), [">>fr<< A dog.", "A car."], needs_tag=None)
+    assert model.seen == [">>fr<< A dog.", "A car."]
+    assert caplog.messages == ["line 2 has no language tag. Start each line with one of this model's: >>de<< >>fr<<"]
 
 
 def test_warnings_name_their_line_and_can_be_turned_off(tokenizer, caplog):

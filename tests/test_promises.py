@@ -60,8 +60,7 @@ def test_every_command_flag_key_and_preset_is_still_there(offered, today):
 def test_models_and_runs_open_with_the_same_scores(name):
     translator, expected = attn_jax.load(RELEASED / name), EXPECTED["models"][name]
     assert log_probabilities(translator) == pytest.approx(expected["log_probabilities"], rel=1e-5)
-    has_tags = bool(translator.tokenizer.tags)  # the release gave it none, where today it gets its target language's
-    assert translator.translate(EXPECTED["sources"], plain=has_tags) == expected["translations"]
+    assert translator.translate(EXPECTED["sources"]) == expected["translations"]
 
 
 def test_a_run_resumes_by_the_same_command_with_the_same_losses(cli, tmp_path):

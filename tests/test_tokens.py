@@ -63,8 +63,8 @@ def test_a_vocabulary_shrinks_to_fit_but_too_small_a_one_is_refused(corpus, tmp_
     assert 400 < trained_tokenizer(TokenizerConfig(vocab_size=37_000), corpora(corpus / "train")).vocab_size < 5000
     with pytest.raises(UserError, match=r"vocab_size=260 cannot hold .* above 3\d\d"):
         trained_tokenizer(TokenizerConfig(vocab_size=260), corpora(corpus / "train"))
-    with pytest.raises(UserError, match="no sentence"):
-        trained_tokenizer(TokenizerConfig(vocab_size=300), made_corpus(tmp_path / "blank", ["x" * 5000], ["y" * 5000]))
+    documents = made_corpus(tmp_path / "long", ["xü " * 5000], ["y " * 5000])
+    assert "▁xü" in trained_tokenizer(TokenizerConfig(vocab_size=300), documents).pieces
 
 
 def test_a_users_model_must_be_one_and_have_eos(corpus, tmp_path):

@@ -141,7 +141,7 @@ def test_own_tokenizer_without_validation_or_ema(run_with, corpus, tmp_path):
         ("model.d_ff=8", "trained with model.d_ff=32, not 8"),
         ("tokenizer.vocab_size=500", "trained with tokenizer.vocab_size=700, not 500"),
         ("train.batch_tokens=64", "trained with train.batch_tokens=512, not 64"),
-        ("data.train={corpus}/valid", "other data: data.train changed"),
+        ("data.train=[{corpus}/train, {corpus}/train]", "other data: data.train changed"),
         ("data.max_ratio=1.1", "the pairs that cleaning keeps changed"),
     ],
 )

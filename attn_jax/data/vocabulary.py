@@ -122,7 +122,5 @@ def _train(sentences: Iterator[str], config: TokenizerConfig, tags: tuple[str, .
             raise UserError(
                 f"tokenizer.vocab_size={vocab_size} cannot hold this text's characters. Raise it above {needed[1]}."
             ) from None
-        if "empty()" in str(error):
-            raise UserError("data.train has no sentence to learn a vocabulary from. Put one on each line.") from None
         raise
     return model.getvalue()

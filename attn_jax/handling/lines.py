@@ -96,6 +96,8 @@ class Handling:
             tagged = [("", text.strip()) for text in texts]
         else:
             tagged = with_tags(texts, self._tokenizer, self._data, self._decode, first_line or 1)
+            if self._decode.warn and first_line is not None:
+                self._warn_of_missing_tags(tagged, first_line)
         tags, texts = [tag for tag, _ in tagged], [text for _, text in tagged]
         lines = [self._line(text) for text in texts]
         tasks = [
@@ -121,6 +123,13 @@ class Handling:
         if self._decode.plain:
             return Line([Sentence(text, spans)], ["", ""], was_cut=False) if text else Line([], [""], was_cut=False)
         return self._split(text, spans)
+
+    def _warn_of_missing_tags(self, tagged: list[tuple[str, str]], first_line: int) -> None:
+        """For an imported model, which does not say whether it needs its tags."""
+        bare = [at for at, (tag, text) in enumerate(tagged, first_line) if not tag and any(map(str.isalpha, text))]
+        if bare and self._tokenizer.tags and self._decode.needs_tag is None:
+            tags = " ".join(self._tokenizer.tags)
+            log.warning("line %d has no language tag. Start each line with one of this model's: %s", bare[0], tags)
 
     def _check_each_fits(self, texts: Sequence[str], first_line: int) -> None:
         for number, ids in enumerate(self._tokenizer.encode(texts), first_line):

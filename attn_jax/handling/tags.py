@@ -11,9 +11,9 @@ from attn_jax.errors import UserError
 def with_tags(
     texts: Sequence[str], tokenizer: Tokenizer, data: DataConfig, decode: DecodeConfig, first_line: int, name: str = ""
 ) -> list[tuple[str, str]]:
-    """Each text's tag and the rest of it. A text without one gets that of the model's target language."""
+    """Each text's tag and the rest of it. If the model needs one, a text without gets its target language's."""
     known, found = list(tokenizer.tags), []
-    needs_one = bool(known) and decode.needs_tag is not False
+    needs_one = bool(known and decode.needs_tag)
     usual = _usual_tag(known, data.target_lang or "") if needs_one else ""
     for number, text in enumerate(map(str.strip, texts), first_line):
         tag = match[0] if known and (match := TAG.match(text)) else ""

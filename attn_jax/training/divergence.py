@@ -42,11 +42,14 @@ class Health:
     def is_ruined(self) -> bool:
         return self._untrained is not None and self._latest > _RUINED * self._untrained
 
+    def was_sound_at(self, step: int | None) -> bool:
+        """Whether a later update has shown that."""
+        return step is not None and step < self._last_sound
+
     def go_back(self, run: RunFolder) -> None:
-        """Sets aside each checkpoint that no later update has shown to be sound."""
         run.check_claim()
         for step in whole_steps(run.checkpoints):
-            if step >= self._last_sound:
+            if not self.was_sound_at(step):
                 set_aside(run.checkpoints / str(step), "diverged")
         resumes_at = max(whole_steps(run.checkpoints), default=-1)
         for step in whole_steps(run.snapshots):

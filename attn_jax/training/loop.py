@@ -71,7 +71,9 @@ def train(
 
         settings = loop.settings  # which a budget may have changed
         finished, health = mark.is_over(settings), loop.stop.health
-        if health.has_diverged or (finished and health.failures and health.is_ruined):
+        ends_ruined = finished and health.failures and health.is_ruined
+        keeps_sound_weights = settings.final_weights == "best" and health.was_sound_at(mark.best_step)
+        if health.has_diverged or (ends_ruined and not keeps_sound_weights):
             hosts.by_leader(lambda: health.go_back(run))
             raise health.error(run, mark.step)
         if mark.step < settings.steps:
@@ -204,7 +206,7 @@ class _Loop:
             self._checkpoint()
 
     def _checkpoint(self) -> None:
-        if self.stop.health.is_ruined:  # it would only push out one that is sound
+        if self.stop.health.is_ruined and not self.mark.is_over(self.settings):  # it would push out a sound one
             return
         self.saver.checkpoint(self.state.trees(), self.mark._replace(skipped=int(self.state.skipped)))
         self.log.publish()
