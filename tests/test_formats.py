@@ -197,6 +197,12 @@ def test_a_tsv_that_a_spreadsheet_quoted_gives_its_cells(tmp_path, quoting):
     assert pairs_of(tmp_path / "a.tsv") == [(a.replace("\n", " "), b) for a, b in pairs]
 
 
+def test_so_does_one_whose_first_quoted_cell_comes_late(tmp_path):
+    pairs = [("one", "eins")] * 300 + [('Say "hi"', "b")]
+    (tmp_path / "a.tsv").write_bytes(as_csv(pairs, delimiter="\t"))
+    assert pairs_of(tmp_path / "a.tsv") == pairs
+
+
 def test_a_prefix_may_lead_into_an_archive(tmp_path):
     (tmp_path / "a.zip").write_bytes(
         zipped({f"{split}.{x}": split + x for split in ("train", "dev") for x in ("en", "de")})

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import signal
 import subprocess
 import sys
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import optax
 import pytest
 
 import attn_jax
@@ -27,11 +29,19 @@ def defined(code, **names):
     return names["loss"]
 
 
+class Teacher:
+    def __init__(self, params):
+        self._params = params
+
+    params = property(lambda self: self._params)
+
+
 class Weighted:
     def __init__(self, weight):
-        self.weight = weight
+        self.weight, self.calls = weight, 0
 
     def __call__(self, x):
+        self.calls += 1
         return self.weight * x
 
 
@@ -44,6 +54,8 @@ def test_losses_are_told_apart_by_their_code_and_by_all_that_they_read():
         for weight in (1, 2):
             yield from (closure(weight), closure(np.full(3, weight)), closure([weight]), Weighted(weight))
             yield from (partial(scaled_loss, scale=weight), partial(scaled_loss, weight), Weighted(weight).__call__)
+            yield from (closure(optax.linear_schedule(0, weight, 10)), closure([np.abs, np.square][weight - 1]))
+            yield from (closure(Teacher({"layer": np.full(3, weight)})), closure(list(signal.Signals)[weight]))
             yield defined("loss = lambda x: W * x", W=weight)
             yield defined("loss = lambda x: options.w * x", options=SimpleNamespace(w=weight))
             yield defined(f"def helper(x): return {weight} * x\ndef loss(x): return [helper(y) for y in x]")
@@ -58,7 +70,9 @@ def test_a_loss_stays_the_same_as_it_runs_after_a_comment_and_in_another_process
         "calls, n = [], 0\ndef loss(x):\n    global n\n    n += 1\n    calls.append(x)\n    return x in {'a', 'b', 'c'}"
     )
     before = loss_identity(loss := defined(code))
-    loss(1)
+    counting = Weighted(1)
+    loss(counting(1))
+    assert loss_identity(counting) == loss_identity(Weighted(1))
     assert loss_identity(loss) == loss_identity(defined(f"# a comment\n\n{code}")) == before
     program = f"from attn_jax.training.own_code import loss_identity\nexec({code!r})\nprint(loss_identity(loss))"
     found = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
@@ -166,10 +180,10 @@ def test_a_start_without_a_checkpoint_keeps_all_weights(run_with, copied_run):
     assert run_with("train.steps=1", "tokenizer.vocab_size=600")
     assert damaged.items() <= contents(copied_run / "checkpoints").items()
     assert sorted(contents(copied_run / "earlier-1/snapshots").values()) == snapshots
-    assert (copied_run / "earlier-1/tokenizer.model").read_bytes() == tokenizer
+    assert attn_jax.load(copied_run / "earlier-1", checkpoint="average").tokenizer.files["tokenizer.model"] == tokenizer
     assert "(step 1," in attn_jax.load(copied_run).origin
 
 
 def test_a_corpus_too_small_to_validate_on_says_so(cli, tiny_words, corpus):
     words = f"data.train={corpus / 'valid'}", "data.valid=null", "data.test=null"
-    assert "warning: there are too few pairs to hold any out" in cli("prepare", "base", *tiny_words, *words)[2]
+    assert "warning: there is no validation, as too few" in cli("prepare", "base", *tiny_words, *words)[2]

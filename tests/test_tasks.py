@@ -133,6 +133,7 @@ def test_validation_eval_translate_score_and_compare_agree_on_sums(cli, tmp_path
         assert json.loads((tmp_path / "scores").read_text())["exact_match"] == pytest.approx(share)
     out = cli("compare", "run/valid.target", "run", "--split", "valid")[1]
     assert re.search(rf"exact match.*\n.* 100\.00 \+- 0\.00 .*\nrun .* {share:.2f} \+- ", out), out
+    assert re.search(rf"exact match +CER\nrun .* {share:.2f} ", cli("runs", "run")[1])
     assert cli("train", "base", *words, "train.steps=21", "--run", "run")[0] == 0
 
 

@@ -11,6 +11,14 @@ from attn_jax.cli.common import JsonFile, check_outputs, write_lines
 if TYPE_CHECKING:
     from attn_jax.evaluation.runs import Checkpoint, Run
 
+# A score's name, its heading and its decimals.
+_COLUMNS = [
+    ("valid_bleu", "valid BLEU", 2),
+    ("valid_loss", "valid loss", 3),
+    ("valid_exact_match", "exact match", 2),
+    ("valid_cer", "CER", 2),
+]
+
 
 def runs(
     folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Run folders, or folders of them.")],
@@ -26,12 +34,16 @@ def runs(
         content = {"runs": [_as_json(run, keys) for run in found], "seeds": [group._asdict() for group in groups]}
         write_lines([json.dumps(content, indent=2)], json_file)
 
-    rows = [["run", "steps", "time", "valid BLEU", "valid loss", "settings that differ" if keys else ""]]
+    has_other_tasks = not all(run.settings["data.is_translation"] for run in found)
+    columns = _COLUMNS if has_other_tasks else _COLUMNS[:2]
+    rows = [["run", "steps", "time", *(label for _, label, _ in columns), "settings that differ" if keys else ""]]
     for run in found:
         steps = f"{run.step:,}" if run.is_finished else f"{run.step:,} of {run.settings['train.steps']:,}"
         settings = " ".join(f"{key}={_shown(run.settings[key])}" for key in keys)
-        rows.append([run.name, steps, _duration(run.seconds), *_scores(run.best), settings])
-        rows += [[f"  {x.kind}", f"{x.step:,}", _duration(x.seconds), *_scores(x), ""] for x in run.checkpoints]
+        rows.append([run.name, steps, _duration(run.seconds), *_scores(run.best, columns), settings])
+        rows += [
+            [f"  {x.kind}", f"{x.step:,}", _duration(x.seconds), *_scores(x, columns), ""] for x in run.checkpoints
+        ]
     lines = _table(rows)
     if groups:
         rows = [["mean +- standard deviation", "valid BLEU", "valid loss", "runs"]]
@@ -54,9 +66,9 @@ def _as_json(run: "Run", keys: list[str]) -> dict[str, Any]:
     }
 
 
-def _scores(checkpoint: "Checkpoint | None") -> list[str]:
-    bleu, loss = (checkpoint.valid_bleu, checkpoint.valid_loss) if checkpoint else (None, None)
-    return ["-" if bleu is None else f"{bleu:.2f}", "-" if loss is None else f"{loss:.3f}"]
+def _scores(checkpoint: "Checkpoint | None", columns: list[tuple[str, str, int]]) -> list[str]:
+    values = [(getattr(checkpoint, name, None), decimals) for name, _, decimals in columns]
+    return ["-" if value is None else f"{value:.{decimals}f}" for value, decimals in values]
 
 
 def _duration(seconds: float) -> str:

@@ -66,9 +66,15 @@ def read_pairs(corpora: Sequence[Corpus], *, as_written: bool = False) -> list[P
 
 
 def keys_of(texts: Iterable[str]) -> np.ndarray:
-    """The keys that these texts would have in an index, which knows nothing of tags."""
-    bare = (text[tag.end() :] if (tag := TAG.match(text)) else text for text in texts)
-    return _hashed([_plain(unicodedata.normalize("NFC", text)) for text in bare])
+    """The keys that these texts would have in an index."""
+    return _hashed([_plain(unicodedata.normalize("NFC", text)) for text in texts])
+
+
+def keys_among(texts: Sequence[str], known: np.ndarray) -> np.ndarray:
+    """The same, for texts that may start with a tag. An index has the tags that stand in its file, and not the one
+    that its settings add: so a text goes without its tag unless it is `known` with it."""
+    whole, bare = keys_of(texts), keys_of(text[tag.end() :] if (tag := TAG.match(text)) else text for text in texts)
+    return np.where(is_among(whole, known), whole, bare)
 
 
 def is_among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:

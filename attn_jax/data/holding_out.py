@@ -19,12 +19,14 @@ class Past(NamedTuple):
 
     trained_on: np.ndarray = np.zeros(0, np.uint64)  # the sorted keys of their sources
     held_out: Mapping[str, Sequence[Pair]] = {}  # sets to keep, if they are from this corpus
+    may_draw: bool = True  # new ones otherwise
 
 
 def held_out_rows(corpus: Corpus, is_sound: np.ndarray, config: DataConfig, past: Past) -> Rows:
     """Both sets, or neither if the corpus is too small."""
-    keys = corpus.index["keys"]
-    rows = _found_again(keys, past.held_out) or _drawn(keys, is_sound, config, past.trained_on)
+    rows = _found_again(corpus, past.held_out)
+    if not rows and past.may_draw:
+        rows = _drawn(corpus.index["keys"], is_sound, config, past.trained_on)
     return rows if all(rows.values()) else {}
 
 
@@ -48,11 +50,11 @@ def _lots(keys: np.ndarray, seed: int) -> np.ndarray:
     return keys * (factor | np.uint64(1)) + offset
 
 
-def _found_again(keys: np.ndarray, sets: Mapping[str, Sequence[Pair]]) -> Rows:
+def _found_again(corpus: Corpus, sets: Mapping[str, Sequence[Pair]]) -> Rows:
     """The rows of these pairs, unless most are not in this corpus."""
-    found = {}
+    found, keys, tag = {}, corpus.index["keys"], f">>{corpus.spec.tag}<< "
     for split, pairs in sets.items():
-        wanted = keys_of(text for pair in pairs for text in pair).reshape(-1, 2)
+        wanted = keys_of(text.removeprefix(tag) for pair in pairs for text in pair).reshape(-1, 2)
         near = np.flatnonzero(is_among(keys[:, 0], np.unique(wanted[:, 0])))[::-1]  # so that the first of equals wins
         rows = dict(zip(map(tuple, keys[near].tolist()), near.tolist(), strict=True))
         found[split] = sorted({rows[pair] for pair in map(tuple, wanted.tolist()) if pair in rows})

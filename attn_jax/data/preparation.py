@@ -154,7 +154,7 @@ def prepare(
         check_coverage(tokenizer, text)
     tokens = open_store(text.corpora, tokenizer, cache_root(config.data.cache_dir))
     longer_side = np.maximum(tokens.source.lengths, tokens.target.lengths)
-    if not (past and past.held_out):  # like training, newly drawn sets do without pairs that are too long
+    if not (is_resumed and past and past.held_out):  # like training, new sets do without pairs that are too long
         fits = longer_side < config.data.max_length
         text = text.holding_out({split: [x for x in rows if fits[x]] for split, rows in text.held_out.items()})
     return TrainingData(config, text.without_long(longer_side), tokenizer, tokens, text.fingerprint)

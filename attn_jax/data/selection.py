@@ -128,7 +128,7 @@ class Selection:
             valid, test = map(len, self.held_out.values())
             yield logging.INFO, f"{valid:,} pairs are held out for validation, and {test:,} for test"
         elif self.config.holds_out:
-            yield logging.WARNING, "there are too few pairs to hold any out, so there is no validation. Set data.valid."
+            yield logging.WARNING, "there is no validation, as too few new pairs are there to hold out. Set data.valid."
         elif not self.valid:
             yield logging.INFO, "there is no validation, as data.valid is not set"
 

@@ -108,7 +108,7 @@ def why_not_languages(data: DataConfig) -> str:
 
 def look_at(sample: Sequence[Pair], data: DataConfig) -> Look:
     """The languages of the settings are believed, unless the text clearly says otherwise."""
-    pairs = [(source, target) for source, target in sample if source.strip() and target.strip() and source != target]
+    pairs = [(a, b) for a, b in sample if a.strip() and b.strip() and a.casefold().split() != b.casefold().split()]
     if not pairs:
         return Look()
     sources, targets = zip(*pairs, strict=True)

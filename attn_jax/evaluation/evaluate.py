@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from attn_jax.config.schema import DataConfig
-from attn_jax.data.corpus import keys_of, open_corpora, read_pairs
+from attn_jax.data.corpus import keys_among, open_corpora, read_pairs
 from attn_jax.data.formats import read_columns
 from attn_jax.data.formats.opening import one_file
 from attn_jax.data.formats.sides import Request
@@ -114,10 +114,12 @@ def translations_to_score(translator: Translator, sources: list[str], **settings
 def check_unseen(models: Sequence[Name], test: EvaluationSet, *, is_alone: bool = False) -> None:
     """Refuses a set that one of the models has trained on. A model that `is_alone` may well be scored on its training
     text, and then the log says so."""
-    keys = keys_of(source for source in test.sources if source.strip())
+    sources = [source for source in test.sources if source.strip()]
     for model in models:
         trained_on = read_trained_on(model_path(model)) if is_alone else past_of(model).trained_on
-        count, total, is_spoilt = (0, 0, False) if trained_on is None else count_trained_on(keys, trained_on)
+        if trained_on is None:
+            continue
+        count, total, is_spoilt = count_trained_on(keys_among(sources, trained_on), trained_on)
         message = f"{model} trained on {count:,} of the {total:,} sources in {test.name}"
         if is_spoilt and not is_alone:
             raise UserError(f"{message}. Give a set that none of the models has seen.")

@@ -37,6 +37,8 @@ class Checkpoint(NamedTuple):
     valid_bleu: float | None
     valid_loss: float | None
     seconds: float  # of training up to it, without validation
+    valid_exact_match: float | None
+    valid_cer: float | None
 
 
 class Run(NamedTuple):
@@ -128,7 +130,8 @@ def _read(run: RunFolder) -> Run:
         roles = [role for role, at in (("best", mark and mark.best_step), ("last", mark and mark.step)) if at == step]
         kind = " and ".join(roles) or ("checkpoint" if step in kept else "snapshot")
         scores = validated.get(step, {})
-        return Checkpoint(step, kind, scores.get("valid_bleu"), scores.get("valid_loss"), seconds_until(step))
+        bleu, loss, exact, cer = (scores.get(f"valid_{name}") for name in ("bleu", "loss", "exact_match", "cer"))
+        return Checkpoint(step, kind, bleu, loss, seconds_until(step), exact, cer)
 
     reached = int(max([0, *kept, *(line["step"] for line in lines)]))
     return Run(

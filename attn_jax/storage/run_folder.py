@@ -101,11 +101,12 @@ class RunFolder:
             data = self.read().config.data
             if data.holds_out:
                 files += self.held_out_files("valid", data) + self.held_out_files("test", data)
-        steps = [step for step in entries(self.checkpoints) + entries(self.snapshots) if not step.name.startswith(".")]
-        if steps:
+        steps = entries(self.checkpoints) + entries(self.snapshots)
+        unfinished = [step for step in steps if step.name.endswith(".partial")]
+        if len(steps) > len(unfinished):
             self._keep_earlier(files, [step for step in steps if step.name.isdecimal()])
         needed = {path.resolve() for path in but}
-        for path in [*files[1:], self.tensorboard]:
+        for path in [*files[1:], *unfinished, self.tensorboard]:
             if not (isinstance(path, Path) and path.resolve() in needed):
                 remove(path)
 

@@ -10,11 +10,11 @@ from dataclasses import replace
 import numpy as np
 
 from attn_jax.data.cleaning import giving_away, telling_keys
-from attn_jax.data.corpus import Corpus, is_among, keys_of, open_corpora
+from attn_jax.data.corpus import Corpus, is_among, keys_among, open_corpora
 from attn_jax.data.holding_out import SPLITS, Past
 from attn_jax.data.origins import specs
 from attn_jax.errors import DamagedError, UserError
-from attn_jax.files import AnyPath, exists, read_bytes, writing_file
+from attn_jax.files import AnyPath, exists, read_bytes, write_bytes
 from attn_jax.storage.model_files import TRAINED_ON, model_path
 from attn_jax.storage.run_folder import RunFolder
 
@@ -24,8 +24,9 @@ _CHANCE_SHARE = 0.05  # of a test set's distinct sources; short sentences stand 
 
 
 def write_trained_on(folder: AnyPath, keys: np.ndarray) -> None:
-    with writing_file(folder / TRAINED_ON) as file:
-        file.write(_as_npy(keys))
+    content = io.BytesIO()
+    np.save(content, keys.astype("<u8"))
+    write_bytes(folder / TRAINED_ON, content.getvalue())
 
 
 def read_trained_on(folder: AnyPath) -> np.ndarray | None:
@@ -47,8 +48,8 @@ def past_of(name: str | os.PathLike[str]) -> Past:
     if not exists(run.manifest):
         return Past()
     held_out = {split: pairs for split in SPLITS if (pairs := run.read_held_out(split))}
-    past = Past(_read_again(run, keys_of(text for pairs in held_out.values() for pair in pairs for text in pair)))
-    return past._replace(held_out=held_out if len(held_out) == len(SPLITS) else {})
+    texts = [text for pairs in held_out.values() for pair in pairs for text in pair]
+    return Past(_read_again(run, texts), held_out if len(held_out) == len(SPLITS) else {})
 
 
 def count_trained_on(source_keys: np.ndarray, trained_on: np.ndarray) -> tuple[int, int, bool]:
@@ -58,13 +59,7 @@ def count_trained_on(source_keys: np.ndarray, trained_on: np.ndarray) -> tuple[i
     return count, len(distinct), count > _CHANCE_SHARE * len(distinct)
 
 
-def _as_npy(keys: np.ndarray) -> bytes:
-    content = io.BytesIO()
-    np.save(content, keys.astype("<u8"))
-    return content.getvalue()
-
-
-def _read_again(run: RunFolder, held_out_keys: np.ndarray) -> np.ndarray:
+def _read_again(run: RunFolder, held_out: list[str]) -> np.ndarray:
     """From those of its training files that are as they were, or have only grown at their end."""
     record, found = run.read(), [np.zeros(0, np.uint64)]
     data = record.config.data
@@ -79,6 +74,7 @@ def _read_again(run: RunFolder, held_out_keys: np.ndarray) -> np.ndarray:
         except UserError as error:
             log.info("what %s trained on is not known: %s", run.path, error)
             continue
+        held_out_keys = keys_among(held_out, np.unique(corpus.index["keys"]))
         left_out = np.concatenate([held_out_keys, *(telling_keys(other, data).ravel() for other in others)])
         size = _size_when(corpus, fingerprint)
         found.append(corpus.index["keys"][:size, 0][~giving_away([corpus], left_out, data)[:size]])

@@ -55,7 +55,7 @@ def is_custom(name: str) -> bool:
 
 def _read_from_run(run: RunFolder, which: str, factory: ModelFactory, is_vouched_for: bool) -> SavedModel:
     """The model of a run's "best", "last" or "average" weights, of a step, or of the mean of some, as in "10,20"."""
-    if not run.has_checkpoint:
+    if not (run.has_checkpoint or (which not in ("best", "last") and whole_steps(run.snapshots))):
         raise UserError(f"{run.path} has no checkpoint yet. Train it further, or wait for the first one.")
     config, tokenizer = run.read().config, run.read_tokenizer()
     model = build_model(factory, config.model, tokenizer.vocab_size, run.path, is_vouched_for=is_vouched_for)

@@ -136,9 +136,10 @@ def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData, dict[str, 
 
 
 def _own_past(run: RunFolder) -> Past:
-    """A resume keeps the sets in its folder. If they are gone, it draws them again."""
+    """A resume keeps the sets in its folder. If they are gone, it can draw them again by what it has trained on."""
     held_out, trained_on = {split: run.read_held_out(split) for split in SPLITS}, read_trained_on(run.path)
-    return Past(Past().trained_on if trained_on is None else trained_on, held_out if all(held_out.values()) else {})
+    past = Past(may_draw=False) if trained_on is None else Past(trained_on)
+    return past._replace(held_out=held_out) if all(held_out.values()) else past
 
 
 def _held_out(text: Selection, run: RunFolder, settled: Settled) -> dict[str, list[Pair]]:

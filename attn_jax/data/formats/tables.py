@@ -30,7 +30,8 @@ def read_tsv(file: File, request: Request) -> Iterator[Row]:
             yield from table_rows(_csv_rows(chain(first_lines, lines), delimiter, file), file, request)
             return
         width = Counter(map(len, sample)).most_common(1)[0][0] if sample else 0
-        yield from table_rows(enumerate(_without_broken_cells(chain(sample, rows), width), 1), file, request)
+        rows = chain(sample, rows) if request.tsv_quotes_are_text else map(_unquoted, chain(sample, rows))
+        yield from table_rows(enumerate(_without_broken_cells(rows, width), 1), file, request)
 
 
 def read_csv(file: File, request: Request) -> Iterator[Row]:
@@ -66,6 +67,11 @@ def _is_quoted(rows: list[list[str]]) -> bool:
     with_marks_inside = [cell for cell in cells if '"' in cell[1:-1]]
     are_doubled = 2 * sum('""' in cell[1:-1] for cell in quoted) > len(with_marks_inside)
     return are_doubled or len(quoted) == len(cells) > 2
+
+
+def _unquoted(row: list[str]) -> list[str]:
+    """The first cell that needed quoting may come late in a file. Its doubled quote marks give it away."""
+    return [x[1:-1].replace('""', '"') if '""' in x[1:-1] and _QUOTED_CELL.fullmatch(x) else x for x in row]
 
 
 def _without_broken_cells(rows: Iterator[list[str]], width: int) -> Iterator[Any]:
