@@ -14,6 +14,7 @@ import pytest
 import attn_jax
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.model.inspection import custom_parts
+from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training.default_folder import default_folder
 from attn_jax.training.settling import settle
 from attn_jax.training.step import for_training
@@ -90,6 +91,19 @@ def test_other_values_or_other_code_in_the_users_classes_get_another_default_fol
     shutil.copytree(run, first := folder())
     assert folder() == first
     assert len({first, folder("power: int = 2", "power: int = 3"), folder("nn.relu", "nn.gelu")}) == 3
+
+
+def test_a_resume_takes_the_same_classes_from_a_file_but_not_edited_ones(example, tiny_words):
+    code, run = "".join(examples(ROOT / "docs/extending.md")[:2]), RunFolder(example[1])
+
+    def resume(code, *words):
+        exec(code, names := {"__name__": "example"})
+        return settle(attn_jax.load_config("demo", *tiny_words, *words), run, names["mine"]).earlier
+
+    assert resume(code)
+    with pytest.raises(attn_jax.UserError, match="was trained with other code in GroupedQueries"):
+        resume(code.replace("nn.relu", "nn.gelu"))
+    assert resume(code.replace("nn.relu", "nn.gelu"), "model.custom=GroupedQueries+PoweredReLU")
 
 
 def test_without_the_users_code_the_run_is_refused(example, tiny_words, cli):

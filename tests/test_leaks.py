@@ -87,6 +87,11 @@ def test_a_grown_corpus_holds_out_nothing_that_the_parent_trained_on(parents, ki
     assert len(trained & set(PAIRS[600:])) > 240
 
 
+def test_on_the_same_corpus_a_fine_tune_keeps_its_parents_sets_whatever_drew_them(parents, tmp_path):
+    _, held = trained_and_held_out(f"data.train={table(tmp_path / 'same.tsv', PAIRS[:600])}", parent=parents[1])
+    assert held == set(PAIRS[:600]) - trained_by(parents[1])
+
+
 def test_an_older_run_without_held_out_sets_is_known_by_the_start_of_its_grown_file(parents, tmp_path):
     old, grown = as_the_last_release_left_it(parents[0], tmp_path / "old"), table(tmp_path / "a.tsv", PAIRS)
     record = json.loads((old / "run.json").read_text())

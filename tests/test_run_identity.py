@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 from functools import partial
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import optax
@@ -25,7 +25,7 @@ def scaled_loss(model, params, batch, key, scale):
 
 
 def defined(code, **names):
-    exec(code, names)
+    exec(code, names := {"__name__": "cell"} | names)
     return names["loss"]
 
 
@@ -45,6 +45,16 @@ class Weighted:
         return self.weight * x
 
 
+WAYS_TO_HOLD_A_WEIGHT = [
+    "class Options: weight = WEIGHT\nloss = lambda x: Options.weight * x",
+    "class Tools:\n @staticmethod\n def scale(x): return WEIGHT * x\nloss = lambda x: Tools.scale(x)",
+    "class Options:\n def __init__(self, x): self._x = x\noptions = Options(WEIGHT)\nloss = lambda: options._x",
+    "import dataclasses as d\no = d.make_dataclass('O', ['x'], slots=True)(WEIGHT)\nloss = lambda: o.x",
+    "options = {'w': WEIGHT}\ndef loss(x):\n terms = {}\n terms['a'] = options['w'] * x\n return x, terms",
+    "import functools\ndef scaled(f, w): return functools.wraps(f)(lambda x: w * f(x))\nloss = scaled(abs, WEIGHT)",
+]
+
+
 def test_losses_are_told_apart_by_their_code_and_by_all_that_they_read():
     def closure(weight):
         return lambda x: weight * x
@@ -57,6 +67,10 @@ def test_losses_are_told_apart_by_their_code_and_by_all_that_they_read():
             yield from (closure(optax.linear_schedule(0, weight, 10)), closure([np.abs, np.square][weight - 1]))
             yield from (closure(Teacher({"layer": np.full(3, weight)})), closure(list(signal.Signals)[weight]))
             yield defined("loss = lambda x: W * x", W=weight)
+            yield from (defined(code.replace("WEIGHT", str(weight))) for code in WAYS_TO_HOLD_A_WEIGHT)
+            sys.modules["my_settings"] = module = ModuleType("my_settings")
+            module.__file__, module.weight = "my_settings.py", weight
+            yield defined("import my_settings\nloss = lambda x: my_settings.weight * x")
             yield defined("loss = lambda x: options.w * x", options=SimpleNamespace(w=weight))
             yield defined(f"def helper(x): return {weight} * x\ndef loss(x): return [helper(y) for y in x]")
 
@@ -73,8 +87,14 @@ def test_a_loss_stays_the_same_as_it_runs_after_a_comment_and_in_another_process
     counting = Weighted(1)
     loss(counting(1))
     assert loss_identity(counting) == loss_identity(Weighted(1))
-    assert loss_identity(loss) == loss_identity(defined(f"# a comment\n\n{code}")) == before
-    program = f"from attn_jax.training.own_code import loss_identity\nexec({code!r})\nprint(loss_identity(loss))"
+    assert (
+        loss_identity(loss)
+        == loss_identity(defined("# a comment\n" + code.replace("(x):", '(x):\n    "Said."')))
+        == before
+    )
+    program = (
+        f"from attn_jax.training.own_code import loss_identity\nexec({code!r}, globals())\nprint(loss_identity(loss))"
+    )
     found = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
     assert found.stdout.strip() == before
 

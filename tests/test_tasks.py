@@ -8,9 +8,11 @@ from itertools import pairwise
 import pytest
 
 import attn_jax
+from attn_jax.cli.corpus import prepared
 from attn_jax.config.schema import DataConfig
 from attn_jax.data.preparation import prepare
 from attn_jax.handling.evidence import contradicted_rules
+from attn_jax.storage.weights import read_any
 from tests.helpers import TINY, read_lines, read_metrics, write_lines
 
 WITHOUT_LANGUAGES = [word for word in TINY if "_lang=" not in word]
@@ -103,7 +105,7 @@ def test_translation_keeps_its_rules_and_what_the_user_sets_stays(prose, tmp_pat
 def test_a_rule_is_off_where_the_text_contradicts_it_but_not_for_a_stray_pair(prose, source, target, expected):
     data = DataConfig(source_lang="en", target_lang="de")
     assert contradicted_rules(prose + [(source, target)] * 30, data) == expected
-    assert contradicted_rules([*prose * 3, (source, target)], data) == []
+    assert contradicted_rules(prose[:50] + [(source, target)] * 4, data) == []
 
 
 def test_a_run_with_languages_asks_its_model_what_its_text_has_taught(run_with, prose, tmp_path):
@@ -179,3 +181,38 @@ def test_plain_is_the_bare_model_and_no_switch_is_ignored(cli, finished_run):
         translator.translate(line, plain_eval=True)
     assert "set decode.plain=true" in cli("translate", finished_run, "decode.plain_eval=true")[2]
     assert "has no effect" in cli("translate", finished_run, "decode.plain=true", "decode.recase=true")[2]
+
+
+@pytest.mark.parametrize("corpora", ["{path: FILE, reverse: true}", "[FILE, {path: FILE, reverse: true}]"])
+def test_a_reversed_corpus_gives_no_held_out_pair_away(corpora, tmp_path):
+    file = table(tmp_path / "a.tsv", SUMS)
+    text = prepare(attn_jax.load_config("small", f"data.train={corpora.replace('FILE', str(file))}")).text
+    trained, held = set(text.pairs(text.kept)), [pair for pairs in text.held_out_pairs().values() for pair in pairs]
+    assert held
+    assert not {source for source, _ in held} & {source for source, _ in trained}
+    assert not {pair[::-1] for pair in held} & trained
+
+
+def test_a_tag_that_names_another_language_is_believed(prose, tmp_path):
+    forth, back = table(tmp_path / "a.tsv", prose), table(tmp_path / "b.tsv", [pair[::-1] for pair in prose])
+    words = "data.source_lang=en", "data.target_lang=de", "data.hold_out=0"
+    corpora = f"data.train=[{{path: {forth}, tag: de}}, {{path: {back}, tag: en}}]"
+    assert prepare(attn_jax.load_config("small", *words, corpora)).text.kept.all()
+
+
+@pytest.mark.parametrize(
+    ("parents", "expected"),
+    [
+        (["data.source_lang=src", "data.target_lang=tgt", "data.is_translation=true"], (True, False)),
+        (["data.is_translation=false"], (False, True)),
+        (["decode.plain=true"], (True, True)),
+        (["data.source_lang=English", "data.target_lang=german"], (True, False)),
+    ],
+)
+def test_a_fine_tune_keeps_its_parents_task(finished_run, prose, parents, expected, tmp_path):
+    saved = read_any(finished_run)
+    config = attn_jax.load_config("base", *TINY, *parents)
+    attn_jax.save(tmp_path / "parent", saved.model, saved.params, saved.tokenizer, config)
+    words = f"train.init_from={tmp_path / 'parent'}", f"data.train={table(tmp_path / 'a.tsv', prose)}"
+    child = prepared(attn_jax.load_config("finetune", *words)).config
+    assert (child.data.is_translation, child.decode.plain) == expected

@@ -12,7 +12,7 @@ from attn_jax.data.corpus import Corpus, is_among
 from attn_jax.data.wrong_language import in_wrong_language
 from attn_jax.files.cache import cache_root, cached
 
-_RECIPE_VERSION = 2
+_RECIPE_VERSION = 3
 _RATIO_SLACK = 10  # bytes added to both sides, since a short reply can rightly be many times its question
 
 
@@ -54,12 +54,15 @@ def judge(train: Sequence[Corpus], others: Sequence[Corpus], config: DataConfig)
 
 
 def telling_keys(corpus: Corpus, config: DataConfig) -> np.ndarray:
-    """For each pair, the keys of the sides that give its answer away.
+    """For each pair, the keys by which another pair would give its answer away.
 
-    In translation both do. In other tasks only the source does, since many sources may rightly share one target.
+    In translation, those of its two sides. In other tasks many sources may rightly share a target, so they are those
+    of its source and of the pair as it lies in its file, which a reversed corpus would have too.
     """
     keys = corpus.index["keys"]
-    return keys[:, [int(corpus.spec.reverse)]] if config.is_translation is False else keys
+    if config.is_translation is not False:
+        return keys
+    return np.stack([keys[:, 0], _pair_keys(keys[:, ::-1] if corpus.spec.reverse else keys)], axis=1)
 
 
 def giving_away(train: Sequence[Corpus], keys: np.ndarray, config: DataConfig) -> np.ndarray:
@@ -85,12 +88,16 @@ def _judge(
     if config.max_ratio:
         mark(Flaw.RATIO, longer + _RATIO_SLACK > config.max_ratio * (shorter + _RATIO_SLACK))
     mark(Flaw.COPY, keys[:, 0] == keys[:, 1])
-    mark(Flaw.DUPLICATE, _repeats(keys[:, 0] ^ (keys[:, 1] * np.uint64(3))))  # the 3 keeps the sides apart
+    mark(Flaw.DUPLICATE, _repeats(_pair_keys(keys)))
     if wrong_language:
         mark(Flaw.WRONG_LANGUAGE, np.concatenate(wrong_language))
     if others:
         mark(Flaw.OVERLAP, giving_away(train, np.concatenate([telling_keys(x, config) for x in others]), config))
     return flaws
+
+
+def _pair_keys(keys: np.ndarray) -> np.ndarray:
+    return keys[:, 0] ^ (keys[:, 1] * np.uint64(3))  # the 3 keeps the sides apart
 
 
 def _repeats(keys: np.ndarray) -> np.ndarray:

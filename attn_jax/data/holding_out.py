@@ -18,15 +18,20 @@ class Past(NamedTuple):
     """What the weights that a run starts from have been through."""
 
     trained_on: np.ndarray = np.zeros(0, np.uint64)  # the sorted keys of their sources
-    held_out: Mapping[str, Sequence[Pair]] = {}  # sets to keep, if they are from this corpus
-    may_draw: bool = True  # new ones otherwise
+    held_out: Mapping[str, Sequence[Pair]] = {}  # their sets, which may be from this corpus
+    is_on_record: bool = False  # or else `trained_on` may lack some
+    may_draw: bool = True
 
 
 def held_out_rows(corpus: Corpus, is_sound: np.ndarray, config: DataConfig, past: Past) -> Rows:
-    """Both sets, or neither if the corpus is too small."""
-    rows = _found_again(corpus, past.held_out)
-    if not rows and past.may_draw:
-        rows = _drawn(corpus.index["keys"], is_sound, config, past.trained_on)
+    """Both sets, or neither if the corpus is too small. Earlier sets stay, unless a draw is safe and gives as many."""
+    rows = {
+        split: found[:: -(-len(found) // config.hold_out)]
+        for split, found in _found_again(corpus, past.held_out).items()
+    }
+    if past.may_draw and (past.is_on_record or not rows):
+        drawn = _drawn(corpus.index["keys"], is_sound, config, past.trained_on)
+        rows = max(drawn, rows, key=lambda sets: sum(map(len, sets.values())))
     return rows if all(rows.values()) else {}
 
 

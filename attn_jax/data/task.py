@@ -19,7 +19,7 @@ from attn_jax.config.schema import Config, DataConfig
 from attn_jax.data import appearance, wrong_language
 from attn_jax.data.corpus import Corpus, Pair
 from attn_jax.data.formats.sides import is_role
-from attn_jax.data.languages import is_known, language_scores, shortest_code
+from attn_jax.data.languages import is_known, is_name, language_scores, shortest_code
 from attn_jax.data.tokenizer import TAG
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached
@@ -55,13 +55,14 @@ def as_the_corpora_show(config: Config, train: Sequence[Corpus], others: Sequenc
         return with_settings_for_the_task(config)
 
     for corpus in (*train, *others):
-        if _cached_look(corpus, data).is_swapped:
+        if _is_in_the_languages(corpus, data) and _cached_look(corpus, data).is_swapped:
             raise UserError(
                 f"{corpus.origin.name}: its sides are swapped, since it reads as {data.target_lang} to "
                 f"{data.source_lang}. Swap the files or the two languages, or name the columns."
             )
     if data.drop_wrong_language is None:  # the pass over all pairs is slow, so only a corpus that needs it gets it
-        found = any(_cached_look(corpus, data).has_other_languages for corpus in train)
+        can_tell = all(_is_in_the_languages(corpus, data) for corpus in train)
+        found = can_tell and any(_cached_look(corpus, data).has_other_languages for corpus in train)
         config = with_values(config, {"data.drop_wrong_language": found})
     return config
 
@@ -99,7 +100,7 @@ def why_not_languages(data: DataConfig) -> str:
     if not (data.source_lang and data.target_lang):
         return "no languages are given"
     for code in (data.source_lang, data.target_lang):
-        if is_role(code) or not is_known(code):
+        if is_role(code) or not (is_known(code) or is_name(code.casefold())):
             return f"{code} is no language's code"
     if shortest_code(data.source_lang) == shortest_code(data.target_lang):
         return "both sides are in one language"
@@ -124,13 +125,18 @@ def look_at(sample: Sequence[Pair], data: DataConfig) -> Look:
         return Look(f"both sides read as {seen[0]}")
     if any(seen) and not set(seen) & set(codes) and set(codes) & set(language_scores("a")):
         return Look(f"neither side reads as {codes[0]} or {codes[1]}")
-    # Close languages are taken for each other, so a side that might be its own is not evidence.
-    is_swapped = any(
-        seen[side] == codes[1 - side] and seen[1 - side] in (codes[side], None) and _is_other(lines, codes[1 - side])
-        for side, lines in ((0, targets), (1, sources))
+    # One side is surely in the other's language, and that other side is not.
+    is_swapped = (seen[0] == codes[1] and _is_other(targets, codes[1])) or (
+        seen[1] == codes[0] and _is_other(sources, codes[0])
     )
     has_many_languages = any(map(TAG.match, sources))  # on purpose
     return Look("", is_swapped, not has_many_languages and wrong_language.shows_in(pairs, codes))
+
+
+def _is_in_the_languages(corpus: Corpus, data: DataConfig) -> bool:
+    """A tag may say that a corpus has another target language than the settings."""
+    tag, target = corpus.spec.tag, data.source_lang if corpus.spec.reverse else data.target_lang
+    return not (tag and is_known(tag)) or shortest_code(tag) == shortest_code(target or "")
 
 
 def _is_other(lines: Sequence[str], language: str) -> bool:

@@ -10,7 +10,8 @@ from attn_jax.handling.spans import find_spans, protected_texts
 from attn_jax.handling.words import is_in_capitals
 
 SAMPLE_PAIRS = 5000
-# Any corpus has misaligned pairs. So a rule must fail on a third of those that it acts on, and on this share of all.
+# Any corpus has odd pairs. So a rule must fail on a third of those that it acts on, and on so many and such a share.
+_FEWEST_PAIRS = 5
 _LEAST_SHARE = 0.002
 _LEAST_SHARE_FOR_SENTENCES = 0.03  # translators join and split sentences freely
 
@@ -24,7 +25,7 @@ def contradicted_rules(pairs: Sequence[Pair], data: DataConfig) -> list[str]:
     for name, (judge, least_share) in _JUDGES.items():
         verdicts = [judge(source, target, data) for source, target in pairs]
         against = verdicts.count(False)
-        if 2 * against > verdicts.count(True) and against > least_share * len(pairs):
+        if 2 * against > verdicts.count(True) and against >= max(_FEWEST_PAIRS, least_share * len(pairs)):
             contradicted.append(name)
     return contradicted
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 
 from attn_jax.data.cleaning import giving_away, telling_keys
-from attn_jax.data.corpus import Corpus, is_among, keys_among, open_corpora
+from attn_jax.data.corpus import Corpus, Pair, is_among, keys_among, open_corpora
 from attn_jax.data.holding_out import SPLITS, Past
 from attn_jax.data.origins import specs
 from attn_jax.errors import DamagedError, UserError
@@ -42,14 +42,19 @@ def read_trained_on(folder: AnyPath) -> np.ndarray | None:
 def past_of(name: str | os.PathLike[str]) -> Past:
     """Of a saved model or a run. Without a record, it goes by what the run's folder and corpus still show."""
     path = model_path(name)
-    if (keys := read_trained_on(path)) is not None:
-        return Past(keys)
-    run = RunFolder(path.parent if path.name == "model" else path)
+    run, keys = RunFolder(path.parent if path.name == "model" else path), read_trained_on(path)
+    held_out = _held_out_of(run)
+    if keys is not None:
+        return Past(keys, held_out, is_on_record=True)
     if not exists(run.manifest):
         return Past()
-    held_out = {split: pairs for split in SPLITS if (pairs := run.read_held_out(split))}
-    texts = [text for pairs in held_out.values() for pair in pairs for text in pair]
-    return Past(_read_again(run, texts), held_out if len(held_out) == len(SPLITS) else {})
+    return Past(_read_again(run, [text for pairs in held_out.values() for pair in pairs for text in pair]), held_out)
+
+
+def own_past(run: RunFolder) -> Past:
+    """A resume keeps the sets in its folder. If they are gone, it can draw them again by what it has trained on."""
+    held_out, keys = _held_out_of(run), read_trained_on(run.path)
+    return Past(held_out=held_out, may_draw=False) if held_out or keys is None else Past(keys)
 
 
 def count_trained_on(source_keys: np.ndarray, trained_on: np.ndarray) -> tuple[int, int, bool]:
@@ -57,6 +62,11 @@ def count_trained_on(source_keys: np.ndarray, trained_on: np.ndarray) -> tuple[i
     distinct = np.unique(source_keys)
     count = int(is_among(distinct, trained_on).sum())
     return count, len(distinct), count > _CHANCE_SHARE * len(distinct)
+
+
+def _held_out_of(run: RunFolder) -> dict[str, list[Pair]]:
+    sets = {split: run.read_held_out(split) for split in SPLITS}
+    return sets if all(sets.values()) else {}
 
 
 def _read_again(run: RunFolder, held_out: list[str]) -> np.ndarray:

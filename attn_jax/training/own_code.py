@@ -10,8 +10,11 @@ import inspect
 import numbers
 import os
 import site
+import sys
 import sysconfig
+from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 from types import CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
@@ -28,7 +31,8 @@ _LIBRARIES = (
     site.getusersitepackages(),
     str(Path(__file__).parents[1]),
 )
-_DEEPEST = 10
+_DEEPEST = 12
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 def loss_identity(loss: Any) -> str:
@@ -72,50 +76,90 @@ def _parts_of(value: Any) -> list[Any]:
     if isinstance(value, MethodType):
         return [value.__func__, value.__self__]
     if isinstance(value, CodeType):
-        return [value.co_code, value.co_names, value.co_consts]
+        return _steps_of(value)
     if isinstance(value, type):
-        return [value.__name__, *_own_methods(value)]
+        return [value.__name__, _own_members(value)]
+    if isinstance(value, staticmethod | classmethod | property):
+        return [value.fget if isinstance(value, property) else value.__func__]
     if inspect.ismodule(value):
         return [value.__name__]
-    if hasattr(value, "__wrapped__"):  # by `jax.jit` or by Flax
-        return [inspect.unwrap(value)]
     if _is_own(value):
         return [value.__code__, value.__defaults__, value.__kwdefaults__, *_values_read_by(value)]
+    if hasattr(value, "__wrapped__"):  # by `jax.jit` or by Flax
+        return [value.__wrapped__]
     if isinstance(value, FunctionType):  # a library's goes by its name, and by the values that it was made with
         return [value.__qualname__, *inspect.getclosurevars(value).nonlocals.values()]
     return [type(value), getattr(value, "__name__", None), getattr(value, "params", None), _settings_of(value)]
 
 
+def _is_own(thing: Any) -> bool:
+    """Whether this function, class or module is the user's. One from a notebook has no file."""
+    if isinstance(thing, FunctionType):
+        return not thing.__code__.co_filename.startswith(_LIBRARIES)
+    if isinstance(thing, type):
+        module = sys.modules.get(thing.__module__)
+        return module is None or _is_own(module)
+    if not inspect.ismodule(thing) or thing.__name__ in sys.builtin_module_names:
+        return False
+    return thing.__name__ == "__main__" or not (getattr(thing, "__file__", None) or _LIBRARIES[0]).startswith(
+        _LIBRARIES
+    )
+
+
+def _own_members(kind: type) -> list[tuple[str, Any]]:
+    """Without those that Python and `dataclasses` add."""
+    members = [item for base in filter(_is_own, kind.__mro__) for item in vars(base).items()]
+    return [(name, x) for name, x in members if name == "__call__" or not name.startswith("__")]
+
+
 def _settings_of(value: Any) -> dict[str, Any]:
     """Of an object that holds settings or is the user's own: the attributes that its methods do not change."""
-    methods = _own_methods(type(value))
-    if not (methods or dataclasses.is_dataclass(value) or isinstance(value, argparse.Namespace | SimpleNamespace)):
+    if dataclasses.is_dataclass(value):
+        names = [field.name for field in dataclasses.fields(value)]
+    elif _is_own(type(value)) or isinstance(value, argparse.Namespace | SimpleNamespace):
+        names = list(getattr(value, "__dict__", ()))
+    else:
         return {}
-    written = {x.argval for method in methods for x in _instructions(method.__code__) if x.opname == "STORE_ATTR"}
-    return {name: x for name, x in getattr(value, "__dict__", {}).items() if name[0] != "_" and name not in written}
-
-
-def _is_own(function: Any) -> bool:
-    return isinstance(function, FunctionType) and not function.__code__.co_filename.startswith(_LIBRARIES)
-
-
-def _own_methods(kind: type) -> list[FunctionType]:
-    members = [(name, member) for base in kind.__mro__ for name, member in vars(base).items()]
-    methods = [x for name, x in members if isinstance(x, FunctionType) and (name == "__call__" or name[:2] != "__")]
-    return list(filter(_is_own, map(inspect.unwrap, methods)))
+    methods = [x for _, x in _own_members(type(value)) if isinstance(x, FunctionType)]
+    written = {name for method in methods for name in _written_by(method.__code__)}
+    return {name: getattr(value, name, None) for name in names if name not in written}
 
 
 def _values_read_by(function: FunctionType) -> Iterator[Any]:
-    """From its closure and its module. A counter or a log that it writes to changes as it runs, and is left out."""
-    instructions = list(_instructions(function.__code__))
-    written = {x.argval for x in instructions if x.opname in ("STORE_GLOBAL", "STORE_DEREF")}
-    fills_containers = any(x.opname == "STORE_SUBSCR" or x.argval in ("append", "extend") for x in instructions)
+    """From its closure and its module, and from the user's other modules."""
+    instructions, written = list(_instructions(function.__code__)), _written_by(function.__code__)
     names = [x.argval for x in instructions if x.opname == "LOAD_GLOBAL"]
     values = {name: function.__globals__[name] for name in names if name in function.__globals__}
     values |= inspect.getclosurevars(function).nonlocals
-    for name, value in values.items():
-        if name not in written and not (fills_containers and isinstance(value, list | dict)):
-            yield value
+    yield from (value for name, value in values.items() if name not in written)
+    for first, second in pairwise(instructions):
+        module = values.get(first.argval) if first.opname in ("LOAD_GLOBAL", "LOAD_DEREF") else None
+        if inspect.ismodule(module) and _is_own(module) and second.opname in _ATTRIBUTE_LOADS:
+            yield getattr(module, second.argval, None)
+
+
+def _written_by(code: CodeType) -> set[str]:
+    """A counter or a log changes as the code runs: `n += 1`, `seen.append(x)` or `counts[key] += 1`."""
+    instructions = list(_instructions(code))
+    written = {x.argval for x in instructions if x.opname in ("STORE_GLOBAL", "STORE_DEREF", "STORE_ATTR")}
+    for load, second, third in zip(instructions, instructions[1:], instructions[2:], strict=False):
+        is_filled = second.argval in ("append", "extend") or third.opname == "STORE_SUBSCR"
+        if isinstance(load.argval, str) and (is_filled or (third.opname, third.arg) == ("COPY", 2)):
+            written.add(load.argval)
+    return written
+
+
+def _steps_of(code: CodeType) -> list[Any]:
+    """Its instructions, less what depends on where it was compiled: in a file, or a cell at a time."""
+    kept = [x for x in dis.get_instructions(code) if x.opname not in ("PUSH_NULL", "EXTENDED_ARG", "NOP")]
+    offsets = [x.offset for x in kept]
+
+    def argument(x: dis.Instruction) -> Any:
+        if x.opcode in dis.hasjrel:
+            return bisect_left(offsets, x.argval)
+        return code.co_consts[x.arg or 0] if x.opcode in dis.hasconst else x.argval
+
+    return [part for x in kept for part in (x.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument(x))]
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

@@ -9,6 +9,7 @@ import numpy as np
 from attn_jax.config.loading import as_flat_dict, sources_of, with_values
 from attn_jax.config.schema import Config
 from attn_jax.data.holding_out import Past
+from attn_jax.data.task import why_not_languages, with_task
 from attn_jax.errors import TemporaryError, UserError
 from attn_jax.files import AnyPath, as_path, exists
 from attn_jax.model.transformer import ModelFactory
@@ -48,7 +49,7 @@ def read_parent(config: Config, factory: ModelFactory) -> tuple[Config, Parent]:
     saved = _read(config, factory)
     if config.tokenizer.type == "char" and not saved.tokenizer.has_only_characters:
         raise UserError(f"train.init_from brings its own tokenizer, and {name} has subwords. Leave out tokenizer.type.")
-    config, identity = with_inherited(config, saved.config), _identity(name, saved)
+    config, identity = _with_its_task(with_inherited(config, saved.config), saved.config), _identity(name, saved)
     if config.train.shrink_decoder:
         saved = _with_decoder_layers(saved, config.model.decoder_layers)
     return config, Parent(saved, identity, past_of(name))
@@ -92,6 +93,23 @@ def check_same_parent(run: RunFolder, earlier: RunRecord, config: Config, factor
         was = f"{before}: {recorded['origin']}" if recorded else before or "random weights"
         other = "the weights that are there now" if before == now else now or "random weights"
         raise UserError(f"{run.path} started from {was}, not from {other}. Give this run a new folder.")
+
+
+def _with_its_task(config: Config, parent: Config) -> Config:
+    """With the parent's languages comes what they were found, or said, to stand for. Only where they name two human
+    languages does a translator's new text get the last word."""
+    ours, theirs = config.data, parent.data
+    if ours.is_translation is not None or (ours.source_lang, ours.target_lang) != (
+        theirs.source_lang,
+        theirs.target_lang,
+    ):
+        return config
+    if theirs.is_translation is False:
+        return with_task(config, f"{config.train.init_from} does not translate")
+    values = {"data.is_translation": True} if theirs.is_translation and why_not_languages(theirs) else {}
+    if parent.decode.plain and "decode.plain" not in sources_of(config).given:
+        values["decode.plain"] = True
+    return with_values(config, values)
 
 
 def _read(config: Config, factory: ModelFactory) -> SavedModel:

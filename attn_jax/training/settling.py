@@ -15,7 +15,7 @@ from attn_jax.storage.saved_model import build_model, with_custom_parts, with_ow
 from attn_jax.training.budget import PLANNED_KEYS, most_steps, under_a_budget
 from attn_jax.training.fitting import FITTED_KEYS
 from attn_jax.training.losses import UsersLoss
-from attn_jax.training.own_code import loss_identity
+from attn_jax.training.own_code import loss_identity, model_code
 from attn_jax.training.parents import INHERITED, Parent, check_same_parent, read_parent, with_inherited
 
 log = logging.getLogger(__name__)
@@ -166,7 +166,13 @@ def _as_begun(config: Config, earlier: RunRecord) -> Config:
 def _check_same_code(
     run: RunFolder, earlier: RunRecord, config: Config, factory: ModelFactory, *, is_vouched_for: bool
 ) -> None:
-    build_model(factory, earlier.config.model, 1, run.path, is_vouched_for=is_vouched_for)
+    model = build_model(factory, earlier.config.model, 1, run.path, is_vouched_for=is_vouched_for)
+    if earlier.model_code not in (None, model_code(model)) and not is_vouched_for:
+        classes = earlier.config.model.custom
+        raise UserError(
+            f"{run.path} was trained with other code in {classes}. Restore it {_REMEDY} "
+            f"If the change is meant, add model.custom={classes}."
+        )
     before, now = earlier.config.train.custom_loss, config.train.custom_loss
     if before != now and earlier.asked is not None:  # earlier formats did not record the loss
         was, other = (f"the loss {name}" if name else "the paper's loss" for name in (before, now))

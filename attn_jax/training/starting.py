@@ -19,7 +19,7 @@ from attn_jax.config.loading import as_flat_dict, sources_of
 from attn_jax.config.schema import Config
 from attn_jax.data.batches import BatchStream
 from attn_jax.data.corpus import Pair, read_pairs
-from attn_jax.data.holding_out import SPLITS, Past
+from attn_jax.data.holding_out import Past
 from attn_jax.data.origins import specs, with_absolute_paths
 from attn_jax.data.preparation import TrainingData, check_settings, own_tokenizer, prepare
 from attn_jax.data.selection import Selection
@@ -34,7 +34,7 @@ from attn_jax.model.transformer import Transformer
 from attn_jax.storage.checkpoints import Bookmark, check_can_save, read_latest, rewind, set_aside, write_bookmark
 from attn_jax.storage.model_files import TRAINED_ON
 from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
-from attn_jax.storage.trained_on import count_trained_on, read_trained_on, write_trained_on
+from attn_jax.storage.trained_on import count_trained_on, own_past, write_trained_on
 from attn_jax.storage.weights import RunWeights
 from attn_jax.training import fitting
 from attn_jax.training.agreement import check_same_folder, check_same_settings, versions
@@ -113,7 +113,7 @@ def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData, dict[str, 
     config, parent, earlier = settled.config, settled.parent, settled.earlier
     own = own_tokenizer(config)
     if earlier:
-        data = prepare(config, run.read_tokenizer(), _own_past(run), is_resumed=True)
+        data = prepare(config, run.read_tokenizer(), own_past(run), is_resumed=True)
     elif parent:
         data = prepare(config, parent.saved.tokenizer, parent.past)
         _check_unseen_by_the_parent(data, parent)
@@ -133,13 +133,6 @@ def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData, dict[str, 
     if earlier:
         check_same_data(run, earlier, fingerprints)
     return data, fingerprints
-
-
-def _own_past(run: RunFolder) -> Past:
-    """A resume keeps the sets in its folder. If they are gone, it can draw them again by what it has trained on."""
-    held_out, trained_on = {split: run.read_held_out(split) for split in SPLITS}, read_trained_on(run.path)
-    past = Past(may_draw=False) if trained_on is None else Past(trained_on)
-    return past._replace(held_out=held_out) if all(held_out.values()) else past
 
 
 def _held_out(text: Selection, run: RunFolder, settled: Settled) -> dict[str, list[Pair]]:
