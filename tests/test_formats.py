@@ -305,7 +305,8 @@ def test_score_takes_its_references_from_any_format(cli, tmp_path, name):
 )
 def test_real_files_give_their_known_pairs(cli, real_data, files, target_lang, count, first):
     paths = [real_data / name for name in files.split()]
-    status, out, _ = cli("corpus", *paths, "--source-lang", "en", "--target-lang", target_lang, "--pairs")
+    keep_all = ("data.drop_copies=false", "data.drop_wrong_language=false", "data.max_length=2048")
+    status, out, _ = cli("corpus", *paths, *keep_all, "--source-lang", "en", "--target-lang", target_lang, "--pairs")
     pairs = [json.loads(line) for line in out.splitlines()]
     assert (status, len(pairs), pairs[0]["source"][: len(first)]) == (0, count, first)
     if "sgm" in files:
