@@ -88,7 +88,7 @@ IMPATIENT = "from attn_jax.training import agreement; agreement._SHARED_DISK_SEC
     ("second", "message"),
     [
         ("model.d_ff=8", "hosts 0 and 1 differ in model.d_ff: 32 and 8"),
-        ("data.train={corpus}/valid", "hosts 0 and 1 differ in data.train"),
+        ("data.train=[{corpus}/train,{corpus}/valid]", "hosts 0 and 1 differ in data.train"),
         ("data.train=absent", "host 1: data.train: there is no file"),
         ("--run {tmp}/own", "own is not host 0's run folder"),
     ],
