@@ -156,5 +156,7 @@ def prepare(
     longer_side = np.maximum(tokens.source.lengths, tokens.target.lengths)
     if not (is_resumed and past and past.held_out):  # like training, new sets do without pairs that are too long
         fits = longer_side < config.data.max_length
-        text = text.holding_out({split: [x for x in rows if fits[x]] for split, rows in text.held_out.items()})
+        short = {split: [x for x in rows if fits[x]] for split, rows in text.held_out.items()}
+        if short != text.held_out:  # holding out takes a pass over all pairs
+            text = text.holding_out(short)
     return TrainingData(config, text.without_long(longer_side), tokenizer, tokens, text.fingerprint)

@@ -1,6 +1,5 @@
 """Which precision and attention kernel suit the hardware."""
 
-import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
@@ -13,8 +12,6 @@ from attn_jax.config.schema import ModelConfig, RuntimeConfig
 from attn_jax.devices.accelerators import local_devices
 from attn_jax.devices.runtime import AttentionBackend, Runtime
 from attn_jax.errors import UserError
-
-log = logging.getLogger(__name__)
 
 _CPU_INFO = Path("/proc/cpuinfo")
 
@@ -33,10 +30,6 @@ def choose_runtime(
     # A CPU wants a chunk's logits to stay in its cache; an accelerator wants few, large products.
     chunk_tokens = config.loss_chunk_tokens or (512 if devices[0].platform == "cpu" else 8192)
     return Runtime(devices, precision, attention, chunk_tokens, reason)
-
-
-def describe(runtime: Runtime) -> None:
-    log.info("%s", runtime)
 
 
 def _choose_precision(config: RuntimeConfig, device: Any, train: bool) -> str:

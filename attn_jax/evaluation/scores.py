@@ -66,7 +66,7 @@ class Scorer:
 
     def exact_match_and_cer(self, hypotheses: Sequence[str]) -> dict[str, float]:
         """In percent."""
-        return {name: 100 * float(x[:, 0].sum() / x[:, 1].sum()) for name, x in self.fractions(hypotheses).items()}
+        return {name: percentage(parts) for name, parts in self.fractions(hypotheses).items()}
 
     def fractions(self, hypotheses: Sequence[str]) -> dict[str, np.ndarray]:
         """Each line's part of those two scores' numerators and denominators, by its nearest reference. White space at
@@ -98,11 +98,9 @@ class Scorer:
     def __call__(self, hypotheses: Sequence[str], also: Sequence[Metric] = ()) -> dict[str, Any]:
         """Each score, and a signature that says how it was worked out."""
         self.warn_about(hypotheses)
-        normalised, comparable = "", self.comparable(hypotheses)
-        as_written, hypotheses = (
-            [found and line for found, line in zip(comparable, hypotheses, strict=True)],
-            comparable,
-        )
+        comparable = self.comparable(hypotheses)
+        as_written = [line if counts else "" for counts, line in zip(comparable, hypotheses, strict=True)]
+        hypotheses, normalised = comparable, ""
         if [hypotheses, *self.references] != list(map(list, (as_written, *self._as_written))):
             normalised = "|norm:nfc"  # so that equal signatures mean equal numbers
             theirs = BLEU(tokenize=self._tokenize, force=True).corpus_score(as_written, self._as_written).score
@@ -132,6 +130,11 @@ def scorer_for(data: DataConfig, references: Sequence[Sequence[str]], tokenize: 
     """A model of tokenised text is scored on those tokens."""
     language = "" if data.is_translation is False else data.target_lang or ""
     return Scorer(references, language, tokenize or ("none" if data.tokenized else None))
+
+
+def percentage(parts: np.ndarray) -> float:
+    """The score that one of `Scorer.fractions` adds up to."""
+    return 100 * float(parts[:, 0].sum() / parts[:, 1].sum())
 
 
 def _without_blanks(references: Sequence[Sequence[str]]) -> list[list[str]]:

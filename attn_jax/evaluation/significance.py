@@ -7,7 +7,7 @@ import numpy as np
 from sacrebleu.metrics import CHRF
 from sacrebleu.significance import PairedTest
 
-from attn_jax.evaluation.scores import Scorer
+from attn_jax.evaluation.scores import Scorer, percentage
 
 _SAMPLES, _MOST_DRAWS = 1000, 10**7
 _LENGTH_GROUPS = 4
@@ -48,8 +48,9 @@ def paired_bootstrap_of_fractions(scorer: Scorer, systems: Mapping[str, Sequence
     rows: list[dict[str, Any]] = []
     baseline: dict[str, np.ndarray] = {}
     for lines in systems.values():
-        row: dict[str, Any] = dict(scorer.exact_match_and_cer(lines))
-        for name, parts in scorer.fractions(lines).items():
+        fractions = scorer.fractions(lines)
+        row: dict[str, Any] = {name: percentage(parts) for name, parts in fractions.items()}
+        for name, parts in fractions.items():
             samples = 100 * parts[draws, 0].sum(1) / np.maximum(1, parts[draws, 1].sum(1))
             low, high = np.quantile(samples, [0.025, 0.975])
             row |= {f"{name}_interval": float(high - low) / 2, f"{name}_p": None}

@@ -160,9 +160,14 @@ def put_in_place(partial: Path, folder: Path) -> None:
     _remove_local(spare)
 
 
+def resolved(path: AnyPath) -> AnyPath:
+    """Absolute and without links, which a path in a bucket is already."""
+    return path.resolve() if isinstance(path, Path) else path
+
+
 def whole_folder(path: AnyPath, last: str) -> AnyPath:
     """`path`, or the spare that stands in for it if its writer was killed while replacing it."""
-    spare = _spare_of(path.resolve() if isinstance(path, Path) else path)
+    spare = _spare_of(resolved(path))
     return spare if not exists(path / last) and exists(spare / last) else path
 
 

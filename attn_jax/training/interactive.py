@@ -99,9 +99,10 @@ def _until_interrupted(train: Callable[..., bool], callback: OnRecord | None) ->
 
 
 def _test_scores(run: str | os.PathLike[str], factory: ModelFactory) -> Scores | None:
+    folder = RunFolder(as_path(run))
     with only_reporting("the test at the end"):
-        if Hosts().is_leader and (test := set_for_the_end(RunFolder(as_path(run)))):
-            custom = RunFolder(as_path(run)).read().config.model.custom
+        if Hosts().is_leader and (test := set_for_the_end(folder)):
+            custom = folder.read().config.model.custom
             vouching = [f"model.custom={custom}"] if custom else []  # training has checked the model
             scores = evaluate(load(run, *vouching, model=factory), test.sources, test.references)
             figures = scores.bleu, scores.chrf, scores.exact_match, scores.perplexity

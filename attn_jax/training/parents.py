@@ -1,7 +1,6 @@
 """The model that a fine-tune starts from: its weights, the settings that it hands down, and which model it was."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,7 @@ from attn_jax.config.schema import Config
 from attn_jax.data.holding_out import Past
 from attn_jax.data.task import why_not_languages, with_task
 from attn_jax.errors import TemporaryError, UserError
-from attn_jax.files import AnyPath, as_path, exists
+from attn_jax.files import as_path, exists, resolved
 from attn_jax.model.transformer import ModelFactory
 from attn_jax.storage.model_files import model_path
 from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
@@ -99,10 +98,8 @@ def _with_its_task(config: Config, parent: Config) -> Config:
     """With the parent's languages comes what they were found, or said, to stand for. Only where they name two human
     languages does a translator's new text get the last word."""
     ours, theirs = config.data, parent.data
-    if ours.is_translation is not None or (ours.source_lang, ours.target_lang) != (
-        theirs.source_lang,
-        theirs.target_lang,
-    ):
+    has_its_languages = (ours.source_lang, ours.target_lang) == (theirs.source_lang, theirs.target_lang)
+    if ours.is_translation is not None or not has_its_languages:
         return config
     if theirs.is_translation is False:
         return with_task(config, f"{config.train.init_from} does not translate")
@@ -140,8 +137,7 @@ def _identity(name: str, saved: SavedModel) -> dict[str, Any]:
 
 
 def _absolute(name: str) -> str:
-    path: AnyPath = as_path(name)
-    return str(path.resolve() if isinstance(path, Path) else path)
+    return str(resolved(as_path(name)))
 
 
 def _gives_way_to_a_parent(config: Config, key: str) -> bool:

@@ -107,10 +107,11 @@ def settle(
     elif config.train.init_from:
         config, parent = read_parent(config, factory)
     config = under_a_budget(config, earlier, step)
-    model = build_model(factory, config.model, 1, "the run", is_vouched_for="model.custom" in asked)
+    is_vouched_for = "model.custom" in asked
+    model = build_model(factory, config.model, 1, "the run", is_vouched_for=is_vouched_for)
     config = with_own_runtime(with_custom_parts(config, model), model)
     if run and earlier:
-        _check_same_code(run, earlier, config, factory, is_vouched_for="model.custom" in asked)
+        _check_same_code(run, earlier, config, factory, is_vouched_for=is_vouched_for)
         _check_changes(run, earlier.config, config)
     return Settled(config, parent, earlier, factory, loss, asked, most)
 

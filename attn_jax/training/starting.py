@@ -24,7 +24,7 @@ from attn_jax.data.origins import specs, with_absolute_paths
 from attn_jax.data.preparation import TrainingData, check_settings, own_tokenizer, prepare
 from attn_jax.data.selection import Selection
 from attn_jax.data.tokenizer import Tokenizer
-from attn_jax.devices.choice import choose_runtime, describe
+from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime, TrainingStep
 from attn_jax.errors import DamagedError, TemporaryError, UserError
@@ -75,7 +75,7 @@ def started(
     runtime = dataclasses.replace(runtime, hosts=hosts.count)
     if settled.loss and runtime.precision == "bfloat16_products":  # `make_update` leaves a user's loss as it is
         runtime = dataclasses.replace(runtime, precision="float32")
-    describe(runtime)
+    log.info("%s", runtime)
     check_same_settings(settled.config, runtime, hosts)
 
     data, fingerprints = hosts.together(lambda: _prepare(settled, run))

@@ -14,7 +14,7 @@ from attn_jax.config.loading import from_dict
 from attn_jax.config.schema import Config
 from attn_jax.data.tokenizer import Tokenizer
 from attn_jax.errors import UserError
-from attn_jax.files import as_path, read_manifest, write_manifest
+from attn_jax.files import as_path, read_manifest, resolved, write_manifest
 from attn_jax.files.cache import cache_root, cached, entry_for
 from attn_jax.files.eviction import evict, in_use
 from attn_jax.interop.common import exported_positions, require
@@ -48,7 +48,7 @@ def converted(
     """Its folder must be read within the block. After that, another process may remove it from the cache."""
     version = require("ctranslate2", "runtime.engine=ctranslate2", "'attn-jax[ctranslate2]'").__version__
     path = as_path(name)
-    source, identity = str(path.resolve() if isinstance(path, Path) else path), identity_of(path)
+    source, identity = str(resolved(path)), identity_of(path)
 
     def build(folder: Path) -> None:
         from attn_jax.interop.to_ctranslate2 import export_ctranslate2

@@ -1,6 +1,7 @@
 """Runs a model, or an ensemble, in JAX: from token ids to token ids and log-probabilities."""
 
 import dataclasses
+import logging
 import os
 import zlib
 from collections.abc import Callable, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 from attn_jax.config.schema import Config, DecodeConfig
 from attn_jax.data.packing import Shape
 from attn_jax.data.store import Sentences, TokenPairs
-from attn_jax.devices.choice import choose_runtime, describe
+from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import OverRows, Runtime
 from attn_jax.errors import UserError
 from attn_jax.handling.lines import Hypothesis, Ids
@@ -31,6 +32,8 @@ from attn_jax.translation.search import (
     scoring_batch_tokens,
     search_batch_tokens,
 )
+
+log = logging.getLogger(__name__)
 
 _MOST_COMPILED_AT_ONCE = 4
 
@@ -51,7 +54,7 @@ class JaxEngine:
         self._masks = runtime.replicate((self.tokenizer.blank_ids, banned))
 
     def describe(self) -> None:
-        describe(self.runtime)
+        log.info("%s", self.runtime)
 
     def in_jax(self, _wanted: str) -> Self:
         return self
