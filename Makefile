@@ -11,7 +11,7 @@ test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-wheel: .venv/installed-dev
-	$(BIN)/python -m pytest -m slow tests/test_install.py -k wheel
+	$(BIN)/python -m pytest -m slow tests/project/test_install.py -k wheel
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -m slow -n 2 --dist loadfile
@@ -22,10 +22,10 @@ else
 endif
 
 test-compiled: .venv-cuda/installed
-	.venv-cuda/bin/python -m pytest -m slow -n 2 tests/test_compiled.py
+	.venv-cuda/bin/python -m pytest -m slow -n 2 tests/benchmarks/test_compiled.py
 
 test-gpu: .venv-cuda/installed
-	JAX_PLATFORMS=cuda,cpu .venv-cuda/bin/python -m pytest tests/test_gpu.py
+	JAX_PLATFORMS=cuda,cpu .venv-cuda/bin/python -m pytest tests/devices/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -2,32 +2,18 @@
 
 import errno
 import functools
+import importlib
 import logging
 import re
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import ParamSpec, TypeVar
+from typing import Any
 
 log = logging.getLogger(__name__)
 
-P = ParamSpec("P")
-T = TypeVar("T")
-
 TRY_AGAIN = 75  # EX_TEMPFAIL: the same command goes on from the last checkpoint
-_RETRY_SECONDS, _FIRST_PAUSE_SECONDS = 30.0, 0.5
-_PASSING = {
-    errno.EAGAIN,
-    errno.EBUSY,
-    errno.EHOSTDOWN,
-    errno.EHOSTUNREACH,
-    errno.EIO,
-    errno.ENETDOWN,
-    errno.ENETUNREACH,
-    errno.ENFILE,
-    errno.ENOTCONN,
-    errno.ESTALE,
-}
+_DISK_FAILURES = {errno.EAGAIN, errno.EBUSY, errno.EIO, errno.ENFILE, errno.ESTALE}
+_NETWORK_FAILURES = {errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.ENETDOWN, errno.ENETUNREACH, errno.ENOTCONN}
 
 
 class UserError(ValueError):
@@ -54,7 +40,7 @@ def may_pass(error: OSError) -> bool:
     """Whether waiting might mend it. A full disk or a missing permission needs a person."""
     if isinstance(error, BrokenPipeError):
         return False
-    return isinstance(error, ConnectionError | TimeoutError) or error.errno in _PASSING
+    return isinstance(error, ConnectionError | TimeoutError) or error.errno in _DISK_FAILURES | _NETWORK_FAILURES
 
 
 def explained(error: OSError | UserError) -> UserError:
@@ -65,26 +51,12 @@ def explained(error: OSError | UserError) -> UserError:
     return UserError(f"{error}. Check the path, its permissions and the free space.")
 
 
-def retried(function: Callable[P, T]) -> Callable[P, T]:
-    """Tries again for half a minute after a failure that may pass. `function` must be safe to repeat."""
-
-    @functools.wraps(function)
-    def patient(*arguments: P.args, **options: P.kwargs) -> T:
-        pause, deadline = _FIRST_PAUSE_SECONDS, None
-        while True:
-            try:
-                return function(*arguments, **options)
-            except OSError as error:
-                if not may_pass(error):
-                    raise
-                deadline = deadline or time.monotonic() + _RETRY_SECONDS
-                if time.monotonic() >= deadline:
-                    raise explained(error) from None
-                log.warning("%s; trying again in %g s", error, pause)
-            time.sleep(pause)
-            pause *= 2
-
-    return patient
+def require(module: str, purpose: str, extra: str) -> Any:
+    """Imports a module that only one of our extras installs."""
+    try:
+        return importlib.import_module(module)
+    except ImportError:
+        raise UserError(f"{purpose} needs {module.partition('.')[0]}. Run pip install 'attn-jax[{extra}]'") from None
 
 
 @contextmanager

@@ -9,27 +9,27 @@ from typing import TYPE_CHECKING
 
 import attn_jax
 from attn_jax.config.loading import with_values
-from attn_jax.data.corpus import read_pairs
+from attn_jax.corpus.index import read_pairs
 from attn_jax.errors import UserError
-from benchmarks import results, workload
-from benchmarks.jobs import DecodingJob
-from benchmarks.turns import take_turns
+from benchmarks.harness import results, workload
+from benchmarks.harness.jobs import DecodingJob
+from benchmarks.harness.turns import take_turns
 
 if TYPE_CHECKING:
     from attn_jax.storage.saved_model import SavedModel
 
 PEERS = {
-    "our-ctranslate2": "benchmarks.peer_decoding:our_ctranslate2_engine",
-    "transformers": "benchmarks.peer_decoding:transformers",
-    "ctranslate2": "benchmarks.peer_decoding:ctranslate2",
-    "ctranslate2-int8": "benchmarks.peer_decoding:ctranslate2_int8",
+    "our-ctranslate2": "benchmarks.harness.peer_decoding:our_ctranslate2_engine",
+    "transformers": "benchmarks.harness.peer_decoding:transformers",
+    "ctranslate2": "benchmarks.harness.peer_decoding:ctranslate2",
+    "ctranslate2-int8": "benchmarks.harness.peer_decoding:ctranslate2_int8",
 }
 
 
 def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
     from attn_jax.model.inspection import forward_flops
     from attn_jax.storage.weights import read_any
-    from benchmarks.ours import one_device
+    from benchmarks.harness.ours import one_device
 
     if arguments.model and "transformers" in arguments.peers:
         raise UserError("transformers is timed with random weights only. Name the others with --peers.")
@@ -51,8 +51,11 @@ def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
     job = DecodingJob(work, model, sources, length, peer_batch, on_gpu, runtime.precision, flops)
     _convert(saved, job, arguments.peers)
 
-    contestants = {results.MATRIX_PRODUCT: "benchmarks.ours:matrix_product", results.OURS: "benchmarks.ours:decoding"}
-    contestants |= {name: f"benchmarks.ours:decoding:{name}" for name in arguments.variants}
+    contestants = {
+        results.MATRIX_PRODUCT: "benchmarks.harness.ours:matrix_product",
+        results.OURS: "benchmarks.harness.ours:decoding",
+    }
+    contestants |= {name: f"benchmarks.harness.ours:decoding:{name}" for name in arguments.variants}
     records = take_turns(contestants | {name: PEERS[name] for name in arguments.peers}, job, arguments.rounds)
     setup = {
         "device": runtime.devices[0].device_kind,

@@ -14,7 +14,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.scale import write_corpus
+from benchmarks.batches.scale import write_corpus
 
 
 class Row(NamedTuple):
@@ -37,16 +37,14 @@ ROWS = {
     "choices-remat": Row(7, 270, f"train base runtime.remat=true {_QUICK} --peers --variants cpu-remat"),
     "train-big": Row(8, 470, f"train big {_QUICK} --peers torch-eager", "torch"),
     "train-multi30k": Row(9, 470, "train multi30k --rounds 3", "torch"),
-    "waiting": Row(10, 270, "waiting base"),
-    "memory": Row(10, 200, "memory base"),
-    "decode-ctranslate2": Row(11, 470, "decode base --peers ctranslate2", "ctranslate2"),
+    "decode-ctranslate2": Row(10, 470, "decode base --peers ctranslate2", "ctranslate2"),
 }
 _GENERATED_PAIRS = 60_000
 _TINY = """
     model.d_model=16 model.d_ff=32 model.num_heads=2 model.encoder_layers=1 model.decoder_layers=1
     tokenizer.vocab_size=1000 data.max_length=64 train.row_length=64 train.batch_tokens=512
 """
-_BRIEF = {"train": "--rounds 1 --steps 2", "decode": "--rounds 1 --lines 8 --length 5", "waiting": "--save-every 4"}
+_BRIEF = {"train": "--rounds 1 --steps 2", "decode": "--rounds 1 --lines 8 --length 5"}
 
 
 def command_of(row: Row, settings: list[str], *, rehearse: bool) -> list[str]:

@@ -2,25 +2,28 @@
 
 import argparse
 
-from benchmarks import results, workload
-from benchmarks.jobs import TrainingJob
-from benchmarks.turns import take_turns
+from benchmarks.harness import results, workload
+from benchmarks.harness.jobs import TrainingJob
+from benchmarks.harness.turns import take_turns
 
 PEERS = {
-    "torch-eager": "benchmarks.torch_training:eager",
-    "torch-float32": "benchmarks.torch_training:eager_in_float32",
-    "torch-compile": "benchmarks.torch_training:compiled",
+    "torch-eager": "benchmarks.harness.torch_training:eager",
+    "torch-float32": "benchmarks.harness.torch_training:eager_in_float32",
+    "torch-compile": "benchmarks.harness.torch_training:compiled",
 }
 
 
 def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
-    from benchmarks.ours import training_runtime
+    from benchmarks.harness.ours import training_runtime
 
     runtime = training_runtime(work.config)
     on_gpu = runtime.devices[0].platform == "gpu"
     job = TrainingJob(work, arguments.steps or (50 if on_gpu else 15), on_gpu, runtime.precision)
-    contestants = {results.MATRIX_PRODUCT: "benchmarks.ours:matrix_product", results.OURS: "benchmarks.ours:training"}
-    contestants |= {name: f"benchmarks.ours:training:{name}" for name in arguments.variants}
+    contestants = {
+        results.MATRIX_PRODUCT: "benchmarks.harness.ours:matrix_product",
+        results.OURS: "benchmarks.harness.ours:training",
+    }
+    contestants |= {name: f"benchmarks.harness.ours:training:{name}" for name in arguments.variants}
     records = take_turns(contestants | {name: PEERS[name] for name in arguments.peers}, job, arguments.rounds)
     setup = {
         "runtime": str(runtime),

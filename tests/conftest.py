@@ -15,10 +15,10 @@ import pytest
 from attn_jax.cli import main
 from attn_jax.config import loading
 from attn_jax.config.loading import load_config
-from attn_jax.data import synthetic
-from attn_jax.data.datasets import DATASETS
-from attn_jax.training import meter, starting
-from attn_jax.training.loop import train
+from attn_jax.corpus import synthetic
+from attn_jax.corpus.datasets import DATASETS
+from attn_jax.training.run import meter, starting
+from attn_jax.training.run.loop import train
 from tests.helpers import TINY, write_lines
 
 # Tests expect float32 on four CPU devices, in the processes that they start too. `make test-gpu` asks for CUDA.
@@ -123,6 +123,16 @@ def run_with(tiny_words, tmp_path):
         return train(load_config("base", *tiny_words, *words), tmp_path / name, **options)
 
     return run
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def command(tiny_words, run):
+    return "train", "base", *tiny_words, "--run", run
 
 
 @pytest.fixture

@@ -5,18 +5,18 @@ from collections.abc import Callable
 
 import typer
 
-from attn_jax.cli.compare import compare
-from attn_jax.cli.convert import export, import_model, save
-from attn_jax.cli.corpus import corpus, prepare
-from attn_jax.cli.evaluate import evaluate
-from attn_jax.cli.info import info
-from attn_jax.cli.process import flush_or_drop, keep_freed_memory, say, set_up_logging
-from attn_jax.cli.runs import runs
-from attn_jax.cli.score import score
-from attn_jax.cli.serve import serve
+from attn_jax.cli.commands.compare import compare
+from attn_jax.cli.commands.convert import export, import_model, save
+from attn_jax.cli.commands.corpus import corpus, prepare
+from attn_jax.cli.commands.evaluate import evaluate, score
+from attn_jax.cli.commands.info import info
+from attn_jax.cli.commands.runs import runs
+from attn_jax.cli.commands.serve import serve
+from attn_jax.cli.commands.train import train
+from attn_jax.cli.commands.translate import attention, rescore, translate
+from attn_jax.cli.log import flush_or_drop, say, set_up_logging
+from attn_jax.cli.process import keep_freed_memory
 from attn_jax.cli.signals import heeding_signals
-from attn_jax.cli.train import train
-from attn_jax.cli.translate import attention, rescore, translate
 from attn_jax.errors import UserError, explained
 
 _COMMANDS: dict[str, Callable[..., None]] = {

@@ -1,21 +1,13 @@
-"""Changes to the whole process, which only the command line may make: logging, JAX and the allocator."""
+"""What only the command line may change in its process: JAX's settings, the allocator and the collector."""
 
 import contextlib
 import ctypes
 import functools
 import gc
 import importlib.util
-import logging
 import os
 import platform
-import re
-import select
 import sys
-import threading
-import time
-from collections.abc import Iterator
-from datetime import timedelta
-from typing import IO, Any
 
 from attn_jax.cli.compilation_cache import keep_compiled_programs
 from attn_jax.config.schema import Config
@@ -23,90 +15,7 @@ from attn_jax.devices.cores import usable_cores
 from attn_jax.files.cache import cache_root
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
-_MOST_SILENT_SECONDS = 45.0
 _WIDEST_SPLIT_MODEL = 256
-
-
-class _StderrHandler(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.may_drop_lines, self._is_stalled = False, False
-        self.last_line_at = time.monotonic()
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self.last_line_at = time.monotonic()
-        if self.may_drop_lines:
-            with contextlib.suppress(OSError, ValueError, TypeError):  # not every stream can be asked
-                self._is_stalled = not select.select([], [sys.stderr], [], 0 if self._is_stalled else 2)[1]
-        if not self._is_stalled:
-            say(f"warning: {record.getMessage()}" if record.levelno >= logging.WARNING else record.getMessage())
-
-
-def visible(text: str) -> str:
-    """With a space for each tab, line break or other character that a terminal would obey."""
-    return re.sub("[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)
-
-
-def say(line: str) -> None:
-    """To standard error, which is looked up each time: a progress bar swaps it to keep itself below the log."""
-    with contextlib.suppress(OSError, ValueError, SystemExit):  # nobody is listening any more, and then Rich exits
-        if sys.stderr:
-            print("\n".join(map(visible, line.split("\n"))), file=sys.stderr, flush=True)
-
-
-def flush_or_drop(stream: IO[str] | None) -> None:
-    """Python would try again as it exits, and then change the exit status."""
-    try:
-        if stream and not stream.closed:
-            stream.flush()
-    except OSError:
-        if stream:
-            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def never_wait_for_the_log() -> None:
-    """While its reader has stopped reading, lines are dropped."""
-    for handler in _stderr_handlers():
-        handler.may_drop_lines = True
-
-
-@contextlib.contextmanager
-def never_silent() -> Iterator[None]:
-    """Gives a sign of life during long work, such as compiling, to a log that goes to a file or a pipe."""
-    began, is_over = time.monotonic(), threading.Event()
-
-    def keep_saying(handler: _StderrHandler) -> None:
-        while not is_over.wait(_MOST_SILENT_SECONDS / 10):
-            if (now := time.monotonic()) - handler.last_line_at > _MOST_SILENT_SECONDS:
-                handler.last_line_at = now  # also where this host's lines are filtered out
-                logging.getLogger(__name__).info("still working after %s", timedelta(seconds=round(now - began)))
-
-    if sys.stderr and not sys.stderr.isatty():
-        for handler in _stderr_handlers():
-            threading.Thread(target=keep_saying, args=[handler], daemon=True).start()
-    try:
-        yield
-    finally:
-        is_over.set()
-
-
-def _stderr_handlers() -> list[_StderrHandler]:
-    return [handler for handler in logging.getLogger("attn_jax").handlers if isinstance(handler, _StderrHandler)]
-
-
-def set_up_logging() -> None:
-    logger = logging.getLogger("attn_jax")
-    logger.handlers, logger.propagate = [_StderrHandler()], False
-    logger.setLevel(logging.INFO)
-    for name in ("absl", "gcsfs"):  # Orbax and gcsfs log tracebacks of errors that they also raise
-        logging.getLogger(name).setLevel(logging.CRITICAL)
-    sys.unraisablehook = _unless_from_a_failed_save
-
-
-def _unless_from_a_failed_save(problem: Any) -> None:
-    """Once one array has failed, TensorStore reports each of the others to an event loop that Orbax has closed."""
-    if str(problem.exc_value) != "Event loop is closed":
-        sys.__unraisablehook__(problem)
 
 
 def set_up_jax(cache_dir: str | None = None) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
-from attn_jax.files import discard_unfinished
+from attn_jax.files.writing import discard_unfinished
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _ECHO_SECONDS = 0.25  # a launcher passes on the Ctrl-C that the terminal has sent us as well

@@ -1,1 +1,1 @@
-"""Frozen, typed settings (`schema`), and how YAML and KEY=VALUE become them (`loading`)."""
+"""Frozen, typed settings, what each may do, and how YAML and KEY=VALUE become them."""

@@ -4,19 +4,27 @@ import dataclasses
 import difflib
 import functools
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import pydantic
 import yaml
 
-from attn_jax.config.schema import RULES, Config, CorpusConfig, DecodeConfig
+from attn_jax.config.rules import Rules
+from attn_jax.config.schema import SENTENCE_RULES, Config, CorpusConfig, DecodeConfig, Sources
 from attn_jax.errors import UserError
 
 # A wheel holds the presets beside this file; a checkout has them at its top.
 _PACKAGED = Path(__file__).parent / "presets"
 PRESETS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
+
+_SECTIONS = {x.name: x.default for x in dataclasses.fields(Config) if dataclasses.is_dataclass(x.default)}
+# Every key, with what it may do.
+RULES: dict[str, Rules] = {"seed": Config.__dataclass_fields__["seed"].metadata["rules"]} | {
+    f"{name}.{x.name}": x.metadata["rules"] for name, section in _SECTIONS.items() for x in dataclasses.fields(section)
+}
 
 _REQUIRED = "???"
 CORPUS_KEYS = ("data.train", "data.valid", "data.test")
@@ -27,13 +35,6 @@ _FORMS = {
     "train.profile": "a first and a last step, as in [10,12]",
     "cluster.coordinator": "slurm, mpi, tpu, alone or HOST:PORT",
 }
-
-
-class Sources(NamedTuple):
-    """Where a `Config`'s values came from."""
-
-    given: frozenset[str]  # the keys that the user set, in words or in files of their own
-    presets: tuple[str, ...]  # those that the rest came from, over the defaults
 
 
 class _Setting(NamedTuple):
@@ -49,35 +50,36 @@ def load_config(name: str | os.PathLike[str], *overrides: str) -> Config:
     """
     presets: list[str] = []
     settings = _read_file(_find(os.fspath(name), Path()), (), presets) | _read_overrides(overrides)
-    given = frozenset(key for key, setting in settings.items() if not setting.preset)
-    return _from(Sources(given, tuple(presets)), _checked(settings))
+    given = [key for key, setting in settings.items() if not setting.preset]
+    return _with_sources(_checked(settings), given, presets)
 
 
 def sources_of(config: Config) -> Sources:
     """Of a `Config` that was made or changed by hand, whatever is not at its default counts as given."""
-    if sources := getattr(config, "_sources", None):
-        return sources
+    if config.sources and config.sources.checksum == _checksum(config):
+        return config.sources
     defaults = as_flat_dict(Config())
-    return Sources(frozenset(key for key, value in as_flat_dict(config).items() if value != defaults.get(key)), ())
+    return Sources(tuple(sorted(key for key, value in as_flat_dict(config).items() if value != defaults[key])), ())
 
 
 def override(config: Config, overrides: Sequence[str], *, allowed: tuple[str, ...]) -> Config:
     """Applies KEY=VALUE words to a finished model's settings. Keys must start with one of `allowed`."""
     changes = _read_overrides(overrides)
     for key in changes:
-        if key in _keys() and not key.startswith(allowed):
+        if key in RULES and not key.startswith(allowed):
             choices = ", ".join(prefix + "*" if prefix.endswith(".") else prefix for prefix in allowed)
             raise UserError(f"{key} cannot be set for this command, which takes {choices}.")
-    given, presets = sources_of(config)
     changed = with_values(config, {key: setting.value for key, setting in changes.items()})
     check_rules_can_apply(changed.decode, changes)
-    return _from(Sources(given | set(changes), presets), changed)
+    sources = sources_of(config)
+    return _with_sources(changed, [*sources.given, *changes], sources.presets)
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
     """A copy with these dotted keys changed. They do not count as given by the user."""
     settings = {key: _Setting(value, "") for key, value in (as_flat_dict(config) | dict(values)).items()}
-    return _from(sources_of(config), _checked(settings))
+    sources = sources_of(config)
+    return _with_sources(_checked(settings), sources.given, sources.presets)
 
 
 def with_decoding(config: Config, settings: Mapping[str, Any]) -> Config:
@@ -94,31 +96,44 @@ def with_decoding(config: Config, settings: Mapping[str, Any]) -> Config:
 
 def check_rules_can_apply(decode: DecodeConfig, given: Collection[str]) -> None:
     """Refuses a rule that the user asks for among the `given` keys, and that `decode.plain` would overrule."""
-    for name in RULES:
+    for name in SENTENCE_RULES:
         if decode.plain and f"decode.{name}" in given and getattr(decode, name):
             raise UserError(f"decode.{name}=true has no effect under decode.plain=true. Add decode.plain=false.")
 
 
-def _from(sources: Sources, config: Config) -> Config:
-    object.__setattr__(config, "_sources", sources)  # not a field: equal settings are equal, wherever they came from
-    return config
+def _with_sources(config: Config, given: Iterable[str], presets: Iterable[str]) -> Config:
+    return dataclasses.replace(config, sources=Sources(tuple(sorted(set(given))), tuple(presets), _checksum(config)))
 
 
-def from_dict(tree: Mapping[str, Any], path: object) -> Config:
-    """Checks settings that were stored in the file `path`."""
-    return _checked({key: _Setting(value, f"{path}: ") for key, value in _flatten(tree)})
+def _checksum(config: Config) -> int:
+    return zlib.crc32(ascii(config).encode())
+
+
+def from_flat_dict(values: Mapping[str, Any], path: object) -> Config:
+    """Checks settings that were read from the file `path`."""
+    return _checked({key: _Setting(value, f"{path}: ") for key, value in values.items()})
+
+
+def as_dict(config: Config) -> dict[str, Any]:
+    return {name: value for name, value in dataclasses.asdict(config).items() if name != "sources"}
 
 
 def as_flat_dict(config: Config) -> dict[str, Any]:
-    return dict(_flatten(dataclasses.asdict(config)))
+    return dict(flatten(as_dict(config)))
+
+
+def flatten(tree: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Dotted keys, one level deep: a corpus given as a mapping is one value, and is replaced whole."""
+    for name, value in tree.items():
+        if name in _SECTIONS and isinstance(value, dict | None):
+            yield from ((f"{name}.{key}", inner) for key, inner in (value or {}).items())
+        else:
+            yield str(name), value
 
 
 def as_typed(value: Any) -> str:
     """As it is written after KEY=."""
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
-
-
-_DEEPEST_YAML, _MOST_YAML_VALUES = 20, 100_000
 
 
 class _Loader(yaml.SafeLoader):
@@ -128,25 +143,6 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
-
-    _depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
-        if self._depth >= _DEEPEST_YAML:
-            raise yaml.MarkedYAMLError(problem=f"it is nested over {_DEEPEST_YAML} deep", problem_mark=mark)
-        self._depth += 1
-        node: Any = super().compose_node(parent, index)
-        self._depth -= 1
-        if is_alias and not hasattr(node, "size"):
-            raise yaml.MarkedYAMLError(problem="a value contains itself", problem_mark=mark)
-        if not is_alias:  # with its aliases written out, which is how it will be checked
-            children = [] if isinstance(node, yaml.ScalarNode) else node.value
-            pairs = children if isinstance(node, yaml.MappingNode) else [children]
-            node.size = 1 + sum(child.size for pair in pairs for child in pair)
-        if node.size > _MOST_YAML_VALUES:
-            raise yaml.MarkedYAMLError(problem=f"it has over {_MOST_YAML_VALUES:,} values", problem_mark=mark)
-        return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value for key, _ in node.value]
@@ -176,6 +172,8 @@ def _read_file(path: Path, children: tuple[Path, ...], presets: list[str]) -> di
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{path}{line}: {error.problem}. Correct the YAML, and indent it with spaces.") from None
+    except RecursionError:
+        raise UserError(f"{path} is nested too deeply to hold settings. Give another file.") from None
     except yaml.YAMLError:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
     if not isinstance(tree, dict):
@@ -187,7 +185,7 @@ def _read_file(path: Path, children: tuple[Path, ...], presets: list[str]) -> di
     inherited: dict[str, _Setting] = {}
     for parent in parents if isinstance(parents, list) else [parents]:
         inherited |= _read_file(_find(str(parent), path.parent), (*children, path.resolve()), [] if preset else presets)
-    return inherited | {key: _Setting(value, f"{path}: ", preset) for key, value in _flatten(tree)}
+    return inherited | {key: _Setting(value, f"{path}: ", preset) for key, value in flatten(tree)}
 
 
 def _read_overrides(words: Sequence[str]) -> dict[str, _Setting]:
@@ -200,24 +198,9 @@ def _read_overrides(words: Sequence[str]) -> dict[str, _Setting]:
             raise UserError(f"expected KEY=VALUE, such as decode.beam_size=4, but got {word}.")
         try:  # anything else stays as typed, so that a path may hold `#` or `: `
             tree[key] = yaml.load(text, _Loader) if text.startswith(("[", "{")) or text == "null" else text
-        except yaml.YAMLError:
+        except (yaml.YAMLError, RecursionError):
             raise UserError(f"{key}: cannot read {text}. Write lists as [a, b] and mappings as {{a: b}}.") from None
-    return {key: _Setting(value, "") for key, value in _flatten(tree)}
-
-
-def _flatten(tree: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Dotted keys, one level deep: a corpus given as a mapping is one value, and is replaced whole."""
-    sections = {field.name for field in dataclasses.fields(Config) if dataclasses.is_dataclass(field.default)}
-    for name, value in tree.items():
-        if name in sections and isinstance(value, dict | None):
-            yield from ((f"{name}.{key}", inner) for key, inner in (value or {}).items())
-        else:
-            yield str(name), value
-
-
-@functools.cache
-def _keys() -> tuple[str, ...]:
-    return tuple(as_flat_dict(Config()))
+    return {key: _Setting(value, "") for key, value in flatten(tree)}
 
 
 @functools.cache
@@ -228,7 +211,7 @@ def _adapter() -> pydantic.TypeAdapter[Config]:
 def _checked(settings: Mapping[str, _Setting]) -> Config:
     tree: dict[str, Any] = {}
     for key, (value, origin, _) in settings.items():
-        if key not in _keys():
+        if key not in RULES:
             raise UserError(f"{origin}unknown key {key}. Did you mean {_nearest_key(key)}?")
         if value == _REQUIRED:
             raise UserError(f"{key} is not set, and these settings need it. Add {key}=... to the command.")
@@ -264,4 +247,4 @@ def _nearest_key(key: str) -> str:
         pairs = ((key, real), (key.rpartition(".")[2], real.rpartition(".")[2]))
         return sum(difflib.SequenceMatcher(None, a.lower(), b).ratio() for a, b in pairs)
 
-    return max(_keys(), key=likeness)
+    return max(RULES, key=likeness)

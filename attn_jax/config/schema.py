@@ -1,16 +1,20 @@
-"""Every setting, with its range and default. Model, optimiser and search default to the paper's base model.
+"""Every setting, with its default, its range, and what it may do on a resume and in a fine-tune (see `rules.py`).
 
-These are plain dataclasses, so that the model needs no pydantic; `loading` checks types and ranges.
+Model, optimiser and search default to the paper's base model. These are plain dataclasses, so that the model needs no
+pydantic; `loading.py` checks types and ranges.
 """
 
+import math
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args, get_origin
+from typing import Literal, get_args, get_origin
 
+from attn_jax.config.rules import ChosenBy, InFineTune, OnResume, setting
 from attn_jax.errors import UserError
 
-
-def _within(default: Any, **bounds: float | str) -> Any:
-    return field(default=default, metadata=bounds)
+FIXED, WHILE_TRAINING, ANY_TIME = OnResume.FIXED, OnResume.WHILE_TRAINING, OnResume.ANY_TIME
+EACH_START, EACH_HOST, OWN_CODE = OnResume.EACH_START, OnResume.EACH_HOST, OnResume.OWN_CODE
+PARENTS, INHERITED, OWN = InFineTune.PARENTS, InFineTune.INHERITED, InFineTune.OWN
+BY_TEXT, BY_BUDGET, BY_FIT = ChosenBy.TEXT, ChosenBy.BUDGET, ChosenBy.FIT
 
 
 class _Settings:
@@ -32,11 +36,11 @@ class CorpusConfig(_Settings):
     source_column: str | None = None
     target_column: str | None = None
     header: bool | None = None
-    delimiter: str | None = _within(None, max_length=1)
+    delimiter: str | None = field(default=None, metadata={"max_length": 1})
     sheet: str | None = None
 
-    weight: float | None = _within(None, gt=0)
-    tag: str | None = _within(None, pattern=r"^[\w-]+$")
+    weight: float | None = field(default=None, metadata={"gt": 0})
+    tag: str | None = field(default=None, metadata={"pattern": r"^[\w-]+$"})
     reverse: bool = False
 
     def __post_init__(self) -> None:
@@ -51,25 +55,25 @@ _LANGUAGE_CODE = r"^[\w.-]+$"
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(_Settings):
-    source_lang: str | None = _within(None, pattern=_LANGUAGE_CODE)
-    target_lang: str | None = _within(None, pattern=_LANGUAGE_CODE)
-    train: Corpora | None = None
-    valid: Corpora | None = None
-    test: Corpora | None = None
-    dir: str | None = None
-    cache_dir: str | None = None
-    encoding: str | None = None
-    seed: int = _within(0, ge=0, lt=2**31)
-    hold_out: int = _within(1000, ge=0)
-    max_length: int = _within(256, ge=2, le=8192)
-    is_translation: bool | None = None  # between human languages; training fills it in
-    max_ratio: float | None = _within(9.0, gt=1)
-    drop_duplicates: bool = False
-    drop_copies: bool = True
-    drop_overlap: bool = True
-    drop_wrong_language: bool | None = None  # training fills it in
-    tokenized: bool = False
-    tsv_quotes_are_text: bool = False
+    source_lang: str | None = setting(None, FIXED, INHERITED, pattern=_LANGUAGE_CODE)
+    target_lang: str | None = setting(None, FIXED, INHERITED, pattern=_LANGUAGE_CODE)
+    train: Corpora | None = setting(None, EACH_HOST, OWN)
+    valid: Corpora | None = setting(None, EACH_HOST, OWN)
+    test: Corpora | None = setting(None, EACH_HOST, OWN)
+    dir: str | None = setting(None, EACH_HOST, OWN, incidental=True)
+    cache_dir: str | None = setting(None, EACH_HOST, OWN, incidental=True)
+    encoding: str | None = setting(None, ANY_TIME, OWN)
+    seed: int = setting(0, FIXED, OWN, ge=0, lt=2**31)
+    hold_out: int = setting(1000, FIXED, OWN, ge=0)
+    max_length: int = setting(256, FIXED, OWN, ge=2, le=8192)
+    is_translation: bool | None = setting(None, FIXED, OWN, BY_TEXT)
+    max_ratio: float | None = setting(9.0, ANY_TIME, OWN, BY_TEXT, gt=1)
+    drop_duplicates: bool = setting(False, ANY_TIME, OWN)
+    drop_copies: bool = setting(True, ANY_TIME, OWN, BY_TEXT)
+    drop_overlap: bool = setting(True, ANY_TIME, OWN)
+    drop_wrong_language: bool | None = setting(None, ANY_TIME, OWN, BY_TEXT)
+    tokenized: bool = setting(False, FIXED, OWN)
+    tsv_quotes_are_text: bool = setting(False, ANY_TIME, OWN)
 
     @property
     def holds_out(self) -> bool:
@@ -79,46 +83,46 @@ class DataConfig(_Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerConfig(_Settings):
-    type: Literal["bpe", "char"] = "bpe"
-    vocab_size: int = _within(37_000, ge=260, le=1_000_000)
-    sample_size: int = _within(400_000, ge=1)
-    split_digits: bool = False
-    model: str | None = None
+    type: Literal["bpe", "char"] = setting("bpe", FIXED, OWN)
+    vocab_size: int = setting(37_000, FIXED, OWN, BY_FIT, ge=260, le=1_000_000)
+    sample_size: int = setting(400_000, FIXED, OWN, ge=1)
+    split_digits: bool = setting(False, FIXED, OWN)
+    model: str | None = setting(None, EACH_HOST, OWN)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(_Settings):
     """The `model.*` settings, which every layer is made from: `ModelConfig(d_model=64, num_heads=4)`."""
 
-    d_model: int = _within(512, ge=1)
-    d_ff: int = _within(2048, ge=1)
-    num_heads: int = _within(8, ge=1)
-    d_k: int | None = _within(None, ge=1)
-    d_v: int | None = _within(None, ge=1)
-    encoder_layers: int = _within(6, ge=1)
-    decoder_layers: int = _within(6, ge=1)
-    dropout: float = _within(0.1, ge=0, lt=1)
-    attention_dropout: float = _within(0.0, ge=0, lt=1)
-    activation_dropout: float = _within(0.0, ge=0, lt=1)
-    norm: Literal["post", "pre", "none"] = "post"
-    norm_type: Literal["layer", "rms"] = "layer"
-    qk_norm: bool = False
-    residual: Literal["add", "concat", "none"] = "add"
-    scale_attention: bool = True
-    positions: Literal["sinusoidal", "learned", "rotary", "none"] = "sinusoidal"
-    position_merge: Literal["add", "concat"] = "add"
-    max_positions: int = _within(512, ge=2)
-    activation: Literal["relu", "gelu", "swish", "swiglu"] = "relu"
-    output_bias: bool = False
-    start_id: int | None = _within(None, ge=0)
-    custom: str | None = None  # training fills in this and the next
-    custom_fields: tuple[str, ...] | None = None
+    d_model: int = setting(512, FIXED, PARENTS, BY_FIT, ge=1)
+    d_ff: int = setting(2048, FIXED, PARENTS, BY_FIT, ge=1)
+    num_heads: int = setting(8, FIXED, PARENTS, BY_FIT, ge=1)
+    d_k: int | None = setting(None, FIXED, PARENTS, ge=1)
+    d_v: int | None = setting(None, FIXED, PARENTS, ge=1)
+    encoder_layers: int = setting(6, FIXED, PARENTS, BY_FIT, ge=1)
+    decoder_layers: int = setting(6, FIXED, PARENTS, BY_FIT, ge=1)
+    dropout: float = setting(0.1, FIXED, OWN, BY_FIT, ge=0, lt=1)
+    attention_dropout: float = setting(0.0, FIXED, OWN, ge=0, lt=1)
+    activation_dropout: float = setting(0.0, FIXED, OWN, ge=0, lt=1)
+    norm: Literal["post", "pre", "none"] = setting("post", FIXED, PARENTS)
+    norm_type: Literal["layer", "rms"] = setting("layer", FIXED, PARENTS)
+    qk_norm: bool = setting(False, FIXED, PARENTS)
+    residual: Literal["add", "concat", "none"] = setting("add", FIXED, PARENTS)
+    scale_attention: bool = setting(True, FIXED, PARENTS)
+    positions: Literal["sinusoidal", "learned", "rotary", "none"] = setting("sinusoidal", FIXED, PARENTS)
+    position_merge: Literal["add", "concat"] = setting("add", FIXED, PARENTS)
+    max_positions: int = setting(512, FIXED, PARENTS, ge=2)
+    activation: Literal["relu", "gelu", "swish", "swiglu"] = setting("relu", FIXED, PARENTS)
+    output_bias: bool = setting(False, FIXED, PARENTS)
+    start_id: int | None = setting(None, FIXED, PARENTS, ge=0)
+    custom: str | None = setting(None, OWN_CODE, OWN)
+    custom_fields: tuple[str, ...] | None = setting(None, OWN_CODE, OWN)
 
     def __post_init__(self) -> None:
-        for setting in fields(self):  # callers make this one by hand, and a misspelt choice would act as another
-            choices, value = get_args(setting.type), getattr(self, setting.name)
-            if get_origin(setting.type) is Literal and value not in choices:
-                raise UserError(f"model.{setting.name} should be one of {', '.join(choices)}, but is {value}.")
+        for one in fields(self):  # callers make this one by hand, and a misspelt choice would act as another
+            choices, value = get_args(one.type), getattr(self, one.name)
+            if get_origin(one.type) is Literal and value not in choices:
+                raise UserError(f"model.{one.name} should be one of {', '.join(choices)}, but is {value}.")
         if self.positions in ("rotary", "none") and self.position_merge == "concat":
             raise UserError(
                 f"model.positions={self.positions} leaves nothing to concatenate. Set model.position_merge=add."
@@ -150,44 +154,44 @@ class ModelConfig(_Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(_Settings):
-    steps: int = _within(100_000, ge=1, lt=2**31)
-    minutes: float | None = _within(None, gt=0, le=1_000_000)
-    fit: bool = False
-    batch_tokens: int = _within(25_000, ge=8)
-    row_length: int = _within(64, ge=8, multiple_of=8)
-    micro_batches: int | None = _within(None, ge=1)
-    init_from: str | None = None
-    shrink_decoder: bool = False
-    custom_loss: str | None = None  # training fills it in
+    steps: int | None = setting(100_000, WHILE_TRAINING, OWN, BY_BUDGET | BY_FIT, ge=1, lt=2**31)
+    minutes: float | None = setting(None, WHILE_TRAINING, OWN, gt=0, le=1_000_000)
+    fit: bool = setting(False, WHILE_TRAINING, OWN)
+    batch_tokens: int = setting(25_000, FIXED, OWN, ge=8)
+    row_length: int = setting(64, FIXED, OWN, ge=8, multiple_of=8)
+    micro_batches: int | None = setting(None, EACH_START, OWN, incidental=True, ge=1)
+    init_from: str | None = setting(None, EACH_HOST, OWN)
+    shrink_decoder: bool = setting(False, WHILE_TRAINING, OWN)
+    custom_loss: str | None = setting(None, OWN_CODE, OWN)
 
-    optimizer: Literal["adam", "muon"] = "adam"
-    schedule: Literal["inverse_sqrt", "linear"] = "inverse_sqrt"
-    learning_rate: float | None = _within(None, gt=0)
-    warmup_steps: int = _within(4000, ge=1)
-    adam_beta1: float = _within(0.9, ge=0, lt=1)
-    adam_beta2: float = _within(0.98, ge=0, lt=1)
-    adam_epsilon: float = _within(1e-9, gt=0)
-    weight_decay: float = _within(0.0, ge=0)
-    clip_norm: float | None = _within(None, gt=0)
-    label_smoothing: float = _within(0.1, ge=0, lt=1)
-    r_drop: float = _within(0.0, ge=0)
-    subword_dropout: float = _within(0.0, ge=0, lt=1)
-    augment: float = _within(0.0, ge=0, le=1)
-    ema_decay: float | None = _within(None, gt=0, lt=1)
+    optimizer: Literal["adam", "muon"] = setting("adam", FIXED, OWN)
+    schedule: Literal["inverse_sqrt", "linear"] = setting("inverse_sqrt", WHILE_TRAINING, OWN, BY_BUDGET)
+    learning_rate: float | None = setting(None, WHILE_TRAINING, OWN, BY_BUDGET, gt=0)
+    warmup_steps: int = setting(4000, WHILE_TRAINING, OWN, BY_BUDGET, ge=1)
+    adam_beta1: float = setting(0.9, WHILE_TRAINING, OWN, ge=0, lt=1)
+    adam_beta2: float = setting(0.98, WHILE_TRAINING, OWN, ge=0, lt=1)
+    adam_epsilon: float = setting(1e-9, WHILE_TRAINING, OWN, gt=0)
+    weight_decay: float = setting(0.0, WHILE_TRAINING, OWN, ge=0)
+    clip_norm: float | None = setting(None, WHILE_TRAINING, OWN, gt=0)
+    label_smoothing: float = setting(0.1, WHILE_TRAINING, OWN, ge=0, lt=1)
+    r_drop: float = setting(0.0, WHILE_TRAINING, OWN, ge=0)
+    subword_dropout: float = setting(0.0, FIXED, OWN, ge=0, lt=1)
+    augment: float = setting(0.0, FIXED, OWN, BY_TEXT, ge=0, le=1)
+    ema_decay: float | None = setting(None, FIXED, OWN, gt=0, lt=1)
 
-    log_every: int = _within(100, ge=1)
-    valid_every: int = _within(1500, ge=1)
-    valid_beam_size: int | None = _within(None, ge=1, le=256)
-    best_by: Literal["bleu", "loss", "exact", "cer"] = "bleu"
-    patience: int | None = _within(None, ge=1)
-    max_minutes: float | None = _within(None, gt=0)
-    max_skipped: int = _within(10, ge=1)
-    checkpoint_every: int = _within(1500, ge=1)
-    average_last: int = _within(5, ge=1)
-    average_every: int | None = _within(None, ge=1)
-    final_weights: Literal["best", "last", "average"] = "best"
-    test_at_end: bool = False
-    profile: tuple[int, int] | None = None
+    log_every: int = setting(100, ANY_TIME, OWN, incidental=True, ge=1)
+    valid_every: int = setting(1500, WHILE_TRAINING, OWN, BY_BUDGET | BY_FIT, ge=1)
+    valid_beam_size: int | None = setting(None, ANY_TIME, OWN, ge=1, le=256)
+    best_by: Literal["bleu", "loss", "exact", "cer"] = setting("bleu", FIXED, OWN)
+    patience: int | None = setting(None, WHILE_TRAINING, OWN, BY_BUDGET, ge=1)
+    max_minutes: float | None = setting(None, EACH_START, OWN, incidental=True, gt=0)
+    max_skipped: int = setting(10, ANY_TIME, OWN, ge=1)
+    checkpoint_every: int = setting(1500, ANY_TIME, OWN, BY_BUDGET, ge=1)
+    average_last: int = setting(5, ANY_TIME, OWN, ge=1)
+    average_every: int | None = setting(None, WHILE_TRAINING, OWN, ge=1)
+    final_weights: Literal["best", "last", "average"] = setting("best", ANY_TIME, OWN, BY_BUDGET)
+    test_at_end: bool = setting(False, ANY_TIME, OWN, incidental=True)
+    profile: tuple[int, int] | None = setting(None, EACH_START, OWN, incidental=True)
 
     def __post_init__(self) -> None:
         if self.profile and not 1 <= self.profile[0] <= self.profile[1]:
@@ -195,35 +199,40 @@ class TrainConfig(_Settings):
                 f"train.profile should be a first and a last step, as in [10,12], but is {list(self.profile)}."
             )
 
+    @property
+    def last_step(self) -> float:
+        """`steps` is None until a budget of time has planned them."""
+        return math.inf if self.steps is None else self.steps
+
 
 # The `decode.*` switches of the rules around a search. `decode.plain` overrules them all.
-RULES = ("split_sentences", "copy_wordless", "keep_markup", "recase", "warn")
+SENTENCE_RULES = ("split_sentences", "copy_wordless", "keep_markup", "recase", "warn")
 
 
 @dataclass(frozen=True, kw_only=True)
 class DecodeConfig(_Settings):
-    beam_size: int = _within(4, ge=1, le=256)
-    length_penalty: Literal["wu", "length"] = "wu"
-    alpha: float = _within(0.6, ge=0, le=10)
-    extra_length: int = _within(50, ge=0, le=8192)
-    max_length: int | None = _within(None, ge=2)
-    split_above: int | None = _within(None, ge=2)
-    batch_tokens: int | None = _within(None, ge=1)
+    beam_size: int = setting(4, ANY_TIME, INHERITED, ge=1, le=256)
+    length_penalty: Literal["wu", "length"] = setting("wu", ANY_TIME, INHERITED)
+    alpha: float = setting(0.6, ANY_TIME, INHERITED, ge=0, le=10)
+    extra_length: int = setting(50, ANY_TIME, INHERITED, BY_TEXT, ge=0, le=8192)
+    max_length: int | None = setting(None, ANY_TIME, INHERITED, ge=2)
+    split_above: int | None = setting(None, ANY_TIME, OWN, BY_TEXT, ge=2)
+    batch_tokens: int | None = setting(None, ANY_TIME, INHERITED, incidental=True, ge=1)
 
-    plain: bool = False
-    split_sentences: bool | None = None  # training fills in this and the next
-    needs_tag: bool | None = None
-    copy_wordless: bool = True
-    keep_markup: bool = True
-    recase: bool = True
-    warn: bool = True
-    plain_eval: bool = False
+    plain: bool = setting(False, ANY_TIME, OWN, BY_TEXT)
+    split_sentences: bool | None = setting(None, ANY_TIME, OWN, BY_TEXT)
+    needs_tag: bool | None = setting(None, ANY_TIME, OWN, BY_TEXT)
+    copy_wordless: bool = setting(True, ANY_TIME, INHERITED, BY_TEXT)
+    keep_markup: bool = setting(True, ANY_TIME, INHERITED, BY_TEXT)
+    recase: bool = setting(True, ANY_TIME, INHERITED, BY_TEXT)
+    warn: bool = setting(True, ANY_TIME, INHERITED, BY_TEXT)
+    plain_eval: bool = setting(False, EACH_START, OWN)
 
-    sample: bool = False
-    temperature: float = _within(1.0, ge=0.001)
-    top_k: int | None = _within(None, ge=1)
-    top_p: float | None = _within(None, gt=0, le=1)
-    seed: int = _within(0, ge=0, lt=2**31)
+    sample: bool = setting(False, ANY_TIME, INHERITED)
+    temperature: float = setting(1.0, ANY_TIME, INHERITED, ge=0.001)
+    top_k: int | None = setting(None, ANY_TIME, INHERITED, ge=1)
+    top_p: float | None = setting(None, ANY_TIME, INHERITED, gt=0, le=1)
+    seed: int = setting(0, ANY_TIME, INHERITED, ge=0, lt=2**31)
 
     def __post_init__(self) -> None:
         if not self.sample and (self.top_k or self.top_p or self.temperature != 1):
@@ -234,21 +243,21 @@ class DecodeConfig(_Settings):
 class RuntimeConfig(_Settings):
     """How the arithmetic is done. None of it is part of a saved model."""
 
-    engine: Literal["jax", "ctranslate2"] = "jax"
-    precision: Literal["auto", "float32", "bfloat16", "bfloat16_products", "int8"] = "auto"
-    attention: Literal["auto", "xla", "cudnn", "plain"] = "auto"
-    loss_chunk_tokens: int | None = _within(None, ge=1)
-    remat: bool = False
+    engine: Literal["jax", "ctranslate2"] = setting("jax", EACH_START, OWN)
+    precision: Literal["auto", "float32", "bfloat16", "bfloat16_products", "int8"] = setting("auto", EACH_START, OWN)
+    attention: Literal["auto", "xla", "cudnn", "plain"] = setting("auto", EACH_START, OWN)
+    loss_chunk_tokens: int | None = setting(None, EACH_START, OWN, incidental=True, ge=1)
+    remat: bool = setting(False, EACH_START, OWN, incidental=True)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ClusterConfig(_Settings):
     """How the hosts of one run find each other."""
 
-    coordinator: str | None = _within(None, pattern=r"^(slurm|mpi|tpu|alone|\S+:\d+)$")
-    hosts: int | None = _within(None, ge=1)
-    index: int | None = _within(None, ge=0)
-    timeout_minutes: float = _within(30.0, gt=0, le=10_000)
+    coordinator: str | None = setting(None, EACH_HOST, OWN, incidental=True, pattern=r"^(slurm|mpi|tpu|alone|\S+:\d+)$")
+    hosts: int | None = setting(None, EACH_HOST, OWN, incidental=True, ge=1)
+    index: int | None = setting(None, EACH_HOST, OWN, incidental=True, ge=0)
+    timeout_minutes: float = setting(30.0, EACH_HOST, OWN, incidental=True, gt=0, le=10_000)
 
     def __post_init__(self) -> None:
         is_numbered = self.hosts is not None or self.index is not None  # or else a launcher may do the numbering
@@ -260,11 +269,20 @@ class ClusterConfig(_Settings):
             raise UserError(f"cluster.index={self.index} should be from 0 to {self.hosts - 1}.")
 
 
+@dataclass(frozen=True)
+class Sources:
+    """Where a `Config`'s values came from. Read it through `loading.sources_of`."""
+
+    given: tuple[str, ...]  # the keys that the user set, in words or in files of their own, sorted
+    presets: tuple[str, ...]  # those that the rest came from, over the defaults
+    checksum: int = field(default=0, compare=False)  # of those values, which a caller may since have replaced
+
+
 @dataclass(frozen=True, kw_only=True)
 class Config(_Settings):
     """All settings, by section: `config.train.steps`. `load_config` makes and checks one."""
 
-    seed: int = _within(0, ge=0, lt=2**31)
+    seed: int = setting(0, FIXED, OWN, ge=0, lt=2**31)
     data: DataConfig = DataConfig()
     tokenizer: TokenizerConfig = TokenizerConfig()
     model: ModelConfig = ModelConfig()
@@ -272,8 +290,11 @@ class Config(_Settings):
     decode: DecodeConfig = DecodeConfig()
     runtime: RuntimeConfig = RuntimeConfig()
     cluster: ClusterConfig = ClusterConfig()
+    sources: Sources | None = field(default=None, compare=False, repr=False)  # no setting, and not stored as one
 
     def __post_init__(self) -> None:
+        if self.train.steps is None and self.train.minutes is None:
+            raise UserError("train.steps=null leaves the run without an end. Give a number, or set train.minutes.")
         if self.data.max_length > self.model.position_limit:
             raise UserError(
                 f"data.max_length={self.data.max_length} is more than the {self.model.max_positions} learned "

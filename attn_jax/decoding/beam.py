@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.decoding.penalty import PenaltyForm, length_penalty
-from attn_jax.decoding.search import Hypotheses, Step, Stragglers, check_room, forcing, run
-from attn_jax.ops import gpu
+from attn_jax.decoding.stepping import Hypotheses, Step, Stragglers, check_room, forcing, run
+from attn_jax.ops.fast import gpu
 
 _BLOCK = 64
 

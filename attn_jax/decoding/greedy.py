@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
 from attn_jax.decoding.penalty import PenaltyForm, length_penalty
-from attn_jax.decoding.search import Hypotheses, Step, Stragglers, check_room, forcing, run
+from attn_jax.decoding.stepping import Hypotheses, Step, Stragglers, check_room, forcing, run
 
 
 class _Sentences(NamedTuple):
@@ -17,6 +17,10 @@ class _Sentences(NamedTuple):
     limits: Int[Array, " batch"]
     last: Int[Array, "batch 1"]
     found: Hypotheses
+
+
+def _likeliest(log_probs: Array, _rows: Array, _position: Array) -> Array:
+    return log_probs.argmax(-1)
 
 
 def greedy_search(
@@ -31,32 +35,12 @@ def greedy_search(
     penalty: PenaltyForm = "wu",
     stragglers: Stragglers | None = None,
     prefix: Int[Array, "batch _"] | None = None,
+    choose: Callable[[Array, Array, Array], Array] = _likeliest,
 ) -> Hypotheses:
     """Runs `step` with one beam until each sentence has EOS or `limits` tokens. The penalty only scales the score.
 
-    `step` and `prefix` are as in `beam_search`.
+    `step` and `prefix` are as in `beam_search`. `choose(log_probs, rows, position)` picks a token for some rows.
     """
-
-    def likeliest(log_probs: Array, _rows: Array, _position: Array) -> Array:
-        return log_probs.argmax(-1)
-
-    return follow(likeliest, step, state, limits, max_length, eos_id, start_id, alpha, penalty, stragglers, prefix)
-
-
-def follow(
-    choose: Callable[[Array, Array, Array], Array],
-    step: Step,
-    state: Any,
-    limits: Int[Array, " batch"],
-    max_length: int,
-    eos_id: int,
-    start_id: int,
-    alpha: float,
-    penalty: PenaltyForm,
-    stragglers: Stragglers | None,
-    prefix: Int[Array, "batch _"] | None,
-) -> Hypotheses:
-    """Follows one path, on which `choose(log_probs, rows, position)` picks a token for some rows of the batch."""
     check_room(state, limits, stragglers.after if stragglers else max_length)
     step, state, stragglers = forcing(prefix, step, state, stragglers)
 
@@ -84,19 +68,13 @@ def sample(
     limits: Int[Array, " batch"],
     *,
     keys: Shaped[PRNGKeyArray, " batch"],
-    max_length: int,
-    eos_id: int,
-    start_id: int = 0,
     temperature: float = 1.0,
     top_k: int | None = None,
     top_p: float | None = None,
-    alpha: float = 0.6,
-    penalty: PenaltyForm = "wu",
-    stragglers: Stragglers | None = None,
-    prefix: Int[Array, "batch _"] | None = None,
+    **options: Any,
 ) -> Hypotheses:
     """One draw for each sentence, which depends on its own key alone. Scores are those of the model, not of the
-    sharpened distribution. A `prefix`, as in `beam_search`, is a language model's prompt."""
+    sharpened distribution. `options` are those of `greedy_search`; a `prefix` is a language model's prompt."""
 
     def draw(log_probs: Float[Array, "some vocab"], rows: Int[Array, " some"], position: Int[Array, ""]) -> Array:
         allowed = truncate(log_probs / temperature, top_k, top_p)
@@ -104,7 +82,7 @@ def sample(
             keys[rows], allowed
         )
 
-    return follow(draw, step, state, limits, max_length, eos_id, start_id, alpha, penalty, stragglers, prefix)
+    return greedy_search(step, state, limits, choose=draw, **options)
 
 
 def truncate(

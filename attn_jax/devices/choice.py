@@ -10,8 +10,9 @@ import jax.numpy as jnp
 
 from attn_jax.config.schema import ModelConfig, RuntimeConfig
 from attn_jax.devices.accelerators import local_devices
-from attn_jax.devices.runtime import AttentionBackend, Runtime
+from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import UserError
+from attn_jax.ops.backends import Kernel
 
 _CPU_INFO = Path("/proc/cpuinfo")
 
@@ -51,11 +52,11 @@ def _cpu_is_faster_in_bfloat16() -> bool:
 
 def _choose_attention(
     config: RuntimeConfig, model: ModelConfig, device: Any, precision: str, train: bool
-) -> tuple[AttentionBackend, str]:
+) -> tuple[Kernel, str]:
     if config.attention == "plain":
         return "plain", ""
     if model.key_size != model.value_size:
-        best: AttentionBackend = "plain"
+        best: Kernel = "plain"
         obstacle = "fused attention needs d_k = d_v"
     elif train and model.attention_dropout:
         best, obstacle = "plain", "fused attention has no dropout"

@@ -6,15 +6,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from attn_jax.ops.backends import Backend, CpuTraining, Kernel
+
 T = TypeVar("T")
-AttentionBackend = Literal["xla", "cudnn", "plain"]
 
 AXIS = "devices"
 
@@ -25,7 +26,7 @@ class Runtime:
 
     devices: tuple[Any, ...]
     precision: str
-    attention: AttentionBackend
+    attention: Kernel
     loss_chunk_tokens: int
     attention_reason: str = ""
     hosts: int = 1  # that share each training step, each with as many devices
@@ -46,8 +47,12 @@ class Runtime:
 
     @property
     def cpu_operands(self) -> str | None:
-        """What a training step passes to `ops.cpu.tuned`."""
+        """What a CPU's products round their operands to in training, unless the whole model is in bfloat16."""
         return {"float32": "float32", "bfloat16_products": "bfloat16"}.get(self.precision) if self.on_cpu else None
+
+    @property
+    def training_backend(self) -> Backend:
+        return CpuTraining(self.attention, self.cpu_operands) if self.cpu_operands else self.attention
 
     @property
     def device_count(self) -> int:

@@ -6,29 +6,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from attn_jax.config.loading import CORPUS_KEYS, as_flat_dict
+from attn_jax.config.loading import CORPUS_KEYS, RULES, as_flat_dict
 from attn_jax.errors import DamagedError, UserError
-from attn_jax.files import AnyPath, as_path, entries, exists
+from attn_jax.files.paths import AnyPath, Name, as_path, entries, exists
 from attn_jax.storage.checkpoints import read_bookmark
-from attn_jax.storage.metrics import History
+from attn_jax.storage.history import History
 from attn_jax.storage.run_folder import RunFolder, whole_steps
 
 log = logging.getLogger(__name__)
-
-# These say where and how fast a run went, not what it learned.
-_INCIDENTAL = (
-    "cluster.",
-    "data.dir",
-    "data.cache_dir",
-    "decode.batch_tokens",
-    "runtime.loss_chunk_tokens",
-    "runtime.remat",
-    "train.log_every",
-    "train.max_minutes",
-    "train.micro_batches",
-    "train.profile",
-    "train.test_at_end",
-)
 
 
 class Checkpoint(NamedTuple):
@@ -60,8 +45,8 @@ class Seeds(NamedTuple):
     valid_loss: tuple[float, float]
 
 
-def read_runs(names: Sequence[str]) -> list[Run]:
-    """Each name is a run, or a folder of runs. One that cannot be read is named, and the others are still listed."""
+def list_runs(*names: Name) -> list[Run]:
+    """What `attn-jax runs` shows. Each name is a run, or a folder of runs. One that cannot be read gets a warning."""
     runs = []
     for folder in dict.fromkeys(folder for name in names for folder in _run_folders(as_path(name))):
         try:
@@ -69,7 +54,8 @@ def read_runs(names: Sequence[str]) -> list[Run]:
         except UserError as error:
             log.warning("%s", error)
     if not runs:
-        raise UserError(f"no run could be read in {', '.join(names)}. Give the folders that training wrote to.")
+        places = ", ".join(map(str, names))
+        raise UserError(f"no run could be read in {places}. Give the folders that training wrote to.")
     return runs
 
 
@@ -141,6 +127,6 @@ def _read(run: RunFolder) -> Run:
         seconds=seconds_until(reached),
         best=checkpoint(mark.best_step) if mark and mark.best_step is not None else None,
         checkpoints=[checkpoint(step) for step in sorted({*kept, *whole_steps(run.snapshots)})],
-        settings={key: value for key, value in as_flat_dict(record.config).items() if not key.startswith(_INCIDENTAL)},
+        settings={key: value for key, value in as_flat_dict(record.config).items() if not RULES[key].is_incidental},
         texts=record.fingerprints,
     )

@@ -1,19 +1,17 @@
-"""BLEU and chrF by sacreBLEU, the tokenised kinds of BLEU that papers report, exact match and character error rate."""
+"""Brings translations and references into comparable form, and scores them by BLEU and by `metrics.py`."""
 
 import logging
-import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from rapidfuzz.distance import Levenshtein
-from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.metrics import BLEU
 
 from attn_jax.config.schema import DataConfig
-from attn_jax.data import appearance, languages
 from attn_jax.errors import UserError
-from attn_jax.evaluation import Metric
+from attn_jax.evaluation.metrics import METRICS, Metric, Texts, percentage
+from attn_jax.text import appearance, languages
 
 log = logging.getLogger(__name__)
 
@@ -64,20 +62,19 @@ class Scorer:
         pairs = zip(_composed(hypotheses), self.references[0], strict=True)  # sacreBLEU would drop a surplus
         return [hypothesis if reference.strip() else "" for hypothesis, reference in pairs]
 
-    def exact_match_and_cer(self, hypotheses: Sequence[str]) -> dict[str, float]:
-        """In percent."""
-        return {name: percentage(parts) for name, parts in self.fractions(hypotheses).items()}
-
     def fractions(self, hypotheses: Sequence[str]) -> dict[str, np.ndarray]:
-        """Each line's part of those two scores' numerators and denominators, by its nearest reference. White space at
-        a line's ends does not count."""
-        nearest = [
-            min((Levenshtein.distance(hypothesis.strip(), x.strip()), len(x.strip())) for x in references)
-            for hypothesis, *references in zip(self.comparable(hypotheses), *self.references, strict=True)
-        ]
-        edits, characters = np.array(nearest).T
-        exact = np.stack([(edits == 0) & (characters > 0), characters > 0], axis=1)
-        return {"exact_match": exact.astype(int), "cer": np.stack([edits, characters], axis=1)}
+        """Of each metric that is a percentage, by its key."""
+        texts = Texts(self.comparable(hypotheses), self.references)
+        return {metric.key: metric.fractions(texts) for metric in METRICS.values() if metric.fractions}
+
+    def percentages(self, hypotheses: Sequence[str]) -> dict[str, float]:
+        return {key: percentage(parts) for key, parts in self.fractions(hypotheses).items()}
+
+    def chosen(self, names: Sequence[str]) -> list[Metric]:
+        """Those that are named, chrF and, where BLEU says little, the percentages."""
+        if unknown := [name for name in names if name not in METRICS]:
+            raise UserError(f"{unknown[0]} is not a metric. Give a list of some of {', '.join(METRICS)}.")
+        return [x for name, x in METRICS.items() if name in ("chrf", *names) or (x.fractions and not self.suits_bleu)]
 
     def warn_about(self, hypotheses: Sequence[str], name: str = "the translations") -> None:
         """Of whatever makes the scores mean less than they seem to."""
@@ -95,7 +92,7 @@ class Scorer:
             if done and not is_meant:
                 log.warning("%s look %s, so the scores compare with no others. Give plain text.", which, done)
 
-    def __call__(self, hypotheses: Sequence[str], also: Sequence[Metric] = ()) -> dict[str, Any]:
+    def __call__(self, hypotheses: Sequence[str], also: Sequence[str] = ()) -> dict[str, Any]:
         """Each score, and a signature that says how it was worked out."""
         self.warn_about(hypotheses)
         comparable = self.comparable(hypotheses)
@@ -106,23 +103,9 @@ class Scorer:
             theirs = BLEU(tokenize=self._tokenize, force=True).corpus_score(as_written, self._as_written).score
             log.info("some letters were brought to Unicode's NFC. sacreBLEU leaves them, and gives BLEU %.2f", theirs)
         scores = {"bleu": self.bleu(hypotheses), "signature": f"{self.bleu_metric.get_signature()}{normalised}"}
-        word_orders = {"chrf": 0, "chrf++": 2} if Metric.CHRF_PLUS_PLUS in also else {"chrf": 0}
-        for name, word_order in word_orders.items():
-            chrf = CHRF(word_order=word_order)
-            scores[name] = chrf.corpus_score(hypotheses, self.references).score
-            scores[f"{name}_signature"] = f"{chrf.get_signature()}{normalised}"
-        for metric, (name, value) in zip(
-            (Metric.EXACT, Metric.CER), self.exact_match_and_cer(hypotheses).items(), strict=True
-        ):
-            if metric in also or not self.suits_bleu:
-                scores[name] = value
-        for metric, (label, make) in _TOKENISED.items():
-            if metric in also:
-                split = make(self._language)
-                found, *wanted = ([split(line) for line in lines] for lines in (hypotheses, *self.references))
-                bleu = BLEU(tokenize="none", smooth_method="none", force=True).corpus_score(found, wanted)
-                scores[f"{metric}_bleu"] = bleu.score
-                scores[f"{metric}_bleu_signature"] = f"{label}; not comparable with sacreBLEU"
+        texts = Texts(hypotheses, self.references, self._language, normalised)
+        for metric in self.chosen(also):
+            scores[metric.key], scores[f"{metric.key}_signature"] = metric.measure(texts)
         return scores
 
 
@@ -130,11 +113,6 @@ def scorer_for(data: DataConfig, references: Sequence[Sequence[str]], tokenize: 
     """A model of tokenised text is scored on those tokens."""
     language = "" if data.is_translation is False else data.target_lang or ""
     return Scorer(references, language, tokenize or ("none" if data.tokenized else None))
-
-
-def percentage(parts: np.ndarray) -> float:
-    """The score that one of `Scorer.fractions` adds up to."""
-    return 100 * float(parts[:, 0].sum() / parts[:, 1].sum())
 
 
 def _without_blanks(references: Sequence[Sequence[str]]) -> list[list[str]]:
@@ -153,24 +131,3 @@ def _without_blanks(references: Sequence[Sequence[str]]) -> list[list[str]]:
 
 def _composed(lines: Sequence[str]) -> list[str]:
     return [unicodedata.normalize("NFC", line) for line in lines]
-
-
-def as_in_the_paper(language: str) -> Callable[[str], str]:
-    """tensor2tensor's get_ende_bleu.sh: ASCII punctuation, Moses's tokens, and compounds split at hyphens."""
-    from sacremoses import MosesPunctNormalizer, MosesTokenizer
-
-    plain, tokenizer = MosesPunctNormalizer(language).replace_unicode_punct, MosesTokenizer(language)
-    return lambda line: re.sub(r"(\S)-(\S)", r"\1 ##AT##-##AT## \2", tokenizer.tokenize(plain(line), return_str=True))
-
-
-def as_for_multi30k(language: str) -> Callable[[str], str]:
-    from sacremoses import MosesPunctNormalizer, MosesTokenizer
-
-    normalizer, tokenizer = MosesPunctNormalizer(language), MosesTokenizer(language)
-    return lambda line: tokenizer.tokenize(normalizer.normalize(line.lower()), return_str=True)
-
-
-_TOKENISED = {
-    Metric.PAPER: ("Moses-tokenised, compounds split", as_in_the_paper),
-    Metric.LOWERCASED: ("lowercased, Moses-tokenised", as_for_multi30k),
-}

@@ -7,7 +7,8 @@ import numpy as np
 from sacrebleu.metrics import CHRF
 from sacrebleu.significance import PairedTest
 
-from attn_jax.evaluation.scores import Scorer, percentage
+from attn_jax.evaluation.metrics import percentage
+from attn_jax.evaluation.scores import Scorer
 
 _SAMPLES, _MOST_DRAWS = 1000, 10**7
 _LENGTH_GROUPS = 4
@@ -18,15 +19,10 @@ def bootstrap_samples(sentences: int) -> int:
     return max(40, min(_SAMPLES, _MOST_DRAWS // sentences))
 
 
-def bleu_interval(scorer: Scorer, hypotheses: Sequence[str]) -> float:
-    """Half the width of the 95% interval, by sacreBLEU's bootstrap."""
-    return paired_bootstrap(scorer, {"system": hypotheses}, ("bleu",))[0]["bleu_interval"]
-
-
 def paired_bootstrap(
     scorer: Scorer, systems: Mapping[str, Sequence[str]], names: Sequence[str] = ("bleu", "chrf")
 ) -> list[dict[str, Any]]:
-    """Koehn's (2004) test of each system against the first."""
+    """Koehn's (2004) test of each system against the first. An interval is half the width of the 95% one."""
     metrics = {name: scorer.bleu_metric if name == "bleu" else CHRF(references=scorer.references) for name in names}
     systems = {name: scorer.comparable(lines) for name, lines in systems.items()}
     _, table = PairedTest(

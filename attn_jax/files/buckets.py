@@ -1,37 +1,21 @@
-"""Paths in Google Cloud Storage, with the few methods of `pathlib.Path` that runs and models need."""
+"""Paths in Google Cloud Storage."""
 
 import errno
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from pathlib import PurePosixPath
 from typing import IO, Any
+
+from etils.epath.gpath import PosixGPath
 
 from attn_jax.errors import UserError
 
 _PASSING_STATUSES = {"408", "429", "500", "502", "503", "504"}
 
 
-@dataclass(frozen=True)
-class BucketPath:
-    """Nothing is cached, no name is taken for a pattern, and every failure is an `OSError`."""
-
-    key: PurePosixPath  # the bucket's name, then the object's
-
-    def __str__(self) -> str:
-        return f"gs://{self.key}"
-
-    def __truediv__(self, name: str) -> "BucketPath":
-        return BucketPath(self.key / name)
-
-    @property
-    def name(self) -> str:
-        return self.key.name
-
-    @property
-    def parent(self) -> "BucketPath":
-        return BucketPath(self.key.parent)
+class BucketPath(PosixGPath):
+    """epath's path, less what would harm a run: epath caches listings, takes a name with `[` for a pattern, takes an
+    outage for an absence, and uploads a file whose writing failed. Every failure here is an `OSError`."""
 
     def exists(self) -> bool:
         return self._kind() is not None
@@ -39,20 +23,20 @@ class BucketPath:
     def is_dir(self) -> bool:
         return self._kind() == "directory"
 
-    def iterdir(self) -> list["BucketPath"]:
+    def iterdir(self) -> Iterator["BucketPath"]:
         with self._client() as client:
-            keys = {PurePosixPath(key) for key in client.ls(str(self.key), detail=False)}
+            found = {BucketPath(f"gs://{key}") for key in client.ls(str(self), detail=False)}
         # The Cloud console makes a folder as an empty object with the folder's own name.
-        return [BucketPath(key) for key in sorted(keys - {self.key})]
+        return iter(sorted(found - {self}))
 
-    def mkdir(self, *, parents: bool = False, exist_ok: bool = False) -> None:
+    def mkdir(self, *_: Any, **__: Any) -> None:
         """A bucket's folders come with their first file."""
 
     @contextmanager
     def open(self, mode: str) -> Iterator[IO[bytes]]:
         """An object that is written appears when it is closed, and not at all if the block fails."""
         with self._client() as client:
-            file = client.open(str(self.key), mode)
+            file = client.open(str(self), mode)
             try:
                 yield file
             except BaseException:
@@ -60,18 +44,14 @@ class BucketPath:
                 raise
             file.close()
 
-    def read_bytes(self) -> bytes:
-        with self.open("rb") as file:
-            return file.read()
-
-    def unlink(self, *, missing_ok: bool = False) -> None:
+    def unlink(self, missing_ok: bool = False) -> None:
         with suppress(*[FileNotFoundError] if missing_ok else []), self._client() as client:
-            client.rm_file(str(self.key))
+            client.rm_file(str(self))
 
     def _kind(self) -> str | None:
         try:
             with self._client() as client:
-                return client.info(str(self.key))["type"]
+                return client.info(str(self))["type"]
         except FileNotFoundError:
             return None
 

@@ -5,21 +5,25 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import platformdirs
 
-from attn_jax.errors import UserError, may_pass, retried
-from attn_jax.files import exists, file_checksums, has_lost_its_writer, partial_of, put_in_place, remove, write_text
+from attn_jax.errors import UserError, may_pass
 from attn_jax.files.locks import system_lock
+from attn_jax.files.manifests import file_checksums
+from attn_jax.files.paths import exists, remove
+from attn_jax.files.retrying import retried
+from attn_jax.files.writing import has_lost_its_writer, partial_of, put_in_place, write_text
 
 log = logging.getLogger(__name__)
 
 _CHECKSUMS = "checksums.json"
 _ABANDONED_SECONDS = 7 * 24 * 3600
+_SECONDS_TO_OPEN = 600  # on a disk without locks, an entry is taken to be in use for so long
 
 
 def cache_root(setting: str | None = None) -> Path:
@@ -72,7 +76,7 @@ def _fill(folder: Path, build: Callable[[Path], None]) -> None:
     with system_lock(folder.with_suffix(".lock"), wait_for=f"filling {folder}") as is_locked:
         if _is_sound(folder):
             return
-        remove_abandoned(folder.parent.glob(f".{folder.name}*.partial"), is_locked)
+        _remove_abandoned(folder.parent.glob(f".{folder.name}*.partial"), is_locked)
         with partial_of(folder) as partial:
             partial.mkdir()
             build(partial)
@@ -85,7 +89,7 @@ def _fill(folder: Path, build: Callable[[Path], None]) -> None:
                     raise
 
 
-def remove_abandoned(partials: Iterable[Path], is_locked: bool) -> None:
+def _remove_abandoned(partials: Iterable[Path], is_locked: bool) -> None:
     """Those of the unfinished entries that a killed process left."""
     for left in partials:
         with suppress(FileNotFoundError):
@@ -105,3 +109,27 @@ def _is_sound(folder: Path) -> bool:
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return False
     return isinstance(expected, dict) and bool(expected) and expected.items() <= found.items()
+
+
+@contextmanager
+def in_use(entry: Path) -> Iterator[None]:
+    """While the block runs, `evict` leaves the entry alone. It need not exist yet, and the cache may be read-only."""
+    with system_lock(entry.with_suffix(".use"), wait_for=f"opening {entry}"):
+        with suppress(OSError):
+            os.utime(entry)
+        yield
+
+
+def evict(kind: Path, unwanted: Callable[[list[Path]], Iterable[Path]]) -> None:
+    """Removes the entries that `unwanted` picks from all in the folder `kind`, which it gets with the last used first.
+    One that is in use, or cannot be removed, is left to a later call."""
+    with suppress(OSError):
+        _remove_abandoned(kind.glob(".*.partial"), is_locked=True)
+        entries = [path for path in kind.iterdir() if path.is_dir() and not path.name.startswith(".")]
+        for entry in unwanted(sorted(entries, key=lambda path: -path.stat().st_mtime_ns)):
+            with suppress(OSError), system_lock(entry.with_suffix(".use")) as is_locked:
+                if is_locked or time.time() - entry.stat().st_mtime > _SECONDS_TO_OPEN:
+                    with partial_of(entry) as removed:  # in one step, as half an entry would pass for a damaged one
+                        entry.rename(removed)
+                    for suffix in (".lock", ".use"):
+                        entry.with_suffix(suffix).unlink(missing_ok=True)

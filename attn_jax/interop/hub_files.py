@@ -7,11 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from attn_jax.errors import UserError
-from attn_jax.interop.common import require
+from attn_jax.errors import UserError, require
 from attn_jax.interop.torch_files import read_torch_file
-
-EXTRA = "'attn-jax[huggingface]'"
 
 
 def model_folder(name: str, patterns: list[str]) -> Path:
@@ -20,7 +17,7 @@ def model_folder(name: str, patterns: list[str]) -> Path:
         return folder
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or folder.parent.is_dir():
         raise UserError(f"{name} is not a folder. Give one, or a name on the hub such as Helsinki-NLP/opus-mt-en-de.")
-    hub = require("huggingface_hub", "a model from the hub", EXTRA)
+    hub = require("huggingface_hub", "a model from the hub", "huggingface")
     try:
         return Path(hub.snapshot_download(name, allow_patterns=patterns))
     except Exception as error:  # the HTTP library's own errors come through too, and differ by version
@@ -55,7 +52,7 @@ def read_tensors(name: str) -> dict[str, np.ndarray]:
 
 
 def _read_safetensors(path: Path) -> dict[str, np.ndarray]:
-    safetensors = require("safetensors", f"reading {path.name}", EXTRA)
+    safetensors = require("safetensors", f"reading {path.name}", "huggingface")
     try:
         with safetensors.safe_open(path, "numpy") as file:
             return {key: file.get_tensor(key).astype(np.float32) for key in file.keys()}  # noqa: SIM118

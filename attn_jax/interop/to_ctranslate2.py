@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from attn_jax.interop.common import check_expressible, exported_positions, require, write_sentencepiece
+from attn_jax.errors import require
+from attn_jax.interop.exporting import check_expressible, exported_positions, write_sentencepiece
 from attn_jax.ops.positions import sinusoids
 from attn_jax.storage.saved_model import SavedModel
 
@@ -15,7 +16,7 @@ _BANNED_LOGIT = -1e4
 def export_ctranslate2(saved: SavedModel, folder: Path, quantization: str = "float32") -> None:
     model, tokenizer, params = saved.config.model, saved.tokenizer, saved.params
     check_expressible(model, "ctranslate2")
-    specs = require("ctranslate2.specs", "--format ctranslate2", "'attn-jax[ctranslate2]'")
+    specs = require("ctranslate2.specs", "--format ctranslate2", "ctranslate2")
     options = {
         "num_heads": model.num_heads,
         "pre_norm": model.norm == "pre",

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from attn_jax.config.schema import Config
-from attn_jax.interop.common import POSITIONS, check_expressible, require, write_sentencepiece
-from attn_jax.interop.hub_files import EXTRA
-from attn_jax.interop.marian_layout import BIAS, EMBEDDING, POSITION_TABLES, position_table, to_marian
+from attn_jax.errors import require
+from attn_jax.interop.exporting import POSITIONS, check_expressible, write_sentencepiece
+from attn_jax.interop.families.marian import BIAS, EMBEDDING, POSITION_TABLES, position_table, to_marian
 from attn_jax.storage.saved_model import SavedModel
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ _PAD_LOGIT = -30.0  # takes no probability from real tokens, and adds little to 
 def export_huggingface(saved: SavedModel, folder: Path) -> None:
     config, tokenizer = saved.config, saved.tokenizer
     check_expressible(config.model, "huggingface")
-    safetensors = require("safetensors.numpy", "--format huggingface", EXTRA)
+    safetensors = require("safetensors.numpy", "--format huggingface", "huggingface")
 
     tensors, pieces, pad_id = to_marian(saved.params, config.model), tokenizer.pieces, tokenizer.pad_id
     bias = np.asarray(saved.params.get("bias", np.zeros(len(pieces))), np.float32)

@@ -5,45 +5,35 @@ from collections.abc import Callable
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from attn_jax.config.schema import ModelConfig
-from attn_jax.ops import cpu, cudnn
+from attn_jax.ops.backends import Backend
 from attn_jax.ops.dropout import dropout
-from attn_jax.ops.meshes import varying_like, whole
+from attn_jax.ops.layers import dense
+from attn_jax.ops.meshes import whole
 
 
 class Dense(nn.Module):
-    """x W + b, where W may be several matrices side by side, each drawn Glorot uniform as if it stood alone."""
+    """x W + b."""
 
-    widths: tuple[int, ...]
-
-    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        kernel, bias = (weight.astype(x.dtype) for weight in self._weights(x))
-        # All tokens as one matrix: given more axes, XLA's CPU back end copies them to get the kernel's gradient.
-        return (cpu.matmul(x.reshape(-1, x.shape[-1]), kernel) + bias).reshape(*x.shape[:-1], len(bias))
-
-    def parts(self, x: Float[Array, "*tokens inputs"], backend: str) -> list[Array]:
-        """The output of each of the matrices."""
-        cuts = tuple(np.cumsum(self.widths[:-1]).tolist())
-        if backend != "cudnn" or not cudnn.is_worth_multiplying_apart(x):
-            return jnp.split(self(x), cuts, axis=-1)
-        kernel, bias = self._weights(x)
-        rows, kernel, bias = varying_like((x.reshape(-1, x.shape[-1]), kernel, bias), (x, kernel))
-        return [y.reshape(*x.shape[:-1], -1) for y in cudnn.products_apart(rows, kernel, bias, cuts)]
+    width: int
+    backend: Backend = "auto"
 
     @nn.compact
-    def _weights(self, x: Array) -> tuple[Array, Array]:
-        inputs, outputs = x.shape[-1], sum(self.widths)
+    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
+        return _dense(self, x, (self.width,), self.backend)[0]
 
-        def glorot(key: PRNGKeyArray, shape: tuple[int, int]) -> Array:
-            limits = [jnp.full(width, (6 / (inputs + width)) ** 0.5, jnp.float32) for width in self.widths]
-            return jax.random.uniform(key, shape, jnp.float32, -1, 1) * jnp.concatenate(limits)
 
-        kernel = _weight(self, "kernel", glorot, (inputs, outputs))
-        bias = _weight(self, "bias", nn.initializers.zeros, (outputs,))
-        return kernel, bias
+class Projections(nn.Module):
+    """Several of those on one input, such as Q, K and V. Their matrices lie side by side in one kernel."""
+
+    widths: tuple[int, ...]
+    backend: Backend = "auto"
+
+    @nn.compact
+    def __call__(self, x: Float[Array, "*tokens inputs"]) -> list[Array]:
+        return _dense(self, x, self.widths, self.backend)
 
 
 class LayerNorm(nn.Module):
@@ -74,6 +64,15 @@ def make_norm(config: ModelConfig, name: str | None = None) -> nn.Module:
 def drop(self: nn.Module, x: Float[Array, "*shape"], rate: float, *, train: bool) -> Float[Array, "*shape"]:
     """Dropout in training, with a key from the module `self`. Modules take this as a method."""
     return dropout(x, self.make_rng("dropout"), rate) if train and rate else x
+
+
+def _dense(module: nn.Module, x: Array, widths: tuple[int, ...], backend: Backend) -> list[Array]:
+    def glorot(key: PRNGKeyArray, shape: tuple[int, int]) -> Array:  # each matrix as if it stood alone
+        limits = [jnp.full(width, (6 / (shape[0] + width)) ** 0.5, jnp.float32) for width in widths]
+        return jax.random.uniform(key, shape, jnp.float32, -1, 1) * jnp.concatenate(limits)
+
+    kernel = _weight(module, "kernel", glorot, (x.shape[-1], sum(widths)))
+    return dense(x, kernel, _weight(module, "bias", nn.initializers.zeros, (sum(widths),)), widths, backend)
 
 
 def _weight(module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, ...]) -> Array:

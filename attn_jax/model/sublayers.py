@@ -14,11 +14,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.config.schema import ModelConfig
 from attn_jax.model import variants
-from attn_jax.model.cache import KeyValues
-from attn_jax.model.primitives import Dense, RMSNorm, drop, make_norm
-from attn_jax.ops import gpu
+from attn_jax.model.kv_cache import KeyValues
+from attn_jax.model.primitives import Dense, Projections, RMSNorm, drop, make_norm
 from attn_jax.ops.attention import (
-    Backend,
     Mask,
     attention,
     attention_in_blocks,
@@ -26,18 +24,24 @@ from attn_jax.ops.attention import (
     cached_attention,
     plain_attention,
 )
+from attn_jax.ops.backends import Backend
+from attn_jax.ops.layers import output_of_a_sublayer
 from attn_jax.ops.positions import rotated
 
 
-class AddNorm(nn.Module):
-    """Sections 3.1 and 5.4: LayerNorm(x + Dropout(Sublayer(x))). Pre-norm is x + Dropout(Sublayer(LayerNorm(x))).
-
-    `config.norm` places the norm or leaves it out, and `config.residual` chooses what stands for the sum.
-    """
+class Part(nn.Module):
+    """What every module of the model is made from."""
 
     config: ModelConfig
     backend: Backend = field(default="auto", kw_only=True)
     drop = drop
+
+
+class AddNorm(Part):
+    """Sections 3.1 and 5.4: LayerNorm(x + Dropout(Sublayer(x))). Pre-norm is x + Dropout(Sublayer(LayerNorm(x))).
+
+    `config.norm` places the norm or leaves it out, and `config.residual` chooses what stands for the sum.
+    """
 
     @nn.compact
     def __call__(
@@ -53,25 +57,21 @@ class AddNorm(nn.Module):
         elif (config.norm, config.residual) == ("pre", "add"):
             x = x + branch(norm(x))
         else:
-            x = variants.ablated_add_norm(config, x, branch, norm)
-        return gpu.as_stored(x) if train else x
+            x = variants.ablated_add_norm(self, x, branch, norm)
+        return output_of_a_sublayer(x, train=train)
 
 
-class SelfAttention(nn.Module):
+class SelfAttention(Part):
     """Section 3.2.2: Concat(head_1, ..., head_h) W^O, where head_i = Attention(x W_i^Q, x W_i^K, x W_i^V).
 
     `__call__` does a whole sentence and `step` one more token. Both go through `project`, so a subclass that
     overrides only that one keeps the fused kernel and the cache.
     """
 
-    config: ModelConfig
-    backend: Backend = field(default="auto", kw_only=True)
-    drop = drop
-
     def setup(self) -> None:
         heads, d_k, d_v = self.config.num_heads, self.config.key_size, self.config.value_size
-        self.qkv = Dense((heads * d_k, heads * d_k, heads * d_v))
-        self.out = Dense((self.config.d_model,))
+        self.qkv = Projections((heads * d_k, heads * d_k, heads * d_v), self.backend)
+        self.out = Dense(self.config.d_model, self.backend)
         if self.config.qk_norm:
             self.query_norm, self.key_norm = RMSNorm(), RMSNorm()
 
@@ -91,7 +91,7 @@ class SelfAttention(nn.Module):
         self, x: Float[Array, "batch length d_model"], positions: Int[Array, "#batch #length"]
     ) -> tuple[Array, Array, Array]:
         """Queries, keys and values, each [batch, length, heads, size]. The paper's are plain projections."""
-        q, k, v = (_split_heads(y, self.config.num_heads) for y in self.qkv.parts(x, self.backend))
+        q, k, v = (_split_heads(y, self.config.num_heads) for y in self.qkv(x))
         if self.config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         if self.config.positions == "rotary":
@@ -116,18 +116,14 @@ class SelfAttention(nn.Module):
         return self.out(_concat_heads(cached_attention(q, *past, mask, scale=_scale(self.config)))), past
 
 
-class CrossAttention(nn.Module):
+class CrossAttention(Part):
     """Section 3.2.3: the same, with queries from the decoder, and keys and values from the encoder's output."""
-
-    config: ModelConfig
-    backend: Backend = field(default="auto", kw_only=True)
-    drop = drop
 
     def setup(self) -> None:
         heads, d_k, d_v = self.config.num_heads, self.config.key_size, self.config.value_size
-        self.q = Dense((heads * d_k,))
-        self.kv = Dense((heads * d_k, heads * d_v))
-        self.out = Dense((self.config.d_model,))
+        self.q = Dense(heads * d_k, self.backend)
+        self.kv = Projections((heads * d_k, heads * d_v), self.backend)
+        self.out = Dense(self.config.d_model, self.backend)
         if self.config.qk_norm:
             self.query_norm, self.key_norm = RMSNorm(), RMSNorm()
 
@@ -145,7 +141,7 @@ class CrossAttention(nn.Module):
 
     def project(self, memory: Float[Array, "batch src d_memory"]) -> tuple[Array, Array]:
         """Keys and values, each [batch, src, heads, size]."""
-        k, v = (_split_heads(y, self.config.num_heads) for y in self.kv.parts(memory, self.backend))
+        k, v = (_split_heads(y, self.config.num_heads) for y in self.kv(memory))
         return self.key_norm(k) if self.config.qk_norm else k, v
 
     def start(self, memory: Float[Array, "batch src d_memory"]) -> KeyValues:
@@ -159,18 +155,14 @@ class CrossAttention(nn.Module):
         return self.out(_concat_heads(cached_attention(q, *source, mask, scale=_scale(self.config))))
 
 
-class FeedForward(nn.Module):
+class FeedForward(Part):
     """Section 3.3, equation 2: FFN(x) = max(0, x W_1 + b_1) W_2 + b_2."""
 
-    config: ModelConfig
-    backend: Backend = field(default="auto", kw_only=True)
-    drop = drop
-
     def setup(self) -> None:
-        self.hidden = Dense((self.config.d_ff,))
+        self.hidden = Dense(self.config.d_ff, self.backend)
         if self.config.activation == "swiglu":
-            self.gated = Dense((self.config.d_ff,))
-        self.out = Dense((self.config.d_model,))
+            self.gated = Dense(self.config.d_ff, self.backend)
+        self.out = Dense(self.config.d_model, self.backend)
 
     def __call__(
         self, x: Float[Array, "batch length d_model"], *, train: bool = False

@@ -1,7 +1,7 @@
 """The Transformer of "Attention Is All You Need", from the top down: Figure 1, its two stacks, and their layers.
 
-The parts of a layer are in `sublayers.py`. In each class, `__call__` is the paper. `start` and `step` do the same one
-token at a time, for a search, and can be skipped at a first reading.
+The parts of a layer are in `sublayers.py`, and the embeddings in `embeddings.py`. In each class, `__call__` is the
+paper. `start` and `step` do the same one token at a time, for a search, and can be skipped at a first reading.
 
 A row of a batch holds one sentence or several, each ending in EOS. Its `segments` number them from 1, and 0 marks
 padding. Without them, a row is one unpadded sentence.
@@ -18,15 +18,16 @@ from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.config.schema import ModelConfig
 from attn_jax.model import variants
-from attn_jax.model.cache import Cache, KeyValues
-from attn_jax.model.primitives import drop, make_norm
-from attn_jax.model.sublayers import AddNorm, CrossAttention, FeedForward, SelfAttention
-from attn_jax.ops import cudnn
-from attn_jax.ops.attention import Backend, Mask, segment_mask
-from attn_jax.ops.loss import Loss, logits
-from attn_jax.ops.meshes import look_up, whole, with_rows_like
-from attn_jax.ops.output_loss import output_loss
-from attn_jax.ops.positions import Segments, segment_positions, sinusoids
+from attn_jax.model.embeddings import Embedding, PositionalEncoding
+from attn_jax.model.kv_cache import Cache, KeyValues
+from attn_jax.model.primitives import make_norm
+from attn_jax.model.sublayers import AddNorm, CrossAttention, FeedForward, Part, SelfAttention
+from attn_jax.ops.attention import Mask, padded_for, segment_mask
+from attn_jax.ops.backends import Backend
+from attn_jax.ops.loss import Loss
+from attn_jax.ops.meshes import with_rows_like
+from attn_jax.ops.positions import Segments, segment_positions
+from attn_jax.ops.r_drop import twice
 from attn_jax.ops.remat import call_layer
 
 Params = Any  # nested dictionaries of float32 arrays
@@ -54,13 +55,11 @@ class Transformer(nn.Module):
 
     def setup(self) -> None:
         config = self.config
-        # Section 3.4: one matrix embeds both languages, and turns the decoder's output into logits.
-        shape = (self.vocab_size, config.d_model)
-        self.embedding = whole(self.param("embedding", nn.initializers.normal(config.d_model**-0.5), shape))
-        self.bias = whole(self.param("bias", nn.initializers.zeros, shape[:1])) if config.output_bias else None
-        self.encoder_input = PositionalEncoding(config, self.dtype)
+        self.embed = Embedding(config, self.vocab_size)
+        nn.share_scope(self, self.embed)  # so that its matrix is params["embedding"]
+        self.encoder_input = PositionalEncoding(config, dtype=self.dtype, backend=self.backend)
         self.encoder = Encoder(**_handed_down(self), remat=self.remat)
-        self.decoder_input = PositionalEncoding(config, self.dtype)
+        self.decoder_input = PositionalEncoding(config, dtype=self.dtype, backend=self.backend)
         self.decoder = Decoder(**_handed_down(self), remat=self.remat)
 
     def __call__(
@@ -77,12 +76,12 @@ class Transformer(nn.Module):
         target_segments = self._segments(target_segments, target)
         memory = self.encode(source, source_segments, train=train)
         hidden = self.decode(target, target_segments, memory, source_segments, train=train)
-        return logits(hidden, self.embedding, self.bias)
+        return self.embed.logits(hidden)
 
     def encode(
         self, source: Int[Array, "batch src"], segments: Segments, *, train: bool = False
     ) -> Float[Array, "batch src d_model"]:
-        x = self.encoder_input(self._embed(source), segment_positions(segments), source.shape[1], train=train)
+        x = self.encoder_input(self.embed(source), segment_positions(segments), source.shape[1], train=train)
         return self.encoder(x, segments, train=train)
 
     def decode(
@@ -95,7 +94,7 @@ class Transformer(nn.Module):
         train: bool = False,
     ) -> Float[Array, "batch tgt d_model"]:
         positions = segment_positions(segments)
-        shifted_right = self._embed_previous(jnp.roll(target, 1, axis=1), positions)
+        shifted_right = self.embed.previous(jnp.roll(target, 1, axis=1), positions)
         x = self.decoder_input(shifted_right, positions, target.shape[1], train=train)
         return self.decoder(x, segments, memory, memory_segments, train=train)
 
@@ -103,16 +102,6 @@ class Transformer(nn.Module):
         if segments is None:
             variants.check_length(self.config, tokens.shape[1])
         return _or_whole_rows(segments, tokens)
-
-    def _embed(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length d_model"]:
-        return look_up(self.embedding, tokens)
-
-    def _embed_previous(
-        self, previous: Int[Array, "batch length"], positions: Int[Array, "#batch #length"]
-    ) -> Float[Array, "batch length d_model"]:
-        # No token comes before a sentence's first: the decoder starts from a zero vector, or from a chosen token.
-        start = 0 if self.config.start_id is None else self.embedding[self.config.start_id]
-        return jnp.where(positions[:, :, None] == 0, start, self._embed(previous))
 
     def loss(
         self,
@@ -130,13 +119,12 @@ class Transformer(nn.Module):
 
         With `r_drop`, the batch goes through twice, and the passes' disagreement is added with that weight.
         """
-        batch = cudnn.rows_for(self.backend, [source, target, source_segments, target_segments])
-        source, target, source_segments, target_segments = variants.twice(batch) if r_drop else batch
+        batch = padded_for(self.backend, [source, target, source_segments, target_segments])
+        source, target, source_segments, target_segments = twice(batch) if r_drop else batch
         memory = self.encode(source, source_segments, train=train)
         hidden = self.decode(target, target_segments, memory, source_segments, train=train)
-        return output_loss(
-            hidden, self.embedding, self.bias, target, target_segments.astype(bool), smoothing, r_drop, chunk_tokens
-        )
+        options = {"smoothing": smoothing, "r_drop": r_drop, "chunk_tokens": chunk_tokens, "backend": self.backend}
+        return self.embed.loss(hidden, target, target_segments.astype(bool), **options)
 
     def start(self, source: Int[Array, "batch src"], segments: Segments, beams: int, steps: int) -> Cache:
         """Encodes one sentence a row, and makes room for `steps` calls of `step`."""
@@ -147,44 +135,17 @@ class Transformer(nn.Module):
     ) -> tuple[Float[Array, "batch beams vocab"], Cache]:
         """The logits of each beam's next token. The first step ignores `previous`."""
         position = cache.position[None, None]
-        x = self.decoder_input(self._embed_previous(previous, position), position, cache.steps, train=False)
+        x = self.decoder_input(self.embed.previous(previous, position), position, cache.steps, train=False)
         hidden, cache = self.decoder.step(x, cache)
-        return logits(hidden, self.embedding, self.bias), cache
+        return self.embed.logits(hidden), cache
 
 
-class PositionalEncoding(nn.Module):
-    """Sections 3.4 and 3.5: Dropout(sqrt(d_model) * embedding + PE(position)), in `dtype`."""
-
-    config: ModelConfig
-    dtype: Any
-
-    @nn.compact
-    def __call__(
-        self,
-        embedded: Float[Array, "batch length d_model"],
-        positions: Int[Array, "#batch #length"],
-        max_length: int,
-        *,
-        train: bool,
-    ) -> Float[Array, "batch length d_model"]:
-        config = self.config
-        x = embedded * config.d_model**0.5
-        if (config.positions, config.position_merge) == ("sinusoidal", "add"):
-            x = x + look_up(sinusoids(max_length, config.d_model), positions, "clip")
-        else:
-            x = variants.with_other_positions(self, x, positions, max_length)
-        return drop(self, x.astype(self.dtype), config.dropout, train=train)
-
-
-class Block(nn.Module):
+class Block(Part):
     """A stack or a layer: the model hands its settings and the classes of the parts down to these."""
 
-    config: ModelConfig
-    backend: Backend = field(default="auto", kw_only=True)
     self_attention_cls: Callable[..., Any] = field(default=SelfAttention, kw_only=True)
     cross_attention_cls: Callable[..., Any] = field(default=CrossAttention, kw_only=True)
     feed_forward_cls: Callable[..., Any] = field(default=FeedForward, kw_only=True)
-    drop = drop
 
 
 class Encoder(Block):
@@ -214,9 +175,9 @@ class EncoderLayer(Block):
 
     def setup(self) -> None:
         self.self_attention = self.self_attention_cls(self.config, backend=self.backend)
-        self.self_attention_norm = AddNorm(self.config)
-        self.feed_forward = self.feed_forward_cls(self.config)
-        self.feed_forward_norm = AddNorm(self.config)
+        self.self_attention_norm = AddNorm(self.config, backend=self.backend)
+        self.feed_forward = _feed_forward(self)
+        self.feed_forward_norm = AddNorm(self.config, backend=self.backend)
 
     def __call__(
         self,
@@ -295,11 +256,11 @@ class DecoderLayer(Block):
 
     def setup(self) -> None:
         self.self_attention = self.self_attention_cls(self.config, backend=self.backend)
-        self.self_attention_norm = AddNorm(self.config)
+        self.self_attention_norm = AddNorm(self.config, backend=self.backend)
         self.cross_attention = self.cross_attention_cls(self.config, backend=self.backend)
-        self.cross_attention_norm = AddNorm(self.config)
-        self.feed_forward = self.feed_forward_cls(self.config)
-        self.feed_forward_norm = AddNorm(self.config)
+        self.cross_attention_norm = AddNorm(self.config, backend=self.backend)
+        self.feed_forward = _feed_forward(self)
+        self.feed_forward_norm = AddNorm(self.config, backend=self.backend)
 
     def __call__(
         self,
@@ -350,6 +311,12 @@ class DecoderLayer(Block):
 def _handed_down(module: Transformer | Block) -> dict[str, Any]:
     names = "config", "backend", "self_attention_cls", "cross_attention_cls", "feed_forward_cls"
     return {name: getattr(module, name) for name in names}
+
+
+def _feed_forward(layer: Block) -> Any:
+    """A user's class is made from the settings alone, and need not have a back end."""
+    module = layer.feed_forward_cls(layer.config)
+    return module.clone(backend=layer.backend) if isinstance(module, FeedForward) else module
 
 
 def _or_whole_rows(segments: Array | None, x: Array) -> Array:

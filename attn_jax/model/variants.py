@@ -1,6 +1,6 @@
 """What the settings can put in place of the paper's choices, kept out of the way of the paper's own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
@@ -12,12 +12,12 @@ from jaxtyping import Array
 from attn_jax.config.schema import ModelConfig
 from attn_jax.errors import UserError
 from attn_jax.model.primitives import Dense
-from attn_jax.ops import gpu
-from attn_jax.ops.meshes import left_to_the_compiler, look_up, whole, with_rows_like
+from attn_jax.ops.layers import relu
+from attn_jax.ops.meshes import look_up, whole, with_rows_like
 from attn_jax.ops.positions import sinusoids
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "relu": gpu.relu,
+    "relu": relu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "swish": jax.nn.swish,
     "swiglu": jax.nn.swish,  # times a second projection (Shazeer, 2020)
@@ -40,7 +40,7 @@ def with_other_positions(module: Any, x: Array, positions: Array, max_length: in
     encoding = with_rows_like(jnp.broadcast_to(look_up(table, positions, mode), x.shape), x)
     x = merge(x, encoding, config.position_merge)
     if config.position_merge == "concat":
-        x = Dense((config.d_model,), name="projection")(x.astype(module.dtype))
+        x = Dense(config.d_model, module.backend, name="projection")(x.astype(module.dtype))
     return x
 
 
@@ -53,21 +53,15 @@ def check_length(config: ModelConfig, length: int) -> None:
         )
 
 
-def ablated_add_norm(
-    config: ModelConfig, x: Array, branch: Callable[[Array], Array], norm: Callable[[Array], Array]
-) -> Array:
+def ablated_add_norm(module: Any, x: Array, branch: Callable[[Array], Array], norm: Callable[[Array], Array]) -> Array:
     """Add & Norm without its norm, without its sum, or with a concatenation for the sum."""
+    config = module.config
     y = branch(norm(x) if config.norm == "pre" else x)
     if config.residual != "none":
         y = merge(x, y, config.residual)
     if config.residual == "concat":
-        y = Dense((x.shape[-1],), name="projection")(y)
+        y = Dense(x.shape[-1], module.backend, name="projection")(y)
     return norm(y) if config.norm == "post" else y
-
-
-def twice(batch: Sequence[Array]) -> list[Array]:
-    """For R-Drop: the rows, and then the same rows again."""
-    return [left_to_the_compiler(lambda x: jnp.tile(x, (2, 1)), x, like=x) for x in batch]
 
 
 def merge(x: Array, y: Array, how: Literal["add", "concat"] = "add", *, axis: int = -1) -> Array:

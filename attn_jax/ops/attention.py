@@ -2,20 +2,25 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Literal, get_args
+from typing import get_args
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from attn_jax.ops import cpu, gpu
-from attn_jax.ops.cudnn import cudnn_attention
+from attn_jax.ops.backends import Backend, CpuTraining, Kernel
+from attn_jax.ops.fast import cpu, cudnn, gpu
 from attn_jax.ops.positions import Segments
 
-Backend = Literal["auto", "xla", "cudnn", "plain"]
 # True where a query may see a key: [queries, keys], [batch, queries, keys] or [batch, heads, queries, keys], where
 # any axis may have the size 1.
 Mask = Bool[Array, "..."]
+
+Queries = Float[Array, "batch queries heads d_k"]
+Keys = Float[Array, "batch keys heads d_k"]
+Values = Float[Array, "batch keys heads d_v"]
+Output = Float[Array, "batch queries heads d_v"]
+Weights = Float[Array, "batch heads queries keys"]
 
 _MOST_SCORES, _BLOCK = 1024 * 1024, 128
 
@@ -35,33 +40,27 @@ def attention(
     queries, keys], and any axis may have the size 1. Let each query see some key: what it gets otherwise depends on
     the back end. "xla" and "cudnn" are the fused calls, and need d_k = d_v. "auto" is "xla" if it can be, or "plain".
     """
-    d_k, d_v = k.shape[-1], v.shape[-1]
-    if backend not in get_args(Backend):
-        raise ValueError(f"The back end should be one of {get_args(Backend)}, not {backend!r}.")
-    if backend == "plain" or (backend == "auto" and d_k != d_v):
+    d_k, d_v, kernel = k.shape[-1], v.shape[-1], backend.kernel if isinstance(backend, CpuTraining) else backend
+    if kernel not in get_args(Kernel):
+        raise ValueError(f"The back end should be one of {get_args(Kernel)}, not {backend!r}.")
+    if kernel == "plain" or (kernel == "auto" and d_k != d_v):
         return plain_attention(q, k, v, mask, scale=scale)[0]
     if d_k != d_v:
-        raise ValueError(f"The {backend} back end needs d_k = d_v, not {d_k} and {d_v}. Use 'plain' or 'auto'.")
+        raise ValueError(f"The {kernel} back end needs d_k = d_v, not {d_k} and {d_v}. Use 'plain' or 'auto'.")
     if mask is not None:  # cuDNN does not broadcast over queries
         mask = _with_four_axes(mask, (len(q), q.shape[2], q.shape[1], k.shape[1]))
         mask = jnp.broadcast_to(mask, (len(q), mask.shape[1], q.shape[1], k.shape[1]))
-    if backend != "cudnn" and cpu.is_tuned() and q.dtype == jnp.float32 and q.shape[2] == k.shape[2]:
+    if isinstance(backend, CpuTraining) and q.dtype == jnp.float32 and q.shape[2] == k.shape[2]:
         return cpu.attention(q, k, v, mask, d_k**-0.5 if scale is None else scale)
     with jax.numpy_dtype_promotion("standard"):  # JAX's call needs that, even where the caller has asked for strict
         if backend == "cudnn":
-            return cudnn_attention(q, k, v, mask, scale)
+            return cudnn.cudnn_attention(q, k, v, mask, scale)
         return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation="xla")
 
 
 def attention_in_blocks(
-    q: Float[Array, "batch queries heads d_k"],
-    k: Float[Array, "batch keys heads d_k"],
-    v: Float[Array, "batch keys heads d_v"],
-    mask: Mask | None = None,
-    *,
-    scale: float | None = None,
-    backend: Backend = "auto",
-) -> Float[Array, "batch queries heads d_v"]:
+    q: Queries, k: Keys, v: Values, mask: Mask | None = None, *, scale: float | None = None, backend: Backend = "auto"
+) -> Output:
     """`attention`, for a few queries at a time where all their scores would take gigabytes. cuDNN never holds them."""
     queries, keys = q.shape[1], k.shape[1]
     if backend == "cudnn" or queries * keys <= _MOST_SCORES or queries % _BLOCK:
@@ -77,27 +76,21 @@ def attention_in_blocks(
     return blocks.swapaxes(0, 1).reshape(len(q), queries, *blocks.shape[3:])
 
 
-def attention_weights(
-    q: Float[Array, "batch queries heads d_k"],
-    k: Float[Array, "batch keys heads d_k"],
-    mask: Mask | None = None,
-    *,
-    scale: float | None = None,
-) -> Float[Array, "batch heads queries keys"]:
+def attention_weights(q: Queries, k: Keys, mask: Mask | None = None, *, scale: float | None = None) -> Weights:
     """softmax(Q K^T / sqrt(d_k)), in float32: what `attention` averages the values with."""
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
     return _softmax(scores, mask, q.shape[-1] ** -0.5 if scale is None else scale)
 
 
 def plain_attention(
-    q: Float[Array, "batch queries heads d_k"],
-    k: Float[Array, "batch keys heads d_k"],
-    v: Float[Array, "batch keys heads d_v"],
+    q: Queries,
+    k: Keys,
+    v: Values,
     mask: Mask | None = None,
     *,
     scale: float | None = None,
     drop: Callable[[Array], Array] | None = None,
-) -> tuple[Float[Array, "batch queries heads d_v"], Float[Array, "batch heads queries keys"]]:
+) -> tuple[Output, Weights]:
     """`attention` written out. Also returns the weights, as they were before `drop`."""
     weights = attention_weights(q, k, mask, scale=scale)
     used = drop(weights) if drop else weights
@@ -105,19 +98,26 @@ def plain_attention(
 
 
 def cached_attention(
-    q: Float[Array, "batch queries heads d_k"],
+    q: Queries,
     k: Float[Array, "batch heads keys d_k"],
     v: Float[Array, "batch heads keys d_v"],
     mask: Mask | None = None,
     *,
     scale: float | None = None,
-) -> Float[Array, "batch queries heads d_v"]:
+) -> Output:
     """The same for a few queries and a large cache. Its layout and this order of operands leave the cache uncopied."""
     by_head = ((0, 1), (0, 1))
     scores = jax.lax.dot_general(k, q.swapaxes(1, 2), (((3,), (3,)), by_head), preferred_element_type=jnp.float32)
     scores = gpu.cpu_barrier(scores)  # or XLA folds the swap below into the product, and copies `k`
     weights = _softmax(scores.swapaxes(2, 3), mask, q.shape[-1] ** -0.5 if scale is None else scale)
     return jax.lax.dot_general(weights.astype(v.dtype), v, (((3,), (2,)), by_head)).swapaxes(1, 2)
+
+
+def padded_for(backend: Backend, batch: list[Array]) -> list[Array]:
+    """A batch's token ids and segments, with an empty row added if this back end will take the rows in pairs."""
+    if backend == "cudnn" and any(cudnn.needs_pairing(x.shape[1]) for x in batch):
+        return [cudnn.with_even_rows(x) for x in batch]
+    return batch
 
 
 def segment_mask(

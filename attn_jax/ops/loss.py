@@ -12,7 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.ops import cpu, gpu
+from attn_jax.ops.backends import Backend, CpuTraining
+from attn_jax.ops.fast import cpu, gpu
+from attn_jax.ops.layers import matmul
 from attn_jax.ops.meshes import left_to_the_compiler, sees_only_its_own_rows, varying_like
 
 
@@ -34,6 +36,7 @@ def smoothed_loss(
     bias: Float[Array, " columns"] | None = None,
     vocab_size: int | None = None,
     chunk_tokens: int | None = None,
+    backend: Backend = "auto",
 ) -> Loss:
     """-sum q log softmax(hidden E^T + bias), with q = (1 - smoothing) onehot(target) + smoothing / vocab_size.
 
@@ -47,7 +50,7 @@ def smoothed_loss(
             in_chunks, tokens=targets.shape, chunks=math.ceil(targets.size / (chunk_tokens or targets.size))
         )
         arrays = chunked(hidden), embedding, bias, chunked(targets), chunked(real)
-        smoothed, nll = _summed(*varying_like(arrays, arrays), smoothing, vocab)
+        smoothed, nll = _summed(*varying_like(arrays, arrays), Output(smoothing, vocab, backend))
         # Smoothing adds the target's lead over the mean logit. Unless nll's gradient is asked for, this is never run.
         towards_target = embedding[targets] - embedding[:vocab].mean(0)
         lead = (hidden.astype(jnp.float32) * towards_target.astype(jnp.float32)).sum(-1)
@@ -79,20 +82,21 @@ def logits(
     hidden: Float[Array, "*tokens d_model"],
     embedding: Float[Array, "columns d_model"],
     bias: Float[Array, " columns"] | None = None,
+    backend: Backend = "auto",
 ) -> Float[Array, "*tokens columns"]:
     """Section 3.4: the embedding matrix is also the output projection."""
-    if hidden.ndim == 2 and cpu.takes(hidden, embedding):
-        scores = cpu.matmul(hidden, embedding.T)
+    if isinstance(backend, CpuTraining) and cpu.takes(hidden, embedding):
+        scores = matmul(hidden, embedding.T, backend)
     else:  # the product is written in the compute dtype; the conversion fuses into whatever reads it
         scores = jnp.einsum("...d,vd->...v", hidden, embedding.astype(hidden.dtype)).astype(jnp.float32)
     return scores if bias is None else scores + bias
 
 
 def _embedding_gradient(
-    hidden: Float[Array, "tokens d_model"], d_logits: Float[Array, "tokens columns"]
+    hidden: Float[Array, "tokens d_model"], d_logits: Float[Array, "tokens columns"], backend: Backend
 ) -> Float[Array, "columns d_model"]:
-    if cpu.takes(hidden, d_logits):
-        return cpu.matmul(hidden.T, d_logits).T
+    if isinstance(backend, CpuTraining) and cpu.takes(hidden, d_logits):
+        return matmul(hidden.T, d_logits, backend).T
     return jnp.einsum("tv,td->vd", d_logits, hidden, preferred_element_type=jnp.float32)
 
 
@@ -115,6 +119,14 @@ def with_gradient_of(value: Array, _twin: Array) -> Array:
 with_gradient_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
 
 
+class Output(NamedTuple):
+    """What is fixed when a loss is compiled."""
+
+    smoothing: float
+    vocab_size: int
+    backend: Backend
+
+
 class Prediction(NamedTuple):
     """For each token of a chunk."""
 
@@ -127,17 +139,17 @@ class Prediction(NamedTuple):
 class Projection:
     """The output layer, for a loss that works out its own gradient. It is made once, outside the loop over chunks."""
 
-    def __init__(self, embedding: Array, bias: Array | None, dtype: Any, smoothing: float, vocab_size: int) -> None:
+    def __init__(self, embedding: Array, bias: Array | None, dtype: Any, output: Output) -> None:
         self._table, self._bias = embedding.astype(dtype), bias
-        self._smoothing, self._vocab_size = smoothing, vocab_size
+        self._smoothing, self._vocab_size, self._backend = output
         # The mean logit is linear in the hidden state, which saves a pass over the logits.
-        self._mean_row = embedding[:vocab_size].mean(0, dtype=jnp.float32)
-        self._mean_bias = 0 if bias is None else bias[:vocab_size].mean()
+        self._mean_row = embedding[: self._vocab_size].mean(0, dtype=jnp.float32)
+        self._mean_bias = 0 if bias is None else bias[: self._vocab_size].mean()
 
     def predict(self, hidden: Float[Array, "tokens d_model"], targets: Int[Array, " tokens"]) -> Prediction:
         column, smoothing = jnp.arange(len(self._table)), self._smoothing
         is_word = column < self._vocab_size
-        scores = logits(hidden, self._table, self._bias)
+        scores = logits(hidden, self._table, self._bias, self._backend)
         if self._vocab_size < len(self._table):
             scores = jnp.where(is_word, scores, -jnp.inf)
         log_sum = gpu.log_sum_exp(scores)
@@ -151,13 +163,14 @@ class Projection:
         """For the hidden states, the embedding and the bias, from the real tokens alone."""
         d_logits = jnp.where(real[:, None], d_logits, 0).astype(hidden.dtype)
         d_bias = None if self._bias is None else d_logits.sum(0, dtype=jnp.float32)
-        return cpu.matmul(d_logits, self._table), _embedding_gradient(hidden, d_logits), d_bias
+        d_hidden = matmul(d_logits, self._table, self._backend)
+        return d_hidden, _embedding_gradient(hidden, d_logits, self._backend), d_bias
 
 
 def _sums_and_gradients(
-    hidden: Array, embedding: Array, bias: Array | None, targets: Array, real: Array, smoothing: float, vocab_size: int
+    hidden: Array, embedding: Array, bias: Array | None, targets: Array, real: Array, output: Output
 ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array | None]]:
-    projection = Projection(embedding, bias, hidden.dtype, smoothing, vocab_size)
+    projection = Projection(embedding, bias, hidden.dtype, output)
 
     def add_chunk(totals: Any, chunk: tuple[Array, Array, Array]) -> tuple[Any, Array]:
         h, target, is_real = chunk
@@ -173,15 +186,15 @@ def _sums_and_gradients(
     return (smoothed, nll), (d_hidden, d_embedding.astype(embedding.dtype), d_bias)
 
 
-@partial(jax.custom_vjp, nondiff_argnums=(5, 6))
+@partial(jax.custom_vjp, nondiff_argnums=(5,))
 def _summed(
-    hidden: Array, embedding: Array, bias: Array | None, targets: Array, real: Array, smoothing: float, vocab_size: int
+    hidden: Array, embedding: Array, bias: Array | None, targets: Array, real: Array, output: Output
 ) -> tuple[Array, Array]:
     # Where nobody asks for gradients, the compiler drops their computation.
-    return _sums_and_gradients(hidden, embedding, bias, targets, real, smoothing, vocab_size)[0]
+    return _sums_and_gradients(hidden, embedding, bias, targets, real, output)[0]
 
 
-def _scale_gradients(_smoothing: float, _vocab_size: int, gradients: Any, cotangents: Any) -> Any:
+def _scale_gradients(_output: Output, gradients: Any, cotangents: Any) -> Any:
     return *jax.tree.map(lambda g: (cotangents[0] * g.astype(jnp.float32)).astype(g.dtype), gradients), None, None
 
 

@@ -16,12 +16,11 @@ def output_loss(
     bias: Float[Array, " vocab"] | None,
     targets: Int[Array, "rows length"],
     real: Bool[Array, "rows length"],
-    smoothing: float,
+    *,
     r_drop: float,
-    chunk_tokens: int | None,
+    **options: Any,
 ) -> Loss:
-    """With `r_drop`, the second half of the rows is the second pass."""
-    options: dict[str, Any] = {"smoothing": smoothing, "chunk_tokens": chunk_tokens}
+    """With `r_drop`, the second half of the rows is the second pass. `options` are those of `smoothed_loss`."""
 
     def of_both_passes(hidden: Array, embedding: Array, bias: Array | None, targets: Array, real: Array) -> Loss:
         rows = len(targets) // 2

@@ -4,6 +4,7 @@ As in `loss.py`, the gradient is worked out with the loss, a chunk of tokens at 
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -11,8 +12,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.ops.loss import Loss, Projection, in_chunks, plain_smoothed_loss, with_gradient_of
-from attn_jax.ops.meshes import varying_like
+from attn_jax.ops.backends import Backend
+from attn_jax.ops.loss import Loss, Output, Projection, in_chunks, plain_smoothed_loss, with_gradient_of
+from attn_jax.ops.meshes import left_to_the_compiler, varying_like
+
+
+def twice(batch: Sequence[Array]) -> list[Array]:
+    """The rows, and then the same rows again."""
+    return [left_to_the_compiler(lambda x: jnp.tile(x, (2, 1)), x, like=x) for x in batch]
 
 
 def r_drop_loss(
@@ -25,6 +32,7 @@ def r_drop_loss(
     smoothing: float = 0.0,
     bias: Float[Array, " vocab"] | None = None,
     chunk_tokens: int | None = None,
+    backend: Backend = "auto",
 ) -> Loss:
     """The mean of the two passes' smoothed losses, plus `weight` * (KL(p || q) + KL(q || p)) / 2.
 
@@ -34,15 +42,15 @@ def r_drop_loss(
         in_chunks, tokens=targets.shape, chunks=math.ceil(2 * targets.size / chunk_tokens) if chunk_tokens else 1
     )
     arrays = ([chunked(x) for x in hidden], embedding, bias), (chunked(targets), chunked(real))
-    smoothed, nll = _summed(*varying_like(arrays, arrays), weight, smoothing)
+    smoothed, nll = _summed(*varying_like(arrays, arrays), weight, Output(smoothing, len(embedding), backend))
     # Unless nll's gradient is asked for, this is never run.
     plain_nll = sum(plain_smoothed_loss(x, embedding, targets, real, bias=bias).nll for x in hidden) / 2
     return Loss(smoothed, with_gradient_of(nll, plain_nll), real.sum())
 
 
-def _sums_and_gradients(inputs: Any, given: Any, weight: float, smoothing: float) -> tuple[tuple[Array, Array], Any]:
+def _sums_and_gradients(inputs: Any, given: Any, weight: float, output: Output) -> tuple[tuple[Array, Array], Any]:
     passes, embedding, bias = inputs
-    projection = Projection(embedding, bias, passes[0].dtype, smoothing, len(embedding))
+    projection = Projection(embedding, bias, passes[0].dtype, output)
 
     def add_chunk(totals: Any, chunk: Any) -> tuple[Any, list[Array]]:
         both, (target, is_real) = chunk
@@ -70,12 +78,12 @@ def _sums_and_gradients(inputs: Any, given: Any, weight: float, smoothing: float
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2, 3))  # not custom_vjp, which would refuse `jax.jvp`
-def _summed(inputs: Any, given: Any, weight: float, smoothing: float) -> tuple[Array, Array]:
-    return _sums_and_gradients(inputs, given, weight, smoothing)[0]
+def _summed(inputs: Any, given: Any, weight: float, output: Output) -> tuple[Array, Array]:
+    return _sums_and_gradients(inputs, given, weight, output)[0]
 
 
 @_summed.defjvp
-def _summed_and_slope(weight: float, smoothing: float, primals: Any, tangents: Any) -> Any:
-    (smoothed, nll), gradients = _sums_and_gradients(primals[0], primals[1], weight, smoothing)
+def _summed_and_slope(weight: float, output: Output, primals: Any, tangents: Any) -> Any:
+    (smoothed, nll), gradients = _sums_and_gradients(primals[0], primals[1], weight, output)
     slopes = jax.tree.map(lambda g, t: (g.astype(jnp.float32) * t.astype(jnp.float32)).sum(), gradients, tangents[0])
     return (smoothed, nll), (jnp.stack(jax.tree.leaves(slopes)).sum(), jnp.zeros_like(nll))

@@ -11,7 +11,8 @@ from flax.traverse_util import flatten_dict
 from attn_jax.errors import UserError
 from attn_jax.model.transformer import Params, Transformer
 from attn_jax.pictures import view
-from attn_jax.translation.translator import Translator, engine_of
+from attn_jax.text.tokenizer import check_text
+from attn_jax.translation.translator import Translator
 
 Kind = Literal["encoder", "decoder", "cross"]
 MAX_TOKENS = 256  # a side. The big model's weights are then 75 MB.
@@ -59,7 +60,7 @@ def attention_maps(translator: Translator, source: str, target: str | None = Non
 
     Of an ensemble, they are the first model's.
     """
-    engine_of(translator).in_jax("attention weights")
+    translator.engine.in_jax("attention weights")
     source_ids = _ids(translator, source, "source")
     target_ids = _ids(translator, translator.translate(source) if target is None else target, "target")
     (source_row, source_real), (target_row, target_real) = _padded(source_ids), _padded(target_ids)
@@ -88,8 +89,7 @@ def attention_maps(translator: Translator, source: str, target: str | None = Non
 def _ids(translator: Translator, text: str, role: Literal["source", "target"]) -> list[int]:
     if not isinstance(text, str) or not text.strip():
         raise UserError(f"the {role} should be one sentence, but is {text!r:.60}.")
-    if any("\ud800" <= character <= "\udfff" for character in text):  # how Python passes on bytes that it cannot read
-        raise UserError(f"the {role} is not valid Unicode. Set the terminal to UTF-8.")
+    check_text(text, f"the {role}")
     ids = [*translator.tokenizer.encode([text], role)[0], translator.tokenizer.eos_id]
     limit = min(MAX_TOKENS, translator.model.config.position_limit)
     if len(ids) > limit:

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import Config, TrainConfig
 from attn_jax.errors import UserError
 from attn_jax.ops.positions import sinusoids
 from attn_jax.pictures.maps import AttentionMaps, Kind
-from attn_jax.storage.metrics import History
+from attn_jax.storage.history import History
 from attn_jax.training.optimizer import learning_rate
 
 _AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}  # or "$5 and $6" would be a formula
@@ -65,7 +65,7 @@ def plot_positions(length: int = 100, d_model: int = 128) -> Figure:
 
 def plot_schedule(config: Config) -> Figure:
     """The learning rate of each update."""
-    steps, warmup = config.train.steps, config.train.warmup_steps
+    steps, warmup = config.train.steps or TrainConfig().last_step, config.train.warmup_steps
     points = np.union1d(np.linspace(1, steps, 500).round(), [min(warmup, steps)])
     figure = _figure(5, 2.8)
     axes = figure.subplots()

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import regex
 
-from attn_jax.data.languages import UNSPACED_LETTERS
+from attn_jax.text.languages import UNSPACED_LETTERS
 
 _BYTE, _UNSPACED = re.compile("<0x([0-9A-F]{2})>"), regex.compile(f"[{UNSPACED_LETTERS}]")
 _ROW_PIXELS, _HEADER_PIXELS, _MOST_PIXELS = 22, 310, 1000

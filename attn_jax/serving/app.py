@@ -18,9 +18,9 @@ from starlette.routing import Route
 from attn_jax.errors import UserError
 from attn_jax.serving.batching import Batcher, QueueFullError
 from attn_jax.serving.directions import Direction, Directions
-from attn_jax.serving.documents import Document
 from attn_jax.serving.requests import Fields, Limits, read_fields
-from attn_jax.translation.translator import Translator, engine_of
+from attn_jax.translation.documents.html import Document
+from attn_jax.translation.translator import Translator
 
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
@@ -36,7 +36,7 @@ class Service:
         self.directions, self.is_ready = Directions(models), False
         self._models, self._limits, self._api_key = models, limits, api_key
         self._batchers = {
-            name: Batcher(partial(_quietly, model), limits.requests, engine_of(model).calls_at_once)
+            name: Batcher(partial(_quietly, model), limits.requests, model.engine.calls_at_once)
             for name, model in models.items()
         }
         self._views, self._view_thread = asyncio.Semaphore(_MOST_VIEWS_AT_ONCE), ThreadPoolExecutor(1, "attention")
@@ -149,7 +149,7 @@ def _spaced_like(source: str, translation: str) -> str:
 
 
 def _attention_view(translator: Translator, source: str) -> str:
-    engine_of(translator).in_jax("attention weights")  # before the pictures import JAX
+    translator.engine.in_jax("attention weights")  # before the pictures import JAX
     from attn_jax.pictures.maps import attention_maps
 
     return attention_maps(translator, source.strip(), _quietly(translator, [source])[0] or None).html()

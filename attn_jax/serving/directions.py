@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from babel import Locale
 
-from attn_jax.data.languages import is_known, language_scores, shortest_code
 from attn_jax.errors import UserError
+from attn_jax.text.languages import is_known, language_scores, shortest_code
 from attn_jax.translation.translator import Translator
 
 _CHARACTERS_READ = 1000

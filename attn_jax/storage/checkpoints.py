@@ -20,18 +20,11 @@ import jax
 import numpy as np
 
 from attn_jax.config.schema import TrainConfig
-from attn_jax.errors import DamagedError, UserError, may_pass, retried
-from attn_jax.files import (
-    AnyPath,
-    entries,
-    exists,
-    file_checksums,
-    local_folder,
-    read_manifest,
-    remove,
-    write_manifest,
-    writing_folder,
-)
+from attn_jax.errors import DamagedError, UserError, may_pass
+from attn_jax.files.manifests import file_checksums, read_manifest, write_manifest
+from attn_jax.files.paths import AnyPath, copy_folder, entries, exists, local_folder, remove
+from attn_jax.files.retrying import retried
+from attn_jax.files.writing import writing_folder
 from attn_jax.storage.run_folder import STEP_MANIFEST, RunFolder, whole_steps
 
 log = logging.getLogger(__name__)
@@ -53,7 +46,7 @@ class Bookmark(NamedTuple):
     awaits_validation: bool = False  # a step is saved first, and validated then
 
     def is_over(self, train: TrainConfig) -> bool:
-        return self.step >= train.steps or (train.patience is not None and self.stale >= train.patience)
+        return self.step >= train.last_step or (train.patience is not None and self.stale >= train.patience)
 
 
 # Writing
@@ -214,9 +207,7 @@ def set_aside(folder: AnyPath, why: str = "damaged") -> None:
     if isinstance(folder, Path):
         folder.rename(folder.with_name(aside.name))
     else:
-        with local_folder(folder) as local, writing_folder(aside) as copy:
-            for entry in local.iterdir():
-                entry.rename(copy / entry.name)
+        copy_folder(folder, aside)
         remove(folder, first=STEP_MANIFEST)
     log.warning("%s could not be used, and is now %s", folder, aside.name)
 

@@ -1,36 +1,38 @@
-"""Brings the settings of an earlier format's run to today's, with the values that make it the run that it was."""
+"""The one way from stored settings to today's schema: those of runs, saved models and converted models alike.
 
+A new key needs nothing here, unless its default would change a run that began without it.
+"""
+
+from collections.abc import Mapping
 from typing import Any
 
-_ADDED_IN_VERSION_3 = {"is_translation": True, "drop_wrong_language": False, "tsv_quotes_are_text": True}
+from attn_jax.config.loading import flatten, from_flat_dict
+from attn_jax.config.schema import Config
 
-# Version 1 did not record which settings the user gave. One that has today's value, or this one, was not given.
-_VERSION_1_DEFAULTS = {"data.drop_copies": False, "data.drop_overlap": False, "train.valid_beam_size": 1}
-_MULTI30K = {"train.steps": 3600, "train.weight_decay": 0.1, "train.valid_every": 900, "train.checkpoint_every": 450}
-_VERSION_1_PRESETS: dict[str, dict[str, Any]] = {
-    "multi30k": _MULTI30K,
-    "multi30k_best": {"train.weight_decay": 0.1},
-    "multi30k_ablation": {"train.valid_beam_size": 4},
-    "small": {
-        "tokenizer.split_digits": False,
-        "train.fit": False,
-        "train.steps": 50_000,
-        "train.schedule": "inverse_sqrt",
-        "train.augment": 0.0,
-        "train.valid_every": 500,
-        "train.patience": 5,
-    },
-}
+# A stored key that the schema no longer has, with its name of today, or None if it is gone.
+RENAMED: dict[str, str | None] = {}
+# What a run did before it could store these keys.
+_IN_OLDER_RUNS = {"data.is_translation": True, "data.drop_wrong_language": False, "data.tsv_quotes_are_text": True}
+_UNPLANNED_STEPS = 10**9  # stood for null under a budget, in run folders of version 2
 
 
-def run_settings_as_of_today(settings: dict[str, Any]) -> dict[str, Any]:
-    one_seed = {"seed": settings.get("seed", 0)}  # in version 1, it also drew from the data
-    return settings | {"data": one_seed | _ADDED_IN_VERSION_3 | settings.get("data", {})}
+def model_settings(stored: Mapping[str, Any], path: object) -> Config:
+    """Of a saved or a converted model, from the file `path`."""
+    return from_flat_dict(_as_of_today(stored), path)
 
 
-def left_to_version_1(presets: tuple[str, ...]) -> dict[str, Any]:
-    """The values that these presets gave then, where they give others today."""
-    values: dict[str, Any] = dict(_VERSION_1_DEFAULTS)
-    for preset in presets:
-        values |= _VERSION_1_PRESETS.get(preset, {})
+def run_settings(stored: Mapping[str, Any], path: object) -> Config:
+    values = _as_of_today(stored)
+    one_seed = {"data.seed": values.get("seed", 0)}  # in version 1, it also drew from the data
+    return from_flat_dict(one_seed | _IN_OLDER_RUNS | values, path)
+
+
+def with_todays_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for key, value in values.items() if (name := RENAMED.get(key, key))}
+
+
+def _as_of_today(stored: Mapping[str, Any]) -> dict[str, Any]:
+    values = with_todays_keys(dict(flatten(stored)))
+    if values.get("train.minutes") and values.get("train.steps") == _UNPLANNED_STEPS:
+        values["train.steps"] = None
     return values

@@ -1,16 +1,15 @@
 """The files of a saved model, and what can be read of them without JAX."""
 
-import os
-
-from attn_jax.data.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer, fingerprint_of
 from attn_jax.errors import UserError
-from attn_jax.files import AnyPath, as_path, exists, read_bytes, whole_folder
+from attn_jax.files.paths import AnyPath, Name, as_path, exists, read_bytes
+from attn_jax.files.writing import whole_folder
+from attn_jax.text.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer, fingerprint_of
 
 MANIFEST, WEIGHTS, TRAINED_ON = "model.json", "weights.npz", "trained_on.npy"
 FILES = (MANIFEST, WEIGHTS, SOURCE, TARGET, VOCABULARY, TRAINED_ON)
 
 
-def model_path(name: str | os.PathLike[str]) -> AnyPath:
+def model_path(name: Name) -> AnyPath:
     """Where the saved model or the run of this name lies."""
     return whole_folder(as_path(name), MANIFEST)
 

@@ -1,6 +1,5 @@
 """The folder of one training run: what is where, and who may write to it."""
 
-import dataclasses
 import logging
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,26 +8,16 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attn_jax.config.loading import Sources, from_dict, with_values
-from attn_jax.config.schema import Config, DataConfig
-from attn_jax.data.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer
+from attn_jax.config.loading import as_dict, with_values
+from attn_jax.config.schema import Config, DataConfig, Sources
 from attn_jax.errors import DamagedError, UserError
-from attn_jax.files import (
-    AnyPath,
-    copy_folder,
-    entries,
-    exists,
-    has_lost_its_writer,
-    read_bytes,
-    read_manifest,
-    remove,
-    write_bytes,
-    write_manifest,
-    write_text,
-)
-from attn_jax.files.locks import Lease, sole_trainer
-from attn_jax.storage.migrations import run_settings_as_of_today
+from attn_jax.files.manifests import read_manifest, write_manifest
+from attn_jax.files.paths import AnyPath, copy_folder, entries, exists, read_bytes, remove
+from attn_jax.files.writing import has_lost_its_writer, write_bytes, write_text
+from attn_jax.storage.lease import Lease, sole_trainer
+from attn_jax.storage.migrations import run_settings, with_todays_keys
 from attn_jax.storage.model_files import TRAINED_ON, read_tokenizer
+from attn_jax.text.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -125,25 +114,20 @@ class RunFolder:
     def write(self, record: RunRecord) -> None:
         """Comes before any other file, since it marks the folder as a run's."""
         self.check_claim()
-        content: dict[str, Any] = {
-            "settings": dataclasses.asdict(record.config),
-            "tokenizer": record.tokenizer,
-            "fingerprints": record.fingerprints,
-            "starts": record.starts,
-            "asked": record.asked,
-            "model_code": record.model_code,
-            "parent": record.parent,
-        }
-        if record.sources:
-            content |= {"given": sorted(record.sources.given), "presets": record.sources.presets}
+        content = record._asdict()
+        content["settings"] = as_dict(content.pop("config"))
+        if sources := content.pop("sources"):
+            content |= {"given": sources.given, "presets": sources.presets}
         write_manifest(self.manifest, FORMAT_VERSION, content)
 
     def read(self) -> RunRecord:
         content = read_manifest(self.manifest, FORMAT_VERSION, ("settings", "tokenizer", "fingerprints", "starts"))
-        config = from_dict(run_settings_as_of_today(content["settings"]), self.manifest)
-        sources = Sources(frozenset(content["given"]), tuple(content["presets"])) if "given" in content else None
-        newer = [content.get(key) for key in ("asked", "model_code", "parent")]
-        return RunRecord(config, sources, content["tokenizer"], content["fingerprints"], content["starts"], *newer)
+        content["config"], content["sources"] = run_settings(content["settings"], self.manifest), None
+        if "given" in content:
+            given = with_todays_keys(dict.fromkeys(content["given"]))
+            content["sources"] = Sources(tuple(sorted(given)), tuple(content["presets"]))
+        record = RunRecord(**{name: content[name] for name in RunRecord._fields if name in content})
+        return record._replace(asked=record.asked and with_todays_keys(record.asked))
 
     def change_settings(self, values: Mapping[str, Any]) -> None:
         record = self.read()

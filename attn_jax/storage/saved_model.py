@@ -1,24 +1,28 @@
 """A saved model: a folder that stands alone, and from which no code is run."""
 
-import dataclasses
 import io
 import zipfile
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from attn_jax.config.loading import from_dict, with_values
+from attn_jax.config.loading import as_dict, with_values
 from attn_jax.config.schema import Config, ModelConfig
-from attn_jax.data.tokenizer import Tokenizer
-from attn_jax.errors import UserError, retried
-from attn_jax.files import AnyPath, read_bytes, read_manifest, write_manifest, writing_folder
+from attn_jax.errors import UserError
+from attn_jax.files.manifests import read_manifest, write_manifest
+from attn_jax.files.paths import AnyPath, read_bytes
+from attn_jax.files.retrying import retried
+from attn_jax.files.writing import writing_folder
 from attn_jax.model.inspection import changed_field, custom_fields, custom_parts, param_shapes
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
+from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.model_files import MANIFEST, WEIGHTS, read_tokenizer
 from attn_jax.storage.trained_on import write_trained_on
+from attn_jax.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 2
 _DATA_KEYS = ("source_lang", "target_lang", "is_translation", "max_length", "tokenized")
@@ -33,11 +37,19 @@ class SavedModel:
     origin: str  # which weights of the run these are, in words
 
 
-def build_model(
-    factory: ModelFactory, config: ModelConfig, vocab_size: int, name: object, *, is_vouched_for: bool = False
-) -> Transformer:
+@dataclass(frozen=True)
+class VouchedFor:
+    """A factory whose classes may differ from those on record, as the user has given `model.custom`."""
+
+    factory: ModelFactory
+
+    def __call__(self, config: ModelConfig, vocab_size: int) -> Any:
+        return None if isinstance(self.factory, Transformer) else self.factory(config, vocab_size)
+
+
+def build_model(factory: ModelFactory, config: ModelConfig, vocab_size: int, name: object) -> Transformer:
     """The model for the weights or settings called `name`. If those need the user's own modules, `factory` must make
-    the same ones, unless the user vouches for it by giving `model.custom`."""
+    the same ones, unless it is `VouchedFor`."""
     model = None if isinstance(factory, Transformer) else factory(config, vocab_size)
     if not isinstance(model, Transformer):
         raise UserError(
@@ -54,7 +66,7 @@ def build_model(
     change = (
         changed_field(config.custom_fields, custom_fields(model)) if parts == config.custom else (config.custom, parts)
     )
-    if change and not is_vouched_for:
+    if change and not isinstance(factory, VouchedFor):
         raise UserError(
             f"{name} was trained with {change[0]}, not {change[1]}. Give the model that it was trained with or, "
             f"if the change is meant, add model.custom={config.custom}."
@@ -86,7 +98,7 @@ def write_model(
     folder: AnyPath, saved: SavedModel, *, step: int | None = None, trained_on: np.ndarray | None = None
 ) -> None:
     """Of the settings, it keeps those that translating needs. `step` is how far the run that it ends had come."""
-    everything = dataclasses.asdict(saved.config)
+    everything = as_dict(saved.config)
     settings = {
         "data": {key: everything["data"][key] for key in _DATA_KEYS},
         "model": everything["model"],
@@ -103,23 +115,24 @@ def write_model(
             "settings": settings,
             "origin": saved.origin,
             "step": step,
-            "weights": _fingerprint(weights),
+            "weights": weights_fingerprint(weights),
             "tokenizer": saved.tokenizer.fingerprint,
         }
         write_manifest(partial / MANIFEST, FORMAT_VERSION, content)
 
 
-def read_model(folder: AnyPath, factory: ModelFactory = Transformer, *, is_vouched_for: bool = False) -> SavedModel:
+def read_model(folder: AnyPath, factory: ModelFactory = Transformer) -> SavedModel:
     manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION, ("settings", "origin", "tokenizer"))
-    config = from_dict(manifest["settings"], folder / MANIFEST)
+    config = model_settings(manifest["settings"], folder / MANIFEST)
     tokenizer = read_tokenizer(folder, manifest["tokenizer"])
-    model = build_model(factory, config.model, tokenizer.vocab_size, folder, is_vouched_for=is_vouched_for)
+    model = build_model(factory, config.model, tokenizer.vocab_size, folder)
     params = _read_weights(folder / WEIGHTS, model, manifest.get("weights"))  # the first release kept no fingerprint
     return SavedModel(config, tokenizer, model, params, manifest["origin"])
 
 
 def read_settings(folder: AnyPath) -> Config:
-    return from_dict(read_manifest(folder / MANIFEST, FORMAT_VERSION, ("settings",))["settings"], folder / MANIFEST)
+    path = folder / MANIFEST
+    return model_settings(read_manifest(path, FORMAT_VERSION, ("settings",))["settings"], path)
 
 
 def saved_at_step(folder: AnyPath) -> int | None:
@@ -138,7 +151,7 @@ def _read_weights(path: AnyPath, model: Transformer, fingerprint: int | None) ->
         if parts := custom_parts(model):
             raise UserError(f"{path} does not fit {parts}, at {wrong[0]}. Pass the model that it was trained with.")
         raise UserError(f"{path} does not fit the settings in {MANIFEST}, at {wrong[0]}. Put the original files back.")
-    if fingerprint is not None and _fingerprint(weights) != fingerprint:
+    if fingerprint is not None and weights_fingerprint(weights) != fingerprint:
         raise UserError(
             f"{path} does not match {MANIFEST}: these are not the weights that it was saved with. Put the original "
             'back or, if you have changed them on purpose, delete the "weights" line there.'
@@ -153,12 +166,8 @@ def misfits(weights: Mapping[str, np.ndarray], model: Transformer) -> list[str]:
     return sorted(name for name in found | expected if found.get(name) != expected.get(name))
 
 
-def fingerprint_of(params: Params) -> int:
-    return _fingerprint(flatten_dict(params, sep="/"))
-
-
-def _fingerprint(weights: dict[str, np.ndarray]) -> int:
-    total = 0
+def weights_fingerprint(params: Params) -> int:
+    total, weights = 0, flatten_dict(params, sep="/")
     for name in sorted(weights):
         total = zlib.crc32(np.ascontiguousarray(weights[name]).data, total)
     return total

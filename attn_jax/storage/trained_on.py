@@ -1,20 +1,20 @@
-"""Which sources a model has trained on, as the sorted keys of `data/corpus.py`, so that none passes for a test."""
+"""Which sources a model has trained on, as the sorted keys of `corpus/index.py`, so that none passes for a test."""
 
 import hashlib
 import io
 import logging
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from attn_jax.data.cleaning import giving_away, telling_keys
-from attn_jax.data.corpus import Corpus, Pair, is_among, keys_among, open_corpora
-from attn_jax.data.holding_out import SPLITS, Past
-from attn_jax.data.origins import specs
+from attn_jax.corpus.cleaning import giving_away, telling_keys
+from attn_jax.corpus.holding_out import SPLITS, Past
+from attn_jax.corpus.index import Corpus, Pair, is_among, keys_among, open_corpora
+from attn_jax.corpus.origins import specs
 from attn_jax.errors import DamagedError, UserError
-from attn_jax.files import AnyPath, exists, read_bytes, write_bytes
+from attn_jax.files.paths import AnyPath, Name, exists, read_bytes
+from attn_jax.files.writing import write_bytes
 from attn_jax.storage.model_files import TRAINED_ON, model_path
 from attn_jax.storage.run_folder import RunFolder
 
@@ -39,7 +39,7 @@ def read_trained_on(folder: AnyPath) -> np.ndarray | None:
         raise DamagedError(f"{folder / TRAINED_ON} is damaged. Restore it from a copy, or delete it.") from None
 
 
-def past_of(name: str | os.PathLike[str]) -> Past:
+def past_of(name: Name) -> Past:
     """Of a saved model or a run. Without a record, it goes by what the run's folder and corpus still show."""
     path = model_path(name)
     run, keys = RunFolder(path.parent if path.name == "model" else path), read_trained_on(path)
@@ -96,7 +96,7 @@ def _size_when(corpus: Corpus, fingerprint: str) -> int:
     if corpus.fingerprint == fingerprint:
         return corpus.size
     digest = hashlib.sha256()
-    for size, (source, target) in enumerate(replace(corpus, spec=replace(corpus.spec, tag=None)).pairs(), 1):
+    for size, (source, target) in enumerate(corpus.without_tag().pairs(), 1):
         digest.update(f"{source}\n{target}\n".encode())
         if fingerprint.startswith(digest.hexdigest()[:32]):
             return size

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import os
 from contextlib import suppress
 
 import jax
@@ -11,7 +10,7 @@ import numpy as np
 from attn_jax.config.schema import RuntimeConfig
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.errors import DamagedError, UserError
-from attn_jax.files import exists
+from attn_jax.files.paths import Name, exists
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.checkpoints import Bookmark, read_bookmark, read_tree
@@ -22,27 +21,21 @@ from attn_jax.storage.saved_model import SavedModel, build_model, read_model, re
 log = logging.getLogger(__name__)
 
 
-def read_any(
-    name: str | os.PathLike[str],
-    checkpoint: str | int | None = None,
-    factory: ModelFactory = Transformer,
-    *,
-    is_vouched_for: bool = False,
-) -> SavedModel:
-    """What `attn_jax.load` opens, with no devices. `is_vouched_for` is as in `build_model`."""
+def read_any(name: Name, checkpoint: str | int | None = None, factory: ModelFactory = Transformer) -> SavedModel:
+    """What `attn_jax.load` opens, with no devices."""
     start_back_ends()
     path = model_path(name)
     run = RunFolder(path)
     if exists(run.manifest):
         if checkpoint is None and _has_its_final_model(run):
-            return read_model(run.model, factory, is_vouched_for=is_vouched_for)
-        return _read_from_run(run, "best" if checkpoint is None else str(checkpoint), factory, is_vouched_for)
+            return read_model(run.model, factory)
+        return _read_from_run(run, "best" if checkpoint is None else str(checkpoint), factory)
     if not exists(path / MANIFEST):
         problem = "is neither a saved model nor a run folder" if exists(path) else "does not exist"
         raise UserError(f"{path} {problem}. Give the folder that training wrote to, or the model folder in it.")
     if checkpoint is not None:
         raise UserError(f"{path} is a saved model, with one set of weights. Give the run folder to pick a checkpoint.")
-    return read_model(path, factory, is_vouched_for=is_vouched_for)
+    return read_model(path, factory)
 
 
 def is_custom(name: str) -> bool:
@@ -53,12 +46,12 @@ def is_custom(name: str) -> bool:
     return exists(path / MANIFEST) and bool(read_settings(path).model.custom)
 
 
-def _read_from_run(run: RunFolder, which: str, factory: ModelFactory, is_vouched_for: bool) -> SavedModel:
+def _read_from_run(run: RunFolder, which: str, factory: ModelFactory) -> SavedModel:
     """The model of a run's "best", "last" or "average" weights, of a step, or of the mean of some, as in "10,20"."""
     if not (run.has_checkpoint or (which not in ("best", "last") and whole_steps(run.snapshots))):
         raise UserError(f"{run.path} has no checkpoint yet. Train it further, or wait for the first one.")
     config, tokenizer = run.read().config, run.read_tokenizer()
-    model = build_model(factory, config.model, tokenizer.vocab_size, run.path, is_vouched_for=is_vouched_for)
+    model = build_model(factory, config.model, tokenizer.vocab_size, run.path)
     params, origin = RunWeights(run, param_shapes(model)).choose(which)
     # How the run did its arithmetic suited its own machine.
     return SavedModel(dataclasses.replace(config, runtime=RuntimeConfig()), tokenizer, model, params, origin)

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
+from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config
-from attn_jax.data.batches import Batch
 from attn_jax.model.transformer import Params, Transformer
 from attn_jax.ops.loss import Loss
 

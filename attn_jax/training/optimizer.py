@@ -10,7 +10,9 @@ import optax
 from jaxtyping import Array, ArrayLike, Float
 
 from attn_jax.config.schema import Config, ModelConfig
-from attn_jax.ops import cpu, gpu
+from attn_jax.ops.backends import Backend
+from attn_jax.ops.fast import cpu, gpu
+from attn_jax.ops.layers import matmul
 
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # five rounds bring singular values to between about 0.7 and 1.2
@@ -26,7 +28,7 @@ def learning_rate(config: Config, step: ArrayLike) -> Array:
     """
     step, warmup = jnp.asarray(step, jnp.float32), config.train.warmup_steps
     if config.train.schedule == "linear":
-        decay = 1 - (step - warmup) / jnp.maximum(1, config.train.steps + 1 - warmup)
+        decay = 1 - (step - warmup) / jnp.maximum(1, config.train.last_step + 1 - warmup)
     else:
         decay = jnp.sqrt(warmup / step)
     return peak_rate(config) * jnp.minimum(step / warmup, decay)
@@ -38,12 +40,13 @@ def peak_rate(config: Config) -> float:
     return config.train.learning_rate
 
 
-def make_optimizer(config: Config, dtype: Any = jnp.float32) -> optax.GradientTransformation:
-    """`dtype` is that of Muon's products."""
+def make_optimizer(config: Config, dtype: Any = jnp.float32, backend: Backend = "auto") -> optax.GradientTransformation:
+    """`dtype` and `backend` are for Muon's products."""
     train = config.train
     direction = optax.scale_by_adam(train.adam_beta1, train.adam_beta2, train.adam_epsilon)
     if train.optimizer == "muon":
-        direction = optax.partition({"muon": scale_by_muon(config.model, dtype), "adam": direction}, _muon_or_adam)
+        muon = scale_by_muon(config.model, dtype, backend)
+        direction = optax.partition({"muon": muon, "adam": direction}, _muon_or_adam)
     # The state has one layout with or without clipping and decay, so a resumed run may switch them on or off.
     return optax.chain(
         _clip(train.clip_norm) if train.clip_norm else optax.identity(),
@@ -71,7 +74,7 @@ def _decay_matrices(decay: float) -> optax.GradientTransformation:
     return optax.stateless_with_tree_map(lambda change, weight: change + decay * weight if weight.ndim > 1 else change)
 
 
-def scale_by_muon(model: ModelConfig, dtype: Any) -> optax.GradientTransformation:
+def scale_by_muon(model: ModelConfig, dtype: Any, backend: Backend = "auto") -> optax.GradientTransformation:
     """Muon (Jordan et al., 2024): momentum, with each matrix's update made nearly orthogonal.
 
     It is for the kernels of dense layers. Q, K and V share a kernel, but are treated as the three matrices they are.
@@ -86,21 +89,23 @@ def scale_by_muon(model: ModelConfig, dtype: Any) -> optax.GradientTransformatio
         for matrix in jax.tree.leaves(kernels):
             by_shape[matrix.shape].append(matrix)
         # Matrices of one shape go through as one batch: a few large products, and little to compile.
-        each = partial(orthogonalize, dtype=dtype)
-        done = {shape: iter(cpu.shared_out(each, jnp.stack(group))) for shape, group in by_shape.items()}
+        each = partial(orthogonalize, dtype=dtype, backend=backend)
+        done = {shape: iter(cpu.shared_out(each, jnp.stack(group), backend)) for shape, group in by_shape.items()}
         scaled = jax.tree.map(lambda x: next(done[x.shape]) * (_ADAM_RMS * max(x.shape) ** 0.5), kernels)
         return jax.tree.unflatten(structure, [jnp.concatenate(parts, axis=1) for parts in scaled])
 
     return optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.stateless(orthogonalize_all))
 
 
-def orthogonalize(x: Float[Array, "batch rows columns"], dtype: Any) -> Float[Array, "batch rows columns"]:
+def orthogonalize(
+    x: Float[Array, "batch rows columns"], dtype: Any, backend: Backend = "auto"
+) -> Float[Array, "batch rows columns"]:
     """Nearly U V^T of each matrix's singular value decomposition."""
     if x.shape[1] > x.shape[2]:  # so that the Gram matrix is the smaller one
-        return orthogonalize(x.mT, dtype).mT
+        return orthogonalize(x.mT, dtype, backend).mT
     a, b, c = _NEWTON_SCHULZ
     x = (x / (jnp.linalg.norm(x, axis=(1, 2), keepdims=True) + 1e-20)).astype(dtype)
     for _ in range(5):
-        gram = cpu.matmul(x, x.mT)
-        x = a * x + cpu.matmul(b * gram + c * cpu.matmul(gram, gram), x)
+        gram = matmul(x, x.mT, backend)
+        x = a * x + matmul(b * gram + c * matmul(gram, gram, backend), x, backend)
     return x.astype(jnp.float32)

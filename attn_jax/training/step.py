@@ -10,13 +10,13 @@ import numpy as np
 import optax
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
+from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, ModelConfig, TrainConfig
-from attn_jax.data.batches import Batch
 from attn_jax.devices.runtime import AXIS, Runtime, TrainingStep, sum_over_devices
 from attn_jax.devices.stacking import Stacked, stacked, unstacked
 from attn_jax.model.inspection import init_params
 from attn_jax.model.transformer import Params, Transformer
-from attn_jax.ops import cpu, gpu
+from attn_jax.ops.fast import gpu
 from attn_jax.ops.loss import Loss
 from attn_jax.ops.meshes import left_to_the_compiler, varying_like
 from attn_jax.training.losses import LossFunction, Terms, UsersLoss, token_loss, users_loss
@@ -82,8 +82,7 @@ def update(
     """
     config = _sized_for(model, config)
     chosen = users_loss(loss, model) if loss else token_loss(model, config, config.runtime.loss_chunk_tokens)
-    dtype = getattr(model, "dtype", None) or jnp.float32
-    step = partial(update_by, chosen, config=config, dtype=dtype, axis_name=axis_name)
+    step = partial(update_by, chosen, model=model, config=config, axis_name=axis_name)
     return left_to_the_compiler(step, state, batch, like=(state, None))
 
 
@@ -97,13 +96,14 @@ def _sized_for(model: Any, config: Config) -> Config:
 
 
 def update_by(
-    loss_function: LossFunction, state: TrainState, batch: Batch, *, config: Config, dtype: Any, axis_name: str | None
+    loss_function: LossFunction, state: TrainState, batch: Batch, *, model: Any, config: Config, axis_name: str | None
 ) -> tuple[TrainState, Metrics]:
-    """`update`, for any loss. `dtype` is that of the model's arithmetic."""
+    """`update`, for any loss."""
+    optimizer = make_optimizer(config, getattr(model, "dtype", None) or jnp.float32, getattr(model, "backend", "auto"))
     step = state.step + 1
     gradient, (loss, terms) = mean_gradient(loss_function, config, state.params, batch, step, axis_name)
     with jax.numpy_dtype_promotion("standard"):  # Optax needs that, even where the caller has asked for strict
-        changes, optimizer_state = make_optimizer(config, dtype).update(gradient, state.optimizer, state.params)
+        changes, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
     params = optax.apply_updates(state.params, changes)
     ema, applied = None, step - state.skipped
     if decay := config.train.ema_decay:
@@ -143,15 +143,18 @@ def make_update(
     With several hosts it also adds up their votes to stop. A collective of their own could run beside the step's, in
     another order on another host, and both would wait for ever.
     """
-    loss = users_loss(own_loss, model) if own_loss else token_loss(model, config, runtime.loss_chunk_tokens)
+    if own_loss:  # which may need forward mode, and so gets no fast path that lacks it
+        loss = users_loss(own_loss, model)
+    else:
+        model = model.clone(backend=runtime.training_backend)
+        loss = token_loss(model, config, runtime.loss_chunk_tokens)
 
     def update_and_vote(state: TrainState, batch: Batch, plan: Any, vote: Any = 0) -> tuple[TrainState, Metrics]:
         planned = dataclasses.replace(config, train=dataclasses.replace(config.train, **plan))
         # Muon works on whole matrices, which it finds by name.
         must_unstack = isinstance(state.params, Stacked) and config.train.optimizer == "muon"
         state = unstacked(state) if must_unstack else state
-        with cpu.tuned(None if own_loss else runtime.cpu_operands):  # a user's loss may need forward mode
-            state, metrics = update_by(loss, state, batch, config=planned, dtype=model.dtype, axis_name=AXIS)
+        state, metrics = update_by(loss, state, batch, model=model, config=planned, axis_name=AXIS)
         state = stacked(state) if must_unstack else state
         return state, metrics._replace(stop_votes=jnp.asarray(sum_over_devices(vote)))
 
@@ -162,7 +165,7 @@ def following(train: TrainConfig, step: TrainingStep) -> TrainingStep:
     """Under a budget the schedule is an argument of the step, so that a new plan needs no compiling."""
     if train.minutes is None:
         return step
-    return step.given({"steps": np.float32(train.steps), "warmup_steps": np.float32(train.warmup_steps)})
+    return step.given({"steps": np.float32(train.last_step), "warmup_steps": np.float32(train.warmup_steps)})
 
 
 def mean_gradient(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attn_jax.data.store import Sentences, TokenPairs
-from attn_jax.data.tokenizer import Tokenizer
+from attn_jax.batches.token_store import Sentences, TokenPairs
 from attn_jax.errors import UserError
+from attn_jax.text.tokenizer import Tokenizer
 
 
 class Likelihoods(NamedTuple):

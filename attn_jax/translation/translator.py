@@ -4,33 +4,39 @@ Engines are imported where they are chosen, so that one without JAX starts witho
 """
 
 import dataclasses
+import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
-from pathlib import PurePath
-from typing import TYPE_CHECKING, Any, NamedTuple, overload
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, overload
 
 from attn_jax.config.loading import override, with_decoding
 from attn_jax.config.schema import Config, DecodeConfig, RuntimeConfig
-from attn_jax.data.store import TokenPairs
+from attn_jax.corpus.formats import read_sentences
+from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.decoding.penalty import length_penalty
 from attn_jax.errors import UserError, explaining_lack_of_memory
-from attn_jax.handling.glossary import Glossary
-from attn_jax.handling.lines import Engine, Handling, Translation, as_texts, longest_sentence
+from attn_jax.files.paths import Name
 from attn_jax.storage.model_files import model_path
-from attn_jax.translation.pairs import Likelihoods, encode_pairs
+from attn_jax.text.archives import one_file
+from attn_jax.text.reading import plain_lines
+from attn_jax.text.writing import check_outputs, write_chunks
+from attn_jax.translation.documents.line_files import scored_lines, translated_lines
+from attn_jax.translation.pairs import encode_pairs
+from attn_jax.translation.sentences.glossary import Glossary
+from attn_jax.translation.sentences.pipeline import Engine, Handling, Translation, as_texts, longest_sentence
 
 if TYPE_CHECKING:
-    from attn_jax.devices.runtime import Runtime
     from attn_jax.model.transformer import ModelFactory, Params, Transformer
-    from attn_jax.storage.saved_model import SavedModel
-    from attn_jax.translation.ctranslate2_engine import CTranslate2Engine
-    from attn_jax.translation.jax_engine import JaxEngine
+    from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine
+    from attn_jax.translation.engines.jax_engine import JaxEngine
+
+log = logging.getLogger(__name__)
 
 MAX_N_BEST = 256
 _CHANGEABLE = ("decode.", "runtime.", "model.custom")
 
-Name = str | os.PathLike[str]
 Terms = Mapping[str, str] | Name | Glossary | None
 
 
@@ -49,31 +55,20 @@ class Translator:
         translator.translate("The child sees a dog.", beam_size=8)
     """
 
-    def __init__(self, saved: "SavedModel", runtime: "Runtime", others: Sequence["SavedModel"] = ()) -> None:
-        from attn_jax.translation.jax_engine import JaxEngine
-
-        self._use(JaxEngine(saved, runtime, others), saved.config, saved.origin)
-
-    def _use(self, engine: "JaxEngine | CTranslate2Engine", config: Config, origin: str) -> None:
-        self._engine, self.config, self.origin, self.name = engine, config, origin, ""
-        self.paths: list[Name] = []  # that it was loaded from
-        self.tokenizer, self.runtime, self.batch_tokens = engine.tokenizer, engine.runtime, engine.batch_tokens
+    def __init__(
+        self, engine: "JaxEngine | CTranslate2Engine", config: Config, origin: str, paths: Sequence[Name] = ()
+    ) -> None:
+        self.engine, self.config, self.origin, self.paths = engine, config, origin, paths
+        self.tokenizer, self.runtime = engine.tokenizer, engine.runtime
+        self.name = _short_name(paths[0]) if paths else ""
 
     @property
     def model(self) -> "Transformer":
-        return self._engine.in_jax("the Flax module").model
-
-    @model.setter
-    def model(self, model: "Transformer") -> None:
-        self._engine.in_jax("the Flax module").model = model
+        return self.engine.in_jax("the Flax module").model
 
     @property
     def params(self) -> "Params":
-        return self._engine.in_jax("the weights").params
-
-    @params.setter
-    def params(self, params: "Params") -> None:
-        self._engine.in_jax("the weights").params = params
+        return self.engine.in_jax("the weights").params
 
     @overload
     def translate(self, texts: str, *, glossary: Terms = None, **settings: Any) -> str: ...
@@ -100,7 +95,7 @@ class Translator:
             raise UserError(f"the n-best size should be from 1 to {MAX_N_BEST}, but is {n}.")
         texts, data, decode = as_texts(texts, "texts"), self.config.data, self._decoding(settings)
         terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
-        own = self._engine
+        own = self.engine
         engine = Engine(own.tokenizer, own.positions, partial(own.search, decode, n), partial(own.log_probs, decode))
         width = "the n-best size" if n > decode.beam_size and not decode.sample else "decode.beam_size"
         with explaining_lack_of_memory(f"Lower decode.batch_tokens or {width}."):
@@ -119,18 +114,52 @@ class Translator:
         sources, targets = as_texts(sources, "sources"), as_texts(targets, "targets")
         if len(sources) != len(targets):
             raise UserError(f"there are {len(sources):,} sources but {len(targets):,} targets. Give one for each.")
-        pairs = encode_pairs(sources, targets, self.tokenizer, self._engine.positions, name, first_line)
+        pairs = encode_pairs(sources, targets, self.tokenizer, self.engine.positions, name, first_line)
         decode = self._decoding(settings)
-        totals, _, lengths = likelihoods_of(self, pairs, decode.batch_tokens)
+        with explaining_lack_of_memory("Lower decode.batch_tokens."):
+            totals, _, lengths = self.engine.likelihoods(pairs, decode.batch_tokens or self.engine.batch_tokens)
         scores = totals / length_penalty(lengths, decode.alpha, decode.length_penalty)
         return list(map(PairScore, scores.tolist(), totals.tolist(), lengths.tolist()))
+
+    def translate_file(
+        self,
+        source: Name | IO[bytes],
+        output: Name | None,
+        *,
+        n_best: int | None = None,
+        encoding: str | None = None,
+        glossary: Terms = None,
+    ) -> None:
+        """Does what `attn-jax translate` does, as the lines come. Without an `output`, it writes to standard output."""
+        data, n = self.config.data, 1 if n_best is None else n_best
+        terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang, encoding)
+        check_outputs([output], [Path(glossary)] if isinstance(glossary, str | os.PathLike) else [])
+        if isinstance(source, str | os.PathLike):
+            check_outputs([output], [(file := one_file(source)).path])
+            lines = read_sentences(file, Request((Side("source", data.source_lang),), encoding))
+        else:
+            lines = plain_lines(source, "standard input", encoding)
+        self.n_best([], n)  # refuses a wrong size before anyone types
+        log.info("%s", self.runtime)
+        log.info("using %s", self.origin)
+        ranked = partial(self.n_best, n=n, glossary=terms)
+        write_chunks(translated_lines(ranked, lines, is_numbered=bool(n_best)), output)
+
+    def score_file(
+        self, source: Name, target: Name | None, output: Name | None, *, encoding: str | None = None
+    ) -> None:
+        """Does what `attn-jax rescore` does. Without a `target`, `source` has both sides."""
+        files, data = [one_file(path) for path in (source, target) if path], self.config.data
+        check_outputs([output], [file.path for file in files])
+        request = Request((Side("source", data.source_lang), Side("target", data.target_lang)), encoding)
+        write_chunks(scored_lines(self.score, files, request), output)
 
     def warm_up(self, **settings: Any) -> None:
         """Compiles all that `translate` can need under these settings, so that no later call of it has to."""
         decode = self._decoding(settings)
-        longest = longest_sentence(self.config.data, decode, self._engine.positions) + bool(self.tokenizer.tags)
+        longest = longest_sentence(self.config.data, decode, self.engine.positions) + bool(self.tokenizer.tags)
         with explaining_lack_of_memory("Lower decode.batch_tokens or decode.beam_size."):
-            self._engine.warm_up(decode, min(longest, self._engine.positions - 1))
+            self.engine.warm_up(decode, min(longest, self.engine.positions - 1))
         tag = next(iter(self.tokenizer.tags), "")
         text = "A" if decode.plain else "A first sentence. And a <b>second</b> one."
         self.n_best(f"{tag} {text}", 1, first_line=None, **settings)
@@ -139,17 +168,9 @@ class Translator:
         if "plain_eval" in settings:
             raise UserError("plain_eval is for evaluate. For the bare model here, pass plain=True.")
         decode = with_decoding(self.config, settings).decode
-        self._engine.check(decode)
-        return decode if "batch_tokens" in settings else dataclasses.replace(decode, batch_tokens=self.batch_tokens)
-
-
-def engine_of(translator: Translator) -> "JaxEngine | CTranslate2Engine":
-    return translator._engine
-
-
-def likelihoods_of(translator: Translator, pairs: TokenPairs, batch_tokens: int | None = None) -> Likelihoods:
-    with explaining_lack_of_memory("Lower decode.batch_tokens."):
-        return translator._engine.likelihoods(pairs, batch_tokens or translator.batch_tokens)
+        self.engine.check(decode)
+        batch_tokens = decode.batch_tokens if "batch_tokens" in settings else self.engine.batch_tokens
+        return dataclasses.replace(decode, batch_tokens=batch_tokens)
 
 
 def runtime_named_in(overrides: Sequence[str]) -> RuntimeConfig:
@@ -178,24 +199,22 @@ def load(
     with_overrides = partial(override, overrides=overrides, allowed=_CHANGEABLE)
     runtime = runtime_named_in(overrides)
     if runtime.engine == "jax":
-        from attn_jax.translation.jax_engine import read_members
+        from attn_jax.translation.engines.jax_engine import JaxEngine, read_members
 
         is_vouched_for = any(str(word).startswith("model.custom=") for word in overrides)
-        translator = Translator(*read_members(names, with_overrides, checkpoint, model, is_vouched_for))
-    else:
-        from attn_jax.translation.ctranslate2_engine import CTranslate2Engine, checked_precision
-        from attn_jax.translation.ctranslate2_models import converted
+        saved, devices, others = read_members(names, with_overrides, checkpoint, model, is_vouched_for)
+        return Translator(JaxEngine(saved, devices, others), saved.config, saved.origin, names)
 
-        precision = checked_precision(runtime, models=len(names))
-        with converted(str(model_path(names[0])), checkpoint, model, precision) as found:
-            config = with_overrides(found.config)
-            translator = Translator.__new__(Translator)  # its constructor takes weights for JAX
-            translator._use(CTranslate2Engine(found, config.decode), config, found.origin)
-    translator.name, translator.paths = _short_name(names[0]), names
-    return translator
+    from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine, checked_precision
+    from attn_jax.translation.engines.ctranslate2_models import converted
+
+    precision = checked_precision(runtime, models=len(names))
+    with converted(str(model_path(names[0])), checkpoint, model, precision) as found:
+        config = with_overrides(found.config)
+        return Translator(CTranslate2Engine(found, config.decode), config, found.origin, names)
 
 
 def _short_name(path: Name) -> str:
     """Pages that users hand on show it, so it leaves out where the model lies."""
-    *_, parent, name = "", *PurePath(os.path.abspath(path)).parts  # noqa: PTH100
+    *_, parent, name = "", *Path(os.path.abspath(path)).parts  # noqa: PTH100
     return parent if name == "model" and parent != os.sep else name

@@ -1,0 +1,180 @@
+"""Changes some training pairs into what users send and corpora lack: capitals, slips, numbers, names to copy.
+
+Every choice comes from the caller's generator, so a resumed run sees the same text.
+"""
+
+import random
+import re
+import string
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import regex
+
+from attn_jax.batches.token_store import Sentences, TokenPairs
+from attn_jax.corpus.index import Pair
+from attn_jax.text.tokenizer import Tokenizer
+
+Partners = Mapping[str, set[str]]  # for a source word, the target words that often translate it
+
+_WORD = regex.compile(r"\w+(?:[-'\u2019]\w+)*")
+_NUMBER = re.compile(r"\d+")
+_PAIRS_FOR_PARTNERS, _WORDS_FOR_PARTNERS = 30_000, 60
+_LEAST_DICE, _LEAST_COUNT = 0.3, 3
+_MOST_DIGITS = 8
+
+
+class Augmenter:
+    """Changes the share `rate` of the pairs that it is given, each in one way."""
+
+    def __init__(self, tokenizer: Tokenizer, pairs: TokenPairs, kept: np.ndarray, rate: float, max_length: int) -> None:
+        self._tokenizer, self._rate, self._max_length = tokenizer, rate, max_length
+        sample = kept[:: -(-len(kept) // _PAIRS_FOR_PARTNERS)]
+        self._partners = partners_in([pair for _, pair in self._texts(pairs, sample)])
+
+    def __call__(self, pairs: TokenPairs, indices: np.ndarray, longest: int, rng: np.random.Generator) -> TokenPairs:
+        """These pairs, numbered from 0. One that would grow past `longest` tokens stays as it is."""
+        chosen = np.flatnonzero(rng.random(len(indices)) < self._rate)
+        dice, texts = random.Random(int(rng.integers(2**63))), self._texts(pairs, indices[chosen])
+        sources, targets = [], []
+        for place, (tag, pair) in enumerate(texts):
+            [change] = dice.choices(list(_CHANGES), list(_CHANGES.values()))
+            other_tag, other = texts[place - 1]
+            source, target = change(pair, other if other_tag == tag else pair, self._partners, dice)
+            sources.append(f"{tag} {source}")
+            targets.append(target)
+        changed = [self._tokenizer.encode(sources), self._tokenizer.encode(targets, "target")]
+
+        limit = min(longest, self._max_length - 1)
+        fits = np.array([0 < len(a) <= limit and 0 < len(b) <= limit for a, b in zip(*changed, strict=True)], bool)
+        order = np.arange(len(indices))
+        order[chosen[fits]] = len(indices) + np.flatnonzero(fits)
+        sides = []
+        for side, new in zip(pairs, map(Sentences.of, changed), strict=True):
+            both = Sentences([side.tokens(indices), *new.parts], np.concatenate([side.lengths[indices], new.lengths]))
+            sides.append(Sentences([both.tokens(order)], both.lengths[order]))
+        return TokenPairs(*sides)
+
+    def _texts(self, pairs: TokenPairs, indices: np.ndarray) -> list[tuple[str, Pair]]:
+        """Each pair's language tag, if it has one, and its text."""
+        tokenizer, texts = self._tokenizer, []
+        for source, target in zip(*(side.lists(indices) for side in pairs), strict=True):
+            tag = tokenizer.pieces[source.pop(0)] if source and tokenizer.pieces[source[0]] in tokenizer.tags else ""
+            texts.append((tag, (tokenizer.decode(source), tokenizer.decode(target))))
+        return texts
+
+
+def partners_in(pairs: Sequence[Pair]) -> Partners:
+    """Words that mostly occur together, by Dice's coefficient."""
+    from scipy.sparse import csr_array
+
+    words, occurs = [], []
+    for side in zip(*pairs, strict=True):
+        numbers: dict[str, int] = {}
+        rows, columns = [], []
+        for row, text in enumerate(side):
+            for word in dict.fromkeys(_WORD.findall(text.lower())[:_WORDS_FOR_PARTNERS]):
+                rows.append(row)
+                columns.append(numbers.setdefault(word, len(numbers)))
+        words.append(list(numbers))
+        occurs.append(csr_array((np.ones(len(rows), np.int32), (rows, columns)), (len(pairs), len(numbers) + 1)))
+    together = (occurs[0].T @ occurs[1]).tocoo()
+    dice = 2 * together.data / (occurs[0].sum(0)[together.row] + occurs[1].sum(0)[together.col])
+    often = (dice >= _LEAST_DICE) & (together.data >= _LEAST_COUNT)
+    partners: dict[str, set[str]] = {}
+    for source, target in zip(together.row[often], together.col[often], strict=True):
+        partners.setdefault(words[0][source], set()).add(words[1][target])
+    return partners
+
+
+def _in_capitals(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+    """One word as often as the whole, since capitals fall into many pieces."""
+    if dice.random() < 0.5:
+        return pair[0].upper(), pair[1].upper()
+    return _with_words_changed(pair, partners, dice, 1, lambda source, target: (source.upper(), target.upper()))
+
+
+def _in_title_case(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+    """Only the source: other languages do not write headings so."""
+    shortest = dice.choice((1, 4))
+    return _WORD.sub(lambda word: word[0].capitalize() if len(word[0]) >= shortest else word[0], pair[0]), pair[1]
+
+
+def _with_a_slip(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+    """A letter of the source is left out, doubled, or swapped with the next."""
+    text = pair[0]
+    if not (places := [at for at in range(1, len(text) - 1) if text[at - 1 : at + 2].isalpha()]):
+        return pair
+    at = dice.choice(places)
+    first, second = text[at], text[at + 1]
+    return text[:at] + dice.choice((second, first + first + second, second + first)) + text[at + 2 :], pair[1]
+
+
+def _with_numbers(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+    """Other numbers for those that both sides have, or else new ones, in place of some words or before them."""
+
+    def number() -> str:
+        digits = dice.randint(1, _MOST_DIGITS)
+        return str(dice.randrange(10 ** (digits - 1), 10**digits))
+
+    found = [sorted(_NUMBER.findall(text)) for text in pair]
+    if found[0] and found[0] == found[1]:
+        others = {old: number() for old in found[0]}
+        source, target = (_NUMBER.sub(lambda old: others[old[0]], text) for text in pair)
+        return source, target
+    return _with_copies(pair, partners, dice, number)
+
+
+def _with_names(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+    """Made-up names and codes, which can only be copied."""
+
+    def name() -> str:
+        if dice.random() < 0.3:
+            return "".join(dice.choices(string.ascii_uppercase + string.digits, k=dice.randint(1, 4)))
+        sounds = ("bcdfghjklmnpqrstvwxyz", "aeiou")
+        first = dice.randrange(2)
+        return "".join(dice.choice(sounds[(first + at) % 2]) for at in range(dice.randint(3, 6))).capitalize()
+
+    return _with_copies(pair, partners, dice, name)
+
+
+def _joined(pair: Pair, other: Pair, partners: Partners, dice: random.Random) -> Pair:
+    return f"{pair[0]} {other[0]}", f"{pair[1]} {other[1]}"
+
+
+def _with_copies(pair: Pair, partners: Partners, dice: random.Random, make: Callable[[], str]) -> Pair:
+    def copied(source: str, target: str) -> Pair:
+        new = make()
+        return (new, new) if dice.random() < 0.6 else (f"{new} {source}", f"{new} {target}")
+
+    changed = _with_words_changed(pair, partners, dice, dice.randint(1, 2), copied)
+    if changed == pair:  # no word is known to match, as in scripts without spaces
+        new = make()
+        return f"{new} {pair[0]}", f"{new} {pair[1]}"
+    return changed
+
+
+def _with_words_changed(
+    pair: Pair, partners: Partners, dice: random.Random, count: int, change: Callable[[str, str], Pair]
+) -> Pair:
+    """Changes up to `count` words that have just one match on the other side, and that match."""
+    sources, targets = (_WORD.findall(text) for text in pair)
+    matches = [
+        (source, target)
+        for source in sources
+        for target in targets
+        if source == target or target.lower() in partners.get(source.lower(), ())
+    ]
+    lefts, rights = [source for source, _ in matches], [target for _, target in matches]
+    certain = [(source, target) for source, target in matches if lefts.count(source) == rights.count(target) == 1]
+    new_sources, new_targets = {}, {}
+    for source, target in dice.sample(certain, min(count, len(certain))):
+        new_sources[source], new_targets[target] = change(source, target)
+    return (
+        _WORD.sub(lambda word: new_sources.get(word[0], word[0]), pair[0]),
+        _WORD.sub(lambda word: new_targets.get(word[0], word[0]), pair[1]),
+    )
+
+
+# How often each is chosen. Copying digit by digit takes the most practice.
+_CHANGES = {_with_numbers: 10, _with_names: 4, _with_a_slip: 3, _in_title_case: 1, _in_capitals: 1, _joined: 1}

@@ -1,0 +1,158 @@
+"""Packed batches: arrays from plans, and the endless, resumable stream of them that training reads."""
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain, count
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from attn_jax.batches.augmentation import Augmenter
+from attn_jax.batches.packing import Plan, Shape, batch_shapes, plan_updates
+from attn_jax.batches.subword_dropout import SubwordDropout
+from attn_jax.batches.token_store import Sentences, TokenPairs
+
+T = TypeVar("T")
+
+_WINDOW_PAIRS = 2**16
+
+
+class Batch(NamedTuple):
+    """Integer arrays of [..., rows, length], in the order that the model takes them. Segment 0 is padding."""
+
+    source: Any
+    target: Any
+    source_segments: Any
+    target_segments: Any
+
+
+class Cursor(NamedTuple):
+    """Where the stream stands. With the seed, this is all that a resume needs."""
+
+    epoch: int = 0
+    window: int = 0
+    update: int = 0
+
+
+class Share(NamedTuple):
+    """Which rows of each update a host reads. Its rows are padded to a multiple of `parts`."""
+
+    host: int = 0
+    hosts: int = 1
+    parts: int = 1
+
+
+_WHOLE = Share()
+
+
+class BatchStream:
+    """Batches of the pairs in `groups`, which are arrays of indices.
+
+    An epoch holds each pair once or, given `weights`, as many pairs in all with each group's share by its weight. It
+    is one shuffle of them all, cut into windows that are packed one at a time. Each shuffle has a seed of its own, so
+    the stream can start anywhere without replaying what came before.
+    """
+
+    def __init__(
+        self,
+        pairs: TokenPairs,
+        groups: Sequence[np.ndarray],
+        *,
+        weights: Sequence[float] | None = None,
+        augment: Augmenter | None = None,
+        subwords: SubwordDropout | None = None,
+        eos_id: int,
+        batch_tokens: int,
+        row_length: int,
+        seed: int,
+    ) -> None:
+        self._pairs, self._eos_id, self._seed = pairs, eos_id, seed
+        self._augment, self._subwords = augment, subwords
+        sizes = np.array([len(group) for group in groups])
+        shares = sizes if weights is None else np.multiply(weights, sizes > 0)
+        counts = sizes if weights is None else np.ceil(sizes.sum() * (shares / shares.sum())).astype(int)
+        self._draws = [(group, count) for group, count in zip(groups, counts, strict=True) if count]
+        self._windows = -(-counts.sum() // max(_WINDOW_PAIRS, 2 * batch_tokens))
+        longest = max(int(side.lengths[group].max()) for side in pairs for group, _ in self._draws) + 1
+        self._longest = longest - 1
+        self.shapes: tuple[Shape, Shape] = batch_shapes(batch_tokens, row_length, longest)
+
+    def from_cursor(self, cursor: Cursor, share: Share = _WHOLE) -> Iterator[tuple[Batch, Cursor]]:
+        """Endless batches, each with the cursor that resumes after it."""
+        return chain.from_iterable(self.epoch(max(cursor, Cursor(epoch)), share) for epoch in count(cursor.epoch))
+
+    def epoch(self, cursor: Cursor, share: Share = _WHOLE) -> Iterator[tuple[Batch, Cursor]]:
+        """The rest of the cursor's epoch."""
+        epoch, first_window, first_update = cursor
+        windows = np.array_split(self._shuffled(self._rng(epoch, 0)), self._windows)
+        for window in range(first_window, len(windows)):
+            pairs, indices, rng = self._pairs, windows[window], self._rng(epoch, 1 + window)
+            if self._augment:
+                pairs, indices = self._augment(pairs, indices, self.shapes[1].length - 1, rng), np.arange(len(indices))
+            if self._subwords:
+                pairs = TokenPairs(*(self._subwords(side, indices, self._longest, rng) for side in pairs))
+                indices = np.arange(len(indices))
+            source, target = (side.lengths[indices] + 1 for side in pairs)
+            plans = plan_updates(indices, source, target, self.shapes, rng)
+            for update in range(first_update if window == first_window else 0, len(plans)):
+                plan = _own_rows(plans[update], share)
+                yield fill(plan, pairs, self._eos_id), Cursor(epoch, window, update + 1)
+
+    def _shuffled(self, rng: np.random.Generator) -> np.ndarray:
+        parts = []
+        for group, wanted in self._draws:
+            repeats, rest = divmod(wanted, len(group))
+            parts += [group] * repeats + ([rng.choice(group, rest, replace=False)] if rest else [])
+        indices = np.concatenate(parts)
+        rng.shuffle(indices)
+        return indices
+
+    def _rng(self, epoch: int, purpose: int) -> np.random.Generator:
+        return np.random.default_rng([self._seed, epoch, purpose])
+
+
+def _own_rows(plan: Plan, share: Share) -> Plan:
+    rows = -(-plan.shape.rows // (share.hosts * share.parts)) * share.parts
+    return Plan(Shape(rows, plan.shape.length), plan.rows.take(slice(share.host * rows, (share.host + 1) * rows)))
+
+
+def fill(plan: Plan, pairs: TokenPairs, eos_id: int) -> Batch:
+    """Writes a plan's sentences into rows, each followed by EOS."""
+    indices, counts = plan.rows.indices, plan.rows.counts
+    row, row_first = np.repeat(np.arange(len(counts)), counts), np.repeat(plan.rows.firsts, counts)
+    segment = np.arange(len(indices)) - row_first + 1
+
+    def fill_side(side: Sentences) -> tuple[np.ndarray, np.ndarray]:
+        sizes = side.lengths[indices] + 1
+        before = np.cumsum(sizes) - sizes
+        starts = row * plan.shape.length + before - before[row_first]
+        # A running sum of the steps up at each start and down after each end.
+        steps = np.zeros(math.prod(plan.shape) + 1, np.int32)
+        steps[starts] = segment
+        steps[starts + sizes] -= segment
+        segments = np.cumsum(steps[:-1], dtype=np.int32)
+
+        tokens, is_word, ends = np.zeros_like(segments), segments > 0, starts + sizes - 1
+        tokens[ends], is_word[ends] = eos_id, False
+        tokens[is_word] = side.tokens(indices)
+        return tokens.reshape(plan.shape), segments.reshape(plan.shape)
+
+    (source, source_segments), (target, target_segments) = fill_side(pairs.source), fill_side(pairs.target)
+    return Batch(source, target, source_segments, target_segments)
+
+
+def prefetch(items: Iterator[T], ahead: int = 64) -> Generator[T, None, None]:
+    """Draws from an endless iterator in another thread, so that packing and transfer overlap with the step.
+
+    At 5 ms an update, the default covers the planning of a window and the shuffle of an epoch.
+    """
+    thread = ThreadPoolExecutor(1, "prefetch")
+    try:
+        futures = deque(thread.submit(items.__next__) for _ in range(ahead))
+        while True:
+            futures.append(thread.submit(items.__next__))
+            yield futures.popleft().result()
+    finally:
+        thread.shutdown(cancel_futures=True)

@@ -1,0 +1,168 @@
+"""From the settings to a stream of batches: all the data work of a run, which the cache keeps."""
+
+import dataclasses
+import logging
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from attn_jax.batches.augmentation import Augmenter
+from attn_jax.batches.stream import BatchStream
+from attn_jax.batches.subword_dropout import SubwordDropout
+from attn_jax.batches.token_store import Sentences, TokenPairs, open_store
+from attn_jax.batches.vocabulary import check_coverage, fitted_vocab_size, trained_tokenizer
+from attn_jax.config.loading import sources_of
+from attn_jax.config.schema import Config
+from attn_jax.corpus.cleaning import Flaw, dropped_flaws
+from attn_jax.corpus.holding_out import Past
+from attn_jax.corpus.index import Pair
+from attn_jax.corpus.selection import Selection, open_all, select
+from attn_jax.corpus.task import as_the_corpora_show
+from attn_jax.errors import UserError
+from attn_jax.files.cache import cache_root
+from attn_jax.files.retrying import retried
+from attn_jax.text import appearance
+from attn_jax.text.languages import sentence_ends
+from attn_jax.text.tokenizer import Tokenizer, normalize
+
+log = logging.getLogger(__name__)
+
+_SHARE_OF_PARAGRAPHS = 0.3
+
+
+class TrainingData(NamedTuple):
+    config: Config  # with the task filled in, and what follows from it
+    text: Selection
+    tokenizer: Tokenizer
+    tokens: TokenPairs
+    text_fingerprint: list[object]  # before pairs were dropped for their length in tokens
+
+    def log_report(self) -> None:
+        for level, line in self.report():
+            log.log(level, "%s", line)
+
+    def report(self) -> Iterator[tuple[int, str]]:
+        """Lines with their log levels: what was dropped, and what looks wrong with the rest."""
+        yield from self.text.report()
+        if self.config.data.is_translation is False:
+            return
+        for corpus, kept in zip(self.text.corpora, self._kept_by_corpus(), strict=True):
+            for role, side in self.tokens._asdict().items():
+                done = appearance.preparation_of(self._sample(side, kept))
+                if done and not (done == "tokenised" and self.config.data.tokenized):
+                    hint = ", or set data.tokenized=true if a benchmark asks for this" if done == "tokenised" else ""
+                    doubt = f"its {role} looks {done}, and so will a model's. Give plain text{hint}"
+                    yield logging.WARNING, f"{corpus.name}: {doubt}"
+
+    def clean_pairs(self) -> Iterator[Pair]:
+        """All that pass cleaning, whether they are trained on or held out."""
+        clean = self.text.flaws & (dropped_flaws(self.config.data) & ~Flaw.HELD_OUT).value == 0
+        return ((normalize(source), normalize(target)) for source, target in self.text.pairs(clean))
+
+    def stream(self, config: Config) -> BatchStream:
+        weights = [corpus.spec.weight for corpus in self.text.corpora]
+        shares = [weight or 1 for weight in weights] if any(weights) else None
+        return batch_stream(config, self.tokenizer, self.tokens, self._kept_by_corpus(), shares)
+
+    def familiar_length(self) -> int:
+        """The most source tokens that a model of this text can be trusted with: half as many again as all but the
+        longest thousandth of the sources have."""
+        usual = np.quantile(self.tokens.source.lengths[self.text.kept], 0.999)
+        return max(2, min(math.ceil(1.5 * usual), self.text.config.max_length - 1))
+
+    def has_paragraphs(self) -> bool:
+        """Whether so many sources have several sentences that a model of them should get such lines whole."""
+        sources = self._sample(self.tokens.source, np.flatnonzero(self.text.kept))
+        several = [bool(sentence_ends(text, self.text.config.source_lang or "")) for text in sources]
+        return sum(several) > _SHARE_OF_PARAGRAPHS * len(several)
+
+    def most_extra_tokens(self) -> int:
+        """By how many tokens a training target outgrows its source, at most."""
+        return int((self.tokens.target.lengths - self.tokens.source.lengths)[self.text.kept].max())
+
+    def sample_with_copies(self, size: int) -> list[Pair]:
+        """Of the training pairs, and of those that were dropped only because their sides are equal."""
+        rows = np.flatnonzero(self.text.flaws & (dropped_flaws(self.config.data) & ~Flaw.COPY).value == 0)
+        chosen = np.random.default_rng(0).choice(rows, min(size, len(rows)), replace=False)
+        sources, targets = (map(self.tokenizer.decode, side.lists(chosen)) for side in self.tokens)
+        return list(zip(sources, targets, strict=True))
+
+    def _kept_by_corpus(self) -> list[np.ndarray]:
+        sizes = [corpus.size for corpus in self.text.corpora]
+        kept = np.flatnonzero(self.text.kept).astype(np.min_scalar_type(-sum(sizes)))
+        return np.split(kept, np.searchsorted(kept, np.cumsum(sizes)[:-1]))
+
+    def _sample(self, side: Sentences, among: np.ndarray) -> list[str]:
+        chosen = among[:: max(1, len(among) // appearance.SAMPLE_LINES)]
+        return [self.tokenizer.decode(ids) for ids in side.lists(chosen)]
+
+
+def batch_stream(
+    config: Config,
+    tokenizer: Tokenizer,
+    tokens: TokenPairs,
+    groups: list[np.ndarray],
+    weights: list[float] | None = None,
+) -> BatchStream:
+    rate, augment = config.train.subword_dropout, None
+    if config.train.augment:
+        augment = Augmenter(tokenizer, tokens, np.concatenate(groups), config.train.augment, config.data.max_length)
+    return BatchStream(
+        tokens,
+        groups,
+        weights=weights,
+        augment=augment,
+        subwords=SubwordDropout.of(tokenizer.pieces, rate) if rate else None,
+        eos_id=tokenizer.eos_id,
+        batch_tokens=config.train.batch_tokens,
+        row_length=config.train.row_length,
+        seed=config.seed,
+    )
+
+
+def check_settings(config: Config) -> None:
+    """Refuses settings that are valid each, but not enough to train."""
+    data = config.data
+    if not data.train:
+        raise UserError("data.train is not set. Add it, as in data.train=pairs.tsv.")
+    if not (data.source_lang and data.target_lang) and (data.source_lang or data.target_lang or data.is_translation):
+        missing = "data.target_lang" if data.source_lang else "data.source_lang"
+        raise UserError(f"{missing} is not set. Add it for translation, or leave out both languages for another task.")
+
+
+def own_tokenizer(config: Config) -> Tokenizer | None:
+    return Tokenizer.read(Path(config.tokenizer.model).expanduser()) if config.tokenizer.model else None
+
+
+@retried
+def prepare(
+    config: Config, tokenizer: Tokenizer | None = None, past: Past | None = None, *, is_resumed: bool = False
+) -> TrainingData:
+    """Reads and cleans the text, learns a tokenizer unless there is one here or in the settings, and tokenises.
+
+    A run that `is_resumed` looked at its text when it began, and keeps what it chose then.
+    """
+    check_settings(config)
+    tokenizer = tokenizer or own_tokenizer(config)
+    corpora = open_all(config.data)
+    if not is_resumed:
+        config = as_the_corpora_show(config, corpora.train, corpora.valid + corpora.test)
+    text = select(config.data, corpora, past)
+    if tokenizer is None:
+        settings = config.tokenizer
+        if config.train.fit and "tokenizer.vocab_size" not in sources_of(config).given:
+            settings = dataclasses.replace(settings, vocab_size=fitted_vocab_size(text))
+        tokenizer = trained_tokenizer(settings, text)
+    elif not is_resumed:
+        check_coverage(tokenizer, text)
+    tokens = open_store(text.corpora, tokenizer, cache_root(config.data.cache_dir))
+    longer_side = np.maximum(tokens.source.lengths, tokens.target.lengths)
+    if not (is_resumed and past and past.held_out):  # like training, new sets do without pairs that are too long
+        fits = longer_side < config.data.max_length
+        short = {split: [x for x in rows if fits[x]] for split, rows in text.held_out.items()}
+        if short != text.held_out:  # holding out takes a pass over all pairs
+            text = text.holding_out(short)
+    return TrainingData(config, text.without_long(longer_side), tokenizer, tokens, text.fingerprint)

@@ -1,0 +1,126 @@
+"""Learns a tokenizer from the training text, or checks how well a given one covers it."""
+
+import io
+import logging
+import math
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import sentencepiece
+
+from attn_jax.config.schema import TokenizerConfig
+from attn_jax.corpus.selection import Selection
+from attn_jax.errors import UserError
+from attn_jax.files.cache import cache_root, cached
+from attn_jax.text.languages import Role
+from attn_jax.text.tokenizer import SOURCE, Tokenizer, normalize
+
+log = logging.getLogger(__name__)
+
+_RECIPE_VERSION = 1  # part of the cache's key: raise it when `_train` would give another model
+_CHECKED_PAIRS = 50_000
+_WORRYING_SHARE = 0.001
+_MOST_FITTED_PIECES = 8000
+_LONGEST_SENTENCE = 4192  # in bytes; SentencePiece passes over a longer one
+
+
+def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
+    """BPE or characters, with byte fallback, learned from both sides on first use and then taken from the cache."""
+    tags = _tags(text)
+
+    def sentences() -> Iterator[str]:  # drawn here, since SentencePiece's own sampling ignores its seed
+        for source, target in text.sample(config.sample_size):
+            yield normalize(source.partition(" ")[2] if source.startswith(tags) else source)
+            yield normalize(target)
+
+    def build(folder: Path) -> None:
+        pieces = "characters" if config.type == "char" else f"{config.vocab_size:,} pieces"
+        log.info("training a tokenizer of %s", pieces)
+        (folder / SOURCE).write_bytes(_train(sentences(), config, tags))
+
+    inputs = [_RECIPE_VERSION, text.fingerprint, config.vocab_size, config.sample_size, text.config.seed]
+    inputs += ["digits"] if config.split_digits else []
+    inputs += ["characters"] if config.type == "char" else []
+    folder = cached(cache_root(text.config.cache_dir), "tokenizers", inputs, build, _looks_whole)
+    return Tokenizer.read(folder / SOURCE)
+
+
+def fitted_vocab_size(text: Selection) -> int:
+    """It grows with the root of the corpus's size, and leaves room for words in a script of many characters."""
+    kept_bytes = sum(
+        int(corpus.index["bytes"][kept].sum())
+        for corpus, kept in zip(text.corpora, text.by_corpus(text.kept), strict=True)
+    )
+    characters = {character for pair in text.sample(_CHECKED_PAIRS) for character in "".join(pair)}
+    size = max(min(2.4 * math.sqrt(kept_bytes), _MOST_FITTED_PIECES), 2 * len(characters) + 500)
+    return 500 * math.ceil(size / 500)
+
+
+def tokenizer_of_texts(config: TokenizerConfig, pairs: Sequence[tuple[str, str]], seed: int) -> Tokenizer:
+    """The same, from text in memory."""
+    chosen = np.sort(np.random.default_rng(seed).permutation(len(pairs))[: config.sample_size])
+    sentences = (normalize(text) for index in chosen for text in pairs[index] if text.strip())
+    return Tokenizer({SOURCE: _train(sentences, config, ())})
+
+
+def check_coverage(tokenizer: Tokenizer, text: Selection) -> None:
+    """Logs how much of the text a tokenizer from elsewhere loses, and refuses a tag that it lacks."""
+    if missing := [tag for tag in _tags(text) if tag not in tokenizer.tags]:
+        raise UserError(f"the tokenizer has no tag {missing[0]}. Its tags are: {', '.join(tokenizer.tags) or 'none'}.")
+    roles: tuple[Role, Role] = ("source", "target")
+    for role, texts in zip(roles, zip(*text.sample(_CHECKED_PAIRS), strict=True), strict=True):
+        unknown = tokenizer.unknown_text(texts, role)
+        share = len(unknown) / max(1, sum(map(len, tokenizer.encode(texts, role))))
+        commonest = Counter("".join(unknown).replace("▁", "")).most_common(10)
+        lost = ", ".join(f"{character!r} ({count:,})" for character, count in commonest)
+        message = f"{share:.2%} of {role} tokens are unknown"
+        if lost:
+            message += f"; the commonest lost characters are {lost}"
+        log.log(logging.WARNING if share > _WORRYING_SHARE else logging.INFO, "%s", message)
+
+
+def _looks_whole(folder: Path) -> bool:
+    try:
+        model = Tokenizer.read(folder / SOURCE).files[SOURCE]
+    except UserError:
+        return False
+    return b"identity" in model[-100:]  # the normaliser's name, which comes after all the pieces
+
+
+def _tags(text: Selection) -> tuple[str, ...]:
+    return tuple(sorted({f">>{corpus.spec.tag}<<" for corpus in text.corpora if corpus.spec.tag}))
+
+
+def _train(sentences: Iterator[str], config: TokenizerConfig, tags: tuple[str, ...]) -> bytes:
+    model, vocab_size = io.BytesIO(), config.vocab_size
+    options: dict[str, Any] = {"character_coverage": 0.9999} | ({"control_symbols": list(tags)} if tags else {})
+    if config.split_digits:
+        options["split_digits"] = True
+    if config.type == "char":  # every character is one token, and so is every space
+        options |= {"character_coverage": 1.0, "add_dummy_prefix": False, "remove_extra_whitespaces": False}
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=(text.encode()[:_LONGEST_SENTENCE].decode(errors="ignore") for text in sentences),
+            model_writer=model,
+            model_type=config.type,
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,  # a small corpus gets a smaller vocabulary
+            byte_fallback=True,
+            normalization_rule_name="identity",
+            unk_id=0,
+            eos_id=1,
+            bos_id=-1,
+            minloglevel=2,
+            **options,
+        )
+    except RuntimeError as error:
+        if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):
+            raise UserError(
+                f"tokenizer.vocab_size={vocab_size} cannot hold this text's characters. Raise it above {needed[1]}."
+            ) from None
+        raise
+    return model.getvalue()

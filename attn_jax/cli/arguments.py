@@ -1,0 +1,37 @@
+"""Arguments that several commands share."""
+
+import enum
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from attn_jax.evaluation.metrics import METRICS
+
+ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as demo or small.")]
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A saved model or a run folder.", show_default=False)]
+Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
+Checkpoint = Annotated[
+    str | None, typer.Option(metavar="WHICH", help="Of a run folder: best, last, average, a step, or steps to average.")
+]
+Ensemble = Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Another model to join in. May be repeated.")]
+JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the scores here.")]
+MetricName = enum.StrEnum("MetricName", {name: name for name in METRICS})  # type: ignore[misc]
+Metrics = Annotated[list[MetricName] | None, typer.Option(help="Another score to give. May be repeated.")]
+Tokenize = Annotated[
+    str | None, typer.Option(metavar="NAME", help="BLEU's tokenizer, by sacreBLEU's name: 13a, intl, char, none, ...")
+]
+GlossaryFile = Annotated[
+    Path | None, typer.Option("--glossary", metavar="FILE", help="A table of source terms and their target terms.")
+]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of the input, such as cp1252. Default: UTF-8.")]
+Column = Annotated[str | None, typer.Option(metavar="NAME", help="A column's name, or its number from 1.")]
+Factory = Annotated[
+    str | None, typer.Option("--model", metavar="MODULE:FACTORY", help="Your own model, as in my_package.models:make.")
+]
+
+
+def is_setting(word: str) -> bool:
+    """Tells KEY=VALUE from the name of a file, where a command takes both."""
+    return bool(re.match(r"(seed|[a-z]+\.\w+)=", word))

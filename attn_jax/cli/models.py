@@ -1,0 +1,82 @@
+"""From a command's MODEL to a translator, and `--model MODULE:FACTORY`, the only way in which it runs a user's code."""
+
+import importlib
+import sys
+import traceback
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import attn_jax
+from attn_jax.cli.process import set_up_jax, split_the_cpu_in_two
+from attn_jax.errors import UserError
+
+
+def open_translator(
+    models: list[str], overrides: list[str], checkpoint: str | None, factory: str | None, **use: bool
+) -> Any:
+    set_up_to_translate(overrides, **use)
+    return attn_jax.load(models, *overrides, checkpoint=checkpoint, model=factory_named(factory) if factory else None)
+
+
+def set_up_to_translate(overrides: list[str], *, searches: bool = True, evaluates: bool = False) -> None:
+    from attn_jax.translation.translator import runtime_named_in
+
+    if not evaluates and any(word.startswith("decode.plain_eval=") for word in overrides):
+        raise UserError("decode.plain_eval is for eval. For the bare model here, set decode.plain=true.")
+    if runtime_named_in(overrides).engine == "jax":
+        set_up_jax()
+        if searches:
+            split_the_cpu_in_two()
+
+
+def factory_named(name: str | None) -> Any:
+    """What makes the Transformer. The module is looked for in the working directory too, or may be a .py file."""
+    if name is None:
+        return attn_jax.Transformer
+    module_name, _, attribute = name.rpartition(":")
+    if not (module_name and attribute):
+        raise UserError(f"--model takes MODULE:FACTORY, such as my_package.models:make, but got {name}.")
+    factory = _imported(module_name, attribute, name)
+
+    def make(config: Any, vocab_size: int) -> Any:
+        try:
+            return None if isinstance(factory, attn_jax.Transformer) else factory(config, vocab_size)
+        except UserError:
+            raise
+        except Exception as error:
+            remedy = "It is called with the model's settings and the vocabulary's size."
+            raise UserError(f"--model {name}: {_described(error)}. {remedy}") from None
+
+    return make
+
+
+def _imported(module_name: str, attribute: str, name: str) -> Any:
+    folder = Path.cwd()
+    if module_name.endswith(".py"):
+        path = Path(module_name).expanduser().absolute()
+        folder, module_name = path.parent, path.stem
+    if str(folder) not in sys.path:
+        sys.path.insert(0, str(folder))
+    try:
+        module = importlib.import_module(module_name)
+    except Exception as error:
+        is_missing = isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}.")
+        if is_missing:
+            problem = f"{module_name} is neither in {folder} nor installed. Check the name."
+        else:
+            problem = f"{_described(error)}. Mend that, and run the command again."
+        raise UserError(f"--model {name}: {problem}") from None
+    try:
+        return reduce(getattr, attribute.split("."), module)
+    except AttributeError:
+        place = module.__file__ or module_name
+        raise UserError(f"--model {name}: {place} has no {attribute}. Check the name.") from None
+
+
+def _described(error: Exception) -> str:
+    """With the last line of the user's code that led to it."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    theirs = [x for x in frames if not x.filename.startswith(("<", sys.prefix, sys.base_prefix))]
+    place = f"{theirs[-1].filename}, line {theirs[-1].lineno}: " if theirs else ""
+    return f"{place}{type(error).__name__}: {str(error).rstrip('.')}"

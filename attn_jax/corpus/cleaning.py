@@ -1,0 +1,107 @@
+"""Which training pairs are used, and why the others are not. Pairs go whole."""
+
+import enum
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from attn_jax.config.schema import DataConfig
+from attn_jax.corpus.index import Corpus, is_among
+from attn_jax.corpus.wrong_language import in_wrong_language
+from attn_jax.files.cache import cache_root, cached
+
+_RECIPE_VERSION = 3
+_RATIO_SLACK = 10  # bytes added to both sides, since a short reply can rightly be many times its question
+
+
+class Flaw(enum.IntFlag):
+    """A pair that has several is counted under the first."""
+
+    MALFORMED = 1
+    EMPTY = 2
+    RATIO = 4
+    HELD_OUT = 8
+    OVERLAP = 16
+    COPY = 32
+    DUPLICATE = 64
+    TOO_LONG = 128  # known only once there is a tokenizer
+    WRONG_LANGUAGE = 256  # looked for only if such pairs are to be dropped
+
+
+def dropped_flaws(config: DataConfig) -> Flaw:
+    tolerated = {
+        Flaw.OVERLAP: config.drop_overlap,
+        Flaw.COPY: config.drop_copies,
+        Flaw.DUPLICATE: config.drop_duplicates,
+    }
+    return Flaw(sum(flaw for flaw in Flaw if tolerated.get(flaw, True)))
+
+
+def judge(train: Sequence[Corpus], others: Sequence[Corpus], config: DataConfig) -> np.ndarray:
+    """The flaws of the training corpora's pairs, numbered straight through. `others` are for validation and test."""
+    wrong = [in_wrong_language(corpus, config) for corpus in train] if config.drop_wrong_language else []
+
+    def build(folder: Path) -> None:
+        np.save(folder / "flaws.npy", _judge(train, others, wrong, config))
+
+    fingerprints = [[(x.fingerprint, x.spec.reverse) for x in corpora] for corpora in (train, others)]
+    malformed = [int(np.count_nonzero(corpus.index["malformed"])) for corpus in train]  # they read as empty
+    inputs = [_RECIPE_VERSION, fingerprints, malformed, config.max_ratio, config.is_translation is False]
+    inputs += [zlib.crc32(np.packbits(flags).data) for flags in wrong]
+    return np.load(cached(cache_root(config.cache_dir), "verdicts", inputs, build) / "flaws.npy")
+
+
+def telling_keys(corpus: Corpus, config: DataConfig) -> np.ndarray:
+    """For each pair, the keys by which another pair would give its answer away.
+
+    In translation, those of its two sides. In other tasks many sources may rightly share a target, so they are those
+    of its source and of the pair as it lies in its file, which a reversed corpus would have too.
+    """
+    keys = corpus.index["keys"]
+    if config.is_translation is not False:
+        return keys
+    return np.stack([keys[:, 0], _pair_keys(keys[:, ::-1] if corpus.spec.reverse else keys)], axis=1)
+
+
+def giving_away(train: Sequence[Corpus], keys: np.ndarray, config: DataConfig) -> np.ndarray:
+    """Whether each training pair has one of these `telling_keys`."""
+    known = np.unique(keys)
+    return np.concatenate([is_among(telling_keys(corpus, config), known).any(1) for corpus in train])
+
+
+def _judge(
+    train: Sequence[Corpus], others: Sequence[Corpus], wrong_language: list[np.ndarray], config: DataConfig
+) -> np.ndarray:
+    keys, sizes, malformed = (
+        np.concatenate([corpus.index[name] for corpus in train]) for name in ("keys", "bytes", "malformed")
+    )
+    shorter, longer = np.minimum(*sizes.T), np.maximum(*sizes.T)
+    flaws = np.zeros(len(keys), np.uint16)
+
+    def mark(flaw: Flaw, where: np.ndarray) -> None:
+        flaws[where] |= flaw.value
+
+    mark(Flaw.MALFORMED, malformed)
+    mark(Flaw.EMPTY, shorter == 0)
+    if config.max_ratio:
+        mark(Flaw.RATIO, longer + _RATIO_SLACK > config.max_ratio * (shorter + _RATIO_SLACK))
+    mark(Flaw.COPY, keys[:, 0] == keys[:, 1])
+    mark(Flaw.DUPLICATE, _repeats(_pair_keys(keys)))
+    if wrong_language:
+        mark(Flaw.WRONG_LANGUAGE, np.concatenate(wrong_language))
+    if others:
+        mark(Flaw.OVERLAP, giving_away(train, np.concatenate([telling_keys(x, config) for x in others]), config))
+    return flaws
+
+
+def _pair_keys(keys: np.ndarray) -> np.ndarray:
+    return keys[:, 0] ^ (keys[:, 1] * np.uint64(3))  # the 3 keeps the sides apart
+
+
+def _repeats(keys: np.ndarray) -> np.ndarray:
+    """Whether each has stood earlier too."""
+    repeats = np.ones(len(keys), bool)
+    repeats[np.unique(keys, return_index=True)[1]] = False
+    return repeats

@@ -1,0 +1,100 @@
+"""Fetches the files of public data sets. A download that breaks off goes on from where it was."""
+
+import hashlib
+import logging
+from pathlib import Path
+from typing import Any
+
+from attn_jax.errors import UserError
+from attn_jax.files.locks import system_lock
+from attn_jax.files.retrying import retried
+from attn_jax.files.writing import partial_suffix
+from attn_jax.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+_SILENT_SECONDS = 60
+
+
+def downloaded(url: str, sha256: str | None, folder: Path, *, is_cache: bool = False) -> Path:
+    """The file in `folder`, where it appears only whole and checked. One that the user put there is used as it is."""
+    path = folder / url.rpartition("/")[2]
+
+    def is_there() -> bool:
+        return path.is_file() and (not is_cache or _matches(path, sha256))
+
+    if is_there():
+        return path
+    remedy = f"Fetch {url} into that folder, or set data.dir to a folder that has it."
+    folder.mkdir(parents=True, exist_ok=True)
+    with system_lock(folder / ".lock", wait_for=f"downloading to {folder}"):
+        if is_there():
+            return path
+        if path.exists():
+            log.warning("%s is damaged, and is being fetched again", path)
+        log.info("downloading %s to %s", path.name, folder)
+        if not sha256:
+            log.warning("no checksum is published for %s, so only its length is checked", path.name)
+        partial = path.with_name(f".{path.name}{partial_suffix()}")
+        if failure := _fetch_patiently(url, partial):
+            raise UserError(f"{path} is missing, and its download failed ({failure}). {remedy}")
+        if not _matches(partial, sha256):
+            partial.unlink()
+            raise UserError(f"{path} is missing, and its download had the wrong checksum. {remedy}")
+        partial.replace(path)
+    return path
+
+
+@retried
+def _fetch_patiently(url: str, partial: Path) -> str:
+    """Returns why there is no point in trying again, or "" once `partial` is whole."""
+    import requests  # slow to import, and most starts have their files
+
+    while True:
+        before = _size(partial)
+        try:
+            _fetch_the_rest(url, partial)
+            return ""
+        except requests.RequestException as error:
+            status = error.response.status_code if error.response is not None else None
+            reason = f"HTTP {status}" if status else type(error).__name__
+        may_pass = status in _PASSING_STATUSES if status else partial.exists()  # so it has answered before
+        if not may_pass:
+            return reason
+        if _size(partial) <= before:  # only a try that brings nothing new counts as failed
+            raise ConnectionError(f"the download of {url} broke off at {_size(partial) / 1e6:.0f} MB ({reason})")
+
+
+def _fetch_the_rest(url: str, partial: Path) -> None:
+    import requests
+
+    start = _size(partial)
+    headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+    with requests.get(url, headers=headers, stream=True, timeout=_SILENT_SECONDS) as response:
+        if response.status_code == 416:  # nothing lies past our end
+            if response.headers.get("Content-Range") != f"bytes */{start}":
+                partial.unlink()
+                _fetch_the_rest(url, partial)
+            return
+        response.raise_for_status()
+        if response.status_code != 206:  # this server sends only whole files
+            start = 0
+        _save(response, partial, start)
+
+
+def _save(response: Any, partial: Path, start: int) -> None:
+    total = start + int(response.headers.get("Content-Length", 0))
+    with partial.open("ab" if start else "wb") as file, Progress("kB", total // 1000, start // 1000) as progress:
+        for block in response.iter_content(2**16):  # which raises if fewer bytes come than were promised
+            file.write(block)
+            progress.update(file.tell() // 1000, "downloaded")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _matches(path: Path, sha256: str | None) -> bool:
+    with path.open("rb") as file:
+        return not sha256 or hashlib.file_digest(file, "sha256").hexdigest() == sha256

@@ -1,0 +1,124 @@
+"""Streams sentences from files as people have them. A file's suffix names its format.
+
+A new format is a function `(File, Request) -> Iterator[Row]` in this folder, and a line in `_READERS`.
+"""
+
+import re
+import unicodedata
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from itertools import zip_longest
+
+from attn_jax.corpus.formats import catalogs, markup, records, sgml, tables
+from attn_jax.corpus.formats.sides import Request, Row, fit
+from attn_jax.errors import UserError
+from attn_jax.text.archives import File, open_bytes
+from attn_jax.text.reading import plain_lines
+
+_OLD_WORKBOOKS = (".xls", ".ods", ".numbers")
+_TEXT_TABLES = (".tsv", ".tab", ".csv")
+_READERS: dict[str, Callable[[File, Request], Iterator[Row]]] = {
+    ".tsv": tables.read_tsv,
+    ".tab": tables.read_tsv,
+    ".csv": tables.read_csv,
+    ".xlsx": tables.read_xlsx,
+    ".json": records.read_json,
+    ".jsonl": records.read_json_lines,
+    ".ndjson": records.read_json_lines,
+    ".parquet": records.read_parquet,
+    ".po": catalogs.read_po,
+    ".pot": catalogs.read_po,
+    **dict.fromkeys((".tmx", ".xml", ".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"), markup.read_xml),
+}
+
+
+def read_rows(files: Sequence[File], request: Request) -> Iterator[Row]:
+    """The sides of `request`, in NFC, from one file that has them all or from a file each."""
+    return (
+        (number, texts and tuple([unicodedata.normalize("NFC", text) for text in texts]))
+        for number, texts in rows_as_written(files, request)
+    )
+
+
+def rows_as_written(files: Sequence[File], request: Request) -> Iterator[Row]:
+    for file in files:
+        if file.suffix in _OLD_WORKBOOKS:
+            raise UserError(f"{file} is a kind of workbook that cannot be read. Save it as .xlsx or .csv.")
+    has_both_sides = files[0].suffix in _READERS and not sgml.is_sgml(files[0])
+    if has_both_sides and len(set(files)) == 1 and [side.role for side in request.sides] == ["source", "target"]:
+        files = files[:1]
+    if len(files) == len(request.sides):
+        sgml.check_same_segments(list(filter(sgml.is_sgml, files)), request.encoding)
+        requests = (request._replace(sides=(side,)) for side in request.sides)
+        return _aligned(files, [_read_side(file, one) for file, one in zip(files, requests, strict=True)])
+    [file] = files
+    if sgml.is_sgml(file):
+        raise UserError(f"{file} is SGML, which holds one side. Give both files: {{source: FILE, target: FILE}}.")
+    return _READERS.get(file.suffix, tables.read_tsv)(file, request)
+
+
+def read_columns(files: Sequence[File], request: Request, *, as_written: bool = False) -> list[list[str]]:
+    """Each side whole and in memory, as befits a test set."""
+    rows = list(every_row((rows_as_written if as_written else read_rows)(files, request), files[0]))
+    if not rows:
+        raise UserError(f"{files[0]} is empty. It should have one sentence a line.")
+    return [list(column) for column in zip(*rows, strict=True)]
+
+
+def read_sentences(file: File, request: Request) -> Iterator[str]:
+    """Text to translate: the source side of a corpus or a test set, or else the file's lines, whatever they hold."""
+    if file.suffix in _TEXT_TABLES:
+        with closing(_read_lines(file, request.encoding)) as lines:
+            header = re.split("[\t,;]", next(lines, "")[:2000])
+        if len(header) < 2 or not any(fit(cell, request.sides[0]) for cell in header):
+            return _read_lines(file, request.encoding)
+    return (text for (text,) in every_row(rows_as_written([file], request), file))
+
+
+def is_plain_side(file: File) -> bool:
+    return file.suffix not in _READERS
+
+
+def every_row(rows: Iterator[Row], name: object) -> Iterator[tuple[str, ...]]:
+    """For text that is never filtered."""
+    for number, texts in rows:
+        if texts is None:
+            raise UserError(
+                f"{name}, line {number:,}: has an error cell, a value that is not text, a control character, a broken "
+                "cell or one too many. Correct it, since every line counts here."
+            )
+        yield texts
+
+
+def _read_side(file: File, request: Request) -> Iterator[str]:
+    if sgml.is_sgml(file):
+        return (text for _, text in sgml.segments(file, request.encoding))
+    if file.suffix in _READERS:
+        return (text for (text,) in every_row(_READERS[file.suffix](file, request), file))
+    return _read_lines(file, request.encoding)
+
+
+def _read_lines(file: File, encoding: str | None) -> Generator[str, None, None]:
+    with open_bytes(file) as stream:
+        yield from plain_lines(stream, file, encoding)
+
+
+def _aligned(names: Sequence[object], sides: Sequence[Iterator[str]]) -> Iterator[Row]:
+    """From files with one side each, which must match line for line."""
+    for number, texts in enumerate(zip_longest(*sides), 1):
+        if None in texts:
+            rests = [[] if text is None else [text, *map(_sign, side)] for text, side in zip(texts, sides, strict=True)]
+            raise _unequal(names, [number - 1 + len(rest) for rest in rests], rests)
+        yield number, texts
+
+
+def _sign(line: str) -> str:
+    return line.strip() and "."  # all that the message needs, however much is left of the file
+
+
+def _unequal(names: Sequence[object], counts: list[int], rests: list[list[str]]) -> UserError:
+    other = next(index for index, count in enumerate(counts) if count != counts[0])
+    remedy = "Each line needs its counterpart on the same line of the other file."
+    if not any(line.strip() for rest in rests for line in rest):
+        remedy = "The longer one ends in blank lines: delete them if they stand for no sentence."
+    return UserError(f"{names[0]} has {counts[0]:,} lines but {names[other]} has {counts[other]:,}. {remedy}")

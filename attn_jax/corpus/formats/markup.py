@@ -1,0 +1,153 @@
+"""XML: TMX and XLIFF translation memories, and WMT's test sets."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import regex
+
+from attn_jax.corpus.formats.records import record_rows
+from attn_jax.corpus.formats.sides import Request, Row
+from attn_jax.errors import UserError
+from attn_jax.text.archives import File, open_bytes
+from attn_jax.text.languages import UNSPACED_LETTERS
+
+Records = Iterator[tuple[int, dict[str, str]]]
+
+_XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
+_UNITS = {"tmx": ("tu",), "xliff": ("trans-unit", "unit"), "dataset": ("doc",)}
+# These hold or stand for the original's markup, not its text.
+_PAIRED_CODES, _LONE_CODES = {"bpt", "ept", "bx", "ex", "sc", "ec"}, {"it", "ph", "ut", "x"}
+_BREAKING_CODE = re.compile(r"</?(?:br|p|li|div|td|h\d)\b|\\(?:n|line|par|tab)\b|[\n\t]", re.IGNORECASE)
+_MAYBE_SPACE = "\0"
+_BETWEEN_WORDS = regex.compile(rf"(?V1)(?<=[[\w.,;:!?]--[{UNSPACED_LETTERS}]])\0++(?=[\w--[{UNSPACED_LETTERS}]])")
+# Tools write control characters, which XML forbids. They become a character that it allows and no text has.
+_FORBIDDEN = re.compile(
+    rb"&#(?:[xX]0*(?:1?[0-9A-Fa-f](?<![x0][9aAdD])|[Ff]{3}[EeFf])|0*(?:[0-8]|1[124-9]|2\d|3[01]));|[\x01-\x08\x0b\x0c\x0e-\x1f]"
+)
+_SPOILT = "\ufdd0"
+_UNTRANSLATED = ("new", "needs-translation")
+
+
+def read_xml(file: File, request: Request) -> Iterator[Row]:
+    """Whichever kind its root says."""
+    rows = record_rows(_xml_records(file, request), file, request)
+    return ((number, None if not texts or _SPOILT in "".join(texts) else texts) for number, texts in rows)
+
+
+def _xml_records(file: File, request: Request) -> Records:
+    from lxml import etree
+
+    with open_bytes(file) as stream:
+        events = _events(stream)
+        try:
+            root = next(events)[1]
+            if (kind := _name(root)) not in _UNITS:
+                raise UserError(f"{file} starts with <{kind}>. Give TMX, XLIFF, a WMT or IWSLT test set, or a table.")
+            for event, element in events:
+                if event == "end" and _name(element) in _UNITS[kind]:
+                    if kind == "dataset":
+                        yield from _wmt_document(element, file, request)
+                    else:
+                        yield from _tmx_unit(element, file) if kind == "tmx" else _xliff_unit(element, file)
+                    element.clear()
+                    while element.getprevious() is not None:  # so that memory stays flat
+                        del element.getparent()[0]
+        except etree.XMLSyntaxError as error:
+            cause = error.msg.replace("\n", "")
+            raise UserError(f"{file}: {cause}. Correct the XML, or export it again.") from None
+        except UnicodeError:
+            raise UserError(f"{file} is not in the encoding of its byte-order mark. Export it again.") from None
+
+
+def _events(stream: Any) -> Iterator[tuple[str, Any]]:
+    """UTF-16 is turned into UTF-8 first, so that one pattern finds the forbidden characters."""
+    from lxml import etree
+
+    encoding = json.detect_encoding(stream.peek(4))  # "utf-8" also where the file declares one such as Latin-1
+    stream = stream if encoding == "utf-8" else codecs.EncodedFile(stream, "utf-8", encoding)
+    safely = {"resolve_entities": False, "load_dtd": False, "no_network": True}
+    parser = etree.XMLPullParser(
+        ("start", "end"),
+        remove_comments=True,
+        remove_pis=True,
+        encoding=None if encoding == "utf-8" else "utf-8",
+        **safely,
+    )
+    held = b""
+    while chunk := stream.read(2**16):
+        data = held + chunk
+        cut = data.rfind(b"&", -16) if b"&" in data[-16:] else len(data)  # a reference may go on in the next chunk
+        parser.feed(_FORBIDDEN.sub(b"&#xFDD0;", data[:cut]))
+        yield from parser.read_events()
+        held = data[cut:]
+    parser.feed(held)
+    parser.close()
+    yield from parser.read_events()
+
+
+def _tmx_unit(unit: Any, file: File) -> Records:
+    texts: dict[str, str] = {}
+    for variant in unit.iterfind("{*}tuv"):
+        if (segment := variant.find("{*}seg")) is not None:
+            texts.setdefault(variant.get(_XML_LANG) or variant.get("lang", ""), _text(segment, file))
+    yield unit.sourceline, texts
+
+
+def _xliff_unit(unit: Any, file: File) -> Records:
+    """Version 1 names the languages on <file>, and has one pair in a unit. Version 2 has segments."""
+    stated = {name: value for parent in unit.iterancestors() for name, value in parent.attrib.items()}
+    if unit.get("translate", stated.get("translate")) == "no":
+        return
+    source_lang = stated.get("source-language") or stated.get("srcLang") or "source"
+    target_lang = stated.get("target-language") or stated.get("trgLang") or "target"
+    for segment in unit.findall("{*}segment") or [unit]:
+        source, target = segment.find("{*}source"), segment.find("{*}target")
+        if source is not None:
+            is_translated = target is not None and target.get("state") not in _UNTRANSLATED
+            name = "target" if target_lang == source_lang else target_lang
+            yield (
+                segment.sourceline,
+                {source_lang: _text(source, file), name: _text(target, file) if is_translated else ""},
+            )
+
+
+def _wmt_document(document: Any, file: File, request: Request) -> Records:
+    """The first reference stands under its language, and each under its translator. Test suites have none."""
+    source, references = document.find("src"), document.findall("ref")
+    if source is None or (not references and any(side.role == "target" for side in request.sides)):
+        return
+    segments: dict[str, dict[str, str]] = {}
+    for version in (source, *references):
+        texts = {segment.get("id"): _text(segment, file) for segment in version.iter("seg")}
+        segments.setdefault(version.get("lang", ""), texts)
+        if any(side.column for side in request.sides):
+            segments.setdefault(version.get("translator", ""), texts)
+    if not any(side.language for side in request.sides):
+        segments.setdefault("source", segments[source.get("lang", "")])
+    for segment in source.iter("seg"):
+        yield segment.sourceline, {name: texts.get(segment.get("id"), "") for name, texts in segments.items()}
+
+
+def _text(element: Any, file: File) -> str:
+    """Words that only a code kept apart get a space."""
+    return _BETWEEN_WORDS.sub(" ", _with_codes_marked(element, file)).replace(_MAYBE_SPACE, "")
+
+
+def _with_codes_marked(element: Any, file: File) -> str:
+    parts = [element.text or ""]
+    for child in element:
+        if not isinstance(child.tag, str):
+            raise UserError(f"{file}, line {element.sourceline:,}: {child.text} is not loaded. Write its text out.")
+        if _name(child) in _LONE_CODES or (_name(child) in _PAIRED_CODES and _BREAKING_CODE.search(child.text or "")):
+            parts.append(_MAYBE_SPACE)
+        elif _name(child) not in _PAIRED_CODES:
+            parts.append(_with_codes_marked(child, file))
+        parts.append(child.tail or "")
+    return "".join(parts)
+
+
+def _name(element: Any) -> str:
+    return element.tag.rpartition("}")[2].lower()

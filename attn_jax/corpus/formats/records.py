@@ -1,0 +1,152 @@
+"""JSON, JSON Lines and Parquet: records that are flat, or in Hugging Face's `translation` layout."""
+
+import json
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from attn_jax.corpus.formats.sides import (
+    Request,
+    Row,
+    Side,
+    find_names,
+    fit,
+    from_record,
+    has_region,
+    is_heading,
+    is_language,
+    not_found,
+)
+from attn_jax.errors import UserError
+from attn_jax.text.archives import File, open_bytes
+from attn_jax.text.reading import MAX_LINE, decode_lines, decode_pieces
+
+_MOST_RECORDS_WITHOUT_SIDES, _RECORDS_TO_LOOK_AHEAD, _MOST_NAMES = 100_000, 10_000, 1000
+_MAX_TABLE = 2**28  # characters of a JSON object, which is held in memory
+_TRANSLATION = ("translation", "translations")
+
+
+def read_json_lines(file: File, request: Request) -> Iterator[Row]:
+    def records() -> Iterator[tuple[int, Any]]:
+        with open_bytes(file) as stream:
+            for number, line in enumerate(decode_lines(stream, file, request.encoding), 1):
+                try:
+                    if line.strip():
+                        yield number, json.loads(line, parse_int=str, parse_float=str)
+                except (ValueError, RecursionError):
+                    raise UserError(
+                        f"{file}, line {number:,}: not one whole JSON record. "
+                        "Correct it or, if records span lines, name the file .json."
+                    ) from None
+
+    return record_rows(records(), file, request)
+
+
+def read_json(file: File, request: Request) -> Iterator[Row]:
+    """An array of records, records one after another, or a table in one of pandas's layouts."""
+    records = chain.from_iterable(map(_unfolded, _json_records(file, request.encoding)))
+    return record_rows(enumerate(records, 1), file, request)
+
+
+def read_parquet(file: File, request: Request) -> Iterator[Row]:
+    import pyarrow.parquet
+
+    with open_bytes(file, seekable=True) as stream:
+        try:
+            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(4096)
+            records = chain.from_iterable(batch.to_pylist(maps_as_pydicts="lossy") for batch in batches)
+            yield from record_rows(enumerate(records, 1), file, request)
+        except (pyarrow.ArrowException, UnicodeError):
+            raise UserError(f"{file} is not a whole Parquet file. Write or fetch it again.") from None
+
+
+def record_rows(records: Iterable[tuple[int, Any]], file: object, request: Request) -> Iterator[Row]:
+    """A record may lack a side, but a file in which none has both is refused."""
+    records = ((number, _flat(record, file, number)) for number, record in records)
+    first = list(islice(records, _RECORDS_TO_LOOK_AHEAD))
+    names = {name: None for _, record in first for name in record}
+    whole, passed_over = False, _other_regions(names, request.sides)
+    for count, (number, record) in enumerate(chain(first, records)):
+        if len(names) < _MOST_NAMES and not names.keys() >= record.keys():
+            names |= dict.fromkeys(record)
+            passed_over = _other_regions(names, request.sides)
+        record = {name: text for name, text in record.items() if name not in passed_over} if passed_over else record
+        if not whole:
+            whole = None not in find_names(tuple(record), request.sides, str(file))
+            if not whole and count >= _MOST_RECORDS_WITHOUT_SIDES:
+                break
+        texts = from_record(record, request.sides, file)
+        if texts and max(map(len, texts)) > MAX_LINE:
+            raise _too_long(file, number)
+        yield number, texts
+    if names and not whole:
+        raise not_found(file, list(names), request.sides)
+
+
+def _other_regions(names: Iterable[str], sides: tuple[Side, ...]) -> set[str]:
+    """pt-PT stands in for pt-BR only in a file that has no pt-BR."""
+    fits = [{name: fit(name, side) for name in names} for side in sides if has_region(side.language or "")]
+    others = {name for own in fits if 4 in own.values() for name in own if own[name] == 3 and has_region(name)}
+    return {name for name in others if all(fit(name, side) < 4 for side in sides)}
+
+
+def _unfolded(value: Any) -> Iterable[Any]:
+    """The records of a JSON value that is a whole table, or else the value."""
+    if not isinstance(value, dict) or not value or any(name.lower() in _TRANSLATION for name in value):
+        return [value]
+    if isinstance(rows := value.get("data"), list):
+        if isinstance(names := value.get("columns"), list) and all(isinstance(row, list) for row in rows):
+            return (dict(zip(map(str, names), row, strict=False)) for row in rows)
+        return rows
+    if all(isinstance(column, list) for column in value.values()) and len(set(map(len, value.values()))) == 1:
+        return (dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True))
+    if not all(isinstance(inner, dict) for inner in value.values()):
+        return [value]
+    if not any(is_language(name) or is_heading(name) for name in islice(value, 50)) and (
+        all(map(str.isdecimal, value)) or len(value) > max(map(len, value.values()))
+    ):
+        return value.values()  # by row
+    index = dict.fromkeys(key for column in value.values() for key in column)
+    return ({name: column.get(key) for name, column in value.items()} for key in index)
+
+
+def _flat(record: Any, file: object, number: int) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        raise UserError(f'{file}, record {number:,}: expected named texts, as in {{"en": "Hi", "de": "Hallo"}}.')
+    for name in record:
+        if name.lower() in _TRANSLATION and isinstance(inner := record[name], dict):
+            if set(inner) == {"language", "translation"}:  # the layout for a varying set of languages
+                return dict(zip(inner["language"], inner["translation"], strict=False))
+            return inner
+    return record
+
+
+def _json_records(file: File, encoding: str | None) -> Iterator[Any]:
+    import ijson
+
+    found, parser, prefix, count, pending = ijson.sendable_list(), None, "", 0, 0
+    with open_bytes(file) as stream:
+        try:
+            for chunk in decode_pieces(stream, file, encoding):
+                if parser is None and chunk.strip():
+                    prefix = "item" if chunk.lstrip().startswith("[") else ""
+                    parser = ijson.items_coro(found, prefix, multiple_values=True, use_float=True)
+                if parser:
+                    parser.send(chunk.encode())
+                count, pending = count + len(found), 0 if found else pending + len(chunk)
+                if pending > 4 * MAX_LINE and (prefix or count):
+                    raise _too_long(file, count + 1)
+                if pending > _MAX_TABLE:
+                    raise UserError(f"{file} is one object of over {_MAX_TABLE:,} characters. Save it as JSON Lines.")
+                yield from found
+                found.clear()
+            if parser:
+                parser.close()
+                yield from found
+        except (ijson.JSONError, UnicodeError) as error:
+            reason = str(error).partition("\n")[0].rstrip(".")
+            raise UserError(f"{file}, record {count + len(found) + 1:,}: {reason}. Correct the JSON.") from None
+
+
+def _too_long(file: object, number: int) -> UserError:
+    return UserError(f"{file}, record {number:,}: over {MAX_LINE:,} characters. Give one record for each pair.")

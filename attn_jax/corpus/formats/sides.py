@@ -1,0 +1,136 @@
+"""What a reader is asked for and what it gives, and which column, key or language tag holds which side."""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from attn_jax.errors import UserError
+from attn_jax.text import languages
+from attn_jax.text.languages import Role
+
+# A row's line (or record) number, and its text for each side asked for. None: the row is malformed.
+Row = tuple[int, tuple[str, ...] | None]
+
+_ROLE_NAMES = {"source": ("source", "src"), "target": ("target", "tgt", "trg", "reference", "ref")}
+_FILLER = {"text", "sentence", "sentences", "segment", "translation", "original"}  # as in `text_en`
+_ABOUT_THE_TEXT = re.compile("id|key|notes?|comments?|context|status|length|lang|language")
+_BREAKS = re.compile(r"(?<![ \t])[ \t]*+[\r\n]\s*")
+_LONGEST_NAME = 100
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+class Side(NamedTuple):
+    role: Role
+    language: str | None
+    column: str | None = None  # as the user named it
+
+
+class Request(NamedTuple):
+    sides: tuple[Side, ...]
+    encoding: str | None = None
+    header: bool | None = None
+    delimiter: str | None = None
+    sheet: str | None = None
+    note: Callable[[int, str], object] = lambda *_: None  # is told, with a log level, what the reader chose or doubts
+    tsv_quotes_are_text: bool = False  # even in a file that a spreadsheet has quoted
+
+
+def one_line(text: str) -> str:
+    """A cell's text, with a space for each line break."""
+    return _BREAKS.sub(" ", text).strip()
+
+
+def from_record(record: Mapping[str, object], sides: tuple[Side, ...], file: object) -> tuple[str, ...] | None:
+    """The sides of a record with named values, or None if one is not text. A side that it lacks is empty."""
+    values = list(record.values())
+    texts = [None if at is None else values[at] for at in find_names(tuple(record), sides, str(file))]
+    if not all(isinstance(text, str | int | float | None) for text in texts):
+        return None
+    lines = tuple("" if text is None or text != text else one_line(str(text)) for text in texts)  # NaN is a gap
+    return None if any(map(_SURROGATE.search, lines)) else lines
+
+
+@functools.lru_cache(maxsize=1024)
+def find_names(names: tuple[str, ...], sides: tuple[Side, ...], file: str) -> tuple[int | None, ...]:
+    """For each side, the index of the one name that fits it best, if any does."""
+    found: list[int | None] = []
+    for side in sides:
+        fits = [fit(name, side) for name in names]
+        best = [index for index, value in enumerate(fits) if value == max(fits) > 0]
+        if len(best) > 1:
+            rivals = " and ".join(names[index] for index in best)
+            raise UserError(f"{file}: {rivals} could each be the {side.role}. {how_to_name(side.role)}")
+        found.append(best[0] if best else None)
+    if len(found) == 2 and found[0] is not None and found[0] == found[1]:
+        raise not_found(file, names, sides)
+    return tuple(found)
+
+
+def fit(name: str, side: Side) -> int:
+    """4 for the very name or language tag, 3 for the language in another region or spelling, 2 for the role, and 1 for
+    the language with a word or two more, as in `English string`."""
+    if side.column:
+        return 4 * (_plain(name).split() == _plain(side.column).split())
+    words = [word for word in _words(name) if word not in _FILLER]
+    bare = [word for word in words if word not in _ROLE_NAMES[side.role]]
+    if not (side.language and bare):
+        return 2 * (bool(words) and not bare)
+    wanted = _words(side.language)
+    if bare == wanted:
+        return 4
+    spellings = languages.spellings(languages.primary_language(side.language))
+    others = [word for word in bare if word not in spellings]
+    if len(others) == len(bare) or re.search(r"[!?]|\.\s*$", name):
+        return 0
+    if (variety := languages.variety(side.language, others)) is not None:
+        asked = languages.variety(side.language, wanted[1:]) if len(wanted) > 1 else None
+        if asked and others:  # zh-TW may be zh-Hant, but never zh-CN
+            return 4 if variety == asked else 3 * (variety.script == asked.script)
+        return 3
+    is_about_it = any(_ABOUT_THE_TEXT.fullmatch(word) or languages.is_name(word) for word in others)
+    return int(len(others) <= 2 and not is_about_it)
+
+
+def has_region(name: str) -> bool:
+    """Whether a language tag says more than the language."""
+    return len(_words(name)) > 1
+
+
+def is_language(name: str) -> bool:
+    """Whether it reads like `fr`, `pt-BR`, `French` or `Französisch (Kanada)`."""
+    first, *rest = [word for word in _words(name) if word not in _FILLER] or [""]
+    is_code = languages.is_code(first) and not re.search(r"[.!?]", name)
+    return (is_code or languages.is_name(first)) and languages.variety("en", rest) is not None
+
+
+def is_role(name: str) -> bool:
+    """Such as `src` or `target`."""
+    return any(name.lower() in names for names in _ROLE_NAMES.values())
+
+
+def is_heading(name: str) -> bool:
+    """Whether it is a word that heads columns, and is no sentence."""
+    known = {"id", "notes", "input", "output", *_FILLER, *_ROLE_NAMES["source"], *_ROLE_NAMES["target"]}
+    words = _words(name)
+    return bool(words) and known.issuperset(words) and not re.search(r"[.!?]", name)
+
+
+def not_found(file: object, names: Sequence[str], sides: tuple[Side, ...]) -> UserError:
+    wanted = " and ".join(side.column or side.language or side.role for side in sides)
+    found = ", ".join(name[:40] for name in names[:20] if name) or "nothing"
+    return UserError(f"{file}: looked for {wanted}, but found {found}. {how_to_name(*(side.role for side in sides))}")
+
+
+def how_to_name(*roles: str) -> str:
+    options, keys = " and ".join(f"--{role}-column" for role in roles), ", ".join(f"{r}_column: NAME" for r in roles)
+    return f"Choose with {options}, or in settings with {{path: FILE, {keys}}}."
+
+
+def _plain(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
+def _words(name: str) -> list[str]:
+    return [word for word in re.split(r"[\s_\-.,:/()\[\]\"]+", _plain(name[:_LONGEST_NAME])) if word]

@@ -1,0 +1,68 @@
+"""Draws a validation set and a test set from a training corpus: a fair sample of its distinct sources."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from attn_jax.config.schema import DataConfig
+from attn_jax.corpus.index import Corpus, Pair, is_among, keys_of
+
+SPLITS = ("valid", "test")
+_LARGEST_SHARE = 20  # each set gets at most a 20th of the distinct sources
+
+Rows = dict[str, list[int]]  # of the corpus, for each of `SPLITS`
+
+
+class Past(NamedTuple):
+    """What the weights that a run starts from have been through."""
+
+    trained_on: np.ndarray = np.zeros(0, np.uint64)  # the sorted keys of their sources
+    held_out: Mapping[str, Sequence[Pair]] = {}  # their sets, which may be from this corpus
+    is_on_record: bool = False  # or else `trained_on` may lack some
+    may_draw: bool = True
+
+
+def held_out_rows(corpus: Corpus, is_sound: np.ndarray, config: DataConfig, past: Past) -> Rows:
+    """Both sets, or neither if the corpus is too small. Earlier sets stay, unless a draw is safe and gives as many."""
+    rows = {
+        split: found[:: -(-len(found) // config.hold_out)]
+        for split, found in _found_again(corpus, past.held_out).items()
+    }
+    if past.may_draw and (past.is_on_record or not rows):
+        drawn = _drawn(corpus.index["keys"], is_sound, config, past.trained_on)
+        rows = max(drawn, rows, key=lambda sets: sum(map(len, sets.values())))
+    return rows if all(rows.values()) else {}
+
+
+def _drawn(keys: np.ndarray, is_sound: np.ndarray, config: DataConfig, trained_on: np.ndarray) -> Rows:
+    """Each source has a lot that follows from its text and the seed. The lowest lots are for validation and the
+    highest for test, so a corpus that has grown or been reordered keeps most of its sets."""
+    shuffled = np.random.default_rng(config.seed).permutation(np.flatnonzero(is_sound))
+    _, by_lot = np.unique(_lots(keys[shuffled, 0], config.seed), return_index=True)
+    rows, most = shuffled[by_lot], len(by_lot) // _LARGEST_SHARE
+    drawn = {}
+    for split, candidates in zip(SPLITS, (rows[:most], rows[::-1][:most]), strict=True):
+        is_known = is_among(keys[candidates], trained_on)  # a target, if the weights learned the other direction
+        unseen = candidates[~(is_known[:, 0] if config.is_translation is False else is_known.any(1))]
+        drawn[split] = sorted(unseen[: config.hold_out].tolist())
+    return drawn
+
+
+def _lots(keys: np.ndarray, seed: int) -> np.ndarray:
+    """Multiplying by an odd number only permutes 64-bit numbers, so distinct keys get distinct lots."""
+    factor, offset = np.random.default_rng(seed).integers(2**64, size=2, dtype=np.uint64)
+    return keys * (factor | np.uint64(1)) + offset
+
+
+def _found_again(corpus: Corpus, sets: Mapping[str, Sequence[Pair]]) -> Rows:
+    """The rows of these pairs, unless most are not in this corpus."""
+    found, keys, tag = {}, corpus.index["keys"], f">>{corpus.spec.tag}<< "
+    for split, pairs in sets.items():
+        wanted = keys_of(text.removeprefix(tag) for pair in pairs for text in pair).reshape(-1, 2)
+        near = np.flatnonzero(is_among(keys[:, 0], np.unique(wanted[:, 0])))[::-1]  # so that the first of equals wins
+        rows = dict(zip(map(tuple, keys[near].tolist()), near.tolist(), strict=True))
+        found[split] = sorted({rows[pair] for pair in map(tuple, wanted.tolist()) if pair in rows})
+        if 2 * len(found[split]) <= len(pairs):
+            return {}
+    return found

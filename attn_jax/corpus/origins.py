@@ -1,0 +1,134 @@
+"""From a corpus's settings to where its text is and how to read it."""
+
+import dataclasses
+import hashlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, get_args
+
+from attn_jax.config.schema import CorpusConfig, DataConfig
+from attn_jax.corpus import synthetic, tfds
+from attn_jax.corpus.datasets import DATASETS
+from attn_jax.corpus.downloads import downloaded
+from attn_jax.corpus.formats import is_plain_side, read_rows
+from attn_jax.corpus.formats.sides import Request, Row, Side
+from attn_jax.errors import UserError
+from attn_jax.files.cache import cache_root
+from attn_jax.text.archives import COMPRESSIONS, File, files_at, one_file
+
+Split = Literal["train", "valid", "test"]
+_HASHED_BYTES = 2**25
+_READERS_VERSION = 3  # raise it when a table or a memory would give other rows
+
+
+class Origin(NamedTuple):
+    name: str
+    files: list[File]
+    request: Request
+    read: Callable[[list[File], Request], Iterator[Row]] = read_rows
+
+    def identity(self) -> list[Any]:
+        """Changes whenever the rows might, and is quick to work out."""
+        files = [[file.member, Path(str(file)).suffixes, _file_identity(file.path)] for file in self.files]
+        *how, _note, quotes_are_text = self.request
+        identity = [files or self.name, [*how, None]]
+        is_plain = all(map(is_plain_side, self.files)) and len(files) != 1
+        return identity if is_plain else [*identity, quotes_are_text, _READERS_VERSION]
+
+
+def specs(config: DataConfig, split: Split) -> list[CorpusConfig]:
+    value = getattr(config, split)
+    values = value if isinstance(value, tuple) else () if value is None else (value,)
+    return [CorpusConfig(path=spec) if isinstance(spec, str) else spec for spec in values]
+
+
+def with_absolute_paths(config: DataConfig) -> DataConfig:
+    """The same data, named so that a command in another working directory finds it."""
+
+    def absolute(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(absolute, value))
+        if isinstance(value, CorpusConfig):
+            return within(value, "path", "source", "target")
+        return value and str(Path(value).expanduser().absolute())
+
+    def within(settings: Any, *names: str) -> Any:
+        return dataclasses.replace(settings, **{name: absolute(getattr(settings, name)) for name in names})
+
+    return within(config, "train", "valid", "test", "dir", "cache_dir")
+
+
+def locate(spec: CorpusConfig, config: DataConfig, key: str) -> Origin:
+    """The corpus as it lies there, from `data.source_lang` to `data.target_lang`, whether or not it is reversed."""
+    languages = [config.source_lang or "", config.target_lang or ""]
+    sides = Side("source", languages[0], spec.source_column), Side("target", languages[1], spec.target_column)
+    request = Request(sides, spec.encoding or config.encoding, spec.header, spec.delimiter, spec.sheet)
+    request = request._replace(tsv_quotes_are_text=config.tsv_quotes_are_text)
+    if spec.tfds:
+        files = tfds.exported(spec.tfds, spec.split or "", sides, config)
+        return Origin(f"{spec.tfds}, split {spec.split}", files, Request(sides))
+    if spec.dataset:
+        return _built_in(spec, config, Request(sides), key)
+    if spec.path:
+        files = _at_path(spec.path, [side.language or side.role for side in sides], key)
+    else:
+        files = [one_file(spec.source or ""), one_file(spec.target or "")]
+    for file in files:
+        if not file.path.is_file():
+            raise UserError(f"{key}: {file} is a pipe or a device, which cannot be read twice. Save it as a file.")
+    return Origin(" and ".join(map(str, files)), files, request)
+
+
+def _at_path(path: str, languages: list[str], key: str) -> list[File]:
+    """`languages` are the suffixes of a file a side."""
+    if files := files_at(path):
+        by_language = [[file for file in files if file.suffix == f".{code.lower()}"] for code in languages]
+        if all(len(found) == 1 for found in by_language) and len(files) > 1:  # an archive with a file a side
+            return [found[0] for found in by_language]
+        return [one_file(path)]
+    sides = [_with_any_compression(f"{path}.{language}") for language in languages]
+    for language, file in zip(languages, sides, strict=True):
+        if not file:
+            raise UserError(
+                f"{key}: there is no file {path}.{language}, plain or compressed, and no {path}. Give one file with "
+                f"both sides, the path of two without .{languages[0]} and .{languages[1]}, or {{source: F, target: F}}."
+            )
+    return [file for file in sides if file]
+
+
+def _with_any_compression(path: str) -> File | None:
+    return next((one_file(path + end) for end in ("", *COMPRESSIONS, ".zip", ".xml") if files_at(path + end)), None)
+
+
+def _built_in(spec: CorpusConfig, config: DataConfig, request: Request, key: str) -> Origin:
+    dataset = DATASETS.get(spec.dataset or "")
+    known = dataset.languages if dataset else synthetic.LANGUAGES
+    languages, split = [side.language or "" for side in request.sides], spec.split or ""
+    if not set(languages) <= set(known):
+        given = " and ".join(language or "none" for language in languages)
+        raise UserError(
+            f"{key}: the {spec.dataset} data has the languages {', '.join(known)}, not {given}. "
+            f"Set {key} to your own files, or to null."
+        )
+    if split not in get_args(Split):
+        raise UserError(f"{key}: the {spec.dataset} data has no split {split}. Choose train, valid or test.")
+    if dataset is None:
+        pairs = list(zip(*(synthetic.sentences(split, language) for language in languages), strict=True))
+        return Origin(
+            f"synthetic {split} sentences, made by a small grammar", [], request, lambda *_: enumerate(pairs, 1)
+        )
+    folder = Path(config.dir).expanduser() if config.dir else cache_root(config.cache_dir) / str(spec.dataset)
+    files = []
+    for name in (f"{dataset.stems[split]}.{language}" for language in languages):
+        found, served = _with_any_compression(str(folder / name)), name + dataset.suffix
+        if not found or (found.path.name == served and not config.dir):  # a download in the cache is checked again
+            found = File(downloaded(dataset.url + served, dataset.sha256[served], folder, is_cache=not config.dir))
+        files.append(found)
+    return Origin(" and ".join(map(str, files)), files, request)
+
+
+def _file_identity(path: Path) -> Any:
+    status = path.stat()
+    if status.st_size < _HASHED_BYTES:  # it could be rewritten within one tick of the file system's clock
+        return hashlib.sha256(path.read_bytes()).hexdigest()
+    return [str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns]

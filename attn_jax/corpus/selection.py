@@ -1,0 +1,171 @@
+"""The text of a run: what it trains on, validates on and is tested on, with a report of what was dropped."""
+
+import logging
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import chain, compress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from attn_jax.config.schema import DataConfig
+from attn_jax.corpus.cleaning import Flaw, dropped_flaws, giving_away, judge, telling_keys
+from attn_jax.corpus.holding_out import Past, Rows, held_out_rows
+from attn_jax.corpus.index import Corpus, Pair, open_corpora, read_pairs
+from attn_jax.corpus.origins import specs
+from attn_jax.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_EXAMPLES = 5
+_WORDS = {  # these follow any count, 1 too
+    Flaw.MALFORMED: "malformed: an error, a control code, a value that is not text, a broken or extra cell",
+    Flaw.EMPTY: "with an empty side",
+    Flaw.RATIO: "with a length ratio above data.max_ratio={0.max_ratio:g}",
+    Flaw.HELD_OUT: "held out for validation and test, or giving those away",
+    Flaw.OVERLAP: "standing in the validation or test set",
+    Flaw.COPY: "with a copy of the source as the target",
+    Flaw.DUPLICATE: "repeating an earlier pair",
+    Flaw.TOO_LONG: "longer than data.max_length={0.max_length} tokens",
+    Flaw.WRONG_LANGUAGE: "with a side in another language",
+}
+_SWITCHES = {Flaw.OVERLAP: "drop_overlap", Flaw.COPY: "drop_copies", Flaw.DUPLICATE: "drop_duplicates"}
+
+
+class Corpora(NamedTuple):
+    train: list[Corpus]
+    valid: list[Corpus]
+    test: list[Corpus]
+
+
+@dataclass(frozen=True)
+class Selection:
+    config: DataConfig
+    corpora: list[Corpus]  # for training
+    flaws: np.ndarray  # of their pairs, numbered straight through
+    valid: list[Corpus]
+    test: list[Corpus]
+    held_out: Rows
+
+    @property
+    def files(self) -> list[Path]:
+        """All that were read."""
+        return [file.path for corpus in self.corpora + self.valid + self.test for file in corpus.origin.files]
+
+    @property
+    def kept(self) -> np.ndarray:
+        return self.flaws & dropped_flaws(self.config).value == 0
+
+    @property
+    def fingerprint(self) -> list[object]:
+        return [[corpus.fingerprint for corpus in self.corpora], zlib.crc32(np.packbits(self.kept).data)]
+
+    def pairs(self, chosen: np.ndarray) -> Iterator[Pair]:
+        """Streams those at which `chosen` is true."""
+        wanted = chosen[: len(chosen) - int(chosen[::-1].argmax())]  # reading ends with the last
+        return compress(chain.from_iterable(corpus.pairs() for corpus in self.corpora), wanted.data)
+
+    def sample(self, size: int) -> Iterator[Pair]:
+        """Up to `size` of the kept pairs, from all over the corpora."""
+        kept, chosen = np.flatnonzero(self.kept), np.zeros(len(self.flaws), bool)
+        chosen[np.random.default_rng(self.config.seed).choice(kept, min(size, len(kept)), replace=False)] = True
+        return self.pairs(chosen)
+
+    def held_out_pairs(self) -> dict[str, list[Pair]]:
+        indices, chosen = sorted(chain.from_iterable(self.held_out.values())), np.zeros(len(self.flaws), bool)
+        chosen[indices] = True
+        found = dict(zip(indices, self.pairs(chosen), strict=False))
+        return {split: [found[index] for index in members] for split, members in self.held_out.items()}
+
+    def source_keys(self) -> np.ndarray:
+        """Of the pairs that are trained on, sorted."""
+        return np.unique(np.concatenate([corpus.index["keys"][:, 0] for corpus in self.corpora])[self.kept])
+
+    def holding_out(self, rows: Rows) -> "Selection":
+        """With these rows of the first corpus out of training, and all pairs that would give them away."""
+        rows = rows if all(rows.values()) else {}
+        flaws = self.flaws & np.uint16(~Flaw.HELD_OUT)
+        if rows:
+            keys = telling_keys(self.corpora[0], self.config)[list(chain.from_iterable(rows.values()))]
+            flaws[giving_away(self.corpora, keys, self.config)] |= Flaw.HELD_OUT.value
+        return replace(self, flaws=flaws, held_out=rows)
+
+    def without_long(self, longer_side: np.ndarray) -> "Selection":
+        """`longer_side` is in tokens, without EOS."""
+        too_long = (longer_side >= self.config.max_length) * np.uint8(Flaw.TOO_LONG)
+        return _not_empty(replace(self, flaws=self.flaws | too_long))
+
+    def by_corpus(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, np.cumsum([corpus.size for corpus in self.corpora])[:-1])
+
+    def report(self) -> Iterator[tuple[int, str]]:
+        """Lines with their log levels."""
+        dropped = dropped_flaws(self.config)
+        for corpus, flaws, kept in zip(
+            self.corpora, self.by_corpus(self.flaws), self.by_corpus(self.kept), strict=True
+        ):
+            read, used, left = corpus.size, np.count_nonzero(kept), flaws
+            yield logging.INFO, f"{corpus.name}: {read:,} pairs read, {used:,} kept, {read - used:,} dropped"
+            # In other tasks than translation, a target may well equal its source.
+            noted = ~dropped & ~Flaw.COPY if self.config.is_translation is False else ~dropped
+            for flaw in (*dropped, *noted):
+                found = np.flatnonzero(left & flaw.value)
+                if not len(found):
+                    continue
+                text = f"{len(found):,} {_WORDS[flaw].format(self.config)} ({_some_lines(corpus.index['line'][found])})"
+                if flaw in dropped:
+                    text = f"dropped: {text}"
+                else:
+                    text = f"kept: {text}; data.{_SWITCHES[flaw]}=true drops them"
+                yield (logging.WARNING, text) if flaw == Flaw.MALFORMED else (logging.INFO, f"  {text}")
+                if flaw in dropped:
+                    left = np.where(left & flaw.value, 0, left)
+            if 2 * used < read:
+                yield logging.WARNING, f"most of {corpus.name} was dropped. Check its columns, alignment and languages."
+        if self.held_out:
+            valid, test = map(len, self.held_out.values())
+            yield logging.INFO, f"{valid:,} pairs are held out for validation, and {test:,} for test"
+        elif self.config.holds_out:
+            yield logging.WARNING, "there is no validation, as too few new pairs are there to hold out. Set data.valid."
+        elif not self.valid:
+            yield logging.INFO, "there is no validation, as data.valid is not set"
+
+
+def open_all(config: DataConfig) -> Corpora:
+    train, valid = open_corpora(config, "train"), open_corpora(config, "valid")
+    try:
+        test = open_corpora(config, "test")
+    except UserError:  # a wrong path should show now, but a run need not wait for a download that it can spare
+        if config.drop_overlap or not all(spec.dataset for spec in specs(config, "test")):
+            raise
+        test = []
+    read_pairs([corpus for corpus in valid + test if corpus.index["malformed"].any()])  # refuses them by their line
+    return Corpora(train, valid, test)
+
+
+def select(config: DataConfig, corpora: Corpora | None = None, past: Past | None = None) -> Selection:
+    train, valid, test = corpora or open_all(config)
+    text = Selection(config, train, judge(train, valid + test, config), valid, test, {})
+    if config.holds_out:
+        text = text.holding_out(held_out_rows(train[0], text.kept[: train[0].size], config, past or Past()))
+    return _not_empty(text)
+
+
+def _some_lines(numbers: np.ndarray) -> str:
+    if len(numbers) == 1:
+        return f"line {numbers[0]}"
+    listed = ", ".join(map(str, numbers[:_EXAMPLES]))
+    return f"lines {listed}, ..." if len(numbers) > _EXAMPLES else f"lines {listed}"
+
+
+def _not_empty(selection: Selection) -> Selection:
+    if not selection.kept.any():
+        reasons = "; ".join(
+            text.strip() for _, text in selection.report() if "dropped" in text and "most of" not in text
+        )
+        switches = [name for flaw, name in _SWITCHES.items() if (selection.flaws & flaw.value).all()]
+        remedy = f", or set data.{switches[0]}=false" if switches else " and those settings"
+        raise UserError(f"no pair is left to train on. {reasons}. Check data.train{remedy}.")
+    return selection

@@ -1,0 +1,169 @@
+"""What kind of task a corpus is, and the settings that follow from that.
+
+The model maps any sequence to any other. But the filters, the augmentation and the rules around a search assume
+translation between human languages, and would spoil dates, sums, spelling or labels.
+"""
+
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attn_jax.config.loading import check_rules_can_apply, sources_of, with_values
+from attn_jax.config.schema import Config, DataConfig
+from attn_jax.corpus import wrong_language
+from attn_jax.corpus.formats.sides import is_role
+from attn_jax.corpus.index import Corpus, Pair
+from attn_jax.errors import UserError
+from attn_jax.files.cache import cache_root, cached
+from attn_jax.text import appearance
+from attn_jax.text.languages import is_known, is_name, language_scores, shortest_code
+from attn_jax.text.tokenizer import TAG
+
+log = logging.getLogger(__name__)
+
+WITHOUT_LANGUAGE_RULES: dict[str, Any] = {
+    "data.max_ratio": None,
+    "data.drop_copies": False,
+    "data.drop_wrong_language": False,
+    "train.augment": 0.0,
+    "decode.plain": True,
+}
+_VERSION = 1  # part of the cache's key: raise it when `look_at` would find something else
+_SAMPLE_PAIRS = 2000
+_SOURCES_A_LABEL = 10
+
+
+class Look(NamedTuple):
+    """What a sample of a corpus shows."""
+
+    why_not_translation: str = ""
+    is_swapped: bool = False
+    has_other_languages: bool = False
+
+
+def as_the_corpora_show(config: Config, train: Sequence[Corpus], others: Sequence[Corpus]) -> Config:
+    """Fills in the task by the first training corpus, and refuses any corpus whose sides are surely swapped."""
+    data = config.data
+    if data.is_translation is None:
+        config = with_task(config, why_not_languages(data) or _cached_look(train[0], data).why_not_translation)
+    if not config.data.is_translation:
+        return with_settings_for_the_task(config)
+
+    for corpus in (*train, *others):
+        if _is_in_the_languages(corpus, data) and _cached_look(corpus, data).is_swapped:
+            raise UserError(
+                f"{corpus.origin.name}: its sides are swapped, since it reads as {data.target_lang} to "
+                f"{data.source_lang}. Swap the files or the two languages, or name the columns."
+            )
+    if data.drop_wrong_language is None:  # the pass over all pairs is slow, so only a corpus that needs it gets it
+        can_tell = all(_is_in_the_languages(corpus, data) for corpus in train)
+        found = can_tell and any(_cached_look(corpus, data).has_other_languages for corpus in train)
+        config = with_values(config, {"data.drop_wrong_language": found})
+    return config
+
+
+def as_the_pairs_show(config: Config, pairs: Sequence[Pair]) -> Config:
+    """Fills in the task for text in memory."""
+    data = config.data
+    if data.is_translation is None:
+        sample = list(compress(pairs, _chosen(len(pairs))))
+        config = with_task(config, why_not_languages(data) or look_at(sample, data).why_not_translation)
+    return with_settings_for_the_task(config)
+
+
+def with_task(config: Config, why_not_translation: str) -> Config:
+    if why_not_translation:
+        log.info(
+            "%s, so the rules, filters and augmentation for translation are off (data.is_translation=false)",
+            why_not_translation,
+        )
+    return with_values(config, {"data.is_translation": not why_not_translation})
+
+
+def with_settings_for_the_task(config: Config) -> Config:
+    """Switches off what assumes translation, if this is none. What the user has set stays."""
+    if config.data.is_translation is not False:
+        return config
+    given = sources_of(config).given
+    config = with_values(config, {key: value for key, value in WITHOUT_LANGUAGE_RULES.items() if key not in given})
+    check_rules_can_apply(config.decode, given)
+    return config
+
+
+def why_not_languages(data: DataConfig) -> str:
+    """Why the settings do not name two human languages, or "" if they do."""
+    if not (data.source_lang and data.target_lang):
+        return "no languages are given"
+    for code in (data.source_lang, data.target_lang):
+        if is_role(code) or not (is_known(code) or is_name(code.casefold())):
+            return f"{code} is no language's code"
+    if shortest_code(data.source_lang) == shortest_code(data.target_lang):
+        return "both sides are in one language"
+    return ""
+
+
+def look_at(sample: Sequence[Pair], data: DataConfig) -> Look:
+    """The languages of the settings are believed, unless the text clearly says otherwise."""
+    pairs = [(a, b) for a, b in sample if a.strip() and b.strip() and a.casefold().split() != b.casefold().split()]
+    if not pairs:
+        return Look()
+    sources, targets = zip(*pairs, strict=True)
+    for name, lines in (("sources", sources), ("targets", targets)):
+        if not appearance.is_made_of_words(lines):
+            return Look(f"the {name} are not made of words")
+    if _SOURCES_A_LABEL * len(set(targets)) < len(set(sources)):
+        return Look("the targets are a few labels")
+
+    codes = [shortest_code(data.source_lang or ""), shortest_code(data.target_lang or "")]
+    seen = [appearance.sure_language(sources), appearance.sure_language(targets)]
+    if seen[0] and seen[0] == seen[1]:
+        return Look(f"both sides read as {seen[0]}")
+    if any(seen) and not set(seen) & set(codes) and set(codes) & set(language_scores("a")):
+        return Look(f"neither side reads as {codes[0]} or {codes[1]}")
+    # One side is surely in the other's language, and that other side is not.
+    is_swapped = (seen[0] == codes[1] and _is_other(targets, codes[1])) or (
+        seen[1] == codes[0] and _is_other(sources, codes[0])
+    )
+    has_many_languages = any(map(TAG.match, sources))  # on purpose
+    return Look("", is_swapped, not has_many_languages and wrong_language.shows_in(pairs, codes))
+
+
+def _is_in_the_languages(corpus: Corpus, data: DataConfig) -> bool:
+    """A tag may say that a corpus has another target language than the settings."""
+    tag, target = corpus.spec.tag, data.source_lang if corpus.spec.reverse else data.target_lang
+    return not (tag and is_known(tag)) or shortest_code(tag) == shortest_code(target or "")
+
+
+def _is_other(lines: Sequence[str], language: str) -> bool:
+    return appearance.likely_language(lines) not in (None, language)
+
+
+def _cached_look(corpus: Corpus, data: DataConfig) -> Look:
+    """Cached, as it reads the corpus and loads the language identifier."""
+
+    def find() -> Look:
+        as_it_lies = replace(corpus, spec=replace(corpus.spec, tag=None, reverse=False))
+        return look_at(list(compress(as_it_lies.pairs(), _chosen(corpus.size))), data)
+
+    def build(folder: Path) -> None:
+        (folder / "look.json").write_text(json.dumps(find()))
+
+    inputs = [_VERSION, corpus.fingerprint, corpus.spec.reverse, data.source_lang, data.target_lang]
+    try:
+        folder = cached(cache_root(data.cache_dir), "looks", inputs, build)
+    except UserError:  # a cache that is full or read-only
+        return find()
+    return Look(*json.loads((folder / "look.json").read_text()))
+
+
+def _chosen(size: int) -> np.ndarray:
+    """At random, since every n-th pair of a generated corpus may be of one kind."""
+    chosen = np.zeros(size, bool)
+    chosen[np.random.default_rng(0).choice(size, min(size, _SAMPLE_PAIRS), replace=False)] = True
+    return chosen

@@ -1,0 +1,107 @@
+"""Tests whether systems, which are models or files of translations, differ by more than chance."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+from attn_jax.corpus.formats import read_columns
+from attn_jax.corpus.formats.sides import Request, Side
+from attn_jax.errors import UserError
+from attn_jax.evaluation.evaluate import translations_to_score
+from attn_jax.evaluation.metrics import METRICS
+from attn_jax.evaluation.scores import Scorer, scorer_for
+from attn_jax.evaluation.sets import check_unseen, evaluation_set
+from attn_jax.evaluation.significance import bootstrap_samples, paired_bootstrap, paired_bootstrap_of_fractions
+from attn_jax.files.paths import Name, as_path, exists
+from attn_jax.storage.run_folder import RunFolder
+from attn_jax.text.archives import one_file
+from attn_jax.text.writing import check_outputs, write_json
+from attn_jax.translation.translator import Translator, load
+
+
+class Comparison(NamedTuple):
+    rows: list[dict[str, Any]]  # a system's scores, each with its `_interval` and its `_p` against the first
+    labels: dict[str, str]  # of the scores, by their keys
+    translations: dict[str, list[str]]
+    scorer: Scorer
+
+
+def compare(
+    systems: Sequence[Name],
+    *,
+    source: Name | None = None,
+    references: Sequence[Name] = (),
+    split: Literal["test", "valid"] = "test",
+    target_lang: str | None = None,
+    metrics: Sequence[str] = (),
+    tokenize: str | None = None,
+    encoding: str | None = None,
+    model: Any = None,
+    json_file: Name | None = None,
+) -> Comparison:
+    """Does what `attn-jax compare` does. The first system is the baseline, and `rows` has each one's scores."""
+    offered = [name for name, metric in METRICS.items() if metric.fractions]
+    if refused := [name for name in metrics if name not in offered]:
+        choices = " or ".join(offered)
+        raise UserError(f"compare does not offer --metric {refused[0]}. Choose {choices}, or use `attn-jax score`.")
+    names = [str(as_path(name)) for name in systems]
+    if len(set(names)) < max(2, len(names)):
+        raise UserError("give two or more different files of translations, or runs. The first is the baseline.")
+    models = [name for name in names if is_a_model(name)]
+    files = {name: one_file(name) for name in names if name not in models}
+
+    if not models:
+        if not references:
+            raise UserError("files of translations need --reference FILE. Give it, and their --target-lang if any.")
+        all_files = [*files.values(), *map(one_file, references)]
+        check_outputs([json_file], [file.path for file in all_files])
+        columns = read_columns(all_files, Request((Side("target", target_lang),) * len(all_files), encoding))
+        outputs = dict(zip(names, columns, strict=False))
+        scorer = Scorer(columns[len(names) :], target_lang or "", tokenize)
+    else:
+        translators = _loaded(models, model)
+        runs = [name for name in models if exists(RunFolder(as_path(name)).manifest)]
+        if not (source or references or runs):
+            raise UserError("saved models name no test set. Give --source and --reference.")
+        first = translators[(runs or models)[0]]
+        test = evaluation_set(first, split=split, source=source, references=references, encoding=encoding)
+        check_outputs([json_file], [*(file.path for file in files.values()), *test.files])
+        check_unseen(models, test)
+        data = dataclasses.replace(test.data, target_lang=target_lang or test.data.target_lang)
+        scorer = scorer_for(data, test.references, tokenize)
+        request = Request((Side("target", data.target_lang),), encoding)
+        texts = {name: read_columns([file], request)[0] for name, file in files.items()}
+        for name, lines in texts.items():
+            if len(lines) != (count := len(test.sources)):
+                raise UserError(f"{name} has {len(lines):,} lines, but {test.name} has {count:,}. Translate that set.")
+        outputs = {name: texts.get(name) or translations_to_score(translators[name], test.sources) for name in names}
+
+    comparison = _tested(scorer, outputs, metrics)
+    if json_file:
+        write_json({"systems": comparison.rows, "samples": bootstrap_samples(len(scorer.references[0]))}, json_file)
+    return comparison
+
+
+def is_a_model(name: Name) -> bool:
+    return as_path(name).is_dir()
+
+
+def _loaded(names: list[str], factory: Any) -> dict[str, Translator]:
+    """`factory` is for those that need it, so that a changed model can be compared with the paper's."""
+    from attn_jax.storage.weights import is_custom  # files alone need no JAX
+
+    loaded = {name: load(name, model=factory if is_custom(name) else None) for name in names}
+    languages = {name: (x.config.data.source_lang, x.config.data.target_lang) for name, x in loaded.items()}
+    for name, (source, target) in languages.items():
+        if (source, target) != languages[names[0]]:
+            raise UserError(f"{name} translates {source} to {target}, unlike {names[0]}. Give models of one direction.")
+    return loaded
+
+
+def _tested(scorer: Scorer, outputs: dict[str, list[str]], metrics: Sequence[str]) -> Comparison:
+    for name, lines in outputs.items():
+        scorer.warn_about(lines, f"the lines of {name}")
+    rows, chosen = paired_bootstrap(scorer, outputs), scorer.chosen(metrics)
+    if any(metric.fractions for metric in chosen):
+        rows = [row | more for row, more in zip(rows, paired_bootstrap_of_fractions(scorer, outputs), strict=True)]
+    return Comparison(rows, {"bleu": "BLEU"} | {metric.key: metric.label for metric in chosen}, outputs, scorer)

@@ -1,0 +1,80 @@
+"""Writes a model as another kind of folder: what `attn-jax import`, `export` and `save` do."""
+
+import dataclasses
+import logging
+import os
+from pathlib import Path
+from typing import Literal
+
+from attn_jax.config.loading import override, with_values
+from attn_jax.devices.accelerators import start_back_ends
+from attn_jax.errors import UserError
+from attn_jax.files.paths import AnyPath, Name, as_path, entries
+from attn_jax.files.writing import writing_folder
+from attn_jax.interop.families.marian import read_marian
+from attn_jax.interop.to_ctranslate2 import export_ctranslate2
+from attn_jax.interop.to_huggingface import export_huggingface
+from attn_jax.model.transformer import ModelFactory, Transformer
+from attn_jax.storage.saved_model import SavedModel, with_custom_parts, write_model
+from attn_jax.storage.trained_on import past_of
+from attn_jax.storage.weights import read_any
+
+log = logging.getLogger(__name__)
+
+
+def import_model(name: Name, output: Name, *, source_lang: str | None = None, target_lang: str | None = None) -> None:
+    """Makes a saved model from a Marian (OPUS-MT) model on the Hugging Face hub or in a folder."""
+    folder = _new_folder(output)
+    start_back_ends()
+    saved = read_marian(os.fspath(name))
+    languages = {"data.source_lang": source_lang, "data.target_lang": target_lang}
+    config = with_values(saved.config, {key: code for key, code in languages.items() if code})
+    write_model(folder, dataclasses.replace(saved, config=config))
+    log.info("saved %s as %s", saved.origin, folder)
+
+
+def export(
+    path: Name,
+    output: Name,
+    format: Literal["huggingface", "ctranslate2"],
+    *,
+    quantization: Literal["float32", "int8"] = "float32",
+    checkpoint: str | int | None = None,
+    model: ModelFactory = Transformer,
+) -> None:
+    """Writes a saved model or a run as a folder that transformers or CTranslate2 runs without JAX."""
+    if format not in ("huggingface", "ctranslate2"):
+        raise UserError(f"the format should be huggingface or ctranslate2, but is {format}.")
+    if quantization != "float32" and format != "ctranslate2":
+        raise UserError(f"--quantization {quantization} is for --format ctranslate2. Leave it out.")
+    folder, saved = _new_folder(output), read_to_convert(path, checkpoint, model)
+    with writing_folder(folder, last="config.json") as partial:
+        if format == "huggingface":
+            export_huggingface(saved, partial)
+        else:
+            export_ctranslate2(saved, partial, quantization)
+    log.info("exported %s to %s", saved.origin, folder)
+
+
+def save_checkpoint(
+    path: Name, output: Name, *overrides: str, checkpoint: str | int | None = None, model: ModelFactory = Transformer
+) -> None:
+    """Saves any checkpoint of a run, or an average, as a model that stands alone. `overrides` are `decode.*` words."""
+    folder, saved = _new_folder(output), read_to_convert(path, checkpoint, model)
+    saved = dataclasses.replace(saved, config=override(saved.config, overrides, allowed=("decode.",)))
+    trained_on = past_of(path).trained_on
+    write_model(folder, saved, trained_on=trained_on if len(trained_on) else None)
+    log.info("saved %s as %s", saved.origin, folder)
+
+
+def read_to_convert(path: Name, checkpoint: str | int | None, factory: ModelFactory) -> SavedModel:
+    """With the user's own parts noted in its settings."""
+    saved = read_any(path, checkpoint, factory)
+    return dataclasses.replace(saved, config=with_custom_parts(saved.config, saved.model))
+
+
+def _new_folder(name: Name) -> AnyPath:
+    folder = as_path(name)
+    if entries(folder) or (isinstance(folder, Path) and folder.is_file()):
+        raise UserError(f"{folder} exists and is not empty. Give --output a new folder.")
+    return folder

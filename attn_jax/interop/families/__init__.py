@@ -1,0 +1,1 @@
+"""Published architectures, one file each: its settings, and which of its tensors are which of ours."""

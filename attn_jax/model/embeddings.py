@@ -1,0 +1,67 @@
+"""Sections 3.4 and 3.5: from tokens to vectors with their positions, and from vectors back to tokens."""
+
+from dataclasses import field
+from typing import Any
+
+import flax.linen as nn
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from attn_jax.config.schema import ModelConfig
+from attn_jax.model import variants
+from attn_jax.model.sublayers import Part
+from attn_jax.ops.loss import Loss, logits
+from attn_jax.ops.meshes import look_up, whole
+from attn_jax.ops.output_loss import output_loss
+from attn_jax.ops.positions import sinusoids
+
+
+class Embedding(nn.Module):
+    """Section 3.4: one matrix embeds both languages, and turns the decoder's output into logits."""
+
+    config: ModelConfig
+    vocab_size: int
+
+    def setup(self) -> None:
+        shape = (self.vocab_size, self.config.d_model)
+        self.matrix = whole(self.param("embedding", nn.initializers.normal(shape[1] ** -0.5), shape))
+        self.bias = whole(self.param("bias", nn.initializers.zeros, shape[:1])) if self.config.output_bias else None
+
+    def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length d_model"]:
+        return look_up(self.matrix, tokens) * self.config.d_model**0.5
+
+    def previous(
+        self, tokens: Int[Array, "batch length"], positions: Int[Array, "#batch #length"]
+    ) -> Float[Array, "batch length d_model"]:
+        """For the decoder. No token comes before a sentence's first: it starts from zeros, or from a chosen token."""
+        start = 0 if self.config.start_id is None else self.matrix[self.config.start_id]
+        return jnp.where(positions[:, :, None] == 0, start, look_up(self.matrix, tokens)) * self.config.d_model**0.5
+
+    def logits(self, hidden: Float[Array, "batch length d_model"]) -> Float[Array, "batch length vocab"]:
+        return logits(hidden, self.matrix, self.bias)
+
+    def loss(self, hidden: Array, targets: Array, real: Array, **options: Any) -> Loss:
+        """The cross entropy of those logits at the `real` tokens."""
+        return output_loss(hidden, self.matrix, self.bias, targets, real, **options)
+
+
+class PositionalEncoding(Part):
+    """Sections 3.5 and 5.4: Dropout(x + PE(position)), in `dtype`."""
+
+    dtype: Any = field(default=jnp.float32, kw_only=True)
+
+    @nn.compact
+    def __call__(
+        self,
+        x: Float[Array, "batch length d_model"],
+        positions: Int[Array, "#batch #length"],
+        max_length: int,
+        *,
+        train: bool,
+    ) -> Float[Array, "batch length d_model"]:
+        config = self.config
+        if (config.positions, config.position_merge) == ("sinusoidal", "add"):
+            x = x + look_up(sinusoids(max_length, config.d_model), positions, "clip")
+        else:
+            x = variants.with_other_positions(self, x, positions, max_length)
+        return self.drop(x.astype(self.dtype), config.dropout, train=train)

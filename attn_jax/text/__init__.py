@@ -1,0 +1,1 @@
+"""Text on its own: languages, reading and writing lines, and the tokenizer."""

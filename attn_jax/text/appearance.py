@@ -1,0 +1,66 @@
+"""What a look at some text shows: its language, and whether a tokeniser has been at it."""
+
+import re
+from collections.abc import Sequence
+
+import regex
+
+from attn_jax.text.languages import UNSPACED_LETTERS, language_scores
+
+SAMPLE_LINES = 200
+_FEWEST_LETTERS = 60
+_LETTERS_TO_BE_SURE = 300
+_SURE_SHARE = 0.75  # of the lines
+_SHORTEST_TELLING_LINE = 30
+_SUBWORDS = re.compile(r"\S@@ \S|(?:^| )\u2581\S|\S ##\w|\S\uffed | \uffed\S")
+_TOKENISED = re.compile(r"\S [.,](?: |$)|&(?:quot|apos);| @-@ ")
+
+
+def likely_language(lines: Sequence[str]) -> str | None:
+    scores = _language_scores(lines)
+    return max(scores, key=lambda language: scores[language]) if scores else None
+
+
+def sure_language(lines: Sequence[str]) -> str | None:
+    """The likely language, unless there is little text or many lines are in another."""
+    sample = [line[:200] for line in sample_of(lines)]
+    if sum(map(str.isalpha, "".join(sample))) < _LETTERS_TO_BE_SURE:
+        return None
+    language = likely_language(sample)
+    each = [language_scores(line) for line in sample if len(line) >= _SHORTEST_TELLING_LINE]
+    agreeing = sum(scores[language or ""] == max(scores.values()) for scores in each)
+    return language if agreeing >= _SURE_SHARE * len(each) else None
+
+
+def is_unspaced(lines: Sequence[str]) -> bool:
+    """Whether much of it is in a script that puts no space between words."""
+    text = "".join(sample_of(lines))
+    return 3 * len(regex.findall(f"[{UNSPACED_LETTERS}]", text)) > len(regex.findall(r"\w", text))
+
+
+def preparation_of(lines: Sequence[str]) -> str | None:
+    """What has been done to the text, in words, unless it looks plain."""
+    sample = [line[:2000] for line in sample_of(lines)]
+    if 10 * sum(bool(_SUBWORDS.search(line)) for line in sample) > max(10, len(sample)):
+        return "split into subwords"
+    if 2 * sum(bool(_TOKENISED.search(line)) for line in sample) > max(2, len(sample)):
+        return "tokenised"
+    return None
+
+
+def is_made_of_words(lines: Sequence[str]) -> bool:
+    """Whether most of it is letters, as against digits and signs."""
+    text = "".join(line[:200] for line in lines)
+    return 2 * len(regex.findall(r"[\p{L}\p{M}]", text)) >= len(regex.findall(r"\S", text))
+
+
+def sample_of(lines: Sequence[str]) -> Sequence[str]:
+    return lines[:: max(1, len(lines) // SAMPLE_LINES)]
+
+
+def _language_scores(lines: Sequence[str]) -> dict[str, float]:
+    """Log-probabilities, or none if there is too little to go by."""
+    text = " ".join(line[:200] for line in sample_of(lines))
+    if sum(map(str.isalpha, text)) < _FEWEST_LETTERS:
+        return {}
+    return language_scores(text)

@@ -1,0 +1,135 @@
+"""Language codes and names, as people write them, and where their words and sentences end."""
+
+import functools
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import regex
+import sentencex
+
+Role = Literal["source", "target"]  # the two sides of a pair
+
+# Scripts that put no space between words, for a character class of the regex package.
+UNSPACED_LETTERS = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
+# Headers are written in these languages' names for languages, or in each language's own.
+_HEADER_LANGUAGES = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "tr", "zh", "ja")
+_QUOTES = regex.compile(r"[\"`<>\p{Pi}\p{Pf}\p{Ps}\p{Pe}]|(?<!\w)'|'(?!\w)")
+_BETWEEN_SENTENCES = regex.compile(r"[\"'\p{Pf}\p{Pe}]*(?:\p{Pi}(?=\s))?(?:\s+[\p{Pf}]\s)?\s*")
+
+
+class Variety(NamedTuple):
+    script: str | None
+    region: str | None
+
+
+def sentence_ends(text: str, language: str) -> list[int]:
+    """Where each sentence but the last ends, with the space that follows it."""
+    ends, end = [], 0
+    # sentencex would keep a quotation whole, however many sentences it has, and is slow to pair many marks.
+    for sentence in sentencex.segment(shortest_code(language), _QUOTES.sub(" ", text))[:-1]:
+        stop, end = end + len(sentence.rstrip()), end + len(sentence)
+        cut = _BETWEEN_SENTENCES.match(text, stop).end()  # type: ignore[union-attr]
+        is_open = text[stop - 1] != "." or text[stop - 2 : stop] == ".." or text[stop:cut].strip()
+        goes_on = is_open and text[cut : cut + 1].islower()  # "Why?" he asked.
+        if not goes_on and cut < len(text) and (text[cut - 1].isspace() or not text[stop - 1].isascii()):
+            ends.append(cut)
+    return ends
+
+
+def primary_language(code: str) -> str:
+    return code.lower().replace("_", "-").partition("-")[0]
+
+
+def shortest_code(code: str) -> str:
+    """The language's code of two letters, if it has one: zh for cmn, zho and zh-Hans."""
+    language = primary_language(code)
+    return language if len(language) <= 2 else _aliases().get(language, language)
+
+
+def language_scores(text: str) -> dict[str, float]:
+    """The text's log-probability in each language that the identifier knows, by its shortest code."""
+    import py3langid
+
+    return {shortest_code(language): float(score) for language, score in reversed(py3langid.rank(text))}
+
+
+def is_code(word: str) -> bool:
+    """Of two letters, such as fr."""
+    from babel import Locale
+
+    return len(word) == 2 and word in Locale("en").languages
+
+
+def is_known(code: str) -> bool:
+    from babel import Locale
+    from babel.core import get_global
+
+    return shortest_code(code) in Locale("en").languages or shortest_code(code) in get_global("likely_subtags")
+
+
+def spoken_in(country: str) -> str | None:
+    """For a country's code that was taken for its language's: ja for jp."""
+    from babel.core import get_global
+
+    likely = get_global("likely_subtags").get(f"und_{country.upper()}")
+    return likely and primary_language(likely)
+
+
+def is_name(word: str) -> bool:
+    """Such as french or französisch."""
+    return any(word in names.values() for names in _names("languages"))
+
+
+def variety(language: str, words: Sequence[str]) -> Variety | None:
+    """What words such as `tw`, `hant` or `united states` make of a language. None if they are of another kind."""
+    from babel.core import get_global
+
+    found: dict[str, str] = {}
+    while words:
+        lengths = range(min(len(words), 4), 0, -1)
+        matches = ((length, *match) for length in lengths if (match := _qualifiers().get(" ".join(words[:length]))))
+        if not (first := next(matches, None)):
+            return None
+        length, kind, part = first
+        found[kind], words = part, words[length:]
+    code, likely = shortest_code(language), get_global("likely_subtags")
+    usual = next(filter(None, (likely.get(f"{code}_{part}") for part in found.values())), likely.get(code, "__"))
+    _, script, region = usual.split("_")
+    return Variety(found.get("scripts", script), found.get("territories", region))
+
+
+@functools.cache
+def spellings(language: str) -> frozenset[str]:
+    """A language's codes of two and three letters, and its name in itself and in the commonest languages."""
+    from babel import Locale, localedata
+
+    code = shortest_code(language)
+    names = [names.get(code) for names in _names("languages")]
+    names.append(Locale(code).language_name if localedata.exists(code) else None)
+    others = (alias for alias, meant in _aliases().items() if meant == code and len(alias) == 3)
+    return frozenset({language, code, *others, *(name.casefold() for name in names if name)})
+
+
+@functools.cache
+def _names(kind: str) -> list[dict[str, str]]:
+    from babel import Locale
+
+    tables = (getattr(Locale(language), kind) for language in _HEADER_LANGUAGES)
+    return [{code: name.casefold() for code, name in table.items()} for table in tables]
+
+
+@functools.cache
+def _qualifiers() -> dict[str, tuple[str, str]]:
+    """From the codes and names of regions and scripts to their kinds and codes."""
+    found = {"uk": ("territories", "GB"), "usa": ("territories", "US")}
+    for kind in ("territories", "scripts"):
+        for names in _names(kind):
+            found |= {word: (kind, code) for code, name in names.items() for word in (code.lower(), name)}
+    return found
+
+
+@functools.cache
+def _aliases() -> dict[str, str]:
+    from babel.core import get_global
+
+    return {alias: primary_language(code) for alias, code in get_global("language_aliases").items()}

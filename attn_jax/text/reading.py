@@ -1,0 +1,96 @@
+"""From bytes to lines of text."""
+
+import io
+import json
+import queue
+import re
+import threading
+from collections.abc import Iterator
+from typing import IO, Any
+
+from attn_jax.errors import UserError
+
+MAX_LINE = 2**20  # characters
+_MOST_LINES, _MOST_CHARACTERS = 4096, 2**20
+_PAUSE_SECONDS = 0.05  # a gap this long means that someone is waiting for the answer
+_BY_THEIR_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_BAD_BYTES = re.compile("[\udc80-\udcff]")  # as `surrogateescape` leaves them, until their line's number is known
+_MARKUP = re.compile(r"\s*<(\?xml|tmx|xliff|mteval|srcset|refset|tstset)\b")
+
+
+def plain_lines(stream: IO[bytes], name: object, encoding: str | None) -> Iterator[str]:
+    """Of a file with one sentence a line, without their endings."""
+    for number, line in enumerate(decode_lines(stream, name, encoding)):
+        if number == 0 and _MARKUP.match(line):
+            raise UserError(
+                f"{name} is markup, not plain text. Give it as a file that ends in .sgm, .xml, .tmx or .xlf."
+            )
+        yield line.rstrip("\r\n")
+
+
+def decode_lines(stream: IO[bytes], name: object, encoding: str | None, newline: str = "\n") -> Iterator[str]:
+    """Lines with their endings. By default only LF ends one: splitting at a CR, U+0085 or U+2028 too would shift one
+    side of a corpus."""
+    for number, line in enumerate(decode_pieces(stream, name, encoding, newline), 1):
+        if number == 1 and "\r" in line.strip("\r\n") and not line.endswith("\n"):
+            raise UserError(f"{name} has lines that end in CR alone, as on old Macs. Save it with LF or CRLF.")
+        if len(line) > MAX_LINE:
+            raise UserError(f"{name}, line {number:,}: over {MAX_LINE:,} characters. Put one sentence on a line.")
+        yield line
+
+
+def decode_pieces(stream: Any, name: object, encoding: str | None, newline: str = "\n") -> Iterator[str]:
+    """The same, with a line that is too long in pieces. A byte-order mark overrules `encoding`."""
+    stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
+    marked, number = json.detect_encoding(stream.peek(4)), 1
+    codec = marked if marked in _BY_THEIR_MARK else encoding or "utf-8"
+    try:
+        with io.TextIOWrapper(stream, codec, "surrogateescape", newline) as text:
+            while piece := text.readline(MAX_LINE + 1):
+                # UTF-16 that is read as UTF-8 is full of NULs.
+                if (not piece.isascii() and _BAD_BYTES.search(piece)) or (number == 1 and "\0" in piece):
+                    raise UnicodeError
+                yield piece.removeprefix("\ufeff")  # files joined with `cat` have a byte-order mark on later lines too
+                number += piece.endswith(("\n", "\r"))
+    except LookupError:
+        raise UserError(f"{encoding} is not an encoding. Name one such as utf-16, cp1252 or gb18030.") from None
+    except UnicodeError:
+        raise UserError(
+            f"{name}, line {number:,}: not {encoding or 'UTF-8'} text. Save it as UTF-8, or name its encoding "
+            "(utf-16, cp1252, ...) with --encoding, or with data.encoding in training."
+        ) from None
+
+
+def chunks(lines: Iterator[str]) -> Iterator[list[str]]:
+    """Large when lines come quickly, and never waiting long for more. An error in reading comes
+    after the chunks of the lines before it."""
+    ready: queue.Queue[str | Exception | None] = queue.Queue(64)
+
+    def read() -> None:
+        try:
+            for line in lines:
+                ready.put(line)
+            ready.put(None)
+        except Exception as error:
+            ready.put(error)
+
+    threading.Thread(target=read, daemon=True).start()
+    chunk: list[str] = []
+    characters = 0
+    while True:
+        try:
+            item, paused = ready.get(timeout=_PAUSE_SECONDS if chunk else None), False
+        except queue.Empty:
+            item, paused = None, True
+        if isinstance(item, str):
+            chunk.append(item)
+            characters += len(item)
+            if len(chunk) < _MOST_LINES and characters < _MOST_CHARACTERS:
+                continue
+        if chunk:
+            yield chunk
+        chunk, characters = [], 0
+        if isinstance(item, Exception):
+            raise item
+        if item is None and not paused:
+            return

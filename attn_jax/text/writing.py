@@ -1,0 +1,85 @@
+"""From lines of text to a file, or to standard output."""
+
+import json
+import os
+import re
+import sys
+import zipfile
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from attn_jax.errors import UserError
+from attn_jax.files.paths import Name
+from attn_jax.files.writing import writing_file
+from attn_jax.text.archives import COMPRESSIONS
+
+
+def check_outputs(outputs: Sequence[Name | None], inputs: Sequence[Path | None]) -> None:
+    """Finds out before the work, not after it, that a result has no place to go or would replace another file."""
+    taken = [path.resolve() for path in inputs if path]
+    for path in map(Path, filter(None, outputs)):
+        if path.is_dir():
+            raise UserError(f"{path} is a folder. Name a file to write to.")
+        if path.exists() and not path.is_file():  # a device or a pipe
+            continue
+        if path.resolve() in taken or (path.exists() and any(path.samefile(x) for x in taken if x.exists())):
+            raise UserError(f"{path} is already an input or output of this command. Name another file to write to.")
+        if _descriptor_of(path) is not None:
+            continue
+        if not os.access(path.resolve().parent, os.W_OK | os.X_OK):
+            raise UserError(f"cannot write {path}: its folder is missing or read-only. Make it, or choose another.")
+        taken.append(path.resolve())
+
+
+def write_lines(lines: Iterable[str], path: Name | None) -> None:
+    write_chunks([lines], path)
+
+
+def write_chunks(chunks: Iterable[Iterable[str]], path: Name | None) -> None:
+    """Of lines, each as soon as it comes. To standard output without a `path`. Always UTF-8, whatever the locale."""
+    with _output(Path(path) if path else None) as file:
+        for lines in chunks:
+            file.writelines(f"{line}\n".encode(errors="replace") for line in lines)
+            file.flush()
+
+
+@contextmanager
+def _output(path: Path | None) -> Iterator[IO[bytes]]:
+    """Compresses by the suffix, as the readers expect."""
+    if path is None:
+        yield sys.stdout.buffer
+        return
+    with ExitStack() as stack:
+        file: IO[bytes]
+        if (descriptor := _descriptor_of(path)) is not None:
+            file = stack.enter_context(open(descriptor, "wb", closefd=False))
+        else:
+            file = stack.enter_context(writing_file(path))
+        if path.suffix.lower() in COMPRESSIONS:
+            file = stack.enter_context(COMPRESSIONS[path.suffix.lower()](file, "wb"))
+        elif path.suffix.lower() == ".zip":
+            archive = stack.enter_context(zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED))
+            file = stack.enter_context(archive.open(path.stem, "w", force_zip64=True))
+        yield file
+
+
+def _descriptor_of(path: Path) -> int | None:
+    """Of a name such as /dev/stdout. Opening that anew would empty a file that the shell has opened to append to."""
+    for _ in range(8):
+        if path.name.isdecimal() and path.parent.resolve() == Path("/dev/fd").resolve():
+            return int(path.name)
+        if not path.is_symlink():
+            break
+        path = path.parent / path.readlink()
+    return None
+
+
+def write_json(content: Any, path: Name) -> None:
+    write_lines([json.dumps(content, indent=2, ensure_ascii=False)], path)
+
+
+def visible(text: str) -> str:
+    """With a space for each tab, line break or other character that a terminal would obey."""
+    return re.sub("[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)

@@ -1,0 +1,103 @@
+"""Training from Python: in a notebook, or in a caller's own script."""
+
+import contextvars
+import dataclasses
+import logging
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import partial
+from pathlib import Path
+
+from attn_jax.config.loading import load_config, override
+from attn_jax.config.schema import Config
+from attn_jax.devices.cluster import join_cluster
+from attn_jax.devices.hosts import Hosts
+from attn_jax.errors import UserError, only_reporting
+from attn_jax.evaluation.evaluate import final_test
+from attn_jax.files.paths import Name
+from attn_jax.model.transformer import ModelFactory, Transformer
+from attn_jax.storage.history import History, OnRecord
+from attn_jax.training.losses import UsersLoss
+from attn_jax.training.plan.default_folder import default_folder
+from attn_jax.training.run import loop
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    config: Config | Name,
+    *overrides: str,
+    run: Name | None = None,
+    model: ModelFactory = Transformer,
+    loss: UsersLoss | None = None,
+    callback: OnRecord | None = None,
+) -> History:
+    """Trains in the folder `run`, or resumes there, and returns the run's history.
+
+    `config` is a preset's name, a YAML file or a `Config`, and `overrides` are KEY=VALUE words. The default folder
+    lies in `runs/`: the same call again resumes there, and one with other settings or code starts anew. `model`
+    makes the Transformer from its settings and its vocabulary's size, and `loss` is as in `update`. `callback` is
+    called in this thread with each new line of metrics.jsonl. An interrupt (Ctrl-C, or a notebook's stop button) saves
+    a checkpoint and returns the history so far.
+
+        history = attn_jax.train("demo", "train.steps=300")
+        translator = attn_jax.load(history.folder)
+    """
+    if isinstance(config, Config):
+        name, settings = "run", override(config, overrides, allowed=("",))
+    elif isinstance(config, str | os.PathLike):
+        name, settings = Path(config).stem, load_config(config, *overrides)
+    else:
+        raise UserError(f"train takes a preset's name, a YAML file or a Config, but got a {type(config).__name__}.")
+    if settings.cluster.coordinator not in (None, "alone"):
+        if run is None:
+            raise UserError("the hosts of a cluster need one folder. Give each the same run=...")
+        join_cluster(settings.cluster)
+    if run is None:
+        run = default_folder(name, settings, model, loss)
+
+    finished = _until_interrupted(partial(loop.train, settings, run, factory=model, loss=loss), callback)
+    if not finished:
+        log.warning("stopped early, with a checkpoint in %s; make the same call to go on", run)
+    history = History(os.fspath(run), [])
+    with only_reporting("reading the run's history"):
+        history = History.read(run)
+    if finished and Hosts().is_leader and (tested := final_test(run, model)):
+        history = dataclasses.replace(history, test=(scores := tested[1]))
+        figures = scores.bleu, scores.chrf, scores.exact_match, scores.perplexity
+        log.info("test: BLEU %.2f  chrF %.2f  exact match %.2f%%  perplexity %.2f", *figures)
+    return dataclasses.replace(history, interrupted=not finished)
+
+
+def _until_interrupted(train: Callable[..., bool], callback: OnRecord | None) -> bool:
+    """Python raises KeyboardInterrupt in the main thread, at any point: even between an update using up the old state
+    and the loop holding the new one. So the loop runs in another thread, and this one only waits and reports."""
+    stop, thread = threading.Event(), ThreadPoolExecutor(1, "train")
+    records: deque[dict[str, float]] = deque()
+    in_context = contextvars.copy_context().run  # by which a notebook knows the cell that output belongs to
+    outcome = thread.submit(in_context, lambda: train(should_stop=stop.is_set, on_record=records.append))
+
+    def report_until_done() -> None:
+        is_done = False
+        while not is_done:
+            is_done = bool(wait([outcome], timeout=0.2).done)
+            while records:
+                record = records.popleft()
+                if callback:
+                    with only_reporting("the callback"):
+                        callback(record)
+
+    try:
+        try:
+            report_until_done()
+        except KeyboardInterrupt:
+            stop.set()
+            log.warning("stopping after this update; interrupt again to leave it saving in the background")
+            report_until_done()
+        return outcome.result()
+    finally:
+        stop.set()
+        thread.shutdown(wait=False)

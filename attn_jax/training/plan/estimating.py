@@ -1,0 +1,74 @@
+"""What a run would need, found without training."""
+
+import dataclasses
+import logging
+import math
+from typing import NamedTuple
+
+import jax
+
+from attn_jax.batches.packing import Shape, batch_shapes
+from attn_jax.batches.training_data import own_tokenizer, prepare
+from attn_jax.config.schema import Config
+from attn_jax.devices.accelerators import start_back_ends
+from attn_jax.devices.choice import choose_runtime
+from attn_jax.model.inspection import training_flops
+from attn_jax.model.transformer import ModelFactory, Transformer
+from attn_jax.training.plan import fitting, sizing
+from attn_jax.training.plan.settings import settle
+from attn_jax.training.step import for_training, make_update, state_shapes
+
+log = logging.getLogger(__name__)
+
+
+class Needs(NamedTuple):
+    bytes: float  # on each device
+    micro_batches: int
+    hardware: str
+    seconds: float | None = None  # for an update, unless it does not fit
+    is_measured: bool = False
+
+
+class Estimate(NamedTuple):
+    config: Config  # as the run would settle it
+    model: Transformer
+    parameters: int
+    flops: float  # of an update
+    disk_bytes: int
+
+    def on_devices(self, count: int | None = None) -> Needs:
+        """Compiles one device's share of the update, as a run on so many devices would."""
+        config, train, count = self.config, self.config.train, count or jax.local_device_count()
+        runtime = choose_runtime(config.runtime, config.model, train=True)
+        runtime = dataclasses.replace(runtime, devices=runtime.devices[:count])
+        share = len(runtime.devices) / count  # devices that are not here take their part of the rows away
+        shapes = batch_shapes(train.batch_tokens, train.row_length, config.data.max_length)
+        own_shapes = [Shape(math.ceil(rows * share), length) for rows, length in shapes]
+
+        log.info("compiling the update, to see what memory it needs")
+        model = for_training(self.model, config, runtime)
+        update, state = make_update(model, config, runtime), state_shapes(model, config, runtime)
+        if parts := train.micro_batches:
+            memory = sizing.step_memory(update, state, own_shapes, parts)
+        else:
+            parts, memory = sizing.fit_step(update, state, own_shapes)
+        fits = memory.total < sizing.device_bytes(runtime)
+        pace = sizing.pace_of(update, model, config, own_shapes[0], parts) if fits else (None, False)
+        return Needs(memory.total, parts, f"{count} x {runtime.devices[0].device_kind}, {runtime.precision}", *pace)
+
+
+def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:
+    """What `attn-jax info` prints: `parameters`, `flops` and `disk_bytes`, and from `on_devices()` memory and time."""
+    start_back_ends()
+    settled = settle(config, factory=model)
+    config, parent = settled.config, settled.parent
+    if fitting.wants_fit(config) and config.data.train:
+        runtime = choose_runtime(config.runtime, config.model, train=True)
+        config = fitting.fitted(config, fitting.facts_of(prepare(config), runtime, settled.most_steps))
+    elif fitting.wants_fit(config):
+        log.warning("train.fit chooses the sizes by the corpus. Set data.train to see those, and not the preset's.")
+    tokenizer = parent.saved.tokenizer if parent else own_tokenizer(config)
+    made = model(config.model, tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size)
+    parameters, tokens = sizing.count_parameters(made), config.train.batch_tokens
+    flops = training_flops(config.model, made.vocab_size, tokens, tokens)
+    return Estimate(config, made, parameters, flops, sizing.disk_bytes(config, parameters))

@@ -1,0 +1,102 @@
+"""`train.fit`: chooses a model's size, its dropout and the run's length for the corpus and the time at hand."""
+
+import dataclasses
+import logging
+import math
+from typing import Any, NamedTuple
+
+from attn_jax.batches.training_data import TrainingData
+from attn_jax.config.loading import sources_of, with_values
+from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.devices.runtime import Runtime, matrix_rate
+from attn_jax.model.inspection import training_flops
+
+log = logging.getLogger(__name__)
+
+
+class Size(NamedTuple):
+    d_model: int
+    d_ff: int
+    num_heads: int
+    encoder_layers: int
+    decoder_layers: int
+
+
+SIZES = (
+    Size(96, 256, 4, 3, 2),
+    Size(128, 256, 4, 4, 4),
+    Size(192, 512, 4, 3, 3),
+    Size(256, 1024, 4, 4, 4),
+    Size(512, 2048, 8, 6, 6),
+)
+_SIZE_KEYS = tuple(f"model.{name}" for name in Size._fields)
+
+_MOST_WEIGHTS_A_CORPUS_TOKEN, _FEWEST_TRAINED_TOKENS_A_WEIGHT = 6, 2.5
+_SHARE_OF_PEAK, _SHORTEST_UPDATE, _SECONDS_TO_START = 0.25, 0.005, 60
+
+
+class Facts(NamedTuple):
+    corpus_tokens: int  # of the targets
+    vocab_size: int
+    flops_a_second: float
+    most_steps: float = math.inf  # beside a budget
+
+
+def wants_fit(config: Config) -> bool:
+    return config.train.fit and not config.train.init_from
+
+
+def facts_of(data: TrainingData, runtime: Runtime, most_steps: float = math.inf) -> Facts:
+    tokens = int((data.tokens.target.lengths[data.text.kept] + 1).sum())
+    return Facts(tokens, data.tokenizer.vocab_size, _SHARE_OF_PEAK * matrix_rate(runtime), most_steps)
+
+
+def fitted(config: Config, facts: Facts) -> Config:
+    """Says what it chose, in words that repeat the choice on a command line."""
+    values = _chosen(config, facts)
+    budget = f" and {config.train.minutes:g} minutes" if config.train.minutes else ""
+    words = " ".join(f"{key}={value}" for key, value in values.items()) or "nothing, as all is set"
+    log.info("for %s target tokens%s, train.fit chose %s", f"{facts.corpus_tokens:,}", budget, words)
+    return with_values(config, values)
+
+
+def _chosen(config: Config, facts: Facts) -> dict[str, Any]:
+    """For the keys that the user has not set. Sizes belong together, so setting one keeps all."""
+    given, model = sources_of(config).given, config.model
+    values: dict[str, Any] = (
+        {} if config.tokenizer.model or config.tokenizer.type == "char" else {"tokenizer.vocab_size": facts.vocab_size}
+    )
+    if not set(given) & {*_SIZE_KEYS, "model.d_k", "model.d_v"}:
+        size = _largest_worth_training(config, facts)
+        values |= zip(_SIZE_KEYS, size, strict=True)
+        model = dataclasses.replace(model, **size._asdict())
+
+    updates = _updates(config, model, facts)
+    epochs = updates * config.train.batch_tokens / facts.corpus_tokens
+    values["model.dropout"] = min(6, round(0.8 * math.log2(max(1, epochs)))) / 20
+    if config.train.minutes is None:  # or else the budget's plan decides these
+        values |= {"train.steps": updates, "train.valid_every": min(config.train.valid_every, -(-updates // 4))}
+    return {key: value for key, value in values.items() if key not in given}
+
+
+def _largest_worth_training(config: Config, facts: Facts) -> Size:
+    def is_worth_it(size: Size) -> bool:
+        model = dataclasses.replace(config.model, **size._asdict())
+        weights = training_flops(model, facts.vocab_size, 1, 1) / 6
+        trained_tokens = _updates(config, model, facts) * config.train.batch_tokens
+        has_text = weights <= _MOST_WEIGHTS_A_CORPUS_TOKEN * facts.corpus_tokens
+        return has_text and trained_tokens >= _FEWEST_TRAINED_TOKENS_A_WEIGHT * weights
+
+    return max(filter(is_worth_it, SIZES), default=SIZES[0])
+
+
+def _updates(config: Config, model: ModelConfig, facts: Facts) -> int:
+    train = config.train
+    if train.minutes is not None:
+        passes = 2 if train.r_drop else 1
+        flops = passes * training_flops(model, facts.vocab_size, train.batch_tokens, train.batch_tokens)
+        seconds = max(_SHORTEST_UPDATE, flops / facts.flops_a_second)
+        return int(min(facts.most_steps, max(1, (60 * train.minutes - _SECONDS_TO_START) / seconds)))
+    if train.steps and "train.steps" in sources_of(config).given:
+        return train.steps
+    return max(500, int(round(6 * math.sqrt(facts.corpus_tokens), -2)))

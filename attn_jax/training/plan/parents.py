@@ -1,0 +1,136 @@
+"""The model that a fine-tune starts from: its weights, the settings that it hands down, and which model it was."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attn_jax.config.loading import RULES, as_flat_dict, sources_of, with_values
+from attn_jax.config.rules import ChosenBy, InFineTune, Rules
+from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.corpus.holding_out import Past
+from attn_jax.corpus.task import why_not_languages, with_task
+from attn_jax.errors import TemporaryError, UserError
+from attn_jax.files.paths import as_path, exists, resolved
+from attn_jax.model.transformer import ModelFactory
+from attn_jax.storage.model_files import model_path
+from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
+from attn_jax.storage.saved_model import SavedModel, saved_at_step, weights_fingerprint
+from attn_jax.storage.trained_on import past_of
+from attn_jax.storage.weights import read_any
+
+
+class Parent(NamedTuple):
+    saved: SavedModel
+    identity: dict[str, Any]  # as `run.json` records it
+    past: Past
+
+
+def read_parent(config: Config, factory: ModelFactory) -> tuple[Config, Parent]:
+    """For a new run. The settings come back with what they inherit."""
+    if config.tokenizer.model:
+        raise UserError("train.init_from brings its own tokenizer. Set tokenizer.model=null.")
+    name = config.train.init_from or ""
+    saved = read_any(name, factory=factory)
+    if config.tokenizer.type == "char" and not saved.tokenizer.has_only_characters:
+        raise UserError(f"train.init_from brings its own tokenizer, and {name} has subwords. Leave out tokenizer.type.")
+    config, identity = _with_its_task(with_inherited(config, saved.config), saved.config), _identity(name, saved)
+    if config.train.shrink_decoder:
+        saved = _with_decoder_layers(saved, config.model.decoder_layers)
+    return config, Parent(saved, identity, past_of(name))
+
+
+def with_inherited(config: Config, parent: Config) -> Config:
+    """A setting that neither the user nor a preset has chosen takes the parent's value."""
+    ours, theirs, defaults = as_flat_dict(config), as_flat_dict(parent), as_flat_dict(Config())
+    given = sources_of(config).given
+    values: dict[str, Any] = {"data.max_length": min(config.data.max_length, parent.model.position_limit)}
+    for key, rules in RULES.items():
+        if rules.in_fine_tune is InFineTune.OWN:
+            continue
+        if key == "model.decoder_layers" and config.train.shrink_decoder:
+            values[key] = min(ours[key], theirs[key])
+        elif key not in given and (ours[key] == defaults[key] or _gives_way_to_a_parent(config.train, rules)):
+            values[key] = theirs[key]
+        elif rules.in_fine_tune is InFineTune.PARENTS and ours[key] != theirs[key]:
+            raise UserError(
+                f"{config.train.init_from} has {key}={theirs[key]}, not {ours[key]}. "
+                "Use the finetune preset, which sets none."
+            )
+    return with_values(config, values)
+
+
+def check_same_parent(run: RunFolder, earlier: RunRecord, config: Config, factory: ModelFactory) -> None:
+    """For a resume. The parent may have moved, and need not exist any more."""
+    before, now, recorded = earlier.config.train.init_from, config.train.init_from, earlier.parent
+    if not (before and now):
+        is_same = before == now
+    else:
+        has_same_name = _absolute(now) in (_absolute(before), recorded and recorded["path"])
+        found = _identity_if_readable(now, factory) if recorded else None
+        if recorded and found:
+            # A run that is trained on does not spoil a fine-tune that is under way, but outdates a finished one.
+            has_trained_on = found["began"] and found["began"] == recorded["began"] and not exists(run.model)
+            is_same = found["weights"] == recorded["weights"] or bool(has_same_name and has_trained_on)
+        else:
+            is_same = has_same_name
+    if not is_same:
+        was = f"{before}: {recorded['origin']}" if recorded else before or "random weights"
+        other = "the weights that are there now" if before == now else now or "random weights"
+        raise UserError(f"{run.path} started from {was}, not from {other}. Give this run a new folder.")
+
+
+def _with_its_task(config: Config, parent: Config) -> Config:
+    """With the parent's languages comes what they were found, or said, to stand for. Only where they name two human
+    languages does a translator's new text get the last word."""
+    ours, theirs = config.data, parent.data
+    has_its_languages = (ours.source_lang, ours.target_lang) == (theirs.source_lang, theirs.target_lang)
+    if ours.is_translation is not None or not has_its_languages:
+        return config
+    if theirs.is_translation is False:
+        return with_task(config, f"{config.train.init_from} does not translate")
+    values = {"data.is_translation": True} if theirs.is_translation and why_not_languages(theirs) else {}
+    if parent.decode.plain and "decode.plain" not in sources_of(config).given:
+        values["decode.plain"] = True
+    return with_values(config, values)
+
+
+def _identity_if_readable(name: str, factory: ModelFactory) -> dict[str, Any] | None:
+    try:
+        return _identity(name, read_any(name, factory=factory))
+    except TemporaryError:
+        raise
+    except UserError:
+        return None
+
+
+def _identity(name: str, saved: SavedModel) -> dict[str, Any]:
+    """`step` is how far its run had come, and `began` tells that run from another in the same place."""
+    run = RunFolder(path := model_path(name))
+    is_run = exists(run.manifest)
+    return {
+        "path": _absolute(name),
+        "weights": weights_fingerprint(saved.params),
+        "origin": saved.origin,
+        "step": max(whole_steps(run.checkpoints), default=None) if is_run else saved_at_step(path),
+        "began": run.read().starts[0]["time"] if is_run else None,
+    }
+
+
+def _absolute(name: str) -> str:
+    return str(resolved(as_path(name)))
+
+
+def _gives_way_to_a_parent(train: TrainConfig, rules: Rules) -> bool:
+    """Whether the preset's value is only meant for a run that starts from nothing."""
+    is_fitted = train.fit and ChosenBy.FIT in rules.chosen_by
+    return is_fitted or (train.shrink_decoder and rules.in_fine_tune is InFineTune.PARENTS)
+
+
+def _with_decoder_layers(parent: SavedModel, count: int) -> SavedModel:
+    """Keeps the first layer, the last, and others evenly between them (Shleifer and Rush, 2020)."""
+    decoder = dict(parent.params["decoder"])
+    layers = [decoder.pop(f"layers_{index}") for index in range(parent.config.model.decoder_layers)]
+    kept = np.linspace(0, len(layers) - 1, count).round().astype(int)
+    decoder |= {f"layers_{place}": layers[index] for place, index in enumerate(kept)}
+    return dataclasses.replace(parent, params=parent.params | {"decoder": decoder})

@@ -1,0 +1,120 @@
+"""What a run needs of memory, disk and time, and how many micro-batches make it fit."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from attn_jax.batches.packing import Shape
+from attn_jax.batches.stream import Batch
+from attn_jax.config.schema import Config
+from attn_jax.devices.runtime import Runtime, TrainingStep, matrix_rate
+from attn_jax.errors import is_lack_of_memory
+from attn_jax.model.inspection import param_shapes, training_flops
+from attn_jax.model.transformer import Transformer
+from attn_jax.training.step import for_devices, initial_state
+
+_USABLE_SHARE = 0.85  # the rest is for batches, compiled programs and gaps between allocations
+_GUESSED_SHARE_OF_PEAK = 0.5
+_LONGEST_TIMED_UPDATE, _TIMED_UPDATES = 3.0, 5  # in seconds, by the guess
+
+
+class Memory(NamedTuple):
+    """The bytes that a step needs on each device, by the compiler's account."""
+
+    arguments: int
+    scratch: float  # infinite if the compiler gave up for lack of memory
+
+    @property
+    def total(self) -> float:
+        return self.arguments + self.scratch
+
+
+def count_parameters(model: Transformer) -> int:
+    return sum(array.size for array in jax.tree.leaves(param_shapes(model)))
+
+
+def disk_bytes(config: Config, parameters: int) -> int:
+    """Two checkpoints, the best as of each and one being written; the snapshots and one more; the saved model."""
+    copies_in_a_checkpoint = 4 if config.train.ema_decay else 3  # with Adam's two moments; Muon needs a little less
+    return 4 * parameters * (5 * copies_in_a_checkpoint + config.train.average_last + 2)
+
+
+def lowered_step(update: TrainingStep, state: Any, shape: Shape, micro_batches: int) -> Any:
+    """`update` as it is called for batches of this shape. `state` may hold mere shapes, and is not used up."""
+    own_rows = np.zeros((math.ceil(shape.rows / update.runtime.hosts), shape.length), np.int32)
+    return update.lower(state, Batch(*[own_rows] * 4), micro_batches)
+
+
+def step_memory(update: TrainingStep, state: Any, shapes: Sequence[Shape], micro_batches: int) -> Memory:
+    """For the most demanding of `shapes`. The calls that follow reuse what this compiles."""
+    needs = []
+    for shape in dict.fromkeys(shapes):
+        try:
+            analysis = lowered_step(update, state, shape, micro_batches).compile().memory_analysis()
+        except jax.errors.JaxRuntimeError as error:
+            if not is_lack_of_memory(error):
+                raise
+            return Memory(0, math.inf)
+        needs.append(Memory(analysis.argument_size_in_bytes, analysis.temp_size_in_bytes))
+    return max(needs, key=lambda need: need.total)
+
+
+def fewest_micro_batches(memory_of: Callable[[int], Memory], budget: float, most: int) -> tuple[int, Memory]:
+    """About the fewest that fit `budget`, or else `most`. Each try is a compilation, so it takes long strides."""
+    count, need = 1, memory_of(1)
+    while need.total > budget and count < most:
+        room = budget - need.arguments
+        if room <= 0:
+            growth = float(most)
+        elif math.isinf(need.scratch):
+            growth = 2.0
+        else:  # scratch shrinks a little less than in proportion, so this seldom goes too far
+            growth = max(1.25, need.scratch / room)
+        count = min(most, math.ceil(count * growth))
+        need = memory_of(count)
+    return count, need
+
+
+def fit_step(
+    update: TrainingStep, state: Any, shapes: Sequence[Shape], given_bytes: float | None = None
+) -> tuple[int, Memory]:
+    """How many micro-batches each device should do an update in, and the memory that it then needs."""
+    runtime = update.runtime
+    budget = _USABLE_SHARE * (given_bytes or device_bytes(runtime))
+    most = math.ceil(max(shape.rows for shape in shapes) / runtime.device_count)
+    return fewest_micro_batches(lambda count: step_memory(update, state, shapes, count), budget, most)
+
+
+def device_bytes(runtime: Runtime) -> float:
+    if limit := (runtime.devices[0].memory_stats() or {}).get("bytes_limit"):
+        return limit
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2 / len(runtime.devices)  # a CPU is shared
+
+
+def pace_of(
+    update: TrainingStep, model: Transformer, config: Config, shape: Shape, micro_batches: int
+) -> tuple[float, bool]:
+    """The seconds of an update, and whether they were measured, on random tokens. A slow one goes by its FLOPs."""
+    runtime, tokens = update.runtime, shape.rows * shape.length
+    passes = 2 if config.train.r_drop else 1
+    flops = passes * training_flops(config.model, model.vocab_size, tokens, tokens)
+    guess = flops / (_GUESSED_SHARE_OF_PEAK * matrix_rate(runtime))
+    if guess > _LONGEST_TIMED_UPDATE:
+        return guess, False
+
+    ids = np.random.default_rng(0).integers(model.vocab_size, size=shape, dtype=np.int32)
+    # Sentences of 8 tokens, as a model may have fewer learned positions than a row has slots.
+    segments = np.broadcast_to(np.arange(shape.length, dtype=np.int32) // 8 + 1, shape)
+    batch = runtime.place(Batch(ids, ids, segments, segments), micro_batches)
+    state = runtime.replicate(for_devices(initial_state(model, config), runtime))
+    seconds = []
+    for _ in range(1 + _TIMED_UPDATES):
+        began = time.perf_counter()
+        state, _metrics = jax.block_until_ready(update(state, batch))
+        seconds.append(time.perf_counter() - began)
+    return math.fsum(seconds[1:]) / _TIMED_UPDATES, True  # the first also sets things up

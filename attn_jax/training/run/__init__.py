@@ -1,0 +1,1 @@
+"""Carrying a plan out: the start, the loop, validation and saving."""

@@ -1,0 +1,86 @@
+"""Puts cuDNN's attention to the test on a run's own GPU and shapes, before the run relies on it."""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from attn_jax.batches.packing import Shape
+from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.devices.hosts import Hosts
+from attn_jax.devices.runtime import Runtime
+from attn_jax.errors import UserError
+from attn_jax.ops.attention import attention, segment_mask
+from attn_jax.ops.backends import Backend
+
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 0.05  # of an array's norm; rounding to bfloat16 gives under 0.01
+_MOST_SCORES = 2**26  # the plain attention holds them all, so very long rows are tried a few at a time
+_FIRST_JAX_TO_SKIP_THE_MASKS_GRADIENT = (0, 11, 2)
+
+
+def with_trusted_attention(runtime: Runtime, config: Config, shapes: Sequence[Shape], hosts: Hosts) -> Runtime:
+    """`runtime`, with XLA's attention in place of cuDNN's if that fails on any host."""
+    if runtime.attention != "cudnn":
+        return runtime
+    own_shapes = [Shape(-(-rows // runtime.device_count), length) for rows, length in dict.fromkeys(shapes)]
+    with jax.default_device(runtime.devices[0]):
+        own_faults = [cudnn_fault(config.model, shape) for shape in own_shapes]
+    faults = [fault for found in hosts.gather(own_faults) for fault in found if fault]
+    if not faults:
+        if jax.version.__version_info__ < _FIRST_JAX_TO_SKIP_THE_MASKS_GRADIENT:
+            log.warning(
+                "JAX %s has cuDNN work out a gradient for the mask, which wastes time and memory. "
+                "JAX 0.11.2 does not: upgrade to it, with Python 3.12 or later.",
+                jax.__version__,
+            )
+        return runtime
+    if config.runtime.attention == "cudnn":
+        raise UserError(f"runtime.attention=cudnn cannot run: {faults[0]}. Use runtime.attention=auto.")
+    log.warning("%s, so this run uses XLA's attention, which is slower. A newer cuDNN may mend that.", faults[0])
+    return dataclasses.replace(runtime, attention="xla", attention_reason=faults[0])
+
+
+def cudnn_fault(model: ModelConfig, shape: Shape) -> str:
+    """What is wrong with cuDNN's values or gradients on packed rows of this shape, or "" if nothing is."""
+    rows = max(2, min(shape.rows, _MOST_SCORES // (model.num_heads * shape.length**2)))
+    rng, where = np.random.default_rng(0), f"on rows of {shape.length}"
+    size = (4, rows, shape.length, model.num_heads, model.key_size)
+    q, k, v, cotangent = rng.standard_normal(size, np.float32).astype(jnp.bfloat16)
+    # Three sentences of random lengths, and then padding.
+    ends = np.sort(rng.integers(1, shape.length + 1, (rows, 3)))
+    segments = ((np.arange(shape.length)[None, :, None] >= ends[:, None]).sum(-1) + 1) % 4
+
+    # Scores of about -120 throughout: trained heads can get there, and some kernels then overflow.
+    low_q, low_k = q.copy(), k.copy()
+    low_q[..., 0], low_k[..., 0] = 1, -120 * model.key_size**0.5
+
+    expected = _results("plain", q, k, v, cotangent, segments)
+    try:
+        found = jax.device_get(_results("cudnn", q, k, v, cotangent, segments))
+        found_low = jax.device_get(_results("cudnn", low_q, low_k, v, cotangent, segments))
+    except (RuntimeError, ValueError) as refusal:
+        reason = str(refusal).partition("\n")[0][:200]
+        return f"cuDNN failed {where} ({reason})"
+    for name, ours in found.items():
+        plain = np.asarray(expected[name])
+        if not np.linalg.norm(ours - plain) <= _TOLERANCE * np.linalg.norm(plain):
+            return f"cuDNN got {name} wrong {where}"
+        if not np.isfinite(found_low[name]).all():
+            return f"cuDNN overflowed in {name} {where}"
+    return ""
+
+
+@partial(jax.jit, static_argnums=0)
+def _results(backend: Backend, q: Any, k: Any, v: Any, cotangent: Any, segments: Any) -> dict[str, Any]:
+    # cuDNN sees all our masks as dense arrays, so the causal one stands for the others.
+    mask = segment_mask(segments, segments, causal=True)
+    output, pull_back = jax.vjp(partial(attention, mask=mask, backend=backend), q, k, v)
+    names = "attention's output", "the queries' gradient", "the keys' gradient", "the values' gradient"
+    return {name: x.astype(jnp.float32) for name, x in zip(names, (output, *pull_back(cotangent)), strict=True)}

@@ -1,0 +1,72 @@
+"""Notices that a run has diverged, and takes its folder back to weights that were sound."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+
+from attn_jax.errors import DivergedError, UserError
+from attn_jax.files.paths import remove
+from attn_jax.storage.checkpoints import set_aside
+from attn_jax.storage.history import History
+from attn_jax.storage.run_folder import STEP_MANIFEST, RunFolder, whole_steps
+
+_RUINED = 3  # times the loss of a model that knows nothing
+
+
+class Health:
+    """Judges each update by its loss, which is that of the weights before it."""
+
+    def __init__(self, vocab_size: int, most_failures: int, earlier: Sequence[Sequence[float]]) -> None:
+        """`earlier` has the step and the loss of each line that earlier starts logged."""
+        self._most_failures, self._guessing = most_failures, math.log(vocab_size)
+        self._untrained: float | None = None  # the loss of guessing, or the run's first if that was higher
+        self._last_sound, self._latest = 0, 0.0
+        self.failures = 0  # updates in a row that were not finite, or whose loss was ruinous
+        self.has_diverged = False
+        for step, loss in earlier:
+            self._note_finite(int(step), loss)
+
+    def note(self, step: int, loss: float) -> None:
+        """`loss` is NaN for an update that was skipped."""
+        if math.isfinite(loss):
+            self._note_finite(step, loss)
+        self.failures = self.failures + 1 if self.is_ruined or not math.isfinite(loss) else 0
+        self.has_diverged |= self.failures >= self._most_failures
+
+    def _note_finite(self, step: int, loss: float) -> None:
+        self._untrained, self._latest = self._untrained or max(self._guessing, abs(loss)), loss
+        if loss <= self._untrained:
+            self._last_sound = step
+
+    @property
+    def is_ruined(self) -> bool:
+        return self._untrained is not None and self._latest > _RUINED * self._untrained
+
+    def was_sound_at(self, step: int | None) -> bool:
+        """Whether a later update has shown that."""
+        return step is not None and step < self._last_sound
+
+    def go_back(self, run: RunFolder) -> None:
+        run.check_claim()
+        for step in whole_steps(run.checkpoints):
+            if not self.was_sound_at(step):
+                set_aside(run.checkpoints / str(step), "diverged")
+        resumes_at = max(whole_steps(run.checkpoints), default=-1)
+        for step in whole_steps(run.snapshots):
+            if step > resumes_at:
+                remove(run.snapshots / str(step), first=STEP_MANIFEST)
+
+    def error(self, run: RunFolder, step: int) -> DivergedError:
+        what = f"rose to {self._latest:.3g}" if self.is_ruined else "or its gradient was not finite"
+        steps = whole_steps(run.checkpoints)
+        then = f"goes on from step {steps[-1]:,}, which was sound" if steps else "starts anew"
+        return DivergedError(
+            f"training has diverged: the loss {what}, up to step {step:,}. "
+            f"Run it again with a lower train.learning_rate, and it {then}."
+        )
+
+
+def logged_losses(run: RunFolder, until: int) -> list[tuple[float, float]]:
+    with suppress(UserError, OSError):  # a run goes on without its log
+        return [(x["step"], x["nll"]) for x in History.read(str(run.path)).records if "nll" in x and x["step"] <= until]
+    return []

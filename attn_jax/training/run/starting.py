@@ -1,0 +1,292 @@
+"""From the settled settings to the first update: prepare the data, claim the folder, and restore the state.
+
+What is quick to check is checked first, and the hosts make sure at each stage that they agree.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import UTC, datetime
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from attn_jax.batches.stream import BatchStream
+from attn_jax.batches.training_data import TrainingData, check_settings, own_tokenizer, prepare
+from attn_jax.config.loading import as_flat_dict, sources_of
+from attn_jax.config.schema import Config
+from attn_jax.corpus.holding_out import Past
+from attn_jax.corpus.index import Pair, read_pairs
+from attn_jax.corpus.origins import specs, with_absolute_paths
+from attn_jax.corpus.selection import Selection
+from attn_jax.devices.choice import choose_runtime
+from attn_jax.devices.hosts import Hosts
+from attn_jax.devices.runtime import Runtime, TrainingStep
+from attn_jax.errors import DamagedError, TemporaryError, UserError
+from attn_jax.files.paths import exists
+from attn_jax.model.inspection import param_shapes
+from attn_jax.model.transformer import Transformer
+from attn_jax.storage.checkpoints import Bookmark, check_can_save, read_latest, rewind, set_aside, write_bookmark
+from attn_jax.storage.model_files import TRAINED_ON
+from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
+from attn_jax.storage.trained_on import count_trained_on, own_past, write_trained_on
+from attn_jax.storage.weights import RunWeights
+from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.training.plan import fitting
+from attn_jax.training.plan.own_code import model_code
+from attn_jax.training.plan.parents import Parent
+from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data
+from attn_jax.training.plan.sizing import fit_step
+from attn_jax.training.plan.text_settings import with_what_the_text_shows
+from attn_jax.training.run.agreement import check_same_folder, check_same_settings, versions
+from attn_jax.training.run.cudnn_check import with_trusted_attention
+from attn_jax.training.run.validation import Validator, measure_of
+from attn_jax.training.step import TrainState, for_devices, for_training, initial_state, make_update
+
+log = logging.getLogger(__name__)
+
+
+class Job(NamedTuple):
+    config: Config
+    run: RunFolder
+    hosts: Hosts
+    runtime: Runtime
+    model: Transformer
+    tokenizer: Tokenizer
+    update: TrainingStep
+    stream: BatchStream
+    micro_batches: int
+    validator: Validator | None
+    resumed: bool
+    most_steps: float  # beside a budget
+
+
+@contextmanager
+def started(
+    settled: Settled, run: RunFolder, hosts: Hosts, devices: Sequence[Any] | None
+) -> Iterator[tuple[Job, TrainState, Bookmark]]:
+    """Holds the run folder, with the settings and the tokenizer written to it."""
+    check_settings(settled.config)
+    runtime = choose_runtime(settled.config.runtime, settled.config.model, devices, train=True)
+    runtime = dataclasses.replace(runtime, hosts=hosts.count)
+    if settled.loss and runtime.precision == "bfloat16_products":  # `make_update` leaves a user's loss as it is
+        runtime = dataclasses.replace(runtime, precision="float32")
+    log.info("%s", runtime)
+    check_same_settings(settled.config, runtime, hosts)
+
+    data, fingerprints = hosts.together(lambda: _prepare(settled, run))
+    hosts.check_same(fingerprints, "Give every host the same files.")
+    data.log_report()
+    settled = settled._replace(config=data.config)
+    if fitting.wants_fit(settled.config) and not settled.earlier:
+        own_facts = fitting.facts_of(data, runtime, settled.most_steps)
+        facts = fitting.Facts(*hosts.gather(own_facts)[0])  # the leader's speed decides
+        settled = settled._replace(config=fitting.fitted(settled.config, facts))
+
+    with ExitStack() as stack:
+        hosts.by_leader(lambda: stack.enter_context(run.claim()))
+        check_same_folder(run, hosts)
+        held_out = hosts.together(lambda: _held_out(data.text, run, settled))
+        valid = read_pairs(data.text.valid) or held_out.get("valid", [])
+        job = _job(settled, data, valid, run, hosts, runtime)
+
+        state, mark = hosts.together(lambda: _first_state(job, settled))
+        found = {"tokenizer": data.tokenizer.fingerprint, "checkpoint": mark.step, "resuming": job.resumed}
+        hosts.check_same(found, "Give every host the same run folder.")
+        if settled.earlier:
+            check_it_is_trained_as_asked(run, settled.earlier, job.config, mark)
+        if not mark.is_over(job.config.train):
+            job = _with_micro_batches(job, state)
+        hosts.check_same({"micro-batches": job.micro_batches}, "Give every host the same hardware.")
+        if settled.earlier:
+            mark = _with_present_best(job, mark, settled.earlier)
+        hosts.by_leader(lambda: _record(job, settled, data, fingerprints, held_out, mark.step))
+        yield job, state, mark
+
+
+def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData, dict[str, Any]]:
+    """The data, and fingerprints of what the settings' paths point to."""
+    config, parent, earlier = settled.config, settled.parent, settled.earlier
+    own = own_tokenizer(config)
+    if earlier:
+        data = prepare(config, run.read_tokenizer(), own_past(run), is_resumed=True)
+    elif parent:
+        data = prepare(config, parent.saved.tokenizer, parent.past)
+        _check_unseen_by_the_parent(data, parent)
+    else:
+        data = prepare(config, own)
+    if config.train.patience and not (data.text.valid or data.text.held_out):
+        unseen = " that the parent has not trained on" if parent else ""
+        why = f", and there are too few pairs{unseen} to hold one out" if config.data.holds_out else ""
+        raise UserError(f"train.patience needs a validation set{why}. Set data.valid, or train.patience=null.")
+    fingerprints = {
+        "data.train": data.text_fingerprint[0],
+        "data.valid": [corpus.fingerprint for corpus in data.text.valid],
+        "the pairs that cleaning keeps": data.text_fingerprint[1],
+        "the corpora's weights": [spec.weight for spec in specs(config.data, "train")],
+        "tokenizer.model": own.fingerprint if own else None,
+    }
+    if earlier:
+        check_same_data(run, earlier, fingerprints)
+    return data, fingerprints
+
+
+def _held_out(text: Selection, run: RunFolder, settled: Settled) -> dict[str, list[Pair]]:
+    if run.has_checkpoint and not settled.earlier:
+        raise TemporaryError(f"another process has trained in {run.path} meanwhile. Run the same command to go on.")
+    if not text.held_out:
+        return {}
+    if settled.earlier:
+        stored = {split: run.read_held_out(split) for split in text.held_out}
+        if all(stored.values()):
+            return stored
+    return text.held_out_pairs()
+
+
+def _check_unseen_by_the_parent(data: TrainingData, parent: Parent) -> None:
+    for corpus in data.text.valid + data.text.test if data.config.data.drop_overlap else []:
+        count, total, is_spoilt = count_trained_on(corpus.index["keys"][:, 0], parent.past.trained_on)
+        if is_spoilt:
+            raise UserError(
+                f"{data.config.train.init_from} trained on {count:,} of the {total:,} sources in {corpus.name}. "
+                "Give a set that it has not seen, or none. To go on anyway, set data.drop_overlap=false."
+            )
+
+
+def _job(
+    settled: Settled, data: TrainingData, valid: list[Pair], run: RunFolder, hosts: Hosts, runtime: Runtime
+) -> Job:
+    earlier, parent = settled.earlier, settled.parent.saved.config if settled.parent else None
+    config = with_what_the_text_shows(settled.config, data, parent, is_resumed=earlier is not None)
+    vocab_size, stream = data.tokenizer.vocab_size, data.stream(config)
+    if (config.model.start_id or 0) >= vocab_size:
+        raise UserError(f"model.start_id={config.model.start_id} is not among the {vocab_size:,} ids. Set it to null.")
+    runtime = with_trusted_attention(runtime, config, stream.shapes, hosts)
+    model = for_training(settled.make_model(vocab_size), config, runtime)
+    return Job(
+        config=config,
+        run=run,
+        hosts=hosts,
+        runtime=runtime,
+        model=model,
+        tokenizer=data.tokenizer,
+        update=make_update(model, config, runtime, settled.loss),
+        stream=stream,
+        micro_batches=config.train.micro_batches or 1,
+        validator=Validator(valid, config, data.tokenizer, model, runtime, hosts) if valid else None,
+        resumed=earlier is not None,
+        most_steps=settled.most_steps,
+    )
+
+
+def _first_state(job: Job, settled: Settled) -> tuple[TrainState, Bookmark]:
+    if job.resumed:
+        like = jax.eval_shape(partial(initial_state, job.model, job.config), param_shapes(job.model))
+        mark, trees = read_latest(job.run, like.trees())
+        state = like._replace(step=np.int32(mark.step), skipped=np.int32(mark.skipped), **trees)
+        log.info("resuming %s from step %s", job.run.path, f"{mark.step:,}")
+    elif settled.parent:  # which is validated as step 0, so that the best is never worse than the start
+        state = initial_state(job.model, job.config, settled.parent.saved.params)
+        mark = Bookmark(awaits_validation=job.validator is not None)
+    else:
+        state, mark = initial_state(job.model, job.config), Bookmark()
+    size = sum(array.size for array in jax.tree.leaves(state.params))
+    log.info("%s parameters, with a vocabulary of %s", f"{size:,}", f"{job.model.vocab_size:,}")
+    return job.runtime.replicate(for_devices(state, job.runtime)), mark
+
+
+def _with_micro_batches(job: Job, state: TrainState) -> Job:
+    count = job.config.train.micro_batches
+    if count is None:
+        log.info("compiling the update")
+        count, _ = fit_step(job.update, state, job.stream.shapes)
+    if count > 1:
+        log.info("each device does its share of an update in %d micro-batches", count)
+    return job._replace(micro_batches=count)
+
+
+def _with_present_best(job: Job, mark: Bookmark, earlier: RunRecord) -> Bookmark:
+    """If the best checkpoint is lost, or was scored in another way than this start scores, the others compete anew."""
+    weights = RunWeights(job.run, param_shapes(job.model))
+    job.hosts.by_leader(lambda: _set_aside_damage(job, weights, mark))
+    if job.validator is None or mark.best_step is None:
+        return mark
+    steps = job.hosts.gather([step for step in whole_steps(job.run.checkpoints) if step <= mark.step])[0]
+    measure = job.validator.measure
+    if mark.best_step not in steps:
+        log.warning("the best checkpoint, of step %s, is lost; the next best takes its place", f"{mark.best_step:,}")
+    elif (mark.measure or measure_of(earlier.config)) != measure:
+        log.info("validation now goes by %s, so the checkpoints are scored again", measure)
+    else:
+        return mark._replace(measure=measure)
+
+    scores = {}
+    for step in steps:
+        try:
+            scores[step] = job.validator.score(job.hosts.together(partial(weights.of_checkpoint, step)))
+        except TemporaryError:
+            raise
+        except UserError as error:
+            log.warning("%s", error)
+    best = max(scores, key=lambda step: (scores[step], step))
+    stale = (
+        min(mark.stale, (mark.step - best) // job.config.train.valid_every) if best != mark.best_step else mark.stale
+    )
+    mark = mark._replace(best_step=best, best_score=scores[best], score=scores[mark.step], measure=measure, stale=stale)
+    job.hosts.by_leader(lambda: write_bookmark(job.run, mark))
+    return mark
+
+
+def _set_aside_damage(job: Job, weights: RunWeights, mark: Bookmark) -> None:
+    """Reads all that the final model might be made of, so that damage shows now and not at the end."""
+    run, needed = job.run, []
+    if mark.best_step != mark.step and mark.best_step in whole_steps(run.checkpoints):
+        needed.append((run.checkpoints, weights.of_checkpoint, mark.best_step or 0))
+    if job.config.train.final_weights == "average":
+        needed += [(run.snapshots, weights.of_snapshot, step) for step in whole_steps(run.snapshots)]
+    for folder, read, step in needed:
+        try:
+            read(step)
+        except DamagedError as error:
+            log.warning("%s", error)
+            set_aside(folder / str(step))
+
+
+def _record(
+    job: Job,
+    settled: Settled,
+    data: TrainingData,
+    fingerprints: dict[str, Any],
+    held_out: dict[str, list[Pair]],
+    step: int,
+) -> None:
+    run, now = job.run, datetime.now(UTC).isoformat(timespec="seconds")
+    earlier, parent = settled.earlier, settled.parent
+    starts = [{"time": now, "step": step, "runtime": str(job.runtime), "versions": versions()}]
+    if earlier:
+        old, new = as_flat_dict(earlier.config), as_flat_dict(job.config)
+        before = {key: old[key] for key in new if key.startswith("train.") and old[key] != new[key]}
+        starts = [*earlier.starts, starts[0] | {"changed_from": before}]
+        rewind(run, step)
+    else:
+        run.clear(but=data.text.files + ([Path(job.config.tokenizer.model)] if job.config.tokenizer.model else []))
+    record = RunRecord(
+        config=dataclasses.replace(job.config, data=with_absolute_paths(job.config.data)),
+        sources=sources_of(job.config),
+        tokenizer=data.tokenizer.fingerprint,
+        fingerprints=fingerprints,
+        starts=starts,
+        asked=settled.asked,
+        model_code=model_code(job.model),
+        parent=earlier.parent if earlier else parent and parent.identity,
+    )
+    run.write(record)
+    if not exists(run.path / TRAINED_ON):
+        write_trained_on(run.path, np.union1d(data.text.source_keys(), (parent.past if parent else Past()).trained_on))
+    run.write_tokenizer(data.tokenizer)
+    run.write_held_out(held_out, job.config.data)
+    check_can_save(run)

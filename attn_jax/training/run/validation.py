@@ -1,0 +1,127 @@
+"""Scores on the validation set, as `eval` would give them, and which step is the best so far."""
+
+import dataclasses
+import logging
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from attn_jax.config.loading import as_typed, with_values
+from attn_jax.config.schema import Config, DecodeConfig
+from attn_jax.corpus.index import Pair
+from attn_jax.devices.hosts import Hosts
+from attn_jax.devices.runtime import Runtime
+from attn_jax.devices.stacking import unstacked
+from attn_jax.errors import explaining_lack_of_memory
+from attn_jax.evaluation.evaluate import translations_to_score
+from attn_jax.evaluation.scores import scorer_for
+from attn_jax.model.transformer import Params, Transformer
+from attn_jax.storage.checkpoints import Bookmark
+from attn_jax.storage.history import MetricsLog
+from attn_jax.storage.saved_model import SavedModel
+from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.translation.engines.jax_engine import JaxEngine
+from attn_jax.translation.pairs import Likelihoods, encode_pairs, perplexity_of
+from attn_jax.translation.sentences.language_tags import with_tags
+from attn_jax.translation.translator import Translator
+
+log = logging.getLogger(__name__)
+
+_NO_SAMPLING: dict[str, Any] = {"sample": False, "temperature": 1.0, "top_k": None, "top_p": None}
+_SHAPES_THE_OUTPUT = (
+    *("beam_size", "length_penalty", "alpha", "extra_length", "max_length", "split_above"),
+    *("plain", "plain_eval", "split_sentences", "copy_wordless", "keep_markup", "recase"),
+)
+_RANKS = {"loss": ("loss", -1), "bleu": ("bleu", 1), "exact": ("exact_match", 1), "cer": ("cer", -1)}
+
+
+def measure_of(config: Config) -> str:
+    """The settings that a validation's score depends on. Scores are comparable where these are equal."""
+    if config.train.best_by == "loss":
+        return f"the loss with train.label_smoothing={config.train.label_smoothing}"
+    decode = _decoding(config)
+    search = " ".join(f"decode.{name}={as_typed(getattr(decode, name))}" for name in _SHAPES_THE_OUTPUT)
+    return f"{config.train.best_by} with {search}"
+
+
+def _decoding(config: Config) -> DecodeConfig:
+    beam_size = config.train.valid_beam_size or config.decode.beam_size
+    return dataclasses.replace(config.decode, beam_size=beam_size, **_NO_SAMPLING)
+
+
+class Validator:
+    """Each host takes its share of the pairs to its own devices, and all get the same scores."""
+
+    def __init__(
+        self,
+        pairs: Sequence[Pair],
+        config: Config,
+        tokenizer: Tokenizer,
+        model: Transformer,
+        runtime: Runtime,
+        hosts: Hosts,
+    ) -> None:
+        sources, references = zip(*pairs, strict=True)
+        self._scorer = scorer_for(config.data, [references])
+        self._best_by = config.train.best_by
+        if self._best_by == "bleu" and not self._scorer.bleu_can_tell:
+            log.info("most validation targets have under four words, too few for BLEU, so the loss picks the best")
+            self._best_by = "loss"
+        self.measure = measure_of(with_values(config, {"train.best_by": self._best_by}))
+        limit = config.model.position_limit
+        encode_pairs(sources, references, tokenizer, limit, "data.valid")  # so that all hosts refuse a line too long
+        share = np.array_split(np.arange(len(pairs)), hosts.count)[hosts.index]
+        self._sources = [sources[index] for index in share]
+        self._tokens = encode_pairs(self._sources, [references[index] for index in share], tokenizer, limit, "")
+        self._config = dataclasses.replace(config, decode=_decoding(config))
+        if not (config.decode.plain or config.decode.plain_eval):  # now, and not after the first updates
+            with_tags(sources, tokenizer, config.data, config.decode, 1, "data.valid, ")
+        self._saved = SavedModel(self._config, tokenizer, model.clone(remat=False), None, "in training")
+        self._runtime, self._hosts = dataclasses.replace(runtime, hosts=1), hosts
+
+    def __call__(self, weights: Params, mark: Bookmark, metrics: MetricsLog) -> Bookmark:
+        """Logs the scores of `weights`, and returns the bookmark with its best step brought up to date."""
+        scores = self._scores(weights)
+        metrics.write(mark.step, {f"valid_{name}": value for name, value in scores.items()})
+
+        score = self._rank_of(scores)
+        is_best = score is not None and (mark.best_score is None or score > mark.best_score)
+        log.info("step %s  validation: %s%s", f"{mark.step:,}", self._in_words(scores), "  best so far" * is_best)
+        mark = mark._replace(score=score, measure=self.measure)
+        if is_best:
+            return mark._replace(best_step=mark.step, best_score=score, stale=0)
+        # A tie goes to the later weights, which matters while BLEU is still 0, but it is no improvement.
+        best_step = mark.step if score is not None and score == mark.best_score else mark.best_step
+        return mark._replace(best_step=best_step, stale=mark.stale + 1)
+
+    def score(self, weights: Params) -> float:
+        """Higher is better."""
+        score = self._rank_of(self._scores(weights))
+        return -sys.float_info.max if score is None else score
+
+    def _rank_of(self, scores: dict[str, float]) -> float | None:
+        name, sign = _RANKS[self._best_by]
+        return sign * scores[name] if math.isfinite(scores["loss"]) else None
+
+    def _in_words(self, scores: dict[str, float]) -> str:
+        words = f"loss {scores['loss']:.4g}  perplexity {scores['perplexity']:.4g}  BLEU {scores['bleu']:.2f}"
+        if self._best_by in ("exact", "cer") or not self._scorer.suits_bleu:
+            words += f"  exact match {scores['exact_match']:.2f}%  CER {scores['cer']:.2f}%"
+        return f"{words} (beam {self._config.decode.beam_size})"
+
+    def _scores(self, weights: Params) -> dict[str, float]:
+        engine = JaxEngine(dataclasses.replace(self._saved, params=unstacked(weights)), self._runtime)
+        with explaining_lack_of_memory("Lower decode.batch_tokens."):
+            sums = [float(values.sum()) for values in engine.likelihoods(self._tokens, engine.batch_tokens)]
+        own_texts = translations_to_score(Translator(engine, self._config, "in training"), self._sources)
+        sums_by_host, texts_by_host = zip(*self._hosts.gather((sums, own_texts)), strict=True)
+        total, texts = Likelihoods(*np.array(sums_by_host).T), [text for share in texts_by_host for text in share]
+        return {
+            "loss": total.loss(self._config.train.label_smoothing),
+            "perplexity": perplexity_of(total.loss()),
+            "bleu": self._scorer.bleu(texts),
+            **self._scorer.percentages(texts),
+        }

@@ -1,0 +1,1 @@
+"""Whole documents: each gives its texts, and is written again with their translations."""

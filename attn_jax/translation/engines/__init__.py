@@ -1,0 +1,1 @@
+"""What runs a finished model, from token ids to token ids: JAX or CTranslate2."""

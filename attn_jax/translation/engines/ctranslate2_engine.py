@@ -1,0 +1,173 @@
+"""Runs a model in CTranslate2, on the CPU, with the limits and the scores that it has in JAX."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from attn_jax.batches.token_store import TokenPairs
+from attn_jax.config.loading import as_typed
+from attn_jax.config.schema import DecodeConfig, RuntimeConfig
+from attn_jax.decoding.penalty import length_penalty
+from attn_jax.devices.cores import usable_cores
+from attn_jax.errors import UserError
+from attn_jax.translation.engines.ctranslate2_models import Converted
+from attn_jax.translation.pairs import Likelihoods
+from attn_jax.translation.sentences.pipeline import Hypothesis, Ids
+
+_BATCH_TOKENS, _USUAL_BEAMS = 1024, 4
+_FEWEST_TO_SHARE = 8  # sentences; smaller batches waste more than a second worker gains
+_MOST_WORKERS = 8  # a batch on each core is the fastest way, but leaves one sentence with one core
+
+
+class Workers(NamedTuple):
+    number: int
+    threads_each: int
+    precision: str
+
+    def __str__(self) -> str:
+        return f"engine: CTranslate2; CPU cores: {self.number * self.threads_each}; precision: {self.precision}"
+
+
+class _Found(NamedTuple):
+    ids: Ids  # with EOS, unless it was cut off
+    log_probability: float
+
+
+def checked_precision(runtime: RuntimeConfig, *, models: int) -> str:
+    """Refuses what only JAX can do, and returns the precision."""
+    if models > 1:
+        _refuse("an ensemble")
+    if runtime.precision.startswith("bfloat16"):
+        _refuse(f"runtime.precision={runtime.precision}")
+    if runtime.attention != "auto":
+        _refuse(f"runtime.attention={as_typed(runtime.attention)}")
+    return "int8" if runtime.precision == "auto" else runtime.precision
+
+
+def _refuse(what: str) -> NoReturn:
+    raise UserError(f"runtime.engine=ctranslate2 does not offer {what}. Use runtime.engine=jax for that.")
+
+
+class CTranslate2Engine:
+    def __init__(self, model: Converted, decode: DecodeConfig) -> None:
+        import ctranslate2
+
+        self.check(decode)
+        self.tokenizer, self.positions = model.tokenizer, model.positions
+        self.batch_tokens = decode.batch_tokens or _BATCH_TOKENS
+        cores = usable_cores()
+        count = min(cores, _MOST_WORKERS)
+        self.runtime = Workers(count, cores // count, model.precision)
+        self.calls_at_once = count  # that are worth making
+        self._translator = ctranslate2.Translator(
+            str(model.folder), compute_type=model.precision, inter_threads=count, intra_threads=cores // count
+        )
+        self._pieces, self._eos_id = model.tokenizer.pieces, model.tokenizer.eos_id
+        self._ids = {piece: index for index, piece in enumerate(self._pieces)}
+        self._blanks = set(np.flatnonzero(model.tokenizer.blank_ids).tolist())
+
+    def in_jax(self, wanted: str) -> NoReturn:
+        _refuse(wanted)
+
+    def check(self, decode: DecodeConfig) -> None:
+        if decode.sample:  # its draws would depend on the batch and on the thread
+            _refuse("decode.sample")
+
+    def warm_up(self, _decode: DecodeConfig, _longest: int) -> None:
+        """Nothing is compiled."""
+
+    def search(self, decode: DecodeConfig, n: int, sentences: list[Ids], _names: list[str]) -> list[list[Hypothesis]]:
+        """The `n` best of each sentence. None is empty."""
+        found = self._search(decode, n, sentences)
+        if silent := [index for index, own in enumerate(found) if len(own) < n]:
+            banned = [self._as_pieces([index]) for index in self._blanks - {self._eos_id}]
+            again = self._search(decode, n, [sentences[index] for index in silent], banned)
+            for index, own in zip(silent, again, strict=True):
+                known = [one.ids for one in found[index]]
+                # CTranslate2 shares a banned token's probability out among the others.
+                found[index] += [self._rescored(sentences[index], ids) for ids, _ in own if ids not in known]
+        return [self._ranked(own, decode, n) for own in found]
+
+    def log_probs(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
+        """Of each token of each target, without EOS."""
+        return [found[:-1] for found in self._scored(sources, targets, decode.batch_tokens or self.batch_tokens)]
+
+    def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
+        """Without the term for label smoothing, which only training needs."""
+        sources, targets = (side.lists(np.arange(len(side.lengths))) for side in pairs)
+        totals = np.array([found.sum() for found in self._scored(sources, targets, batch_tokens)])
+        return Likelihoods(totals, np.full(len(totals), np.nan), pairs.target.lengths + 1)
+
+    def _search(
+        self, decode: DecodeConfig, n: int, sentences: list[Ids], banned: list[list[str]] | None = None
+    ) -> list[list[_Found]]:
+        """All that each sentence's beams end as, if it shows anything. With `banned`, they cannot end at once."""
+        beams, most = max(decode.beam_size, n), min(decode.max_length or self.positions, self.positions)
+        limits = [min(len(ids) + 1 + decode.extra_length, most) for ids in sentences]
+        batch_tokens = (decode.batch_tokens or self.batch_tokens) * _USUAL_BEAMS // max(_USUAL_BEAMS, beams)
+
+        running: dict[int, Any] = {}
+        for members in self._batches(sentences, batch_tokens):
+            started = self._translator.translate_batch(
+                [self._as_pieces(sentences[index]) for index in members],
+                asynchronous=True,
+                beam_size=beams,
+                num_hypotheses=beams,  # all of them, to be ranked by our own penalty
+                length_penalty=1,
+                max_input_length=0,
+                max_decoding_length=max(limits[index] for index in members),
+                min_decoding_length=0 if banned is None else 1,
+                suppress_sequences=banned,
+                return_scores=True,
+                return_end_token=True,
+            )
+            running |= zip(members, started, strict=True)
+        return [self._within(limits[index], ids, running[index].result()) for index, ids in enumerate(sentences)]
+
+    def _batches(self, sentences: list[Ids], batch_tokens: int) -> Iterator[list[int]]:
+        """The longest first, and small enough that every worker gets some."""
+        order = sorted(range(len(sentences)), key=lambda index: -len(sentences[index]))
+        a_workers_share, done = max(_FEWEST_TO_SHARE, -(-len(order) // self.runtime.number)), 0
+        while done < len(order):
+            size = min(a_workers_share, max(1, batch_tokens // (len(sentences[order[done]]) + 1)))
+            yield order[done : done + size]
+            done += size
+
+    def _within(self, limit: int, source: Ids, result: Any) -> list[_Found]:
+        """CTranslate2 has one limit for a whole batch, so what runs past a sentence's own is cut back here."""
+        found = []
+        for pieces, mean_log_prob in zip(result.hypotheses, result.scores, strict=True):
+            ids = [self._ids[piece] for piece in pieces]
+            if len(ids) <= limit:
+                found.append(_Found(ids, mean_log_prob * len(ids)))
+            elif all(other.ids != ids[:limit] for other in found):
+                found.append(self._rescored(source, ids[:limit]))
+        return [one for one in found if not self._blanks.issuperset(one.ids)]
+
+    def _rescored(self, source: Ids, ids: Ids) -> _Found:
+        without_eos = [index for index in ids if index != self._eos_id][: self.positions - 1]
+        return _Found(ids, self._scored([source], [without_eos], 0)[0][: len(ids)].sum())
+
+    def _ranked(self, found: list[_Found], decode: DecodeConfig, n: int) -> list[Hypothesis]:
+        """Those that were cut off come after all that ended. An unused place has the score -inf."""
+        penalties = length_penalty(np.array([len(one.ids) for one in found]), decode.alpha, decode.length_penalty)
+        scores = np.array([one.log_probability for one in found]) / penalties
+        scored = [Hypothesis(one.ids, float(score)) for one, score in zip(found, scores, strict=True)]
+        scored.sort(key=lambda one: (one.ids[-1] != self._eos_id, -one.score))
+        best = [Hypothesis([index for index in ids if index != self._eos_id], score) for ids, score in scored[:n]]
+        return best + [Hypothesis([], -np.inf)] * (n - len(best))
+
+    def _scored(self, sources: list[Ids], targets: list[Ids], batch_tokens: int) -> list[np.ndarray]:
+        """The log-probability of each target token, and of EOS."""
+        results = self._translator.score_batch(
+            list(map(self._as_pieces, sources)),
+            list(map(self._as_pieces, targets)),
+            max_batch_size=batch_tokens,
+            batch_type="tokens",
+            max_input_length=0,
+        )
+        return [np.array(result.log_probs) for result in results]
+
+    def _as_pieces(self, ids: Sequence[int]) -> list[str]:
+        return [self._pieces[index] for index in ids]

@@ -1,0 +1,141 @@
+"""Runs a model, or an ensemble, in JAX: from token ids to token ids and log-probabilities."""
+
+import dataclasses
+import os
+import zlib
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self
+
+import numpy as np
+
+from attn_jax.batches.packing import Shape
+from attn_jax.batches.token_store import Sentences, TokenPairs
+from attn_jax.config.schema import Config, DecodeConfig
+from attn_jax.devices.choice import choose_runtime
+from attn_jax.devices.runtime import OverRows, Runtime
+from attn_jax.errors import UserError
+from attn_jax.files.paths import Name
+from attn_jax.model.transformer import ModelFactory, Params, Transformer
+from attn_jax.storage.saved_model import SavedModel, VouchedFor, with_own_runtime
+from attn_jax.storage.weights import read_any
+from attn_jax.translation.engines import jax_scoring, jax_search
+from attn_jax.translation.pairs import Likelihoods
+from attn_jax.translation.sentences.pipeline import Hypothesis, Ids
+
+_MOST_COMPILED_AT_ONCE = 4
+
+
+class JaxEngine:
+    calls_at_once = 1  # that are worth making: one call already uses every device
+
+    def __init__(self, saved: SavedModel, runtime: Runtime, others: Sequence[SavedModel] = ()) -> None:
+        self.tokenizer, self.runtime = saved.tokenizer, runtime
+        models = [member.model.clone(dtype=runtime.dtype, backend=runtime.attention) for member in (saved, *others)]
+        self.model, self._other_models = models[0], tuple(models[1:])
+        self.params = runtime.replicate_to_read(saved.params)
+        self._other_params = runtime.replicate_to_read(tuple(other.params for other in others))
+        self.positions = min(member.config.model.position_limit for member in (saved, *others))
+        self.batch_tokens = jax_search.scoring_batch_tokens(saved.config.decode, runtime)
+        pad_id = self.tokenizer.pad_id
+        banned = None if pad_id is None else np.arange(self.tokenizer.vocab_size) == pad_id
+        self._masks = runtime.replicate((self.tokenizer.blank_ids, banned))
+
+    def in_jax(self, _wanted: str) -> Self:
+        return self
+
+    def check(self, _decode: DecodeConfig) -> None:
+        """JAX can do all that the settings offer."""
+
+    def search(self, decode: DecodeConfig, n: int, sentences: list[Ids], names: list[str]) -> list[list[Hypothesis]]:
+        """The `n` best of each sentence, or `n` draws, which follow from its name."""
+        if not decode.sample:
+            return self._search(decode, sentences, n, [0] * len(sentences))
+        seeds = [zlib.crc32(f"{decode.seed} {name} {draw}".encode()) for name in names for draw in range(n)]
+        found = [one for [one] in self._search(decode, [ids for ids in sentences for _ in range(n)], 1, seeds)]
+        return [sorted(found[first : first + n], key=lambda one: -one.score) for first in range(0, len(found), n)]
+
+    def log_probs(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
+        """Of each token of each target, without EOS."""
+        pairs, batch_tokens = TokenPairs(Sentences.of(sources), Sentences.of(targets)), decode.batch_tokens
+        return jax_scoring.token_log_probs(self._scored(pairs, batch_tokens or 1), pairs)
+
+    def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
+        return jax_scoring.likelihoods(self._scored(pairs, batch_tokens), pairs)
+
+    def warm_up(self, decode: DecodeConfig, longest: int) -> None:
+        """Runs each shape of the search, and of the scoring by which tags are placed, for sources up to `longest`."""
+        search, weights = self._compiled(decode, 1)
+
+        def search_nothing(shape: Shape) -> None:
+            rows = shape.rows * len(self.runtime.devices)
+            tokens, lengths = np.zeros((rows, shape.length), np.int32), np.zeros(rows, np.int32)
+            search.start(weights, jax_search.Sources(tokens, lengths, np.zeros(rows, np.uint32)))()
+
+        def score_one(row_length: int) -> None:
+            self.log_probs(decode, [[0]], [[0] * (min(row_length, self.positions) - 1)])
+
+        longest_output = min(longest + 1 + decode.extra_length, decode.max_length or self.positions)
+        row_lengths = {jax_scoring.row_length_for(tokens + 1) for tokens in range(max(longest, longest_output) + 1)}
+        smallest, *others = jax_search.all_shapes(longest, jax_search.search_batch_tokens(decode, self.runtime))
+        # Alone, since pmap makes its cache at the first call: two threads would each make one, and one would be lost.
+        search_nothing(smallest)
+        with ThreadPoolExecutor(min(_MOST_COMPILED_AT_ONCE, os.cpu_count() or 1)) as threads:
+            list(threads.map(search_nothing, others))
+        for row_length in row_lengths if decode.keep_markup else ():  # one at a time, as each holds all its logits
+            score_one(row_length)
+
+    def _members(self) -> tuple[tuple[Transformer, ...], tuple[Params, ...]]:
+        return (self.model, *self._other_models), self.runtime.replicate((self.params, *self._other_params))
+
+    def _scored(self, pairs: TokenPairs, batch_tokens: int) -> jax_scoring.Batches:
+        return jax_scoring.by_batch(*self._members(), self.runtime, pairs, self.tokenizer.eos_id, batch_tokens)
+
+    def _compiled(self, decode: DecodeConfig, n: int) -> tuple[OverRows, jax_search.Weights]:
+        models, params = self._members()
+        what_is_compiled = DecodeConfig(**{name: getattr(decode, name) for name in jax_search.SEARCH_SETTINGS})
+        search = jax_search.compiled_search(models, self.runtime, what_is_compiled, self.tokenizer.eos_id, n)
+        return search, jax_search.Weights(params, *self._masks)
+
+    def _search(
+        self, decode: DecodeConfig, sentences: list[Ids], n: int, seeds: Sequence[int]
+    ) -> list[list[Hypothesis]]:
+        (search, weights), eos_id = self._compiled(decode, n), self.tokenizer.eos_id
+        batch_tokens = jax_search.search_batch_tokens(decode, self.runtime, n)
+        devices = len(self.runtime.devices)
+        batches = jax_search.length_batches(sentences, seeds, eos_id=eos_id, batch_tokens=batch_tokens, devices=devices)
+        # All are dispatched before any is read, so that the devices do not wait for the host.
+        running = [(members, search.start(weights, sources)) for members, sources in batches]
+
+        results: list[list[Hypothesis]] = [[] for _ in sentences]
+        for members, wait in running:
+            rows = zip(*wait(), strict=True)
+            for index, row in zip(members, rows, strict=False):  # filler rows come last
+                results[index] = [
+                    Hypothesis([token for token in tokens[:length].tolist() if token != eos_id], float(score))
+                    for tokens, length, score in zip(*row, strict=True)
+                ]
+        return results
+
+
+def read_members(
+    names: Sequence[Name],
+    with_overrides: Callable[[Config], Config],
+    checkpoint: str | int | None,
+    factory: ModelFactory | None,
+    is_vouched_for: bool,
+) -> tuple[SavedModel, Runtime, list[SavedModel]]:
+    """The first model, with the settings of the whole; a runtime that suits them all; and the other models."""
+    make = VouchedFor(factory or Transformer) if is_vouched_for else factory or Transformer
+    members = [read_any(name, checkpoint, make) for name in names]
+    saved, *others = members
+    for name, other in zip(names[1:], others, strict=True):
+        if other.tokenizer.fingerprint != saved.tokenizer.fingerprint:
+            raise UserError(
+                f"{name} has another vocabulary than {names[0]}. Train an ensemble with one tokenizer.model."
+            )
+    config = with_own_runtime(with_overrides(saved.config), saved.model)
+    runtimes = [choose_runtime(config.runtime, member.config.model) for member in members]
+    runtime = runtimes[0] if len(set(runtimes)) == 1 else dataclasses.replace(runtimes[0], attention="plain")
+    origin = f"an ensemble of {len(members)} models" if others else saved.origin
+    return dataclasses.replace(saved, config=config, origin=origin), runtime, others

@@ -1,0 +1,180 @@
+"""Searches for translations of token ids: batches them by length, and joins the model to a search on all devices."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from attn_jax.batches.packing import Shape
+from attn_jax.config.schema import DecodeConfig
+from attn_jax.decoding.beam import beam_search
+from attn_jax.decoding.greedy import greedy_search, sample
+from attn_jax.decoding.stepping import Hypotheses, Step, Stragglers
+from attn_jax.devices.runtime import OverRows, Runtime
+from attn_jax.model.kv_cache import Cache
+from attn_jax.model.transformer import Params, Transformer
+
+# Of the `decode.*` settings, those that a compiled search depends on.
+SEARCH_SETTINGS = (
+    *("beam_size", "length_penalty", "alpha", "extra_length", "max_length"),
+    *("sample", "temperature", "top_k", "top_p"),
+)
+_FEWEST_ROWS_TO_THIN = 16  # a second loop doubles the time to compile, which a small batch never wins back
+_USUAL_EXTRA_LENGTH = 16
+_SHORTEST_ROW = 32
+_FEW_ROWS = 8
+_USUAL_BEAMS = 4
+
+
+class Weights(NamedTuple):
+    params: tuple[Params, ...]  # one for each model of an ensemble
+    blank: Any  # for each id, whether it decodes to nothing visible
+    banned: Any  # and whether it is never to be written; None spares a pass over the logits
+
+
+class Sources(NamedTuple):
+    """One sentence a row, with EOS. A length of 0 marks a filler row."""
+
+    tokens: Any
+    lengths: Any
+    seeds: Any  # for sampling
+
+
+def search_batch_tokens(config: DecodeConfig, runtime: Runtime, n_best: int = 1) -> int:
+    """The source slots in a batch on each device. Beams wider than the paper's get fewer, for the same memory."""
+    return scoring_batch_tokens(config, runtime) * _USUAL_BEAMS // max(_USUAL_BEAMS, _beams(config, n_best))
+
+
+def scoring_batch_tokens(config: DecodeConfig, runtime: Runtime) -> int:
+    return config.batch_tokens or (2048 if runtime.on_cpu else 16_384)
+
+
+def _beams(config: DecodeConfig, n_best: int) -> int:
+    return 1 if config.sample else max(config.beam_size, n_best)
+
+
+@functools.lru_cache(maxsize=32)
+def compiled_search(
+    models: tuple[Transformer, ...], runtime: Runtime, config: DecodeConfig, eos_id: int, n_best: int
+) -> OverRows:
+    """Weights are an argument, so that validation and later calls reuse what is compiled."""
+    return runtime.over_rows(functools.partial(_search, models, config, eos_id, n_best))
+
+
+def mean_probability(log_probs: Sequence[Array]) -> Array:
+    """An ensemble's log-probabilities: those of the mean of its models' distributions."""
+    return log_probs[0] if len(log_probs) == 1 else jax.nn.logsumexp(jnp.stack(log_probs), 0) - jnp.log(len(log_probs))
+
+
+def _search(
+    models: tuple[Transformer, ...], config: DecodeConfig, eos_id: int, n_best: int, weights: Weights, sources: Sources
+) -> Hypotheses:
+    rows, width = sources.tokens.shape
+    beams = _beams(config, n_best)
+    positions = min(model.config.position_limit for model in models)
+    max_length = min(width + config.extra_length, config.max_length or positions, positions)
+    limits = jnp.where(sources.lengths > 0, sources.lengths + config.extra_length, 0)
+    segments = (jnp.arange(width) < sources.lengths[:, None]).astype(jnp.int32)
+
+    stragglers = None
+    if rows >= _FEWEST_ROWS_TO_THIN:
+        # Each step reads the whole cache, and few translations come near their limit: only those get the room.
+        after = min(max_length, width + _USUAL_EXTRA_LENGTH)
+        stragglers = Stragglers(rows // 4, after, lambda caches, rows: [x.select(rows, max_length) for x in caches])
+    steps = stragglers.after if stragglers else max_length
+
+    # Cast once here, not at every step.
+    params = jax.tree.map_with_path(
+        lambda path, x: x.astype(models[0].dtype) if path[-1].key == "kernel" else x, weights.params
+    )
+    caches = [
+        model.apply({"params": own}, sources.tokens, segments, beams, steps, method="start")
+        for model, own in zip(models, params, strict=True)
+    ]
+    return _algorithm(config, beams, n_best, sources.seeds)(
+        _step_function(models, weights._replace(params=params), eos_id),
+        caches,
+        limits,
+        max_length=max_length,
+        eos_id=eos_id,
+        alpha=config.alpha,
+        penalty=config.length_penalty,
+        stragglers=stragglers,
+    )
+
+
+def _algorithm(config: DecodeConfig, beams: int, n_best: int, seeds: Array) -> Callable[..., Hypotheses]:
+    if config.sample:
+        keys = jax.vmap(jax.random.key)(seeds)
+        return functools.partial(
+            sample, keys=keys, temperature=config.temperature, top_k=config.top_k, top_p=config.top_p
+        )
+    return functools.partial(beam_search, beam_size=beams, n_best=n_best) if beams > 1 else greedy_search
+
+
+def _step_function(models: tuple[Transformer, ...], weights: Weights, eos_id: int) -> Step:
+    def step(caches: list[Cache], tokens: Int[Array, "batch beams"], parents: Int[Array, "batch beams"]) -> Any:
+        # No translation is empty: it cannot end at once, and if it opens with a bare space, something visible follows.
+        position = caches[0].position
+        banned = (position == 0) & (jnp.arange(len(weights.blank)) == eos_id)
+        banned |= ((position == 1) & weights.blank[tokens])[:, :, None] & weights.blank
+        stepped: list[Any] = [
+            model.apply({"params": params}, tokens, cache.reorder(parents), method="step")
+            for model, params, cache in zip(models, weights.params, caches, strict=True)
+        ]
+        logits = [x if weights.banned is None else jnp.where(weights.banned, -jnp.inf, x) for x, _ in stepped]
+        log_probs = mean_probability(list(map(jax.nn.log_softmax, logits)))
+        return jnp.where(banned, -jnp.inf, log_probs), [cache for _, cache in stepped]
+
+    return step
+
+
+def length_batches(
+    sentences: Sequence[list[int]], seeds: Sequence[int], *, eos_id: int, batch_tokens: int, devices: int
+) -> Iterator[tuple[list[int], Sources]]:
+    """Yields which sentences a batch holds, in row order, and its arrays. They come in a few fixed shapes.
+
+    The longest go first, so a lack of memory shows at once. Each device gets up to `batch_tokens` source slots.
+    """
+    order = sorted(range(len(sentences)), key=lambda index: -len(sentences[index]))
+    done = 0
+    while done < len(order):
+        width = _width_for(len(sentences[order[done]]))
+        rows = devices * _rows_for(-(-len(sentences) // devices), width, batch_tokens)
+        members = order[done : done + rows]
+        tokens, lengths = np.full((rows, width), eos_id, np.int32), np.zeros(rows, np.int32)
+        for row, index in enumerate(members):
+            tokens[row, : len(sentences[index])] = sentences[index]
+            lengths[row] = len(sentences[index]) + 1
+        row_seeds = np.resize(np.array([seeds[index] for index in members], np.uint32), rows)
+        yield members, Sources(tokens, lengths, row_seeds)
+        done += rows
+
+
+def all_shapes(longest: int, batch_tokens: int) -> list[Shape]:
+    """Every shape that `length_batches` gives a device, for sentences of up to `longest` tokens."""
+    widths = {_width_for(length) for length in range(longest + 1)}
+    counts = (1, _FEW_ROWS, batch_tokens + 2 * _FEW_ROWS)
+    return sorted({Shape(_rows_for(count, width, batch_tokens), width) for width in widths for count in counts})
+
+
+def _width_for(tokens: int) -> int:
+    return max(_SHORTEST_ROW, power_of_two(tokens + 1))
+
+
+def _rows_for(sentences: int, width: int, batch_tokens: int) -> int:
+    """One, a few or a full batch, by a device's share of the whole call. Each further size would be compiled too."""
+    full = max(1, batch_tokens // width)
+    if sentences == 1:
+        return 1
+    if sentences <= 2 * _FEW_ROWS < full:
+        return _FEW_ROWS
+    return full
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()

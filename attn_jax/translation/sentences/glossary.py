@@ -1,0 +1,89 @@
+"""Terms that have one right translation."""
+
+import os
+import unicodedata
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Self
+
+from attn_jax.corpus.formats import read_rows
+from attn_jax.corpus.formats.sides import Request, Side
+from attn_jax.errors import UserError
+from attn_jax.text.archives import one_file
+from attn_jax.text.tokenizer import check_text
+from attn_jax.translation.sentences.spans import Kind, Span
+from attn_jax.translation.sentences.words import WORD
+
+_MOST_CHARACTERS = 200
+
+
+class Glossary:
+    """Terms match as whole words, the longest first. One that is all in lower case matches in any case."""
+
+    def __init__(self, entries: Iterable[tuple[str, str, str]]) -> None:
+        """Each entry is its place, for messages, a source term and its target term."""
+        self._terms: dict[tuple[str, ...], str] = {}
+        self._longest: dict[str, int] = {}  # the most words in a term that starts with this one
+        for place, source, target in entries:
+            words, target = _words(source), " ".join(unicodedata.normalize("NFC", target).split())
+            if not (words and target):
+                raise UserError(f"{place}: a term has an empty side. To keep a term as it is, write it on both.")
+            if max(len(source), len(target)) > _MOST_CHARACTERS:
+                raise UserError(f"{place}: a term has over {_MOST_CHARACTERS} characters. Give words or phrases.")
+            if self._terms.setdefault(words, target) != target:
+                raise UserError(f"{place}: {source!r} is {target!r}, but was {self._terms[words]!r} before. Keep one.")
+            self._longest[words[0].lower()] = max(len(words), self._longest.get(words[0].lower(), 0))
+        self._in_capitals = {tuple(map(str.upper, words)): target for words, target in self._terms.items()}
+
+    @classmethod
+    def of(cls, given: Any, source_lang: str | None, target_lang: str | None, encoding: str | None = None) -> Self:
+        """From a mapping, or from the path of a table with two columns."""
+        if isinstance(given, cls):
+            return given
+        if isinstance(given, Mapping):
+            for source, target in given.items():
+                check_text(source, "a key of glossary")
+                check_text(target, f"glossary[{source!r}]")
+            return cls((f"glossary[{source!r:.60}]", source, target) for source, target in given.items())
+        if not isinstance(given, str | os.PathLike):
+            raise UserError(f"glossary should be a dict of terms or a file's path, but is {given!r:.60}.")
+        file, entries = one_file(os.fspath(given)), []
+        for line, texts in read_rows(
+            [file], Request((Side("source", source_lang), Side("target", target_lang)), encoding)
+        ):
+            if texts is None:
+                raise UserError(f"{file}, line {line:,}: has a broken cell or one too many. Give a term on each side.")
+            entries.append((f"{file}, line {line:,}", texts[0], texts[1]))
+        if not entries:
+            raise UserError(f"{file} has no terms. Give a source term and its target term on each line.")
+        return cls(entries)
+
+    def added_to(self, spans: list[Span], text: str) -> list[Span]:
+        """`spans`, and the terms that stand between them."""
+        edges = [0, *(edge for span in spans for edge in span[:2]), len(text)]
+        between = zip(edges[::2], edges[1::2], strict=True)
+        terms = [term for start, end in between for term in self._terms_in(text, start, end)]
+        return sorted(spans + terms, key=lambda span: span.start)
+
+    def _terms_in(self, text: str, start: int, end: int) -> Iterator[Span]:
+        found = list(WORD.finditer(text, start, end))
+        words, at = [_plain(word[0]) for word in found], 0
+        while at < len(words):
+            length = min(self._longest.get(words[at].lower(), 0), len(words) - at)
+            while length and not (target := self._target(tuple(words[at : at + length]))):
+                length -= 1
+            if length and target:
+                if at == 0 and target.islower() and words[0].istitle() and tuple(words[:length]) not in self._terms:
+                    target = target[0].upper() + target[1:]  # the capital only opens the sentence
+                yield Span(found[at].start(), found[at + length - 1].end(), Kind.TERM, target)
+            at += length or 1
+
+    def _target(self, words: tuple[str, ...]) -> str | None:
+        return self._terms.get(words) or self._terms.get(tuple(map(str.lower, words))) or self._in_capitals.get(words)
+
+
+def _words(term: str) -> tuple[str, ...]:
+    return tuple(map(_plain, WORD.findall(term)))
+
+
+def _plain(word: str) -> str:
+    return unicodedata.normalize("NFC", word).replace("\u2019", "'")

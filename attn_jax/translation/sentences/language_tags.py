@@ -1,0 +1,33 @@
+"""The language tag, such as >>de<<, that a model of several languages needs in front of each sentence."""
+
+from collections.abc import Sequence
+
+from attn_jax.config.schema import DataConfig, DecodeConfig
+from attn_jax.errors import UserError
+from attn_jax.text.languages import shortest_code
+from attn_jax.text.tokenizer import TAG, Tokenizer
+
+
+def with_tags(
+    texts: Sequence[str], tokenizer: Tokenizer, data: DataConfig, decode: DecodeConfig, first_line: int, name: str = ""
+) -> list[tuple[str, str]]:
+    """Each text's tag and the rest of it. If the model needs one, a text without gets its target language's."""
+    known, found = list(tokenizer.tags), []
+    needs_one = bool(known and decode.needs_tag)
+    usual = _usual_tag(known, data.target_lang or "") if needs_one else ""
+    for number, text in enumerate(map(str.strip, texts), first_line):
+        tag = match[0] if known and (match := TAG.match(text)) else ""
+        rest = text.removeprefix(tag).lstrip()
+        is_missing = needs_one and not (tag or usual) and any(map(str.isalpha, rest))
+        if is_missing or (tag and tag not in known):
+            fault = "no language tag" if is_missing else f"the unknown tag {tag!r:.40}"
+            raise UserError(f"{name}line {number:,} has {fault}. Start it with one of this model's: {' '.join(known)}")
+        found.append((tag or usual, rest))
+    return found
+
+
+def _usual_tag(known: list[str], target_lang: str) -> str:
+    if f">>{target_lang}<<" in known:
+        return f">>{target_lang}<<"
+    fitting = [tag for tag in known if shortest_code(tag[2:-2]) == shortest_code(target_lang)] or known
+    return fitting[0] if len(fitting) == 1 else ""

@@ -1,0 +1,138 @@
+"""The stretches of a text that no model should touch: placeholders, links, tags, emoji and line breaks."""
+
+import enum
+import re
+from typing import NamedTuple
+
+import regex
+
+from attn_jax.text.languages import UNSPACED_LETTERS
+
+
+class Kind(enum.Enum):
+    KEPT = "stands for a word, and is copied"
+    TERM = "is in the glossary"
+    MARK = "stands between words, as tags and emoji do"
+    BREAK = "ends a sentence"
+
+
+class Span(NamedTuple):
+    start: int
+    end: int
+    kind: Kind
+    text: str  # what the translation gets
+    pair: int | None = None  # a number that a tag shares with the one that closes it
+
+
+# Every repeat is possessive or bounded, so that no text takes quadratic time.
+_ATTRIBUTES = r"""(?:[\s=](?:[^<>"']++|"[^"<]*+"|'[^'<]*+'|"[^"]{0,200}+"|["']){0,200}+)?"""
+_BRACES = r"\{(?:[^{}\n]++|" * 3 + r"\{[^{}\n]*+\}" + r")*+\}" * 3
+_IN_LINK = rf"""[^\s<>"`{{}}()\[\]\\\p{{Pi}}\p{{Pf}}\u201e\u3000-\u303f\uff00-\uffef\p{{ExtPict}}{UNSPACED_LETTERS}]"""
+_LINK_REST = (
+    rf"(?:[.,;:!?'*]*+(?:(?![.,;:!?'*]){_IN_LINK}|\({_IN_LINK}*+\)|\[\d*+\]|(?<=[/=])[{UNSPACED_LETTERS}]++))++"
+)
+_ENDINGS = "com|org|net|edu|gov|info|io|dev|app|ai|eu|de|fr|uk|ch|nl|ru|cn|jp|vn|txt|pdf|csv|json|html|png|jpg|zip|py"
+_PRINTF = (
+    r"%(?:\d+\$|\(\w+\)|<\w+>)?[-+0#']*+(?:\d++|\*)?(?:\.(?:\d++|\*))?(?:hh|ll|[hlLzjt])?[diouxXeEfFgGaAbcsSprqv@%]"
+)
+_BLOCKS = "br|hr|p|div|li|ul|ol|dl|dt|dd|h[1-6]|table|thead|tbody|tr|td|th|blockquote|title|head|body|html|section"
+
+_PATTERNS = {
+    Kind.BREAK: [
+        r"[\n\r\u2028\u2029]",
+        r"\\[nrtN]",  # an escape, as in resource files and subtitles
+        r"(?m:^(?:\d[\d:.,]++ ++--> ++\d|WEBVTT\b)[^\n\r]*+)",  # a subtitle's time codes, with their settings
+        rf"(?i:</?(?:{_BLOCKS}){_ATTRIBUTES}/?>)",
+    ],
+    Kind.KEPT: [
+        rf"(?i:<(?P<literal>code|kbd|pre|script|style){_ATTRIBUTES}>(?s:(?!<(?P=literal)).)*?</(?P=literal)>)",
+        r"(?<![`\w])`[^`\n]++`(?![`\w])",
+        rf"<(?:[a-z]++://|[\w.+-]++@){_IN_LINK}++>",
+        rf"(?<![A-Za-z0-9])(?i:[a-z][a-z0-9]{{1,15}}://|mailto:|www\.){_LINK_REST}",
+        rf"(?V1:(?<![[\w.+-]--[{UNSPACED_LETTERS}]])[[\w.+%-]--[{UNSPACED_LETTERS}]]{{1,64}}+@[[\w-]--[{UNSPACED_LETTERS}]]++"
+        rf"(?:\.[[\w-]--[{UNSPACED_LETTERS}]]++)++)",
+        rf"(?a:(?<![\w.-])(?:[\w-]++\.){{1,20}}(?:(?:{_ENDINGS})\b|[a-z]{{2,6}}(?=/)))(?:(?=[/?:]){_LINK_REST})?",
+        rf"(?<![^\s>(\"])(?:[~.]{{0,2}}/[\w.-]++(?=/)|[A-Z]:(?:\\[\w-]++)++)(?:{_LINK_REST})?",  # a path
+        r"(?<![\d.])(?:(?:0|[1-9]\d{0,2})\.){3}\d{1,3}(?::\d++)?(?!\d)",  # a host's number
+        r"\b\d{4}-\d\d-\d\dT[\d:]{5,8}(?:\.\d++)?(?:Z|[+-][\d:]{4,5})?|\bv\d++(?:\.\d++)++",
+        rf"[$#%]?(?!\{{\\){_BRACES}|<%[^<>]*+>|\[\[[^\[\]\n]++\]\]|\$t?\([\w.:]++\)",
+        rf"%[A-Z_]{{2,}}+%|(?<!\d){_PRINTF}|{_PRINTF}(?![a-z])|%L?\d\d?(?!\d)",
+        r"(?a:(?<!\w)(?:\$[A-Za-z_]\w*+\$?|__\w+__))|(?<![\w&])[@#][^\W\d]\w*+|(?<![^\s>]):[a-z_]\w++(?!:)",
+        r"&(?!(?:amp|lt|gt|quot|apos|#91|#93|#124);)#?\w{2,10};",  # but those that Moses writes, which models learn
+    ],
+    Kind.MARK: [
+        rf"</?(?:[A-Za-z][\w:.-]*+|\d++){_ATTRIBUTES}/?>|<[!?][^<>]*+>",
+        r"(?i:\[/?(?:[bius]|url|color|size|quote)(?:=[^\[\]]*+)?\])",
+        r"!?\[(?=[^\[\]\n]*+\]\([^\s()]++\))|\]\([^\s()]++\)",  # the two halves of a Markdown link
+        r"\{\\[^{}]*+\}",  # a subtitle's style
+        r"(?=[\p{ExtPict}\p{Regional_Indicator}]|[#*0-9]\ufe0f?\u20e3)\X|(?<![^\s>]):[a-z_]\w*+:",
+    ],
+}
+_SPAN = regex.compile("|".join(f"(?P<{kind.name}>{'|'.join(patterns)})" for kind, patterns in _PATTERNS.items()))
+_MAY_HAVE_SPANS = re.compile(r"[\n\r<{\[\]%$@#&:/\\`_\xa9\xae\u2028-\U0010ffff]|\w\.\w|WEBVTT")  # much faster
+_TAG_NAME = re.compile(r"[<\[](/?)([\w:.-]+)")
+_INLINE_TAGS = {"a", "b", "i", "u", "s", "g", "em", "strong", "span", "font", "sub", "sup", "mark", "img", "wbr", "v"}
+_GLUE = re.compile(r"[A-Za-z0-9_]*")
+_JOINT = re.compile(r"[\w/:.=?&#@+*|-]{0,200}", re.ASCII)
+
+
+def protected_texts(text: str) -> list[str]:
+    """Each placeholder, link, tag and emoji, as it is written."""
+    return (
+        [found[0] for found in _SPAN.finditer(text) if not found[0].isspace()] if _MAY_HAVE_SPANS.search(text) else []
+    )
+
+
+def line_breaks(text: str) -> list[Span]:
+    return [Span(*found.span(), Kind.BREAK, found[0]) for found in re.finditer("[\n\r\u2028\u2029]", text)]
+
+
+def find_spans(text: str) -> list[Span]:
+    """In order, and not overlapping."""
+    if not _MAY_HAVE_SPANS.search(text):
+        return []
+    spans = [Span(*found.span(), Kind[str(found.lastgroup)], found[0]) for found in _SPAN.finditer(text)]
+    return _with_glued_text(_paired(spans), text)
+
+
+def _paired(spans: list[Span]) -> list[Span]:
+    """Pairs never cross. An unknown tag that nothing closes, as in `ssh <host>`, stands for a word."""
+    unclosed: list[tuple[str, int]] = []
+    open_count: dict[str, int] = {}
+    for index, span in enumerate(spans):
+        if span.kind != Kind.MARK or span.text.endswith("/>"):
+            continue
+        if tag := _TAG_NAME.match(span.text):
+            name, closes = tag[2].lower(), bool(tag[1])
+        elif span.text in ("[", "![") or span.text.startswith("]("):
+            name, closes = "[", span.text.startswith("]")
+        else:
+            continue
+        if not closes:
+            unclosed.append((name, index))
+            open_count[name] = open_count.get(name, 0) + 1
+        while closes and open_count.get(name):
+            last, opening = unclosed.pop()
+            open_count[last] -= 1
+            if last == name:
+                spans[opening], spans[index] = spans[opening]._replace(pair=index), span._replace(pair=index)
+                break
+    for name, index in unclosed:
+        if name not in _INLINE_TAGS and "=" not in spans[index].text and spans[index].text.startswith("<"):
+            spans[index] = spans[index]._replace(kind=Kind.KEPT)
+    return spans
+
+
+def _with_glued_text(spans: list[Span], text: str) -> list[Span]:
+    """`{width}px` and `%d:%02d` are one word each."""
+    merged: list[Span] = []
+    for index, span in enumerate(spans):
+        if span.kind == Kind.KEPT:
+            before, after = merged[-1].end if merged else 0, spans[index + 1].start if index + 1 < len(spans) else None
+            start = span.start - _GLUE.match(text[before : span.start][::-1]).end()  # type: ignore[union-attr]
+            end = span.end + _GLUE.match(text[span.end : after]).end()  # type: ignore[union-attr]
+            if merged and merged[-1].kind == Kind.KEPT and _JOINT.fullmatch(text, before, start):
+                start = merged.pop().start
+            span = span._replace(start=start, end=end)
+        merged.append(span)
+    return [span._replace(text=text[span.start : span.end]) for span in merged]

@@ -1,0 +1,112 @@
+"""Text as a row of words, and the form of a sentence that a model is shown."""
+
+import unicodedata
+from collections.abc import Iterator
+from itertools import cycle
+from typing import NamedTuple
+
+import regex
+
+from attn_jax.text.languages import UNSPACED_LETTERS
+from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.translation.sentences.spans import Kind, Span
+from attn_jax.translation.sentences.splitting import Sentence
+
+# A run of letters and digits, or else one character: so in scripts without spaces, each counts as a word.
+WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED_LETTERS}]]+|(?!\s)\X")
+
+# What a model is shown in place of placeholders. If it does not copy one kind, it gets the next.
+_NAMES = ("Tom", "Max", "Kim", "Bob", "Sam", "Ben", "Leo", "Eva", "Ali", "Jim")
+_CODES = ("X", "Y", "Z", "Q", "K", "V", "W", "J")
+_NUMBERS = ("7", "4", "5", "8", "3", "6", "9", "2")
+_STAND_INS = (_NAMES, _CODES, _NUMBERS)
+ATTEMPTS = len(_STAND_INS)
+_COUNTS = regex.compile(
+    r"%[^A-Za-z]*(?:\(\w+\))?[^A-Za-z]*l*[dfiu]|\{\w*:[^{}]*[df]\}|\{+\s*(?:n|num|number|count)\s*\}+"
+)
+_LONG_IN_LOWER_CASE = regex.compile(r"(?<![\w-])\p{Ll}{5}")
+
+
+class Shown(NamedTuple):
+    """A sentence without its marks, and with stand-ins for what is kept."""
+
+    text: str
+    spans: list[Span]  # where they are in `text`, in which marks take no room
+    expected: list[str]  # for each span, what to look for in the translation: a stand-in or a term. For a mark, the
+    # spaces before it.
+    in_capitals: bool
+
+
+def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool, attempt: int = 0) -> Shown:
+    edges = [0, *(edge for span in sentence.spans for edge in span[:2]), len(sentence.text)]
+    prose = [sentence.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    terms = [sentence.text[span.start : span.end] for span in sentence.spans if span.kind == Kind.TERM]
+    in_capitals = recase and is_in_capitals("".join(prose + terms))
+    is_heading = recase and language == "en" and _is_in_title_case(" ".join(prose + terms), tokenizer)
+    is_recased = in_capitals or is_heading
+    if not (sentence.spans or is_recased):
+        return Shown(sentence.text, [], [], False)
+
+    def readable(text: str) -> str:
+        text = unicodedata.normalize("NFC", text)
+        return _in_usual_case(text, tokenizer, in_capitals) if is_recased else text
+
+    names, numbers = _unused(_STAND_INS[attempt], sentence.text), _unused(_NUMBERS[::-1], sentence.text)
+    text, spans, expected = readable(prose[0]), [], []
+    for span, after in zip(sentence.spans, map(readable, prose[1:]), strict=True):
+        if span.kind == Kind.MARK:
+            word, wanted = "", " " if sentence.text[span.start - 1 : span.start].isspace() else ""
+            if not text or text[-1].isspace():
+                after = after.lstrip() if after[:1].isspace() else after
+            elif span.pair is None and text[-1].isascii() and text[-1].isalnum() and after[:1].isalnum():
+                after = f" {after}"
+        elif span.kind == Kind.TERM:
+            word, wanted = readable(sentence.text[span.start : span.end]), span.text
+        else:
+            word = wanted = next(numbers if attempt == 0 and _COUNTS.fullmatch(span.text) else names)
+        spans.append(span._replace(start=len(text), end=len(text) + len(word)))
+        expected.append(wanted)
+        text += word + after
+    return Shown(text[:1].upper()[:1] + text[1:] if is_recased else text, spans, expected, in_capitals)
+
+
+def _unused(stand_ins: tuple[str, ...], text: str) -> Iterator[str]:
+    words = set(WORD.findall(text.casefold()))
+    return cycle([word for word in stand_ins if word.casefold() not in words] or stand_ins)
+
+
+def is_in_capitals(text: str) -> bool:
+    """Scripts without capitals do not count, though they may hold an acronym."""
+    return text.isupper() and 2 * sum(map(str.isupper, text)) > max(2, sum(map(str.isalpha, text)))
+
+
+def _is_in_title_case(text: str, tokenizer: Tokenizer) -> bool:
+    """As English headings are. A list of names has as many capitals, but there the vocabulary agrees with them."""
+    if _LONG_IN_LOWER_CASE.search(text):
+        return False
+    words = [word for word in regex.findall(r"\w+", text)[1:] if word.istitle() and len(word) > 3]
+    costs = [(_cost(word.lower(), tokenizer), _cost(word, tokenizer)) for word in words]
+    common = sum(lower[0] == 1 and lower < as_written for lower, as_written in costs)
+    return common >= 2 and 2 * common > len(words)
+
+
+def _in_usual_case(text: str, tokenizer: Tokenizer, in_capitals: bool) -> str:
+    """Each word as the vocabulary knows it best. Of forms that it knows equally well, the first is taken."""
+
+    def usual(found: regex.Match[str]) -> str:
+        word = found[0]
+        if text[found.start() - 1 : found.start()] in ("'", "\u2019") and len(word) <= 2:
+            return word.lower()
+        if in_capitals:
+            forms = [word.lower(), word.capitalize(), word]
+        else:
+            forms = [word, word.lower()] if word.istitle() else [word]
+        return min(forms, key=lambda form: _cost(form, tokenizer))
+
+    return regex.sub(r"\w+", usual, text)
+
+
+def _cost(word: str, tokenizer: Tokenizer) -> tuple[int, int]:
+    """Fewer pieces are better, and of single pieces the commoner, which has the lower id."""
+    ids = tokenizer.encode_one(word)
+    return len(ids), ids[0] if len(ids) == 1 else 0

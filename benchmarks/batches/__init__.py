@@ -1,0 +1,1 @@
+"""How the data work grows with the corpus."""

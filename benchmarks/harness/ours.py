@@ -1,0 +1,95 @@
+"""attn-jax as a contestant, on one GPU or one CPU like its peers."""
+
+import dataclasses
+import os
+import time
+from itertools import islice
+from typing import Any
+
+import jax
+import numpy as np
+
+from attn_jax.batches.stream import Cursor
+from attn_jax.cli import process
+from attn_jax.config.schema import Config
+from attn_jax.devices.choice import choose_runtime
+from attn_jax.devices.runtime import Runtime, matrix_rate
+from attn_jax.model.inspection import training_flops
+from attn_jax.storage.weights import read_any
+from attn_jax.training.run import loop
+from attn_jax.translation.engines.jax_engine import JaxEngine
+from attn_jax.translation.translator import Translator
+from benchmarks.harness.jobs import LEAD_IN, DecodingJob, TrainingJob
+from benchmarks.harness.turns import Report, Turn
+
+
+def one_device(config: Config) -> Runtime:
+    return choose_runtime(config.runtime, config.model, jax.local_devices()[:1])
+
+
+def training_runtime(config: Config) -> Runtime:
+    """One accelerator, or the CPU as `attn-jax train` uses it."""
+    process.split_the_cpu_to_train(config)
+    devices = jax.local_devices()
+    used = devices if devices[0].platform == "cpu" else devices[:1]
+    return choose_runtime(config.runtime, config.model, used, train=True)
+
+
+def matrix_product(job: TrainingJob | DecodingJob, report: Report) -> None:
+    runtime = (training_runtime if isinstance(job, TrainingJob) else one_device)(job.workload.config)
+    while report(Turn(tokens=0, seconds=1, flops=matrix_rate(runtime))):
+        pass
+
+
+def training(job: TrainingJob, report: Report) -> int | None:
+    """The real loop, with its input pipeline and logging. Its `should_stop` hook does the timing."""
+    config, tokenizer = job.workload.config, job.workload.tokenizer()
+    # One micro-batch, as the peers have.
+    never = {
+        "steps": 10**9,
+        "checkpoint_every": 10**9,
+        "average_every": None,
+        "micro_batches": config.train.micro_batches or 1,
+    }
+    config = dataclasses.replace(config, train=dataclasses.replace(config.train, **never))  # type: ignore[arg-type]
+    runtime = training_runtime(config)
+
+    # A second copy of the stream tells what each step held, and when every shape has been compiled.
+    stream = job.workload.stream()
+    shapes = [batch.source.shape for batch, _ in stream.epoch(Cursor())]
+    batches = stream.from_cursor(Cursor())
+    untimed, timed = 0, max(job.steps, 1 + max(map(shapes.index, set(shapes))))
+    steps, start = 0, time.perf_counter()
+
+    def after_step() -> bool:
+        nonlocal untimed, timed, steps, start
+        steps += 1
+        if steps == untimed:
+            start = time.perf_counter()
+        if steps < untimed + timed:
+            return False
+        # The loop runs one step ahead of the device, at the start of the timing as at its end.
+        seconds = time.perf_counter() - start
+        done = [batch for batch, _ in islice(batches, steps)][untimed:]
+        source, target = (sum(int(np.count_nonzero(batch[side])) for batch in done) for side in (2, 3))
+        untimed, timed, steps = LEAD_IN, job.steps, 0
+        jax.block_until_ready(jax.live_arrays())  # the next contestant gets an idle machine
+        return not report(Turn(target, seconds, training_flops(config.model, tokenizer.vocab_size, source, target)))
+
+    loop.train(config, job.workload.folder / f"run-{os.getpid()}", should_stop=after_step, devices=runtime.devices)
+    return _peak_bytes(runtime.devices[0])
+
+
+def decoding(job: DecodingJob, report: Report) -> int | None:
+    """`Translator.translate`, from text to text, set up as `attn-jax translate` does it."""
+    process.split_the_cpu_in_two()
+    saved, settings = read_any(job.model), job.workload.config.runtime
+    runtime = choose_runtime(settings, saved.config.model, jax.local_devices()[:1] if job.on_gpu else None)
+    translator = Translator(JaxEngine(saved, runtime), saved.config, saved.origin)
+    del saved  # as `load` does
+    job.repeat_from_text_to_text(translator, report)
+    return _peak_bytes(runtime.devices[0])
+
+
+def _peak_bytes(device: Any) -> int | None:
+    return (device.memory_stats() or {}).get("peak_bytes_in_use")

@@ -1,0 +1,78 @@
+"""The contestants that need no JAX, on batches sorted by length. The peers' outputs stay tokens."""
+
+import os
+
+import attn_jax
+from attn_jax.text.tokenizer import Tokenizer
+from benchmarks.harness.jobs import DecodingJob
+from benchmarks.harness.turns import Report
+
+
+def transformers(job: DecodingJob, report: Report) -> int | None:
+    import torch
+    from transformers import MarianConfig, MarianMTModel
+
+    config, tokenizer, device = job.workload.config, job.workload.tokenizer(), "cuda" if job.on_gpu else "cpu"
+    pad, eos = 0, tokenizer.eos_id  # byte fallback leaves the unknown token's id free
+    sizes = {"attention_heads": config.model.num_heads, "ffn_dim": config.model.d_ff}
+    marian = MarianConfig(
+        vocab_size=tokenizer.vocab_size,
+        d_model=config.model.d_model,
+        encoder_layers=config.model.encoder_layers,
+        decoder_layers=config.model.decoder_layers,
+        **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()},
+        activation_function=config.model.activation,
+        scale_embedding=True,
+        pad_token_id=pad,
+        decoder_start_token_id=pad,
+        eos_token_id=eos,
+        forced_eos_token_id=None,
+    )
+    model = MarianMTModel(marian).to(device, getattr(torch, job.precision)).eval()
+
+    @torch.inference_mode()
+    def translate(sources: list[str]) -> list[int]:
+        rows = [torch.tensor([*ids, eos]) for ids in sorted(tokenizer.encode(sources), key=len, reverse=True)]
+        lengths = []
+        for first in range(0, len(rows), job.peer_batch):
+            batch = torch.nn.utils.rnn.pad_sequence(rows[first : first + job.peer_batch], batch_first=True).to(device)
+            options = {"num_beams": config.decode.beam_size, "min_new_tokens": job.length, "max_new_tokens": job.length}
+            lengths += [len(ids) - 1 for ids in model.generate(batch, attention_mask=batch != pad, **options).tolist()]
+        return lengths
+
+    job.repeat(translate, report)
+    return torch.cuda.max_memory_allocated() if job.on_gpu else None
+
+
+def ctranslate2(job: DecodingJob, report: Report) -> None:
+    _bare_ctranslate2(job, report, job.precision)
+
+
+def ctranslate2_int8(job: DecodingJob, report: Report) -> None:
+    _bare_ctranslate2(job, report, "int8")
+
+
+def our_ctranslate2_engine(job: DecodingJob, report: Report) -> None:
+    job.repeat_from_text_to_text(attn_jax.load(job.model, "runtime.engine=ctranslate2"), report)
+
+
+def _bare_ctranslate2(job: DecodingJob, report: Report, precision: str) -> None:
+    import ctranslate2
+
+    folder = job.export("int8" if precision == "int8" else "float32")
+    tokenizer = Tokenizer.read(folder / "source.spm")
+    # On a CPU, a batch on each core beats all cores on one batch.
+    threads = {} if job.on_gpu else {"inter_threads": os.cpu_count() or 1, "intra_threads": 1}
+    translator = ctranslate2.Translator(str(folder), "cuda" if job.on_gpu else "cpu", compute_type=precision, **threads)
+    lengths = {"min_decoding_length": job.length, "max_decoding_length": job.length} if job.length else {}
+
+    def translate(sources: list[str]) -> list[int]:
+        found = translator.translate_batch(
+            [[tokenizer.pieces[token] for token in ids] for ids in tokenizer.encode(sources)],
+            max_batch_size=job.peer_batch,
+            beam_size=job.workload.config.decode.beam_size,
+            **lengths,
+        )
+        return [len(result.hypotheses[0]) for result in found]
+
+    job.repeat(translate, report)

@@ -1,0 +1,114 @@
+"""The arguments, sentences and tokenizer that every contestant of a benchmark gets."""
+
+import argparse
+import dataclasses
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from sentencepiece import sentencepiece_model_pb2
+
+from attn_jax.batches.stream import BatchStream
+from attn_jax.batches.training_data import TrainingData, prepare
+from attn_jax.batches.vocabulary import trained_tokenizer
+from attn_jax.config.loading import load_config
+from attn_jax.config.schema import Config, CorpusConfig
+from attn_jax.corpus.selection import Selection, select
+from attn_jax.errors import UserError
+from attn_jax.text.tokenizer import SOURCE, Tokenizer
+from attn_jax.text.writing import check_outputs
+from benchmarks.harness import variants
+
+_MULTI30K = CorpusConfig(dataset="multi30k", split="train")
+_MOST_LEARNED_PIECES = 8000  # on a few thousand sentences, more would make every word one token
+
+
+class Workload(NamedTuple):
+    config: Config  # names the corpus as `data.train`, and the tokenizer
+    text: str  # what the sentences are, in words
+    folder: Path  # for scratch files
+
+    def selection(self) -> Selection:
+        return select(self.config.data)
+
+    def data(self) -> TrainingData:
+        return prepare(self.config, is_resumed=True)  # which takes the settings as they are, and logs nothing
+
+    def stream(self) -> BatchStream:
+        return self.data().stream(self.config)
+
+    def tokenizer(self) -> Tokenizer:
+        return Tokenizer.read(Path(self.config.tokenizer.model or ""))
+
+
+def parser(
+    description: str | None, config: str, peers: Sequence[str] = (), *, with_variants: bool = False
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    words = f"A preset or YAML file (default: {config}), and settings. data.train names the text (default: Multi30k)."
+    parser.add_argument("words", nargs="*", metavar="[CONFIG] KEY=VALUE", help=words)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    if peers:
+        parser.add_argument("--peers", nargs="*", choices=peers, default=peers)
+    if with_variants:
+        variants.add_option(parser)
+    parser.set_defaults(config=config)
+    return parser
+
+
+def run(parser: argparse.ArgumentParser, benchmark: Callable[[argparse.Namespace, Workload], None]) -> None:
+    arguments = parser.parse_intermixed_args()
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # contestants share the GPU
+    try:
+        check_outputs([arguments.json], [])
+        with tempfile.TemporaryDirectory() as folder:
+            named = bool(arguments.words) and "=" not in arguments.words[0]
+            config = load_config(arguments.words[0] if named else arguments.config, *arguments.words[named:])
+            benchmark(arguments, _workload(config, Path(folder)))
+    except UserError as error:
+        parser.exit(2, f"error: {error}\n")
+
+
+def _workload(config: Config, folder: Path) -> Workload:
+    data = dataclasses.replace(
+        config.data,
+        source_lang=config.data.source_lang or "en",
+        target_lang=config.data.target_lang or "de",
+        train=config.data.train or _MULTI30K,
+        valid=None,
+        test=None,
+        hold_out=0,
+    )
+    try:
+        selection = select(data)
+    except UserError as error:
+        if data.dir or data.train != _MULTI30K:
+            raise
+        print(f"warning: timing synthetic sentences, because {error}", file=sys.stderr)
+        data = dataclasses.replace(data, train=CorpusConfig(dataset="synthetic", split="train"))
+        selection = select(data)
+
+    tokenizer = config.tokenizer
+    if not tokenizer.model:
+        learned = dataclasses.replace(tokenizer, vocab_size=min(tokenizer.vocab_size, _MOST_LEARNED_PIECES))
+        path = folder / "tokenizer.model"
+        path.write_bytes(_padded(trained_tokenizer(learned, selection), tokenizer.vocab_size))
+        tokenizer = dataclasses.replace(tokenizer, model=str(path))
+    text = "; ".join(
+        " and ".join(file.path.name for file in corpus.origin.files) or corpus.name for corpus in selection.corpora
+    )
+    train = dataclasses.replace(
+        config.train, optimizer="adam", weight_decay=0.0, r_drop=0.0, subword_dropout=0.0, patience=None
+    )  # as the peers have
+    return Workload(dataclasses.replace(config, data=data, tokenizer=tokenizer, train=train), text, folder)
+
+
+def _padded(tokenizer: Tokenizer, size: int) -> bytes:
+    """Adds pieces that no text has, so that the model has its full size on any corpus."""
+    model = sentencepiece_model_pb2.ModelProto.FromString(tokenizer.files[SOURCE])  # type: ignore[attr-defined]
+    for index in range(tokenizer.vocab_size, size):
+        model.pieces.add(piece=f"▁<{index}>", score=-index)
+    return model.SerializeToString()

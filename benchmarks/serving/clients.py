@@ -1,0 +1,121 @@
+"""`attn-jax serve` under clients that each send one sentence after another, beside the same model on a whole file."""
+
+import argparse
+import http.client
+import json
+import re
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from itertools import cycle, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from attn_jax.cli.models import open_translator
+from attn_jax.cli.process import keep_freed_memory
+from attn_jax.corpus.formats import read_sentences
+from attn_jax.corpus.formats.sides import Request, Side
+from attn_jax.errors import UserError
+from attn_jax.text.archives import one_file
+from attn_jax.translation.translator import Translator
+from benchmarks.harness import results
+from benchmarks.harness.turns import memory_of
+
+_MEMORY_READINGS = 4
+
+
+def batch_speeds(translator: Translator, lines: list[str], rounds: int) -> list[float]:
+    """In lines a second."""
+    speeds = []
+    for _ in range(rounds):
+        start = time.perf_counter()
+        translator.translate(lines, warn=False)
+        speeds.append(len(lines) / (time.perf_counter() - start))
+    return speeds
+
+
+@contextmanager
+def _server(words: list[str]) -> Iterator[tuple[str, int]]:
+    """Its address and its process, once it is warm."""
+    command = [sys.executable, "-m", "attn_jax", "serve", *words, "--port", "0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            for line in server.stderr or ():
+                print(line, end="", file=sys.stderr)
+                if found := re.match(r"serving .* at http://(\S+)", line):
+                    yield found[1], server.pid
+                    return
+            sys.exit("error: the server ended, with the message above.")
+        finally:
+            server.terminate()
+
+
+def _client(address: str, bodies: Iterator[bytes], until: float) -> list[tuple[int, float]]:
+    """The status and the seconds of each request."""
+    answers = []
+    with closing(http.client.HTTPConnection(address)) as connection:
+        while (start := time.perf_counter()) < until:
+            connection.request("POST", "/translate", next(bodies), {"Content-Type": "application/json"})
+            response = connection.getresponse()
+            response.read()
+            answers.append((response.status, time.perf_counter() - start))
+    return answers
+
+
+def benchmark(arguments: argparse.Namespace) -> dict[str, Any]:
+    translator = open_translator([arguments.model], arguments.settings, None, None)
+    data, clients, seconds = translator.config.data, arguments.clients, arguments.seconds
+    lines = list(read_sentences(one_file(arguments.source), Request((Side("source", data.source_lang),))))
+    bodies = [json.dumps({"q": x, "source": data.source_lang, "target": data.target_lang}).encode() for x in lines]
+    _cold, *before = batch_speeds(translator, lines, 3)
+
+    with _server([arguments.model, *arguments.settings]) as (address, process), ThreadPoolExecutor(clients) as threads:
+        until, memory = time.perf_counter() + seconds, []
+        shares = (islice(cycle(bodies), client * len(bodies) // clients, None) for client in range(clients))
+        running = [threads.submit(_client, address, share, until) for share in shares]
+        for _ in range(_MEMORY_READINGS):
+            time.sleep(seconds / _MEMORY_READINGS)
+            memory.append(round(memory_of(process, "VmRSS") / 1e6))
+        statuses, waits = np.array([answer for client in running for answer in client.result()]).T
+
+    batch = float(np.median(before + batch_speeds(translator, lines, 2)))
+    median, slowest = np.percentile(waits, [50, 99]).tolist()
+    return {
+        "requests": len(waits),
+        "errors": int((statuses != 200).sum()),
+        "requests_per_second": len(waits) / seconds,
+        "batch_lines_per_second": batch,
+        "share_of_batch_speed": len(waits) / seconds / batch,
+        "median_seconds": median,
+        "99th_percentile_seconds": slowest,
+        "longest_seconds": float(waits.max()),
+        "resident_megabytes": memory,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="A saved model or a run folder.")
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--source", type=Path, required=True, metavar="FILE", help="The sentences to send.")
+    parser.add_argument("--clients", type=int, default=16)
+    parser.add_argument("--seconds", type=float, default=120)
+    parser.add_argument("--json", type=Path, metavar="FILE")
+    arguments = parser.parse_intermixed_args()
+    keep_freed_memory()
+    try:
+        summary = benchmark(arguments)
+    except UserError as error:
+        parser.exit(2, f"error: {error}\n")
+    for name, value in summary.items():
+        print(f"{name.replace('_', ' '):<26}{np.round(value, 3)}")
+    results.write_json(summary, arguments.json)
+
+
+if __name__ == "__main__":
+    main()

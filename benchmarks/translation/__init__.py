@@ -1,0 +1,1 @@
+"""How soon translating starts, and how it copes with real text."""

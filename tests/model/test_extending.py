@@ -1,0 +1,294 @@
+"""A user's own parts, from outside the package."""
+
+import dataclasses
+import shutil
+import sys
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import attn_jax
+from attn_jax.devices.choice import choose_runtime
+from attn_jax.model.inspection import custom_parts
+from attn_jax.storage.run_folder import RunFolder
+from attn_jax.training.plan.default_folder import default_folder
+from attn_jax.training.plan.settings import settle
+from attn_jax.training.step import for_training
+from tests.helpers import ROOT, VOCAB, assert_trees_close, small_model
+from tests.project.test_docs import examples, run_examples
+
+SIZES = small_model(encoder_layers=1, decoder_layers=1)[0].config
+
+
+@pytest.fixture(scope="module")
+def example(tiny_words, tmp_path_factory):
+    """The names that docs/extending.md defines, and the run that it trains."""
+    folder = tmp_path_factory.mktemp("extending")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(folder)
+        return run_examples(ROOT / "docs/extending.md", tiny_words, patch), folder / "runs/grouped"
+
+
+def test_the_manuals_model_learns_and_its_search_agrees_with_its_whole_pass(example):
+    names, _ = example
+    translator, (_, losses) = names["translator"], names["history"].curve("loss")
+    assert losses[-1] < 0.7 * losses[0]
+    assert set(translator.params["encoder"]["layers_0"]["feed_forward"]) == {"Dense_0", "Dense_1"}
+    [best], tokenizer = translator.n_best("The child sees a dog.", 1)[0], translator.tokenizer
+    source, target = ([*ids, tokenizer.eos_id] for ids in tokenizer.encode(["The child sees a dog.", best.text]))
+    target = target[: len(source) + 4]  # a translation that meets its limit has no EOS
+    logits = jax.jit(translator.model.apply)({"params": translator.params}, np.array([source]), np.array([target]))
+    total = jax.nn.log_softmax(logits)[0, np.arange(len(target)), np.array(target)].sum()
+    assert best.score == pytest.approx(float(total) / ((5 + len(target)) / 6) ** 4, rel=1e-4)
+
+
+def test_weights_load_only_into_the_code_that_they_were_trained_with_unless_the_user_vouches(example, tiny_words):
+    names, run = example
+    cubed = partial(names["mine"], feed_forward_cls=partial(names["PoweredReLU"], power=3))
+    renamed = partial(names["mine"], feed_forward_cls=type("Renamed", (names["PoweredReLU"],), {}))
+    pair, vouching = (
+        (["The child sees a dog."], ["Das Kind sieht einen Hund."]),
+        "model.custom=GroupedQueries+PoweredReLU",
+    )
+    expected = names["translator"].score(*pair)[0].log_probability
+    assert attn_jax.load(run, checkpoint="last", model=names["mine"]).score(*pair)[0].log_probability == expected
+    for model, message in (
+        (cubed, "PoweredReLU.power=2, not PoweredReLU.power=3"),
+        (renamed, "not GroupedQueries.Renamed"),
+    ):
+        for call in (
+            partial(attn_jax.load, run),
+            partial(attn_jax.load, run, checkpoint="last"),
+            partial(attn_jax.train, "demo", *tiny_words, run=run),
+            partial(attn_jax.train, "demo", *tiny_words, f"train.init_from={run}", run=run.parent / "tuned"),
+        ):
+            with pytest.raises(attn_jax.UserError, match=message):
+                call(model=model)
+    assert attn_jax.load(run, vouching, model=renamed).score(*pair)[0].log_probability == expected
+    assert attn_jax.load(run, vouching, model=cubed).score(*pair)[0].log_probability != pytest.approx(
+        expected, abs=1e-3
+    )
+    with pytest.raises(attn_jax.UserError, match="does not fit PoweredReLU, at"):
+        attn_jax.load(run, vouching, model=partial(attn_jax.Transformer, feed_forward_cls=names["PoweredReLU"]))
+
+
+def test_other_values_or_other_code_in_the_users_classes_get_another_default_folder(
+    example, tiny_words, tmp_path, monkeypatch
+):
+    run, code = example[1], examples(ROOT / "docs/extending.md")[:2]
+    monkeypatch.chdir(tmp_path)
+
+    def folder(old="", new=""):
+        names = {"__name__": "example"}
+        for cell in code:
+            exec(cell.replace(old, new), names)
+        return default_folder("demo", attn_jax.load_config("demo", *tiny_words), names["mine"], None)
+
+    shutil.copytree(run, first := folder())
+    assert folder() == first
+    assert len({first, folder("power: int = 2", "power: int = 3"), folder("nn.relu", "nn.gelu")}) == 3
+
+
+def test_a_resume_takes_the_same_classes_from_a_file_but_not_edited_ones(example, tiny_words):
+    code, run = "".join(examples(ROOT / "docs/extending.md")[:2]), RunFolder(example[1])
+
+    def resume(code, *words):
+        exec(code, names := {"__name__": "example"})
+        return settle(attn_jax.load_config("demo", *tiny_words, *words), run, names["mine"]).earlier
+
+    assert resume(code)
+    with pytest.raises(attn_jax.UserError, match="was trained with other code in GroupedQueries"):
+        resume(code.replace("nn.relu", "nn.gelu"))
+    assert resume(code.replace("nn.relu", "nn.gelu"), "model.custom=GroupedQueries+PoweredReLU")
+
+
+def test_without_the_users_code_the_run_is_refused(example, tiny_words, cli):
+    _, run = example
+    for words in (
+        ["translate", run],
+        ["translate", run, "--checkpoint", "last"],
+        ["export", run, "--format", "ctranslate2", "--output", "out"],
+        ["train", "demo", *tiny_words, "--run", run],
+        ["train", "demo", *tiny_words, "model.custom=GroupedQueries+PoweredReLU", "--run", run],
+        ["train", "finetune", f"train.init_from={run}", *tiny_words],
+    ):
+        status, _, log = cli(*words)
+        assert status == 2
+        assert "model.custom=GroupedQueries+PoweredReLU" in log
+
+
+@pytest.fixture
+def my_models(tmp_path, monkeypatch):
+    """The manual's classes, as a module in the working directory."""
+    (tmp_path / "my_models.py").write_text("".join(examples(ROOT / "docs/extending.md")[:2]))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield "--model", "my_models:mine"
+    sys.modules.pop("my_models", None)
+
+
+@pytest.mark.slow
+def test_every_command_takes_the_users_model(example, my_models, finished_run, corpus, tiny_words, cli):
+    (names, run), line = example, "The child sees a dog."
+    for words in (
+        ["train", "demo", *tiny_words, "--run", "again"],
+        ["eval", "again"],
+        ["rescore", run, "--source", corpus / "test.en", "--target", corpus / "test.de"],
+        ["attention", run, "--source", line],
+        ["compare", finished_run, run],
+        ["info", "demo", *tiny_words],
+    ):
+        status, _, log = cli(*words, *my_models)
+        warnings = [x for x in log.splitlines() if "warning" in x and "repeats itself" not in x]  # it is barely trained
+        assert (status, warnings) == (0, []), log
+    assert_trees_close(attn_jax.load("again", model=names["mine"]).params, names["translator"].params, atol=0)
+
+
+def test_the_command_line_runs_the_code_that_it_is_named(example, my_models, cli):
+    (names, run), line = example, "The child sees a dog."
+    assert cli("save", run, "--output", "kept", *my_models)[0] == 0
+    assert cli("translate", "kept", *my_models, stdin=line.encode())[1] == names["translator"].translate(line) + "\n"
+    status, _, log = cli("export", run, "--format", "ctranslate2", "--output", "out", *my_models)
+    assert (status, "cannot express model.custom=GroupedQueries+PoweredReLU" in log) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("my_models", "takes MODULE:FACTORY"),
+        ("absent.models:mine", "absent.models is neither in"),
+        ("my_models.py:theirs", "my_models.py has no theirs"),
+        ("os:getcwd", "It is called with the model's settings"),
+        ("my_models:GroupedQueries", "should make a Transformer"),
+        ("broken:mine", "broken.py, line 2: ModuleNotFoundError: No module named 'absent'"),
+    ],
+)
+def test_a_model_that_cannot_be_made_is_explained(name, message, my_models, finished_run, cli, tmp_path):
+    (tmp_path / "broken.py").write_text("import os\nimport absent\n")
+    status, _, log = cli("translate", finished_run, "--model", name)
+    assert (status, message in log) == (2, True), log
+
+
+class SaysOneToken(attn_jax.Transformer):
+    def step(self, previous, cache):
+        logits, cache = super().step(previous, cache)
+        return logits.at[..., 300].set(1e4), cache
+
+
+def test_translation_uses_a_subclasss_step(finished_run):
+    translator = attn_jax.load(finished_run, "decode.beam_size=1", model=SaysOneToken)
+    found = translator.translate("The child sees a dog.")
+    assert set(found.replace(" ", "")) == set(translator.tokenizer.decode([300]))
+
+
+class NeedsItsBackend(nn.Module):
+    config: attn_jax.ModelConfig
+    backend: str
+
+    def __call__(self, x, mask, positions, *, train):
+        return x
+
+
+def test_a_part_may_require_its_backend():
+    assert custom_parts(attn_jax.Transformer(SIZES, VOCAB, self_attention_cls=NeedsItsBackend)) == "NeedsItsBackend"
+
+
+def test_what_a_factory_chooses_holds_unless_the_settings_say_otherwise(finished_run):
+    factory = partial(attn_jax.Transformer, remat=True, backend="plain", dtype=jnp.bfloat16)
+    for words, expected in (((), "bfloat16"), (("runtime.precision=float32",), "float32")):
+        settled = settle(attn_jax.load_config("demo", *words), factory=factory)
+        runtime = choose_runtime(settled.config.runtime, settled.config.model, train=True)
+        trained = for_training(settled.make_model(VOCAB), settled.config, runtime)
+        for model in (trained, attn_jax.load(finished_run, *words, model=factory).model):
+            assert (model.remat, model.backend, model.dtype.name) == (True, "plain", expected)
+
+
+class Sharper(attn_jax.Transformer):
+    def __call__(self, *batch, train=False):
+        return 2 * super().__call__(*batch, train=train)
+
+    def step(self, previous, cache):
+        logits, cache = super().step(previous, cache)
+        return 2 * logits, cache
+
+
+def test_the_check_finds_a_loss_that_ignores_a_change_to_the_logits():
+    with pytest.raises(AssertionError, match=r"The model fails loss = logits \(off by [^,]*$"):
+        attn_jax.check_model(Sharper(SIZES, VOCAB))
+
+
+def test_a_made_model_is_refused_in_place_of_its_maker(finished_run):
+    with pytest.raises(attn_jax.UserError, match="should make a Transformer"):
+        attn_jax.load(finished_run, model=attn_jax.Transformer(SIZES, VOCAB))
+
+
+class Unmasked(attn_jax.SelfAttention):
+    def __call__(self, x, mask, positions, *, train):
+        return super().__call__(x, mask | (mask.mT & (positions[:, None] > 0)), positions, train=train)
+
+
+class CountsFromTheRowsStart(nn.Module):
+    config: attn_jax.ModelConfig
+
+    def __call__(self, x, *, train):
+        return x + attn_jax.sinusoids(*x.shape[1:])
+
+
+class ForgetsItsStep(attn_jax.CrossAttention):
+    def __call__(self, x, memory, mask, *, train):
+        gate = self.variables["params"]["out"]["bias"] if self.has_variable("params", "out") else 0  # starts at 0
+        return super().__call__(x, memory, mask, train=train) * (1 + 5 * gate)
+
+
+@pytest.mark.parametrize(
+    ("part", "failures"),
+    [
+        ({"self_attention_cls": Unmasked}, {"causal", "cached = full"}),
+        ({"feed_forward_cls": CountsFromTheRowsStart}, {"packed = unpacked", "cached = full"}),
+        ({"cross_attention_cls": ForgetsItsStep}, {"cached = full"}),
+    ],
+)
+def test_the_check_names_just_what_is_broken(part, failures):
+    with pytest.raises(AssertionError) as error:
+        attn_jax.check_model(attn_jax.Transformer(SIZES, VOCAB, **part))
+    assert {name for name in ("causal", "packed = unpacked", "cached = full") if name in str(error.value)} == failures
+
+
+class Narrow(nn.Module):
+    config: attn_jax.ModelConfig
+
+    @nn.compact
+    def __call__(self, x, *, train):
+        return nn.Dense(1)(x)
+
+
+def test_a_part_of_the_wrong_width_is_not_broadcast():
+    layer = attn_jax.EncoderLayer(SIZES, feed_forward_cls=Narrow)
+    with pytest.raises(ValueError, match=r"\(2, 3, 16\) and \(2, 3, 1\)"):
+        jax.eval_shape(layer.init, jax.random.key(0), jnp.ones((2, 3, 16)))
+
+
+class OtherKernels(nn.Module):
+    config: attn_jax.ModelConfig
+
+    @nn.compact
+    def __call__(self, x, *, train):
+        return nn.DenseGeneral(16, axis=(-2, -1))(nn.Dense(6, name="qkv")(x).reshape(*x.shape[:2], 2, 3))
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_muon_and_bfloat16_take_a_users_kernels_of_any_shape():
+    config = attn_jax.load_config("multi30k", "train.warmup_steps=1")
+    config = dataclasses.replace(config, model=SIZES)
+    model = attn_jax.Transformer(SIZES, VOCAB, dtype=jnp.bfloat16, feed_forward_cls=OtherKernels)
+    state, tokens = attn_jax.initial_state(model, config), jnp.arange(8).reshape(2, 4)
+    batch = attn_jax.Batch(tokens, tokens, tokens >= 0, tokens >= 0)
+    after, _ = jax.jit(partial(attn_jax.update, model=model, config=config))(state, batch)
+    for old, new in zip(
+        *(jax.tree.leaves(x.params["decoder"]["layers_0"]["feed_forward"]) for x in (state, after)), strict=True
+    ):
+        assert np.isfinite(new).all()
+        assert (old != new).mean() > 0.9

@@ -1,0 +1,173 @@
+"""The manual's examples run, and its links lead somewhere."""
+
+import re
+import shutil
+import subprocess
+
+import jax.numpy as jnp
+import pytest
+import typer
+
+import attn_jax
+from attn_jax.cli import _COMMANDS
+from attn_jax.config.loading import PRESETS, RULES
+from tests.helpers import ROOT, nnx_or_skip
+
+LAST_RELEASE = "772da28"
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def run_examples(page, tiny_words, monkeypatch):
+    """In order and in one namespace, as a reader would, but with each training cut down to seconds."""
+    train, names = attn_jax.train, {"__name__": "example"}
+    monkeypatch.setattr(attn_jax, "train", lambda *words, **options: train(*words, *tiny_words, **options))
+    for code in examples(page):
+        if "import nnx" not in code and "import wandb" not in code:  # these have tests of their own
+            exec(compile(code, page.name, "exec"), names)
+    return names
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "README.md",
+        pytest.param("docs/library.md", marks=pytest.mark.slow),
+        "docs/translating.md",
+        pytest.param("docs/serving.md", marks=pytest.mark.slow),
+    ],
+)
+@pytest.mark.usefixtures("standard_promotion")  # as a reader has it
+def test_examples_run(name, finished_run, tiny_words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(finished_run, "runs/demo")
+    assert isinstance(run_examples(ROOT / name, tiny_words, monkeypatch)["translator"], attn_jax.Translator)
+
+
+def test_the_example_of_another_task_writes_a_table_that_is_read_as_one(cli):
+    exec(examples(ROOT / "docs/tasks.md")[0], {})
+    status, out, log = cli("corpus", "dates.csv", "tokenizer.type=char")
+    assert (status, "20,000 pairs read" in out, "no languages are given" in log) == (0, True, True)
+    assert re.search(r"^target  \d{4}-\d\d-\d\d$", out, re.MULTILINE)
+
+
+def test_the_example_of_the_nnx_bridge_runs():
+    nnx_or_skip()
+    [code] = [code for code in examples(ROOT / "docs/library.md") if "import nnx" in code]
+    sizes, x, segments = attn_jax.ModelConfig(d_model=16, d_ff=32), jnp.ones((1, 3, 16)), jnp.array([[1, 1, 0]])
+    exec(code, names := {"attn_jax": attn_jax, "sizes": sizes, "x": x, "segments": segments})
+    assert names["encoder"](x, segments).shape == x.shape
+
+
+@pytest.mark.slow
+def test_the_example_of_a_tracker_runs(tiny_words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
+        monkeypatch.setenv(name, str(tmp_path))
+    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
+    pytest.importorskip("wandb")
+    [code] = [code for code in examples(ROOT / "docs/library.md") if "import wandb" in code]
+    train = attn_jax.train
+    monkeypatch.setattr(attn_jax, "train", lambda *words, **options: train(*words, *tiny_words, **options))
+    exec(code, {"attn_jax": attn_jax})
+    [stored] = tmp_path.glob("wandb/offline-run-*/*.wandb")
+    assert b"valid_bleu" in stored.read_bytes()
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("standard_promotion")
+def test_the_loops_learn_alike_on_a_mesh_and_off_it_and_the_language_model_takes_its_prompt(
+    tiny_words, cli, monkeypatch, capsys
+):
+    load_config = attn_jax.load_config
+    monkeypatch.setattr(attn_jax, "load_config", lambda *words: load_config(*words, *tiny_words, "train.steps=30"))
+    names = run_examples(ROOT / "docs/loops.md", tiny_words, monkeypatch)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("A man")
+    assert float(names["metrics"].loss.nll) / int(names["metrics"].loss.tokens) < 4  # it starts above 6
+
+    pair = ["The child sees a dog."], ["Das Kind sieht einen Hund."]
+    plain, sharded = (attn_jax.load(f"models/{name}").score(*pair)[0] for name in ("mine", "sharded"))
+    assert plain.log_probability / plain.tokens > -5
+    assert sharded.log_probability == pytest.approx(plain.log_probability, rel=0.02)
+    status, output, _ = cli("translate", "models/mine", stdin=b"The child sees a dog.\n")
+    assert (status, output) == (0, attn_jax.load("models/mine").translate(pair[0])[0] + "\n")
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """A folder with the last release's manual."""
+    folder = tmp_path_factory.mktemp("released")
+    found = subprocess.run(["git", "archive", LAST_RELEASE, "README.md", "docs"], cwd=ROOT, capture_output=True)
+    if found.returncode:
+        pytest.skip("this copy lacks the project's history")
+    subprocess.run(["tar", "-x"], input=found.stdout, cwd=folder, check=True)
+    return folder
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("standard_promotion")
+@pytest.mark.parametrize("name", ["../README", "library", "translating", "serving", "extending", "loops"])
+def test_the_last_releases_examples_still_run(name, released, finished_run, tiny_words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(finished_run, "runs/demo")
+    load_config = attn_jax.load_config
+    monkeypatch.setattr(attn_jax, "load_config", lambda *words: load_config(*words, *tiny_words))
+    assert {"translator", "tokenizer"} & set(run_examples(released / "docs" / f"{name}.md", tiny_words, monkeypatch))
+
+
+@pytest.mark.parametrize("manual", ["today's", "released"])
+def test_every_command_line_names_real_commands_flags_keys_and_presets(manual, request):
+    app = typer.Typer(add_completion=False)
+    for name, command in _COMMANDS.items():
+        app.command(name)(command)
+    commands = typer.main.get_command(app).commands
+    folder = request.getfixturevalue("released") if manual == "released" else ROOT
+    text = "".join(page.read_text(encoding="utf-8") for page in [folder / "README.md", *folder.glob("docs/*.md")])
+    shell = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.DOTALL | re.MULTILINE)).replace("\\\n", " ")
+    lines = re.findall(r"(?:attn-jax |python (?=\w+\.py))(\w+)(?:\.py)? ([^#\n]*)", shell)
+    assert len(lines) > 50
+    for name, words in lines:
+        flags = {flag for option in commands[name].params for flag in option.opts + option.secondary_opts}
+        assert set(re.findall(r"--[\w-]+", words)) <= flags, words
+        assert set(re.findall(r"(\w+\.\w+)=", words)) <= set(RULES), words
+        if name in ("train", "info", "prepare") and (preset := words.split()[0]).islower() and "." not in preset:
+            assert (PRESETS / f"{preset}.yaml").exists(), words
+    for module in re.findall(r"-m (benchmarks[\w.]+)", shell) if folder == ROOT else ():
+        assert (ROOT / f"{module.replace('.', '/')}.py").exists(), module
+
+
+def test_links_lead_to_files_and_headings():
+    for page in PAGES:
+        without_code = re.sub(r"`[^`\n]+`", "", page.read_text(encoding="utf-8"))
+        for target in re.findall(r"\]\((?!http)([^)]+)\)", without_code):
+            name, _, anchor = target.partition("#")
+            path = page.parent / name if name else page
+            assert path.exists(), f"{page.name}: {target}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+                assert anchor in anchors, f"{page.name}: {target}"
+
+
+def test_every_command_is_listed():
+    listed = re.findall(r"^\| \[`(\w+)`\]", (ROOT / "docs/reference.md").read_text(encoding="utf-8"), re.MULTILINE)
+    assert listed == list(_COMMANDS)
+
+
+def test_every_public_name_is_documented():
+    table = (ROOT / "docs/library.md").read_text(encoding="utf-8").partition("| --- |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(attn_jax.__all__)
+    for name in attn_jax.__all__:
+        documentation = getattr(attn_jax, name).__doc__
+        assert documentation, name
+        assert not documentation.startswith(f"{name}("), f"{name} has only the docstring that Python made up"
+
+
+def test_the_example_of_serving_an_export_runs(finished_run, cli, capsys):
+    assert cli("export", finished_run, "--format", "ctranslate2", "--output", "served")[0] == 0
+    [code] = examples(ROOT / "docs/interop.md")
+    exec(code, names := {})
+    assert capsys.readouterr().out.strip() == "".join(names["result"].hypotheses[0]).replace("▁", " ").strip()
