@@ -49,5 +49,5 @@ from .training.plan.preparing import prepare_run as prepare_run
 from .training.step import TrainState as TrainState
 from .training.step import initial_state as initial_state
 from .training.step import update as update
+from .translation.loading import load as load
 from .translation.translator import Translator as Translator
-from .translation.translator import load as load

@@ -30,6 +30,10 @@ class DamagedError(UserError):
     """Something stored is not as it was written."""
 
 
+class CacheError(UserError):
+    """The cache cannot be written."""
+
+
 class TemporaryError(UserError):
     """A disk, a bucket or the network has failed for now. The same command may work later."""
 

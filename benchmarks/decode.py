@@ -98,7 +98,7 @@ def _convert(saved: "SavedModel", job: DecodingJob, peers: list[str]) -> None:
             job.export(precision).mkdir()
             export_ctranslate2(saved, job.export(precision), precision)
     if "our-ctranslate2" in peers:
-        attn_jax.load(job.model, "runtime.engine=ctranslate2")
+        attn_jax.load(job.model, "runtime.precision=int8", "runtime.engine=auto")
 
 
 if __name__ == "__main__":

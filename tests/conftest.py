@@ -19,7 +19,7 @@ from attn_jax.corpus import synthetic
 from attn_jax.corpus.datasets import DATASETS
 from attn_jax.training.run import meter, starting
 from attn_jax.training.run.loop import train
-from tests.helpers import TINY, write_lines
+from tests.helpers import TINY, read_lines, write_lines
 
 # Tests expect float32 on four CPU devices, in the processes that they start too. `make test-gpu` asks for CUDA.
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
@@ -173,3 +173,16 @@ def changed_presets(monkeypatch, tmp_path):
             path.write_text(path.read_text().replace(old, new))
 
     return change
+
+
+@pytest.fixture(scope="session")
+def training_text(corpus):
+    return read_lines(corpus / "train.en"), read_lines(corpus / "train.de")
+
+
+@pytest.fixture(scope="session")
+def published(training_text, tmp_path_factory):
+    """Gives the folder of one of `published.KINDS`. Copy it before changing it."""
+    from tests.published import save_tiny  # PyTorch is slow to import, and a GPU host need not have it
+
+    return functools.cache(lambda name: save_tiny(name, tmp_path_factory.mktemp(name), *training_text))

@@ -59,6 +59,7 @@ class Augmenter:
         """Each pair's language tag, if it has one, and its text."""
         tokenizer, texts = self._tokenizer, []
         for source, target in zip(*(side.lists(indices) for side in pairs), strict=True):
+            del source[: len(tokenizer.needed_frame().source)]
             tag = tokenizer.pieces[source.pop(0)] if source and tokenizer.pieces[source[0]] in tokenizer.tags else ""
             texts.append((tag, (tokenizer.decode(source), tokenizer.decode(target))))
         return texts

@@ -17,7 +17,7 @@ from attn_jax.corpus.index import Pair, open_corpora, read_pairs
 from attn_jax.corpus.selection import Selection
 from attn_jax.corpus.task import as_the_pairs_show
 from attn_jax.errors import UserError
-from attn_jax.text.tokenizer import Tokenizer, check_text
+from attn_jax.text.tokenizer import Tokenizer, check_text, framed_for
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,7 @@ def prepare(
     config = as_the_pairs_show(config, pairs)
     tokenizer = tokenizer or training_data.own_tokenizer(config)
     tokenizer = tokenizer or tokenizer_of_texts(config.tokenizer, pairs, config.data.seed)
+    tokenizer = framed_for(tokenizer, config)
     sources, targets = zip(*pairs, strict=True)
     tokens = TokenPairs(Sentences.of(tokenizer.encode(sources)), Sentences.of(tokenizer.encode(targets, "target")))
     kept = np.flatnonzero(np.maximum(tokens.source.lengths, tokens.target.lengths) < config.data.max_length)

@@ -68,6 +68,7 @@ def open_store(corpora: Sequence[Corpus], tokenizer: Tokenizer, cache: Path) -> 
 
 def _cached_folder(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> Path:
     inputs = [FORMAT_VERSION, corpus.fingerprint, tokenizer.fingerprint]
+    inputs += [tokenizer.frame] if any(tokenizer.needed_frame()) else []
     return cached(cache, "tokens", inputs, lambda folder: _write(corpus, tokenizer, folder))
 
 

@@ -26,7 +26,8 @@ from attn_jax.files.cache import cache_root
 from attn_jax.files.retrying import retried
 from attn_jax.text import appearance
 from attn_jax.text.languages import sentence_ends
-from attn_jax.text.tokenizer import Tokenizer, normalize
+from attn_jax.text.sentencepieces import SentencePieceTokenizer
+from attn_jax.text.tokenizer import Tokenizer, framed_for, normalize
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +88,7 @@ class TrainingData(NamedTuple):
         """Of the training pairs, and of those that were dropped only because their sides are equal."""
         rows = np.flatnonzero(self.text.flaws & (dropped_flaws(self.config.data) & ~Flaw.COPY).value == 0)
         chosen = np.random.default_rng(0).choice(rows, min(size, len(rows)), replace=False)
-        sources, targets = (map(self.tokenizer.decode, side.lists(chosen)) for side in self.tokens)
+        sources, targets = (self._texts(side, chosen) for side in self.tokens)
         return list(zip(sources, targets, strict=True))
 
     def _kept_by_corpus(self) -> list[np.ndarray]:
@@ -96,8 +97,12 @@ class TrainingData(NamedTuple):
         return np.split(kept, np.searchsorted(kept, np.cumsum(sizes)[:-1]))
 
     def _sample(self, side: Sentences, among: np.ndarray) -> list[str]:
-        chosen = among[:: max(1, len(among) // appearance.SAMPLE_LINES)]
-        return [self.tokenizer.decode(ids) for ids in side.lists(chosen)]
+        return self._texts(side, among[:: max(1, len(among) // appearance.SAMPLE_LINES)])
+
+    def _texts(self, side: Sentences, indices: np.ndarray) -> list[str]:
+        frame = self.tokenizer.needed_frame()
+        framing_ids = len(frame.source if side is self.tokens.source else frame.target)
+        return [self.tokenizer.decode(ids[framing_ids:]) for ids in side.lists(indices)]
 
 
 def batch_stream(
@@ -134,7 +139,7 @@ def check_settings(config: Config) -> None:
 
 
 def own_tokenizer(config: Config) -> Tokenizer | None:
-    return Tokenizer.read(Path(config.tokenizer.model).expanduser()) if config.tokenizer.model else None
+    return SentencePieceTokenizer.read(Path(config.tokenizer.model).expanduser()) if config.tokenizer.model else None
 
 
 @retried
@@ -156,8 +161,10 @@ def prepare(
         if config.train.fit and "tokenizer.vocab_size" not in sources_of(config).given:
             settings = dataclasses.replace(settings, vocab_size=fitted_vocab_size(text))
         tokenizer = trained_tokenizer(settings, text)
-    elif not is_resumed:
-        check_coverage(tokenizer, text)
+    else:
+        tokenizer = framed_for(tokenizer, config)
+        if not is_resumed:
+            check_coverage(tokenizer, text)
     tokens = open_store(text.corpora, tokenizer, cache_root(config.data.cache_dir))
     longer_side = np.maximum(tokens.source.lengths, tokens.target.lengths)
     if not (is_resumed and past and past.held_out):  # like training, new sets do without pairs that are too long

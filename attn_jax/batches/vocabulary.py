@@ -17,6 +17,7 @@ from attn_jax.corpus.selection import Selection
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached
 from attn_jax.text.languages import Role
+from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import SOURCE, Tokenizer, normalize
 
 log = logging.getLogger(__name__)
@@ -46,7 +47,7 @@ def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
     inputs += ["digits"] if config.split_digits else []
     inputs += ["characters"] if config.type == "char" else []
     folder = cached(cache_root(text.config.cache_dir), "tokenizers", inputs, build, _looks_whole)
-    return Tokenizer.read(folder / SOURCE)
+    return SentencePieceTokenizer.read(folder / SOURCE)
 
 
 def fitted_vocab_size(text: Selection) -> int:
@@ -64,7 +65,7 @@ def tokenizer_of_texts(config: TokenizerConfig, pairs: Sequence[tuple[str, str]]
     """The same, from text in memory."""
     chosen = np.sort(np.random.default_rng(seed).permutation(len(pairs))[: config.sample_size])
     sentences = (normalize(text) for index in chosen for text in pairs[index] if text.strip())
-    return Tokenizer({SOURCE: _train(sentences, config, ())})
+    return SentencePieceTokenizer({SOURCE: _train(sentences, config, ())})
 
 
 def check_coverage(tokenizer: Tokenizer, text: Selection) -> None:
@@ -85,7 +86,7 @@ def check_coverage(tokenizer: Tokenizer, text: Selection) -> None:
 
 def _looks_whole(folder: Path) -> bool:
     try:
-        model = Tokenizer.read(folder / SOURCE).files[SOURCE]
+        model = SentencePieceTokenizer.read(folder / SOURCE).files[SOURCE]
     except UserError:
         return False
     return b"identity" in model[-100:]  # the normaliser's name, which comes after all the pieces

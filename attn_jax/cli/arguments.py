@@ -10,7 +10,9 @@ import typer
 from attn_jax.evaluation.metrics import METRICS
 
 ConfigName = Annotated[str, typer.Argument(metavar="CONFIG", help="A YAML file, or a preset such as demo or small.")]
-Model = Annotated[str, typer.Argument(metavar="MODEL", help="A saved model or a run folder.", show_default=False)]
+Model = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A saved model, a run, or a name on the hub.", show_default=False)
+]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings to change.")]
 Checkpoint = Annotated[
     str | None, typer.Option(metavar="WHICH", help="Of a run folder: best, last, average, a step, or steps to average.")
@@ -25,6 +27,7 @@ Tokenize = Annotated[
 GlossaryFile = Annotated[
     Path | None, typer.Option("--glossary", metavar="FILE", help="A table of source terms and their target terms.")
 ]
+Language = Annotated[str | None, typer.Option(metavar="CODE", help="Such as de. Default: the model's own.")]
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of the input, such as cp1252. Default: UTF-8.")]
 Column = Annotated[str | None, typer.Option(metavar="NAME", help="A column's name, or its number from 1.")]
 Factory = Annotated[

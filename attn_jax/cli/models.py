@@ -13,18 +13,28 @@ from attn_jax.errors import UserError
 
 
 def open_translator(
-    models: list[str], overrides: list[str], checkpoint: str | None, factory: str | None, **use: bool
+    models: list[str],
+    overrides: list[str],
+    checkpoint: str | None,
+    factory: str | None,
+    languages: tuple[str | None, str | None],
+    **use: bool,
 ) -> Any:
-    set_up_to_translate(overrides, **use)
-    return attn_jax.load(models, *overrides, checkpoint=checkpoint, model=factory_named(factory) if factory else None)
+    set_up_to_translate(models, overrides, factory, **use)
+    options = {"source_lang": languages[0], "target_lang": languages[1]}
+    return attn_jax.load(
+        models, *overrides, checkpoint=checkpoint, model=factory_named(factory) if factory else None, **options
+    )
 
 
-def set_up_to_translate(overrides: list[str], *, searches: bool = True, evaluates: bool = False) -> None:
-    from attn_jax.translation.translator import runtime_named_in
+def set_up_to_translate(
+    models: list[str], overrides: list[str], factory: str | None, *, searches: bool = True, evaluates: bool = False
+) -> None:
+    from attn_jax.translation.loading import engine_for
 
     if not evaluates and any(word.startswith("decode.plain_eval=") for word in overrides):
         raise UserError("decode.plain_eval is for eval. For the bare model here, set decode.plain=true.")
-    if runtime_named_in(overrides).engine == "jax":
+    if engine_for(models, overrides, has_own_model=bool(factory)) == "jax":
         set_up_jax()
         if searches:
             split_the_cpu_in_two()

@@ -4,14 +4,13 @@ import contextlib
 import ctypes
 import functools
 import gc
-import importlib.util
 import os
 import platform
 import sys
 
 from attn_jax.cli.compilation_cache import keep_compiled_programs
 from attn_jax.config.schema import Config
-from attn_jax.devices.cores import usable_cores
+from attn_jax.devices.machine import expects_an_accelerator, usable_cores
 from attn_jax.files.cache import cache_root
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
@@ -58,16 +57,9 @@ def keep_freed_memory() -> None:
     It is for training, whose steps all need the same. A server would hold on to what its largest request took.
     It must come before any thread starts: a thread gets an arena of its own, in which large blocks are always mapped.
     """
-    if platform.libc_ver()[0] != "glibc" or _expects_an_accelerator():
+    if platform.libc_ver()[0] != "glibc" or expects_an_accelerator():
         return
     mallopt = ctypes.CDLL(None).mallopt
     mallopt(_M_MMAP_MAX, 0)
     mallopt(_M_TRIM_THRESHOLD, -1)  # never: under any limit, a large step's scratch is given back again and again
     mallopt(_M_ARENA_MAX, 1)
-
-
-def _expects_an_accelerator() -> bool:
-    """The allocator must be set before JAX starts its threads, so JAX cannot be asked."""
-    if platforms := os.environ.get("JAX_PLATFORMS"):
-        return not platforms.startswith("cpu")
-    return any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))

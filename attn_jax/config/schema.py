@@ -90,6 +90,11 @@ class TokenizerConfig(_Settings):
     model: str | None = setting(None, EACH_HOST, OWN)
 
 
+# A position scheme is a table that joins the embeddings (`model/variants.py`), or else it acts inside attention.
+TablePositions = Literal["sinusoidal", "learned", "fairseq_sinusoidal"]
+Positions = Literal[TablePositions, "rotary", "relative", "none"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelConfig(_Settings):
     """The `model.*` settings, which every layer is made from: `ModelConfig(d_model=64, num_heads=4)`."""
@@ -106,13 +111,21 @@ class ModelConfig(_Settings):
     activation_dropout: float = setting(0.0, FIXED, OWN, ge=0, lt=1)
     norm: Literal["post", "pre", "none"] = setting("post", FIXED, PARENTS)
     norm_type: Literal["layer", "rms"] = setting("layer", FIXED, PARENTS)
+    norm_epsilon: float = setting(1e-5, FIXED, PARENTS, gt=0)
+    embedding_norm: bool = setting(False, FIXED, PARENTS)
     qk_norm: bool = setting(False, FIXED, PARENTS)
     residual: Literal["add", "concat", "none"] = setting("add", FIXED, PARENTS)
     scale_attention: bool = setting(True, FIXED, PARENTS)
-    positions: Literal["sinusoidal", "learned", "rotary", "none"] = setting("sinusoidal", FIXED, PARENTS)
+    scale_embeddings: bool = setting(True, FIXED, PARENTS)
+    positions: Positions = setting("sinusoidal", FIXED, PARENTS)
     position_merge: Literal["add", "concat"] = setting("add", FIXED, PARENTS)
     max_positions: int = setting(512, FIXED, PARENTS, ge=2)
-    activation: Literal["relu", "gelu", "swish", "swiglu"] = setting("relu", FIXED, PARENTS)
+    relative_buckets: int = setting(32, FIXED, PARENTS, ge=4, multiple_of=4)
+    relative_distance: int = setting(128, FIXED, PARENTS, ge=3)
+    activation: Literal["relu", "gelu", "gelu_tanh", "swish", "swiglu", "geglu"] = setting("relu", FIXED, PARENTS)
+    dense_bias: bool = setting(True, FIXED, PARENTS)
+    tie_output: bool = setting(True, FIXED, PARENTS)
+    scale_output: bool = setting(False, FIXED, PARENTS)
     output_bias: bool = setting(False, FIXED, PARENTS)
     start_id: int | None = setting(None, FIXED, PARENTS, ge=0)
     custom: str | None = setting(None, OWN_CODE, OWN)
@@ -123,10 +136,12 @@ class ModelConfig(_Settings):
             choices, value = get_args(one.type), getattr(self, one.name)
             if get_origin(one.type) is Literal and value not in choices:
                 raise UserError(f"model.{one.name} should be one of {', '.join(choices)}, but is {value}.")
-        if self.positions in ("rotary", "none") and self.position_merge == "concat":
+        if not self.has_position_table and self.position_merge == "concat":
             raise UserError(
                 f"model.positions={self.positions} leaves nothing to concatenate. Set model.position_merge=add."
             )
+        if self.relative_distance <= self.relative_buckets // 2:
+            raise UserError("model.relative_distance should be more than half of model.relative_buckets. Raise it.")
         if None in (self.d_k, self.d_v) and self.d_model % self.num_heads:
             raise UserError(
                 f"model.num_heads={self.num_heads} does not divide model.d_model={self.d_model}. "
@@ -137,6 +152,15 @@ class ModelConfig(_Settings):
                 f"model.positions=rotary turns pairs of dimensions, but a head has {self.key_size}. "
                 "Make model.d_k even."
             )
+
+    @property
+    def has_position_table(self) -> bool:
+        return self.positions in get_args(TablePositions)
+
+    @property
+    def is_gated(self) -> bool:
+        """Whether the activation is multiplied by a second projection (Shazeer, 2020)."""
+        return self.activation in ("swiglu", "geglu")
 
     @property
     def key_size(self) -> int:
@@ -216,6 +240,9 @@ class DecodeConfig(_Settings):
     alpha: float = setting(0.6, ANY_TIME, INHERITED, ge=0, le=10)
     extra_length: int = setting(50, ANY_TIME, INHERITED, BY_TEXT, ge=0, le=8192)
     max_length: int | None = setting(None, ANY_TIME, INHERITED, ge=2)
+    min_length: int | None = setting(None, ANY_TIME, INHERITED, ge=0)
+    no_repeat_ngram: int | None = setting(None, ANY_TIME, INHERITED, ge=1, le=16)
+    early_stopping: bool = setting(False, ANY_TIME, INHERITED)
     split_above: int | None = setting(None, ANY_TIME, OWN, BY_TEXT, ge=2)
     batch_tokens: int | None = setting(None, ANY_TIME, INHERITED, incidental=True, ge=1)
 
@@ -243,7 +270,7 @@ class DecodeConfig(_Settings):
 class RuntimeConfig(_Settings):
     """How the arithmetic is done. None of it is part of a saved model."""
 
-    engine: Literal["jax", "ctranslate2"] = setting("jax", EACH_START, OWN)
+    engine: Literal["jax", "ctranslate2", "auto"] = setting("jax", EACH_START, OWN)
     precision: Literal["auto", "float32", "bfloat16", "bfloat16_products", "int8"] = setting("auto", EACH_START, OWN)
     attention: Literal["auto", "xla", "cudnn", "plain"] = setting("auto", EACH_START, OWN)
     loss_chunk_tokens: int | None = setting(None, EACH_START, OWN, incidental=True, ge=1)

@@ -22,6 +22,7 @@ class _Sentences(NamedTuple):
     last: Int[Array, "batch beams"]
     parents: Int[Array, "batch beams"]
     finished: Hypotheses
+    ended: Int[Array, " batch"]  # beams so far
 
 
 def beam_search(
@@ -36,6 +37,7 @@ def beam_search(
     start_id: int = 0,
     alpha: float = 0.6,
     penalty: PenaltyForm = "wu",
+    early_stopping: bool = False,
     stragglers: Stragglers | None = None,
     prefix: Int[Array, "batch _"] | None = None,
 ) -> Hypotheses:
@@ -43,7 +45,8 @@ def beam_search(
 
     A beam ends when its EOS is among a step's `beam_size` best continuations. A sentence's search goes on until no
     live beam could still enter its n best, or to its own entry of `limits`; other sentences never change its result.
-    Beams that were cut off at the limit rank after all that ended.
+    Beams that were cut off at the limit rank after all that ended. With `early_stopping`, it also ends once
+    `beam_size` beams have, as in transformers and CTranslate2.
 
     `step(state, tokens, parents)` returns `(log_probs, state)`: beam `i` is now what was beam `parents[:, i]`,
     followed by `tokens[:, i]`, and `log_probs` is [batch, beams, vocab]. The first call gets `start_id`.
@@ -74,6 +77,8 @@ def beam_search(
 
         # Log-probabilities only fall, so a beam can at best keep its own and get the largest penalty.
         could_win = log_probs[:, 0] / penalty_at(now.limits) > finished.scores[:, -1]
+        ended = now.ended + (scores > -jnp.inf).sum(1, dtype=jnp.int32)
+        could_win = could_win & (ended < beam_size) if early_stopping else could_win
         after = _Sentences(
             active=now.active & could_win & (length < now.limits),
             limits=now.limits,
@@ -82,6 +87,7 @@ def beam_search(
             last=last,
             parents=parents,
             finished=finished,
+            ended=ended,
         )
         return after, state
 
@@ -98,6 +104,7 @@ def beam_search(
             jnp.zeros((batch, n_best), jnp.int32),
             jnp.full((batch, n_best), -jnp.inf, jnp.float32),
         ),
+        ended=jnp.zeros(batch, jnp.int32),
     )
     end = run(advance, start, state, stragglers)
 

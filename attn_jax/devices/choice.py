@@ -21,7 +21,7 @@ def choose_runtime(
     config: RuntimeConfig, model: ModelConfig, devices: Sequence[Any] | None = None, *, train: bool = False
 ) -> Runtime:
     """Decides each "auto" for these devices (by default all local ones), and refuses a choice that cannot run."""
-    if config.engine != "jax":
+    if config.engine == "ctranslate2":
         raise UserError(f"runtime.engine={config.engine} only translates and scores. Leave it out here.")
     if config.precision == "int8":
         raise UserError("runtime.precision=int8 needs runtime.engine=ctranslate2, which translates but cannot train.")
@@ -62,6 +62,8 @@ def _choose_attention(
         best, obstacle = "plain", "fused attention has no dropout"
     elif config.attention == "xla" or (config.attention == "auto" and device.platform != "gpu"):
         return "xla", ""
+    elif model.positions == "relative":
+        best, obstacle = "xla", "cuDNN's kernel is not given a position bias"
     elif obstacle := _cudnn_obstacle(device, precision, model.key_size):
         best = "xla"
     else:

@@ -13,10 +13,12 @@ from attn_jax.evaluation.scores import Scorer, scorer_for
 from attn_jax.evaluation.sets import check_unseen, evaluation_set
 from attn_jax.evaluation.significance import bootstrap_samples, paired_bootstrap, paired_bootstrap_of_fractions
 from attn_jax.files.paths import Name, as_path, exists
-from attn_jax.storage.run_folder import RunFolder
+from attn_jax.interop.hub import is_hub_name
+from attn_jax.storage.run_folder import RunFolder, stored_settings
 from attn_jax.text.archives import one_file
 from attn_jax.text.writing import check_outputs, write_json
-from attn_jax.translation.translator import Translator, load
+from attn_jax.translation.loading import load
+from attn_jax.translation.translator import Translator
 
 
 class Comparison(NamedTuple):
@@ -32,6 +34,7 @@ def compare(
     source: Name | None = None,
     references: Sequence[Name] = (),
     split: Literal["test", "valid"] = "test",
+    source_lang: str | None = None,
     target_lang: str | None = None,
     metrics: Sequence[str] = (),
     tokenize: str | None = None,
@@ -59,7 +62,7 @@ def compare(
         outputs = dict(zip(names, columns, strict=False))
         scorer = Scorer(columns[len(names) :], target_lang or "", tokenize)
     else:
-        translators = _loaded(models, model)
+        translators = _loaded(models, model, source_lang=source_lang, target_lang=target_lang)
         runs = [name for name in models if exists(RunFolder(as_path(name)).manifest)]
         if not (source or references or runs):
             raise UserError("saved models name no test set. Give --source and --reference.")
@@ -83,17 +86,18 @@ def compare(
 
 
 def is_a_model(name: Name) -> bool:
-    return as_path(name).is_dir()
+    return as_path(name).is_dir() or is_hub_name(name)
 
 
-def _loaded(names: list[str], factory: Any) -> dict[str, Translator]:
+def _loaded(names: list[str], factory: Any, **languages: Any) -> dict[str, Translator]:
     """`factory` is for those that need it, so that a changed model can be compared with the paper's."""
-    from attn_jax.storage.weights import is_custom  # files alone need no JAX
-
-    loaded = {name: load(name, model=factory if is_custom(name) else None) for name in names}
-    languages = {name: (x.config.data.source_lang, x.config.data.target_lang) for name, x in loaded.items()}
-    for name, (source, target) in languages.items():
-        if (source, target) != languages[names[0]]:
+    stored = {name: stored_settings(as_path(name)) for name in names}
+    custom = [name for name, config in stored.items() if config and config.model.custom]
+    loaded = {name: load(name, model=factory if name in custom else None) for name in names}
+    loaded = {name: x.towards(**languages) if x.tokenizer.framing.sources else x for name, x in loaded.items()}
+    directions = {name: (x.config.data.source_lang, x.config.data.target_lang) for name, x in loaded.items()}
+    for name, (source, target) in directions.items():
+        if (source, target) != directions[names[0]]:
             raise UserError(f"{name} translates {source} to {target}, unlike {names[0]}. Give models of one direction.")
     return loaded
 

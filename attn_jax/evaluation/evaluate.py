@@ -12,9 +12,10 @@ from attn_jax.evaluation.sets import EvaluationSet, check_unseen, evaluation_set
 from attn_jax.evaluation.significance import bleu_by_length, paired_bootstrap
 from attn_jax.files.paths import Name, as_path
 from attn_jax.storage.run_folder import RunFolder
+from attn_jax.translation.loading import load
 from attn_jax.translation.pairs import perplexity_of
 from attn_jax.translation.sentences.pipeline import as_texts
-from attn_jax.translation.translator import Translator, load
+from attn_jax.translation.translator import Translator
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +51,7 @@ def evaluate(
 
         attn_jax.evaluate(translator, sources, references).bleu
     """
+    translator = translator.towards(settings.pop("source_lang", None), settings.pop("target_lang", None))
     sources = as_texts(sources, "sources")
     test = EvaluationSet("the pairs", [], sources, _one_for_each(sources, references), translator.config.data)
     return evaluate_on(translator, test, metrics, tokenize, **settings)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from attn_jax.config.loading import override
+from attn_jax.config.loading import override, with_values
 from attn_jax.config.schema import DataConfig
 from attn_jax.corpus.formats import read_columns
 from attn_jax.corpus.formats.sides import Request, Side
@@ -47,7 +47,8 @@ def evaluation_set(
     if bool(source) != bool(references):
         raise UserError("--source and --reference go together. Give both, or neither to use the run's own data.")
     run = RunFolder(as_path(translator.paths[0]))  # a saved model names no data, but its run folder does
-    config = run.read().config if exists(run.manifest) else translator.config
+    config, own = run.read().config if exists(run.manifest) else translator.config, translator.config.data
+    config = with_values(config, {"data.source_lang": own.source_lang, "data.target_lang": own.target_lang})
     data = override(config, overrides, allowed=_DATA_KEYS).data
     if source:
         files = [one_file(path) for path in (source, *references)]

@@ -12,7 +12,7 @@ from typing import Any
 
 import platformdirs
 
-from attn_jax.errors import UserError, may_pass
+from attn_jax.errors import CacheError, may_pass
 from attn_jax.files.locks import system_lock
 from attn_jax.files.manifests import file_checksums
 from attn_jax.files.paths import exists, remove
@@ -63,7 +63,7 @@ def cached(
         if is_unchecked and not os.access(folder.parent, os.W_OK):
             log.warning("%s has no checksums, and is read-only, so it is used unchecked", folder)
             return folder
-        raise UserError(
+        raise CacheError(
             f"cannot write to the cache {root}: {error.strerror or error}. "
             "Make room there, or move it with data.cache_dir or ATTN_JAX_CACHE."
         ) from None

@@ -2,33 +2,35 @@
 
 import dataclasses
 import logging
-import os
 from pathlib import Path
 from typing import Literal
 
 from attn_jax.config.loading import override, with_values
-from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.errors import UserError
 from attn_jax.files.paths import AnyPath, Name, as_path, entries
 from attn_jax.files.writing import writing_folder
-from attn_jax.interop.families.marian import read_marian
+from attn_jax.interop.opening import is_published, open_model
 from attn_jax.interop.to_ctranslate2 import export_ctranslate2
 from attn_jax.interop.to_huggingface import export_huggingface
 from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.saved_model import SavedModel, with_custom_parts, write_model
 from attn_jax.storage.trained_on import past_of
-from attn_jax.storage.weights import read_any
+from attn_jax.text.directions import with_direction
 
 log = logging.getLogger(__name__)
 
 
 def import_model(name: Name, output: Name, *, source_lang: str | None = None, target_lang: str | None = None) -> None:
-    """Makes a saved model from a Marian (OPUS-MT) model on the Hugging Face hub or in a folder."""
+    """Makes a saved model from a published one, on the Hugging Face hub or in a folder."""
     folder = _new_folder(output)
-    start_back_ends()
-    saved = read_marian(os.fspath(name))
-    languages = {"data.source_lang": source_lang, "data.target_lang": target_lang}
-    config = with_values(saved.config, {key: code for key, code in languages.items() if code})
+    if not is_published(name):
+        raise UserError(f"{name} is no folder with a config.json. Give one, or a name such as google-t5/t5-small.")
+    saved = open_model(name)
+    if saved.tokenizer.framing.sources:
+        config = with_direction(saved.config, saved.tokenizer, source_lang, target_lang)
+    else:  # which only names its languages
+        languages = {"data.source_lang": source_lang, "data.target_lang": target_lang}
+        config = with_values(saved.config, {key: code for key, code in languages.items() if code})
     write_model(folder, dataclasses.replace(saved, config=config))
     log.info("saved %s as %s", saved.origin, folder)
 
@@ -69,7 +71,7 @@ def save_checkpoint(
 
 def read_to_convert(path: Name, checkpoint: str | int | None, factory: ModelFactory) -> SavedModel:
     """With the user's own parts noted in its settings."""
-    saved = read_any(path, checkpoint, factory)
+    saved = open_model(path, checkpoint, factory)
     return dataclasses.replace(saved, config=with_custom_parts(saved.config, saved.model))
 
 

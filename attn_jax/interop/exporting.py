@@ -1,47 +1,52 @@
 """What the converters share."""
 
+import json
 from pathlib import Path
 from typing import Any
 
 from attn_jax.config.loading import as_typed
 from attn_jax.config.schema import Config, ModelConfig
 from attn_jax.errors import UserError
-from attn_jax.text.tokenizer import SOURCE, TARGET, Tokenizer
+from attn_jax.text.tokenizer import JSON, SOURCE, TARGET, Tokenizer
 
 POSITIONS = 1024  # the fewest rows of an exported table of sinusoids
 _IN_BOTH: dict[str, tuple[Any, ...]] = {
     "residual": ("add",),
-    "scale_attention": (True,),
     "position_merge": ("add",),
     "custom": (None,),
     "norm": ("post", "pre"),
     "qk_norm": (False,),  # CTranslate2 has one, but in cross-attention it takes all heads' queries together
-    "positions": ("sinusoidal", "learned", "rotary"),
+    "positions": ("sinusoidal", "learned", "fairseq_sinusoidal", "rotary", "relative"),
 }
-_IN_HUGGINGFACE: dict[str, tuple[Any, ...]] = {
+# For a model that came from no published family.
+_IN_MARIAN: dict[str, tuple[Any, ...]] = {
     "positions": ("sinusoidal",),
     "norm_type": ("layer",),
+    "norm_epsilon": (1e-5,),
     "activation": ("relu", "gelu", "swish"),
+    **dict.fromkeys(("scale_attention", "dense_bias", "tie_output"), (True,)),
+    **dict.fromkeys(("embedding_norm", "scale_output"), (False,)),
 }
 
 
 def exported_positions(config: Config) -> int:
     """The most tokens in a sentence of a model for CTranslate2."""
-    if config.model.positions == "learned":
-        return config.model.max_positions
+    if config.model.positions in ("learned", "relative"):
+        return config.model.position_limit
     return max(POSITIONS, 2 * config.data.max_length)
 
 
-def check_expressible(model: ModelConfig, format_name: str) -> None:
+def check_expressible(model: ModelConfig, format_name: str, *, has_a_family: bool = False) -> None:
     remedies = {"Translate in JAX, or train with that setting at its default.": _IN_BOTH}
-    if format_name == "huggingface":
-        remedies["Export to ctranslate2."] = _IN_HUGGINGFACE
+    if format_name == "huggingface" and not has_a_family:
+        remedies["Export to ctranslate2."] = _IN_MARIAN
     for remedy, choices in remedies.items():
         for key, allowed in choices.items():
             if (value := getattr(model, key)) not in allowed:
                 raise UserError(f"{format_name} cannot express model.{key}={as_typed(value)}. {remedy}")
+    is_like_t5 = model.positions == "relative" and model.key_size == model.value_size
     for key, size in (("d_k", model.key_size), ("d_v", model.value_size)):
-        if size * model.num_heads != model.d_model:
+        if size * model.num_heads != model.d_model and not is_like_t5:
             raise UserError(
                 f"{format_name} cannot express model.{key}={size}: its heads have the size d_model / num_heads. "
                 f"Train with model.{key}=null."
@@ -51,3 +56,12 @@ def check_expressible(model: ModelConfig, format_name: str) -> None:
 def write_sentencepiece(tokenizer: Tokenizer, folder: Path) -> None:
     (folder / "source.spm").write_bytes(tokenizer.files[SOURCE])
     (folder / "target.spm").write_bytes(tokenizer.files.get(TARGET, tokenizer.files[SOURCE]))
+
+
+def write_their_tokenizer(tokenizer: Tokenizer, folder: Path, family: Any) -> None:
+    """The files that it was made from."""
+    for name, content in tokenizer.originals.items():
+        if name not in ("config.json", "generation_config.json"):
+            (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+    name, own = (JSON, JSON) if JSON in tokenizer.files else (family.SENTENCEPIECE, SOURCE)
+    (folder / name).write_bytes(tokenizer.files[own])

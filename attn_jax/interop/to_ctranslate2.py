@@ -5,23 +5,29 @@ from typing import Any
 
 import numpy as np
 
-from attn_jax.errors import require
-from attn_jax.interop.exporting import check_expressible, exported_positions, write_sentencepiece
-from attn_jax.ops.positions import sinusoids
+from attn_jax.config.schema import ModelConfig
+from attn_jax.interop.exporting import check_expressible, exported_positions, write_sentencepiece, write_their_tokenizer
+from attn_jax.interop.published import family_of
+from attn_jax.model.variants import FIXED_TABLES
 from attn_jax.storage.saved_model import SavedModel
 
 _BANNED_LOGIT = -1e4
+_ACTIVATIONS = {"swiglu": "SWISH", "geglu": "GELUTanh", "gelu_tanh": "GELUTanh"}
 
 
 def export_ctranslate2(saved: SavedModel, folder: Path, quantization: str = "float32") -> None:
-    model, tokenizer, params = saved.config.model, saved.tokenizer, saved.params
+    """A published family's tokenizer adds the source's EOS in transformers, so there CTranslate2 does not."""
+    import ctranslate2.specs as specs
+
+    model, tokenizer, params, family = saved.config.model, saved.tokenizer, saved.params, family_of(saved.tokenizer)
     check_expressible(model, "ctranslate2")
-    specs = require("ctranslate2.specs", "--format ctranslate2", "ctranslate2")
     options = {
         "num_heads": model.num_heads,
         "pre_norm": model.norm == "pre",
-        "activation": getattr(specs.Activation, model.activation.replace("swiglu", "swish").upper()),
-        "ffn_glu": model.activation == "swiglu",
+        "activation": getattr(specs.Activation, _ACTIVATIONS.get(model.activation, model.activation.upper())),
+        "ffn_glu": model.is_gated,
+        "layernorm_embedding": model.embedding_norm,
+        "relative_attention_bias": model.positions == "relative",
         "rms_norm": model.norm_type == "rms",
     }
     if model.positions == "rotary":
@@ -31,38 +37,51 @@ def export_ctranslate2(saved: SavedModel, folder: Path, quantization: str = "flo
         specs.TransformerDecoderSpec(model.decoder_layers, **options),
     )
     embedding = np.asarray(params["embedding"])
-    spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = spec.decoder.projection.weight = embedding
+    spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = embedding
+    spec.decoder.projection.weight = np.asarray(params.get("output", embedding))
+    if model.scale_output:
+        spec.decoder.scale_outputs = model.d_model**-0.5
     if model.output_bias or tokenizer.pad_id is not None:
         is_pad = np.arange(len(embedding)) == tokenizer.pad_id
         spec.decoder.projection.bias = np.where(is_pad, _BANNED_LOGIT, params.get("bias", 0)).astype(np.float32)
     spec.decoder.start_from_zero_embedding = model.start_id is None
 
-    # Its own sinusoids are in halves, and have other wavelengths.
-    table = sinusoids(exported_positions(saved.config), model.d_model)
     for name, stack in (("encoder", spec.encoder), ("decoder", spec.decoder)):
-        if model.positions != "rotary":
-            stack.position_encodings.encodings = np.asarray(params.get(f"{name}_input", {}).get("positions", table))
-        elif name == "encoder":  # which always adds a table
-            stack.position_encodings.encodings = np.zeros(table.shape, np.float32)
+        own, inputs = params[name], params.get(f"{name}_input", {})
+        stack.scale_embeddings = model.scale_embeddings
+        if model.has_position_table:  # its own sinusoids are in halves, and have other wavelengths
+            make = FIXED_TABLES.get(model.positions)
+            table = make(exported_positions(saved.config), model.d_model) if make else inputs["positions"]
+            stack.position_encodings.encodings = np.asarray(table)
+        elif model.positions == "rotary" and name == "encoder":  # which always adds a table
+            stack.position_encodings.encodings = np.zeros((exported_positions(saved.config), model.d_model), np.float32)
+        if model.embedding_norm:
+            _set_norm(stack.layernorm_embedding, inputs["norm"])
         if model.norm == "pre":
-            _set_norm(stack.layer_norm, params[name]["final_norm"])
+            _set_norm(stack.layer_norm, own["final_norm"])
         for index, layer in enumerate(stack.layer):
-            _set_layer(layer, params[name][f"layers_{index}"])
+            _set_layer(layer, own[f"layers_{index}"], model)
+            if model.positions == "relative":
+                layer.self_attention.relative_attention_bias = np.asarray(own["position_bias"]["table"])
+                layer.self_attention.relative_attention_max_distance = np.int32(model.relative_distance)
 
     spec.register_source_vocabulary(tokenizer.pieces)
     spec.register_target_vocabulary(tokenizer.pieces)
     spec.config.unk_token = tokenizer.pieces[tokenizer.unk_id]
     spec.config.bos_token = spec.config.eos_token = tokenizer.pieces[tokenizer.eos_id]
     spec.config.decoder_start_token = tokenizer.pieces[tokenizer.eos_id if model.start_id is None else model.start_id]
-    spec.config.add_source_eos = True
-    spec.config.layer_norm_epsilon = 1e-5
+    spec.config.add_source_eos = family is None
+    spec.config.layer_norm_epsilon = model.norm_epsilon
     spec.validate()
     spec.optimize(quantization)
     spec.save(str(folder))
-    write_sentencepiece(tokenizer, folder)
+    if family:
+        write_their_tokenizer(tokenizer, folder, family)
+    else:
+        write_sentencepiece(tokenizer, folder)
 
 
-def _set_layer(layer: Any, ours: Any) -> None:
+def _set_layer(layer: Any, ours: Any, model: ModelConfig) -> None:
     sublayers: dict[str, Any] = {
         "self_attention": (layer.self_attention, layer.self_attention.linear, ("qkv", "out")),
         "feed_forward": (layer.ffn, (layer.ffn.linear_0, layer.ffn.linear_1), ("hidden", "out")),
@@ -71,6 +90,8 @@ def _set_layer(layer: Any, ours: Any) -> None:
         sublayers["cross_attention"] = (layer.attention, layer.attention.linear, ("q", "kv", "out"))
     for name, (sublayer, linears, dense_names) in sublayers.items():
         own = ours[name]
+        if name != "feed_forward" and (not model.scale_attention or model.positions == "relative"):
+            sublayer.queries_scale = model.key_size**-0.5 if model.scale_attention else 1.0
         _set_norm(sublayer.layer_norm, ours[f"{name}_norm"]["norm"])
         for linear, dense_name in zip(linears, dense_names, strict=True):
             _set_linear(linear, own[dense_name])
@@ -79,7 +100,9 @@ def _set_layer(layer: Any, ours: Any) -> None:
 
 
 def _set_linear(linear: Any, ours: Any) -> None:
-    linear.weight, linear.bias = np.ascontiguousarray(ours["kernel"].T), np.asarray(ours["bias"])
+    linear.weight = np.ascontiguousarray(ours["kernel"].T)
+    if "bias" in ours:
+        linear.bias = np.asarray(ours["bias"])
 
 
 def _set_norm(norm: Any, ours: Any) -> None:

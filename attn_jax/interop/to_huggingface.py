@@ -1,4 +1,7 @@
-"""Exports a folder that transformers loads with no code of ours: Marian for post-norm, Pegasus for pre-norm."""
+"""Exports a folder that transformers loads with no code of ours.
+
+A published model and its fine-tunes keep their family. Our own become Marian if post-norm, and Pegasus if pre-norm.
+"""
 
 import json
 import logging
@@ -6,12 +9,18 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.numpy
 
 from attn_jax.config.schema import Config
-from attn_jax.errors import require
-from attn_jax.interop.exporting import POSITIONS, check_expressible, write_sentencepiece
-from attn_jax.interop.families.marian import BIAS, EMBEDDING, POSITION_TABLES, position_table, to_marian
+from attn_jax.interop.exporting import POSITIONS, check_expressible, write_sentencepiece, write_their_tokenizer
+from attn_jax.interop.families import marian
+from attn_jax.interop.families.marian import EMBEDDING, POSITION_TABLES, position_table
+from attn_jax.interop.generation import as_generation
+from attn_jax.interop.links import OUTPUT, OUTPUT_BIAS, as_theirs
+from attn_jax.interop.published import family_of
+from attn_jax.interop.their_files import Tensors
 from attn_jax.storage.saved_model import SavedModel
+from attn_jax.text.tokenizer import framed_for
 
 log = logging.getLogger(__name__)
 
@@ -20,11 +29,39 @@ _PAD_LOGIT = -30.0  # takes no probability from real tokens, and adds little to 
 
 
 def export_huggingface(saved: SavedModel, folder: Path) -> None:
-    config, tokenizer = saved.config, saved.tokenizer
-    check_expressible(config.model, "huggingface")
-    safetensors = require("safetensors.numpy", "--format huggingface", "huggingface")
+    family = family_of(saved.tokenizer)
+    check_expressible(saved.config.model, "huggingface", has_a_family=family is not None)
+    tensors, files = _as_published(saved, folder, family) if family else _as_marian(saved, folder)
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    for name, content in files.items():
+        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
-    tensors, pieces, pad_id = to_marian(saved.params, config.model), tokenizer.pieces, tokenizer.pad_id
+
+def _as_published(saved: SavedModel, folder: Path, family: Any) -> tuple[Tensors, dict[str, Any]]:
+    """Fine-tuning changes no more of the architecture than the number of the decoder's layers."""
+    model, originals = saved.config.model, saved.tokenizer.originals
+    tensors, theirs = as_theirs(saved.params, family.links(model), model), dict(originals["config.json"])
+    if theirs.get("tie_word_embeddings") is False:
+        tensors.setdefault(OUTPUT, tensors[f"{family.PREFIX}shared.weight"])
+    if model.output_bias:
+        tensors[OUTPUT_BIAS] = np.asarray(saved.params["bias"])[None]
+    theirs["decoder_layers" if "decoder_layers" in theirs else "num_decoder_layers"] = model.decoder_layers
+    theirs |= {key: "float32" for key in ("dtype", "torch_dtype") if key in theirs}
+    search = {key: theirs[key] for key in theirs if key.endswith("_token_id")} | originals.get(
+        "generation_config.json", {}
+    )
+    search = {key: value for key, value in search.items() if key.endswith("_token_id")}
+    search |= as_generation(saved.config.decode, has_forced_eos=search.get("forced_eos_token_id") is not None)
+    if (frame := framed_for(saved.tokenizer, saved.config).frame) and frame.is_forced:
+        search["forced_bos_token_id"] = frame.target[0]
+    write_their_tokenizer(saved.tokenizer, folder, family)
+    return tensors, {"config.json": theirs, "generation_config.json": search}
+
+
+def _as_marian(saved: SavedModel, folder: Path) -> tuple[Tensors, dict[str, Any]]:
+    config, tokenizer = saved.config, saved.tokenizer
+    tensors = as_theirs(saved.params, marian.links(config.model), config.model)
+    pieces, pad_id = tokenizer.pieces, tokenizer.pad_id
     bias = np.asarray(saved.params.get("bias", np.zeros(len(pieces))), np.float32)
     if pad_id is None:  # last, where CTranslate2's converter drops it
         pad_id, pieces, bias = len(pieces), [*pieces, "<pad>"], np.append(bias, np.float32(_PAD_LOGIT))
@@ -32,8 +69,7 @@ def export_huggingface(saved: SavedModel, folder: Path) -> None:
     if pad_id != config.model.start_id:  # its row is the zero vector that the decoder starts from
         tensors[EMBEDDING][pad_id] = 0
     positions = max(POSITIONS, 2 * config.data.max_length)
-    tensors |= {BIAS: bias[None]} | {key: position_table(positions, config.model) for key in POSITION_TABLES}
-    safetensors.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    tensors |= {OUTPUT_BIAS: bias[None]} | {key: position_table(positions, config.model) for key in POSITION_TABLES}
 
     start_id = pad_id if config.model.start_id is None else config.model.start_id
     ids = {"pad_token_id": pad_id, "eos_token_id": tokenizer.eos_id, "decoder_start_token_id": start_id}
@@ -51,9 +87,8 @@ def export_huggingface(saved: SavedModel, folder: Path) -> None:
             **{name: pieces[index] for name, index in special.items()},
         },
     }
-    for name, content in files.items():
-        (folder / name).write_text(json.dumps(content, indent=2) + "\n")
     write_sentencepiece(tokenizer, folder)
+    return tensors, files
 
 
 def _architecture(config: Config) -> dict[str, Any]:
@@ -70,7 +105,7 @@ def _architecture(config: Config) -> dict[str, Any]:
         **{f"{stack}_{name}": size for stack in ("encoder", "decoder") for name, size in sizes.items()},
         "activation_function": model.activation,
         "dropout": model.dropout,
-        "scale_embedding": True,
+        "scale_embedding": model.scale_embeddings,
         "forced_eos_token_id": None,
         # transformers ignores these. CTranslate2's converter reads the first two, and our import the last.
         "normalize_before": model.norm == "pre",

@@ -1,17 +1,18 @@
-"""Reads what `torch.save` wrote, without PyTorch.
+"""Reads the tensors that `torch.save` wrote, without PyTorch. Many published models come in no other form.
 
-Such a file is a pickle, which may name any function to be called. Here it can name only the few stand-ins below.
+Such a file is a pickle, which may name any function to be called. So it is never unpickled: its instructions are read
+as data, and any but those that lay out tensors are refused.
 """
 
 import math
-import pickle
+import pickletools
 import struct
 import zipfile
-from collections import OrderedDict
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 
 from attn_jax.errors import UserError
@@ -19,12 +20,25 @@ from attn_jax.errors import UserError
 _STORAGES = {
     "FloatStorage": np.float32,
     "HalfStorage": np.float16,
-    "BFloat16Storage": jnp.bfloat16,
+    "BFloat16Storage": ml_dtypes.bfloat16,
     "DoubleStorage": np.float64,
     "LongStorage": np.int64,
     "IntStorage": np.int32,
     "BoolStorage": np.bool_,
     "ByteStorage": np.uint8,
+}
+
+
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
+_LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINSTRING", "GLOBAL")
+
+# How many values each instruction takes from the stack; 0 is all since the last mark. BUILD sets only metadata.
+_TAKES = {"TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "APPENDS": 0, "SETITEM": 2, "SETITEMS": 0}
+_TAKES |= {"BINPERSID": 1, "REDUCE": 2, "BUILD": 1}
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "collections OrderedDict": dict,
+    "torch._utils _rebuild_tensor_v2": lambda *fields: _Tensor(*fields[:4]),
+    "torch._utils _rebuild_parameter": lambda tensor, *_: tensor,
 }
 
 
@@ -35,26 +49,41 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: IO[bytes]) -> None:
-        super().__init__(file)
-        self.dtypes: dict[str, np.dtype] = {}  # of each storage
+def _parsed(file: IO[bytes], dtypes: dict[str, np.dtype]) -> Any:
+    """The value that the next pickle describes. The dtype of each storage that it names goes into `dtypes`."""
+    stacks: list[list[Any]] = [[]]
+    memo: dict[Any, Any] = {}
+    for opcode, argument, _ in pickletools.genops(file):
+        name, stack = opcode.name, stacks[-1]
+        if name in _LITERALS or name in _CONSTANTS:
+            stack.append(_CONSTANTS.get(name, argument))
+        elif name in ("EMPTY_DICT", "EMPTY_LIST"):
+            stack.append({} if name == "EMPTY_DICT" else [])
+        elif name in ("BINPUT", "LONG_BINPUT"):
+            memo[argument] = stack[-1]
+        elif name in ("BINGET", "LONG_BINGET"):
+            stack.append(memo[argument])
+        elif name == "MARK":
+            stacks.append([])
+        elif name not in ("PROTO", "STOP"):
+            items = [stack.pop() for _ in range(_TAKES[name])][::-1] if _TAKES[name] else stacks.pop()
+            _combine(name, items, stacks[-1], dtypes)
+    return stacks[0][-1]
 
-    def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == ("collections", "OrderedDict"):
-            return OrderedDict
-        if (module, name) == ("torch._utils", "_rebuild_tensor_v2"):
-            return lambda *fields: _Tensor(*fields[:4])
-        if (module, name) == ("torch._utils", "_rebuild_parameter"):
-            return lambda tensor, *_: tensor
-        if module == "torch" and name in _STORAGES:
-            return name
-        raise pickle.UnpicklingError(f"{module}.{name}")
 
-    def persistent_load(self, fields: tuple[Any, ...]) -> str:
-        _, kind, storage, *_ = fields
-        self.dtypes[storage] = np.dtype(_STORAGES[kind])
-        return storage
+def _combine(name: str, items: list[Any], stack: list[Any], dtypes: dict[str, np.dtype]) -> None:
+    if name.startswith("TUPLE"):
+        stack.append(tuple(items))
+    elif name.startswith("APPEND"):
+        stack[-1].extend(items)
+    elif name.startswith("SETITEM"):
+        stack[-1].update(zip(map(str.__str__, items[::2]), items[1::2], strict=True))
+    elif name == "BINPERSID":
+        _, kind, storage, *_ = items[0]
+        dtypes[storage] = np.dtype(_STORAGES[kind.removeprefix("torch ")])
+        stack.append(storage)
+    elif name == "REDUCE":
+        stack.append(_STAND_INS[items[0]](*items[1]))
 
 
 def read_torch_file(path: Path) -> dict[str, np.ndarray]:
@@ -74,24 +103,23 @@ def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, np.ndarray
     with zipfile.ZipFile(file) as archive:
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
             raise ValueError("PyTorch compresses nothing, and a small file must not unpack to a huge one")
+        dtypes: dict[str, np.dtype] = {}
         folder = archive.namelist()[0].partition("/")[0]
         with archive.open(f"{folder}/data.pkl") as pickled:
-            reader = _Unpickler(pickled)
-            tensors = reader.load()
+            tensors = _parsed(pickled, dtypes)
         return tensors, {
-            key: np.frombuffer(archive.read(f"{folder}/data/{key}"), dtype) for key, dtype in reader.dtypes.items()
+            key: np.frombuffer(archive.read(f"{folder}/data/{key}"), dtype) for key, dtype in dtypes.items()
         }
 
 
 def _read_stream(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, np.ndarray]]:
     """The older one, which most OPUS-MT models have: five pickles, then each storage behind its length."""
-    for _ in ("magic number", "version", "system"):
-        _Unpickler(file).load()
-    reader = _Unpickler(file)
-    tensors, storages = reader.load(), {}
-    for key in _Unpickler(file).load():
+    dtypes: dict[str, np.dtype] = {}
+    _magic, _version, _system, tensors, keys = (_parsed(file, dtypes) for _ in range(5))
+    storages = {}
+    for key in keys:
         [count] = struct.unpack("<q", file.read(8))
-        storages[key] = np.frombuffer(file.read(count * reader.dtypes[key].itemsize), reader.dtypes[key], count)
+        storages[key] = np.frombuffer(file.read(count * dtypes[key].itemsize), dtypes[key], count)
     return tensors, storages
 
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from attn_jax.config.schema import ModelConfig
 from attn_jax.model import variants
+from attn_jax.model.primitives import make_norm
 from attn_jax.model.sublayers import Part
 from attn_jax.ops.loss import Loss, logits
 from attn_jax.ops.meshes import look_up, whole
@@ -24,25 +25,33 @@ class Embedding(nn.Module):
 
     def setup(self) -> None:
         shape = (self.vocab_size, self.config.d_model)
-        self.matrix = whole(self.param("embedding", nn.initializers.normal(shape[1] ** -0.5), shape))
+        draw = nn.initializers.normal(shape[1] ** -0.5)
+        self.matrix = whole(self.param("embedding", draw, shape))
+        self.output = self.matrix if self.config.tie_output else whole(self.param("output", draw, shape))
         self.bias = whole(self.param("bias", nn.initializers.zeros, shape[:1])) if self.config.output_bias else None
 
     def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length d_model"]:
-        return look_up(self.matrix, tokens) * self.config.d_model**0.5
+        return self._scaled(look_up(self.matrix, tokens))
 
     def previous(
         self, tokens: Int[Array, "batch length"], positions: Int[Array, "#batch #length"]
     ) -> Float[Array, "batch length d_model"]:
         """For the decoder. No token comes before a sentence's first: it starts from zeros, or from a chosen token."""
         start = 0 if self.config.start_id is None else self.matrix[self.config.start_id]
-        return jnp.where(positions[:, :, None] == 0, start, look_up(self.matrix, tokens)) * self.config.d_model**0.5
+        return self._scaled(jnp.where(positions[:, :, None] == 0, start, look_up(self.matrix, tokens)))
 
     def logits(self, hidden: Float[Array, "batch length d_model"]) -> Float[Array, "batch length vocab"]:
-        return logits(hidden, self.matrix, self.bias)
+        return logits(self._shrunk(hidden), self.output, self.bias)
 
     def loss(self, hidden: Array, targets: Array, real: Array, **options: Any) -> Loss:
         """The cross entropy of those logits at the `real` tokens."""
-        return output_loss(hidden, self.matrix, self.bias, targets, real, **options)
+        return output_loss(self._shrunk(hidden), self.output, self.bias, targets, real, **options)
+
+    def _scaled(self, x: Array) -> Array:
+        return x * self.config.d_model**0.5 if self.config.scale_embeddings else x
+
+    def _shrunk(self, hidden: Array) -> Array:
+        return hidden * self.config.d_model**-0.5 if self.config.scale_output else hidden
 
 
 class PositionalEncoding(Part):
@@ -64,4 +73,6 @@ class PositionalEncoding(Part):
             x = x + look_up(sinusoids(max_length, config.d_model), positions, "clip")
         else:
             x = variants.with_other_positions(self, x, positions, max_length)
+        if config.embedding_norm:
+            x = make_norm(config, name="norm")(x)
         return self.drop(x.astype(self.dtype), config.dropout, train=train)

@@ -90,7 +90,7 @@ def forward_flops(config: ModelConfig, vocab_size: int, source_tokens: int, targ
     """
     # Keys and values take as many weights as queries and the output do.
     half_attention = config.d_model * config.num_heads * (config.key_size + config.value_size)
-    feed_forward = (3 if config.activation == "swiglu" else 2) * config.d_model * config.d_ff
+    feed_forward = (3 if config.is_gated else 2) * config.d_model * config.d_ff
     layer = 2 * half_attention + feed_forward
     per_source = config.encoder_layers * layer + config.decoder_layers * half_attention
     per_target = config.decoder_layers * (layer + half_attention) + vocab_size * config.d_model

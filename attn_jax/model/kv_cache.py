@@ -42,6 +42,11 @@ class Cache(NamedTuple):
         _, beams, slots = self.target_mask.shape
         return slots // beams
 
+    @property
+    def slot_positions(self) -> Int[Array, " slots"]:
+        _, beams, slots = self.target_mask.shape
+        return jnp.arange(slots) // beams
+
     def if_there_is_room(self, x: Array) -> Array:
         """A step past the end would write over the last. That is an error or, where `jit` hides the position, NaN."""
         if not isinstance(self.position, jax.core.Tracer) and self.position >= self.steps:

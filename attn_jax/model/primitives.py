@@ -19,10 +19,11 @@ class Dense(nn.Module):
 
     width: int
     backend: Backend = "auto"
+    has_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        return _dense(self, x, (self.width,), self.backend)[0]
+        return _dense(self, x, (self.width,))[0]
 
 
 class Projections(nn.Module):
@@ -30,34 +31,39 @@ class Projections(nn.Module):
 
     widths: tuple[int, ...]
     backend: Backend = "auto"
+    has_bias: bool = True
 
     @nn.compact
     def __call__(self, x: Float[Array, "*tokens inputs"]) -> list[Array]:
-        return _dense(self, x, self.widths, self.backend)
+        return _dense(self, x, self.widths)
 
 
 class LayerNorm(nn.Module):
-    """(x - mean) / sqrt(variance + 1e-5) * scale + bias, worked out in float32."""
+    """(x - mean) / sqrt(variance + epsilon) * scale + bias, worked out in float32."""
+
+    epsilon: float = 1e-5
 
     @nn.compact
     def __call__(self, x: Float[Array, "*tokens d_model"]) -> Float[Array, "*tokens d_model"]:
         scale = _weight(self, "scale", nn.initializers.ones, x.shape[-1:])
         bias = _weight(self, "bias", nn.initializers.zeros, x.shape[-1:])
-        return (jax.nn.standardize(x.astype(jnp.float32), epsilon=1e-5) * scale + bias).astype(x.dtype)
+        return (jax.nn.standardize(x.astype(jnp.float32), epsilon=self.epsilon) * scale + bias).astype(x.dtype)
 
 
 class RMSNorm(nn.Module):
-    """x / sqrt(mean(x^2) + 1e-5) * scale (Zhang and Sennrich, 2019), worked out in float32."""
+    """x / sqrt(mean(x^2) + epsilon) * scale (Zhang and Sennrich, 2019), worked out in float32."""
+
+    epsilon: float = 1e-5
 
     @nn.compact
     def __call__(self, x: Float[Array, "*tokens size"]) -> Float[Array, "*tokens size"]:
         scale, y = _weight(self, "scale", nn.initializers.ones, x.shape[-1:]), x.astype(jnp.float32)
-        return (y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + 1e-5) * scale).astype(x.dtype)
+        return (y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon) * scale).astype(x.dtype)
 
 
 def make_norm(config: ModelConfig, name: str | None = None) -> nn.Module:
     """The norm of an Add & Norm, or the one that ends a stack."""
-    return RMSNorm(name=name) if config.norm_type == "rms" else LayerNorm(name=name)
+    return (RMSNorm if config.norm_type == "rms" else LayerNorm)(config.norm_epsilon, name=name)
 
 
 @nn.nowrap
@@ -66,13 +72,14 @@ def drop(self: nn.Module, x: Float[Array, "*shape"], rate: float, *, train: bool
     return dropout(x, self.make_rng("dropout"), rate) if train and rate else x
 
 
-def _dense(module: nn.Module, x: Array, widths: tuple[int, ...], backend: Backend) -> list[Array]:
+def _dense(module: Dense | Projections, x: Array, widths: tuple[int, ...]) -> list[Array]:
     def glorot(key: PRNGKeyArray, shape: tuple[int, int]) -> Array:  # each matrix as if it stood alone
         limits = [jnp.full(width, (6 / (shape[0] + width)) ** 0.5, jnp.float32) for width in widths]
         return jax.random.uniform(key, shape, jnp.float32, -1, 1) * jnp.concatenate(limits)
 
     kernel = _weight(module, "kernel", glorot, (x.shape[-1], sum(widths)))
-    return dense(x, kernel, _weight(module, "bias", nn.initializers.zeros, (sum(widths),)), widths, backend)
+    bias = _weight(module, "bias", nn.initializers.zeros, (sum(widths),)) if module.has_bias else None
+    return dense(x, kernel, bias, widths, module.backend)
 
 
 def _weight(module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, ...]) -> Array:

@@ -17,6 +17,7 @@ from attn_jax.model import variants
 from attn_jax.model.kv_cache import KeyValues
 from attn_jax.model.primitives import Dense, Projections, RMSNorm, drop, make_norm
 from attn_jax.ops.attention import (
+    Bias,
     Mask,
     attention,
     attention_in_blocks,
@@ -70,8 +71,8 @@ class SelfAttention(Part):
 
     def setup(self) -> None:
         heads, d_k, d_v = self.config.num_heads, self.config.key_size, self.config.value_size
-        self.qkv = Projections((heads * d_k, heads * d_k, heads * d_v), self.backend)
-        self.out = Dense(self.config.d_model, self.backend)
+        self.qkv = Projections((heads * d_k, heads * d_k, heads * d_v), self.backend, self.config.dense_bias)
+        self.out = Dense(self.config.d_model, self.backend, self.config.dense_bias)
         if self.config.qk_norm:
             self.query_norm, self.key_norm = RMSNorm(), RMSNorm()
 
@@ -81,11 +82,12 @@ class SelfAttention(Part):
         mask: Mask | None = None,
         positions: Int[Array, "#batch #length"] | None = None,
         *,
+        bias: Bias | None = None,
         train: bool = False,
     ) -> Float[Array, "batch length d_model"]:
         positions = jnp.arange(x.shape[1])[None] if positions is None else positions
         q, k, v = self.project(x, positions)
-        return self.out(_concat_heads(_attend(self, q, k, v, mask, train)))
+        return self.out(_concat_heads(_attend(self, q, k, v, mask, train, bias)))
 
     def project(
         self, x: Float[Array, "batch length d_model"], positions: Int[Array, "#batch #length"]
@@ -109,11 +111,12 @@ class SelfAttention(Part):
         mask: Bool[Array, "batch beams slots"],
         position: Int[Array, ""],
         past: KeyValues,
+        bias: Bias | None = None,
     ) -> tuple[Float[Array, "batch beams d_model"], KeyValues]:
         """Writes each beam's key and value to the slots from `position * beams` on, and attends to those in `mask`."""
         q, k, v = self.project(x, position[None, None])
         past = past.write(KeyValues.of(k, v), position * x.shape[1])
-        return self.out(_concat_heads(cached_attention(q, *past, mask, scale=_scale(self.config)))), past
+        return self.out(_concat_heads(cached_attention(q, *past, mask, bias=bias, scale=_scale(self.config)))), past
 
 
 class CrossAttention(Part):
@@ -121,9 +124,9 @@ class CrossAttention(Part):
 
     def setup(self) -> None:
         heads, d_k, d_v = self.config.num_heads, self.config.key_size, self.config.value_size
-        self.q = Dense(heads * d_k, self.backend)
-        self.kv = Projections((heads * d_k, heads * d_v), self.backend)
-        self.out = Dense(self.config.d_model, self.backend)
+        self.q = Dense(heads * d_k, self.backend, self.config.dense_bias)
+        self.kv = Projections((heads * d_k, heads * d_v), self.backend, self.config.dense_bias)
+        self.out = Dense(self.config.d_model, self.backend, self.config.dense_bias)
         if self.config.qk_norm:
             self.query_norm, self.key_norm = RMSNorm(), RMSNorm()
 
@@ -159,17 +162,17 @@ class FeedForward(Part):
     """Section 3.3, equation 2: FFN(x) = max(0, x W_1 + b_1) W_2 + b_2."""
 
     def setup(self) -> None:
-        self.hidden = Dense(self.config.d_ff, self.backend)
-        if self.config.activation == "swiglu":
-            self.gated = Dense(self.config.d_ff, self.backend)
-        self.out = Dense(self.config.d_model, self.backend)
+        self.hidden = Dense(self.config.d_ff, self.backend, self.config.dense_bias)
+        if self.config.is_gated:
+            self.gated = Dense(self.config.d_ff, self.backend, self.config.dense_bias)
+        self.out = Dense(self.config.d_model, self.backend, self.config.dense_bias)
 
     def __call__(
         self, x: Float[Array, "batch length d_model"], *, train: bool = False
     ) -> Float[Array, "batch length d_model"]:
         activation = variants.ACTIVATIONS[self.config.activation]  # the paper's is ReLU: max(0, x)
         hidden = activation(self.hidden(x))
-        if self.config.activation == "swiglu":
+        if self.config.is_gated:
             hidden = hidden * self.gated(x)
         return self.out(self.drop(hidden, self.config.activation_dropout, train=train))
 
@@ -187,16 +190,17 @@ def _concat_heads(x: Float[Array, "batch length heads size"]) -> Float[Array, "b
     return x.reshape(*x.shape[:2], -1)
 
 
-def _attend(module: Any, q: Array, k: Array, v: Array, mask: Array | None, train: bool) -> Array:
+def _attend(
+    module: Any, q: Array, k: Array, v: Array, mask: Array | None, train: bool, bias: Array | None = None
+) -> Array:
     """Equation 1 for every head, by the fused kernel unless the weights are to be dropped out."""
-    scale, rate = _scale(module.config), module.config.attention_dropout
+    options: dict[str, Any] = {"bias": bias, "scale": _scale(module.config)}
     if module.is_mutable_collection("intermediates"):  # for the pictures
-        module.sow("intermediates", "weights", attention_weights(q, k, mask, scale=scale))
-    if train and rate:
-        heads, _ = plain_attention(q, k, v, mask, scale=scale, drop=partial(module.drop, rate=rate, train=True))
-        return heads
+        module.sow("intermediates", "weights", attention_weights(q, k, mask, **options))
+    if train and (rate := module.config.attention_dropout):
+        return plain_attention(q, k, v, mask, drop=partial(module.drop, rate=rate, train=True), **options)[0]
     fused = attention if train else attention_in_blocks  # a backward pass would keep every block's scores anyway
-    return fused(q, k, v, mask, scale=scale, backend=module.backend)
+    return fused(q, k, v, mask, backend=module.backend, **options)
 
 
 def _scale(config: ModelConfig) -> float | None:

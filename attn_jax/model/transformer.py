@@ -22,7 +22,7 @@ from attn_jax.model.embeddings import Embedding, PositionalEncoding
 from attn_jax.model.kv_cache import Cache, KeyValues
 from attn_jax.model.primitives import make_norm
 from attn_jax.model.sublayers import AddNorm, CrossAttention, FeedForward, Part, SelfAttention
-from attn_jax.ops.attention import Mask, padded_for, segment_mask
+from attn_jax.ops.attention import Bias, Mask, padded_for, segment_mask
 from attn_jax.ops.backends import Backend
 from attn_jax.ops.loss import Loss
 from attn_jax.ops.meshes import with_rows_like
@@ -158,6 +158,7 @@ class Encoder(Block):
 
     def setup(self) -> None:
         self.layers = [EncoderLayer(**_handed_down(self)) for _ in range(self.config.encoder_layers)]
+        self.position_bias = variants.position_bias(self.config, both_ways=True)
         self.final_norm = make_norm(self.config) if self.config.norm == "pre" else None
 
     def __call__(
@@ -165,8 +166,9 @@ class Encoder(Block):
     ) -> Float[Array, "batch src d_model"]:
         segments = _or_whole_rows(segments, x)
         mask, positions = segment_mask(segments, segments), segment_positions(segments)
+        bias = _bias_of_a_row(self, x)
         for layer in self.layers:
-            x = call_layer(layer, x, mask, positions, train=train, remat=self.remat)
+            x = call_layer(layer, x, mask, positions, bias, train=train, remat=self.remat)
         return self.final_norm(x) if self.final_norm else x
 
 
@@ -184,10 +186,12 @@ class EncoderLayer(Block):
         x: Float[Array, "batch src d_model"],
         mask: Mask | None = None,
         positions: Int[Array, "#batch #src"] | None = None,
+        bias: Bias | None = None,
         *,
         train: bool = False,
     ) -> Float[Array, "batch src d_model"]:
-        x = self.self_attention_norm(x, lambda x: self.self_attention(x, mask, positions, train=train), train=train)
+        attend_to_itself = partial(self.self_attention, train=train, **_if_any(bias))
+        x = self.self_attention_norm(x, lambda x: attend_to_itself(x, mask, positions), train=train)
         return self.feed_forward_norm(x, lambda x: self.feed_forward(x, train=train), train=train)
 
 
@@ -201,6 +205,7 @@ class Decoder(Block):
 
     def setup(self) -> None:
         self.layers = [DecoderLayer(**_handed_down(self)) for _ in range(self.config.decoder_layers)]
+        self.position_bias = variants.position_bias(self.config, both_ways=False)
         self.final_norm = make_norm(self.config) if self.config.norm == "pre" else None
 
     def __call__(
@@ -215,8 +220,9 @@ class Decoder(Block):
         segments = _or_whole_rows(segments, x)
         mask, positions = segment_mask(segments, segments), segment_positions(segments)
         memory_mask = None if memory is None else segment_mask(segments, _or_whole_rows(memory_segments, memory))
+        bias = _bias_of_a_row(self, x)
         for layer in self.layers:
-            x = call_layer(layer, x, mask, positions, memory, memory_mask, train=train, remat=self.remat)
+            x = call_layer(layer, x, mask, positions, memory, memory_mask, bias, train=train, remat=self.remat)
         return self.final_norm(x) if self.final_norm else x
 
     def start(
@@ -244,8 +250,10 @@ class Decoder(Block):
     ) -> tuple[Float[Array, "batch beams d_model"], Cache]:
         """What `__call__` gives at `cache.position` of each beam."""
         x, mask, target = cache.if_there_is_room(x), cache.mask_with_this_step(), []
+        places = cache.position[None], cache.slot_positions
+        bias = self.position_bias(*places, cache.steps) if self.position_bias else None
         for layer, source, past in zip(self.layers, cache.source, cache.target, strict=True):
-            x, written = layer.step(x, mask, cache.position, past, source, cache.source_mask)
+            x, written = layer.step(x, mask, cache.position, past, source, cache.source_mask, bias)
             target.append(written)
         cache = cache._replace(position=cache.position + 1, target=tuple(target), target_mask=mask)
         return self.final_norm(x) if self.final_norm else x, cache
@@ -269,13 +277,15 @@ class DecoderLayer(Block):
         positions: Int[Array, "#batch #tgt"] | None = None,
         memory: Float[Array, "batch src d_memory"] | None = None,
         memory_mask: Mask | None = None,
+        bias: Bias | None = None,
         *,
         train: bool = False,
     ) -> Float[Array, "batch tgt d_model"]:
         """No token sees a later one, whatever `mask` allows."""
         causal = jnp.tri(x.shape[1], dtype=bool)
         mask = causal if mask is None else mask & causal
-        x = self.self_attention_norm(x, lambda x: self.self_attention(x, mask, positions, train=train), train=train)
+        attend_to_itself = partial(self.self_attention, train=train, **_if_any(bias))
+        x = self.self_attention_norm(x, lambda x: attend_to_itself(x, mask, positions), train=train)
         if self._attends_to(memory):
             attend = partial(self.cross_attention, train=train)
             x = self.cross_attention_norm(x, lambda x: attend(x, memory, memory_mask), train=train)
@@ -289,12 +299,13 @@ class DecoderLayer(Block):
         past: Any,
         source: KeyValues | None,
         source_mask: Bool[Array, "batch 1 src"] | None,
+        bias: Bias | None = None,
     ) -> tuple[Float[Array, "batch beams d_model"], Any]:
         """What `__call__` gives at one more position, and `past` with that position in it."""
 
         def attend_to_past(x: Array) -> Array:
             nonlocal past
-            x, past = self.self_attention.step(x, mask, position, past)
+            x, past = self.self_attention.step(x, mask, position, past, **_if_any(bias))
             return x
 
         x = self.self_attention_norm(x, attend_to_past)
@@ -311,6 +322,16 @@ class DecoderLayer(Block):
 def _handed_down(module: Transformer | Block) -> dict[str, Any]:
     names = "config", "backend", "self_attention_cls", "cross_attention_cls", "feed_forward_cls"
     return {name: getattr(module, name) for name in names}
+
+
+def _bias_of_a_row(stack: Encoder | Decoder, x: Array) -> Bias | None:
+    places = jnp.arange(x.shape[1])
+    return stack.position_bias(places, places, x.shape[1]) if stack.position_bias else None
+
+
+def _if_any(bias: Bias | None) -> dict[str, Any]:
+    """So that a user's attention need not take a bias unless the model has one."""
+    return {} if bias is None else {"bias": bias}
 
 
 def _feed_forward(layer: Block) -> Any:

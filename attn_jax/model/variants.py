@@ -7,30 +7,37 @@ from typing import Any, Literal
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+import numpy as np
+from jaxtyping import Array, Int
 
 from attn_jax.config.schema import ModelConfig
 from attn_jax.errors import UserError
 from attn_jax.model.primitives import Dense
+from attn_jax.ops.attention import Bias
 from attn_jax.ops.layers import relu
 from attn_jax.ops.meshes import look_up, whole, with_rows_like
-from attn_jax.ops.positions import sinusoids
+from attn_jax.ops.positions import fairseq_sinusoids, relative_buckets, sinusoids
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": relu,
     "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
     "swish": jax.nn.swish,
-    "swiglu": jax.nn.swish,  # times a second projection (Shazeer, 2020)
+    "swiglu": jax.nn.swish,  # these two are multiplied by a second projection
+    "geglu": partial(jax.nn.gelu, approximate=True),
 }
 
 
+FIXED_TABLES = {"sinusoidal": sinusoids, "fairseq_sinusoidal": fairseq_sinusoids}
+
+
 def with_other_positions(module: Any, x: Array, positions: Array, max_length: int) -> Array:
-    """Learned positions, concatenated ones, or none. The weights that they need are `module`'s."""
+    """Another table of positions, a concatenated one, or none. The weights that they need are `module`'s."""
     config = module.config
-    if config.positions in ("rotary", "none"):  # rotary ones come in at each self-attention
+    if not config.has_position_table:
         return x
-    if config.positions == "sinusoidal":
-        table = sinusoids(max_length, config.d_model)
+    if config.positions != "learned":
+        table = FIXED_TABLES[config.positions](max_length, config.d_model)
     else:  # sinusoids have this deviation, so both kinds start out equally loud
         shape = (config.max_positions, config.d_model)
         table = whole(jnp.asarray(module.param("positions", nn.initializers.normal(0.5**0.5), shape)))
@@ -42,6 +49,30 @@ def with_other_positions(module: Any, x: Array, positions: Array, max_length: in
     if config.position_merge == "concat":
         x = Dense(config.d_model, module.backend, name="projection")(x.astype(module.dtype))
     return x
+
+
+class RelativeBias(nn.Module):
+    """T5's positions: each head adds a learned number to its scores, by how far the key is from the query.
+
+    A sentence's tokens are contiguous in their row, so one bias serves every packed row, and every layer of a stack.
+    """
+
+    config: ModelConfig
+    both_ways: bool
+
+    @nn.compact
+    def __call__(self, queries: Int[Array, " queries"], keys: Int[Array, " keys"], length: int) -> Bias:
+        """Given their positions, which are below `length`."""
+        config, offsets = self.config, np.arange(1 - length, length)
+        shape = (config.relative_buckets, config.num_heads)
+        table = whole(jnp.asarray(self.param("table", nn.initializers.normal(1.0), shape)))
+        buckets = relative_buckets(offsets, config.relative_buckets, config.relative_distance, both_ways=self.both_ways)
+        return table[buckets].T[None, :, keys[None, :] - queries[:, None] + length - 1]
+
+
+def position_bias(config: ModelConfig, *, both_ways: bool) -> RelativeBias | None:
+    """What a stack adds to the scores of its self-attention, if anything."""
+    return RelativeBias(config, both_ways) if config.positions == "relative" else None
 
 
 def check_length(config: ModelConfig, length: int) -> None:

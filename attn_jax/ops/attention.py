@@ -15,6 +15,7 @@ from attn_jax.ops.positions import Segments
 # True where a query may see a key: [queries, keys], [batch, queries, keys] or [batch, heads, queries, keys], where
 # any axis may have the size 1.
 Mask = Bool[Array, "..."]
+Bias = Float[Array, "_ _ _ _"]  # [batch, heads, queries, keys], where the first three may have the size 1
 
 Queries = Float[Array, "batch queries heads d_k"]
 Keys = Float[Array, "batch keys heads d_k"]
@@ -31,10 +32,11 @@ def attention(
     v: Float[Array, "batch keys heads d_v"],
     mask: Mask | None = None,
     *,
+    bias: Bias | None = None,
     scale: float | None = None,
     backend: Backend = "auto",
 ) -> Float[Array, "batch queries heads d_v"]:
-    """Equation 1: softmax(Q K^T / sqrt(d_k)) V. `scale` stands in for 1 / sqrt(d_k).
+    """Equation 1: softmax(Q K^T / sqrt(d_k)) V. `scale` stands in for 1 / sqrt(d_k), and `bias` is added to the scores.
 
     `mask` is true where a query may see a key. It is [queries, keys], [batch, queries, keys] or [batch, heads,
     queries, keys], and any axis may have the size 1. Let each query see some key: what it gets otherwise depends on
@@ -44,42 +46,52 @@ def attention(
     if kernel not in get_args(Kernel):
         raise ValueError(f"The back end should be one of {get_args(Kernel)}, not {backend!r}.")
     if kernel == "plain" or (kernel == "auto" and d_k != d_v):
-        return plain_attention(q, k, v, mask, scale=scale)[0]
+        return plain_attention(q, k, v, mask, bias=bias, scale=scale)[0]
     if d_k != d_v:
         raise ValueError(f"The {kernel} back end needs d_k = d_v, not {d_k} and {d_v}. Use 'plain' or 'auto'.")
     if mask is not None:  # cuDNN does not broadcast over queries
         mask = _with_four_axes(mask, (len(q), q.shape[2], q.shape[1], k.shape[1]))
         mask = jnp.broadcast_to(mask, (len(q), mask.shape[1], q.shape[1], k.shape[1]))
-    if isinstance(backend, CpuTraining) and q.dtype == jnp.float32 and q.shape[2] == k.shape[2]:
+    if isinstance(backend, CpuTraining) and bias is None and q.dtype == jnp.float32 and q.shape[2] == k.shape[2]:
         return cpu.attention(q, k, v, mask, d_k**-0.5 if scale is None else scale)
     with jax.numpy_dtype_promotion("standard"):  # JAX's call needs that, even where the caller has asked for strict
-        if backend == "cudnn":
+        if backend == "cudnn" and bias is None:
             return cudnn.cudnn_attention(q, k, v, mask, scale)
-        return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation="xla")
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, bias=bias, scale=scale, implementation="xla")
 
 
 def attention_in_blocks(
-    q: Queries, k: Keys, v: Values, mask: Mask | None = None, *, scale: float | None = None, backend: Backend = "auto"
+    q: Queries,
+    k: Keys,
+    v: Values,
+    mask: Mask | None = None,
+    *,
+    bias: Bias | None = None,
+    scale: float | None = None,
+    backend: Backend = "auto",
 ) -> Output:
     """`attention`, for a few queries at a time where all their scores would take gigabytes. cuDNN never holds them."""
     queries, keys = q.shape[1], k.shape[1]
-    if backend == "cudnn" or queries * keys <= _MOST_SCORES or queries % _BLOCK:
-        return attention(q, k, v, mask, scale=scale, backend=backend)
+    if (backend == "cudnn" and bias is None) or queries * keys <= _MOST_SCORES or queries % _BLOCK:
+        return attention(q, k, v, mask, bias=bias, scale=scale, backend=backend)
     mask = None if mask is None else _with_four_axes(mask, (len(q), q.shape[2], queries, keys))
 
     def block(first: Array) -> Array:
         some = partial(jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=_BLOCK)
         own_mask = mask if mask is None or mask.shape[2] == 1 else some(mask, axis=2)
-        return attention(some(q, axis=1), k, v, own_mask, scale=scale, backend=backend)
+        own_bias = bias if bias is None or bias.shape[2] == 1 else some(bias, axis=2)
+        return attention(some(q, axis=1), k, v, own_mask, bias=own_bias, scale=scale, backend=backend)
 
     blocks = jax.lax.map(block, jnp.arange(0, queries, _BLOCK))
     return blocks.swapaxes(0, 1).reshape(len(q), queries, *blocks.shape[3:])
 
 
-def attention_weights(q: Queries, k: Keys, mask: Mask | None = None, *, scale: float | None = None) -> Weights:
+def attention_weights(
+    q: Queries, k: Keys, mask: Mask | None = None, *, bias: Bias | None = None, scale: float | None = None
+) -> Weights:
     """softmax(Q K^T / sqrt(d_k)), in float32: what `attention` averages the values with."""
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
-    return _softmax(scores, mask, q.shape[-1] ** -0.5 if scale is None else scale)
+    return _softmax(scores, mask, bias, q.shape[-1] ** -0.5 if scale is None else scale)
 
 
 def plain_attention(
@@ -88,11 +100,12 @@ def plain_attention(
     v: Values,
     mask: Mask | None = None,
     *,
+    bias: Bias | None = None,
     scale: float | None = None,
     drop: Callable[[Array], Array] | None = None,
 ) -> tuple[Output, Weights]:
     """`attention` written out. Also returns the weights, as they were before `drop`."""
-    weights = attention_weights(q, k, mask, scale=scale)
+    weights = attention_weights(q, k, mask, bias=bias, scale=scale)
     used = drop(weights) if drop else weights
     return jnp.einsum("bhqk,bkhd->bqhd", used.astype(v.dtype), v), weights
 
@@ -103,13 +116,14 @@ def cached_attention(
     v: Float[Array, "batch heads keys d_v"],
     mask: Mask | None = None,
     *,
+    bias: Bias | None = None,
     scale: float | None = None,
 ) -> Output:
     """The same for a few queries and a large cache. Its layout and this order of operands leave the cache uncopied."""
     by_head = ((0, 1), (0, 1))
     scores = jax.lax.dot_general(k, q.swapaxes(1, 2), (((3,), (3,)), by_head), preferred_element_type=jnp.float32)
     scores = gpu.cpu_barrier(scores)  # or XLA folds the swap below into the product, and copies `k`
-    weights = _softmax(scores.swapaxes(2, 3), mask, q.shape[-1] ** -0.5 if scale is None else scale)
+    weights = _softmax(scores.swapaxes(2, 3), mask, bias, q.shape[-1] ** -0.5 if scale is None else scale)
     return jax.lax.dot_general(weights.astype(v.dtype), v, (((3,), (2,)), by_head)).swapaxes(1, 2)
 
 
@@ -130,8 +144,8 @@ def segment_mask(
     return mask & jnp.tri(mask.shape[1], mask.shape[2], dtype=bool) if causal else mask
 
 
-def _softmax(scores: Array, mask: Array | None, scale: float) -> Array:
-    scores = scores * scale
+def _softmax(scores: Array, mask: Array | None, bias: Array | None, scale: float) -> Array:
+    scores = scores * scale if bias is None else scores * scale + bias.astype(jnp.float32)
     if mask is not None:  # not -inf, which makes NaN of a query that sees nothing
         scores = jnp.where(_with_four_axes(mask, scores.shape), scores, jnp.finfo(jnp.float32).min)
     return jax.nn.softmax(scores, axis=-1)

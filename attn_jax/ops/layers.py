@@ -20,16 +20,18 @@ def matmul(
 
 
 def dense(
-    x: Float[Array, "*tokens inputs"], kernel: Array, bias: Array, widths: tuple[int, ...], backend: Backend
+    x: Float[Array, "*tokens inputs"], kernel: Array, bias: Array | None, widths: tuple[int, ...], backend: Backend
 ) -> list[Array]:
     """x W + b in the dtype of `x`, for each of the matrices that lie side by side in `kernel`."""
     cuts = tuple(np.cumsum(widths[:-1]).tolist())
     if cuts and backend == "cudnn" and cudnn.is_worth_multiplying_apart(x):
+        bias = jnp.zeros_like(kernel[0]) if bias is None else bias
         rows, kernel, bias = varying_like((x.reshape(-1, x.shape[-1]), kernel, bias), (x, kernel))
         return [y.reshape(*x.shape[:-1], -1) for y in cudnn.products_apart(rows, kernel, bias, cuts)]
-    kernel, bias = kernel.astype(x.dtype), bias.astype(x.dtype)
+    kernel, bias = kernel.astype(x.dtype), None if bias is None else bias.astype(x.dtype)
     # All tokens as one matrix: given more axes, XLA's CPU back end copies them to get the kernel's gradient.
-    y = (matmul(x.reshape(-1, x.shape[-1]), kernel, backend) + bias).reshape(*x.shape[:-1], len(bias))
+    y = matmul(x.reshape(-1, x.shape[-1]), kernel, backend)
+    y = (y if bias is None else y + bias).reshape(*x.shape[:-1], kernel.shape[1])
     return jnp.split(y, cuts, axis=-1) if cuts else [y]
 
 

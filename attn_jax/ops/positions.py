@@ -17,6 +17,22 @@ def sinusoids(length: int, d_model: int) -> Float[Array, "{length} {d_model}"]:
     return jnp.asarray(np.where(dimension % 2 == 0, np.sin(angles), np.cos(angles)), jnp.float32)
 
 
+def fairseq_sinusoids(length: int, d_model: int) -> Float[Array, "{length} {d_model}"]:
+    """M2M-100's and NLLB's: all sines before all cosines, down to a speed of 1 / 10000, and counted from position 2."""
+    angles = np.arange(2, length + 2)[:, None] * 10_000 ** -np.linspace(0, 1, d_model // 2)
+    return jnp.asarray(np.hstack([np.sin(angles), np.cos(angles), np.zeros((length, d_model % 2))]), jnp.float32)
+
+
+def relative_buckets(offsets: np.ndarray, buckets: int, distance: int, *, both_ways: bool) -> np.ndarray:
+    """T5's classes of a key's position less its query's (Raffel et al., 2020). Near ones have a bucket each, and the
+    others share buckets that widen up to `distance`. With `both_ways`, half of the buckets are for later keys."""
+    buckets //= 1 + both_ways
+    apart, exact = np.abs(offsets) if both_ways else np.maximum(-offsets, 0), buckets // 2
+    share = np.log(np.maximum(apart, exact) / exact) / np.log(distance / exact)
+    far = np.minimum(exact + (share * (buckets - exact) + 1e-9).astype(int), buckets - 1)  # 1e-9 for exact edges
+    return np.where(apart < exact, apart, far) + buckets * (both_ways & (offsets > 0))
+
+
 def rotated(
     x: Float[Array, "batch length heads size"], positions: Int[Array, "#batch #length"]
 ) -> Float[Array, "batch length heads size"]:

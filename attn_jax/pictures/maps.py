@@ -77,8 +77,8 @@ def attention_maps(translator: Translator, source: str, target: str | None = Non
         return np.stack([sown[path][0][0, :, : len(queries), : len(keys)] for path in paths])
 
     return AttentionMaps(
-        [translator.tokenizer.pieces[index] for index in source_ids],
-        [translator.tokenizer.pieces[index] for index in target_ids],
+        translator.tokenizer.piece_names(source_ids),
+        translator.tokenizer.piece_names(target_ids),
         weights("encoder", model.config.encoder_layers, source_ids, source_ids),
         weights("decoder", model.config.decoder_layers, target_ids, target_ids),
         weights("cross", model.config.decoder_layers, target_ids, source_ids),

@@ -53,8 +53,8 @@ class Service:
         self.app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _as_json))
 
     def warm_up(self) -> None:
-        for model in self._models.values():
-            model.warm_up()
+        for name in self._models:
+            self._translator(self.directions.first_of(name)).warm_up()
         self.directions.detect("The identifier takes seconds to load.")
 
     async def _page(self, _: Request) -> Response:
@@ -69,7 +69,10 @@ class Service:
         return JSONResponse(self.directions.listed())
 
     async def _settings(self, _: Request) -> Response:
-        has_attention = all(model.config.runtime.engine == "jax" for model in self._models.values())
+        has_attention = all(
+            model.config.runtime.engine != "ctranslate2" and model.config.runtime.precision != "int8"
+            for model in self._models.values()
+        )
         return JSONResponse(
             {"charLimit": self._limits.characters, "keyRequired": bool(self._api_key), "attention": has_attention}
         )
@@ -90,11 +93,13 @@ class Service:
         return JSONResponse({key: each[0] if isinstance(fields.q, str) else each for key, each in answers.items()})
 
     async def _translate_texts(self, direction: Direction, texts: list[str]) -> list[str]:
-        found = await self._batchers[direction.model]([f"{direction.tag} {text}" for text in texts])
+        found = await self._batchers[direction.model](
+            [f"{direction.tag} {text}" for text in texts], *_languages(direction)
+        )
         return list(map(_spaced_like, texts, found))
 
     async def _translate_html(self, direction: Direction, texts: list[str]) -> list[str]:
-        decode = self._models[direction.model].config.decode
+        decode = self._translator(direction).config.decode
         if decode.plain or not decode.keep_markup:
             setting = "decode.plain=true" if decode.plain else "decode.keep_markup=false"
             raise UserError(f"this server runs with {setting}, so it cannot keep tags. Use format=text.")
@@ -112,7 +117,7 @@ class Service:
         if self._views.locked():
             raise QueueFullError
         async with self._views:  # in a thread of its own, since it may compile
-            draw = partial(_attention_view, self._models[direction.model], " ".join([direction.tag, *fields.texts]))
+            draw = partial(_attention_view, self._translator(direction), " ".join([direction.tag, *fields.texts]))
             return JSONResponse({"html": await asyncio.get_running_loop().run_in_executor(self._view_thread, draw)})
 
     async def _admitted(self, request: Request) -> Fields:
@@ -121,6 +126,9 @@ class Service:
         if self._api_key and not hmac.compare_digest((fields.api_key or "").encode(), self._api_key.encode()):
             raise HTTPException(403, "the API key is missing or wrong. Send it as api_key.")
         return fields
+
+    def _translator(self, direction: Direction) -> Translator:
+        return self._models[direction.model].towards(*_languages(direction))
 
     def _check_warm(self) -> None:
         if not self.is_ready:
@@ -136,9 +144,13 @@ class Service:
         return self.directions.find(detected["language"], fields.target), detected
 
 
-def _quietly(translator: Translator, texts: list[str]) -> list[str]:
+def _languages(direction: Direction) -> tuple[str, ...]:
+    return (direction.source, direction.target) if direction.is_framed else ()
+
+
+def _quietly(translator: Translator, texts: list[str], *languages: str) -> list[str]:
     """Without the warnings about single lines, which would put users' text in the log."""
-    return [best.text for [best] in translator.n_best(texts, 1, first_line=None)]
+    return [best.text for [best] in translator.towards(*languages).n_best(texts, 1, first_line=None)]
 
 
 def _spaced_like(source: str, translation: str) -> str:

@@ -5,7 +5,8 @@ import math
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 _BATCH_CHARACTERS = 20_000  # further requests wait for the next call
 # Clients that were just answered ask again within moments, and a call for the first alone would hold up the rest.
@@ -19,23 +20,24 @@ class QueueFullError(Exception):
 class _Request(NamedTuple):
     texts: list[str]
     answer: asyncio.Future[list[str]]
+    how: tuple[Any, ...]  # further arguments, such as languages. Only requests with the same go together.
 
 
 class Batcher:
     """Requests are taken in the order that they came, by up to `threads` calls at once. All else happens in the
     event loop."""
 
-    def __init__(self, translate: Callable[[list[str]], list[str]], most_requests: int, threads: int = 1) -> None:
+    def __init__(self, translate: Callable[..., list[str]], most_requests: int, threads: int = 1) -> None:
         self._translate, self._most_requests, self._most_workers = translate, most_requests, threads
         self._waiting: deque[_Request] = deque()
         self._unanswered = 0
         self._threads = ThreadPoolExecutor(threads, "translate")
         self._workers: list[asyncio.Task[None]] = []
 
-    async def __call__(self, texts: list[str]) -> list[str]:
+    async def __call__(self, texts: list[str], *how: Any) -> list[str]:
         if self._unanswered >= self._most_requests:
             raise QueueFullError
-        request = _Request(texts, asyncio.get_running_loop().create_future())
+        request = _Request(texts, asyncio.get_running_loop().create_future(), how)
         self._waiting.append(request)
         self._workers = [worker for worker in self._workers if not worker.done()]
         if len(self._workers) < self._most_workers:
@@ -55,10 +57,16 @@ class Batcher:
     def _next_batch(self) -> list[_Request]:
         """At most a fair share of the open requests, so that the other threads get some."""
         batch: list[_Request] = []
+        others: list[_Request] = []
         share, characters = max(1, math.ceil(self._unanswered / self._most_workers)), 0
         while self._waiting and len(batch) < share and characters < _BATCH_CHARACTERS:
-            batch.append(self._waiting.popleft())
-            characters += sum(map(len, batch[-1].texts))
+            request = self._waiting.popleft()
+            if batch and request.how != batch[0].how:
+                others.append(request)
+                continue
+            batch.append(request)
+            characters += sum(map(len, request.texts))
+        self._waiting.extendleft(reversed(others))
         return batch
 
     async def _while_more_come(self) -> None:
@@ -71,7 +79,8 @@ class Batcher:
     async def _answer(self, batch: list[_Request]) -> None:
         texts = [text for request in batch for text in request.texts]
         try:
-            found = iter(await asyncio.get_running_loop().run_in_executor(self._threads, self._translate, texts))
+            call = partial(self._translate, texts, *batch[0].how)
+            found = iter(await asyncio.get_running_loop().run_in_executor(self._threads, call))
         except Exception as error:
             if len(batch) > 1:  # one request's fault must not fail the others
                 for request in batch:

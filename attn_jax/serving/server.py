@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from attn_jax.errors import UserError, require
 from attn_jax.files.paths import Name
-from attn_jax.translation.translator import load
+from attn_jax.translation.loading import load
 
 if TYPE_CHECKING:
     from attn_jax.serving.app import Service
@@ -48,7 +48,7 @@ def serve(
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             log.warning("anyone who can reach this machine can use the server. Set --api-key to prevent that.")
-        models = {name: load(name, *overrides, **options) for name in names}
+        models = {name: load(name, "runtime.engine=auto", *overrides, **options) for name in names}
         service = Service(models, Limits(max_characters, max_queue), api_key and api_key.strip())
         log.info("%s", models[names[0]].runtime)
         _run(service, listener, f"http://{f'[{address}]' if ':' in address else address}:{port}", should_stop)

@@ -17,9 +17,10 @@ from attn_jax.files.paths import AnyPath, Name, as_path, entries, exists
 from attn_jax.files.writing import whole_folder
 from attn_jax.model.transformer import Params, Transformer
 from attn_jax.storage import saved_model
-from attn_jax.storage.model_files import FILES, MANIFEST, model_path, read_tokenizer
+from attn_jax.storage.model_files import FILES, MANIFEST, MODEL_VERSION, model_path, read_tokenizer
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.storage.saved_model import SavedModel
+from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import Tokenizer
 
 
@@ -60,11 +61,11 @@ def load_tokenizer(path: Name) -> Tokenizer:
     if exists(RunFolder(folder).manifest):
         return RunFolder(folder).read_tokenizer()
     if exists(folder / MANIFEST):
-        manifest = read_manifest(folder / MANIFEST, saved_model.FORMAT_VERSION, ("tokenizer",))
+        manifest = read_manifest(folder / MANIFEST, MODEL_VERSION, ("tokenizer",))
         return read_tokenizer(folder, manifest["tokenizer"])
     if folder.is_dir():
         raise UserError(f"{folder} is neither a saved model nor a run folder. Give one, or a SentencePiece model.")
-    return Tokenizer.read(folder)
+    return SentencePieceTokenizer.read(folder)
 
 
 def _check_replaceable(folder: AnyPath) -> None:

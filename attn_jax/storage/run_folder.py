@@ -13,11 +13,11 @@ from attn_jax.config.schema import Config, DataConfig, Sources
 from attn_jax.errors import DamagedError, UserError
 from attn_jax.files.manifests import read_manifest, write_manifest
 from attn_jax.files.paths import AnyPath, copy_folder, entries, exists, read_bytes, remove
-from attn_jax.files.writing import has_lost_its_writer, write_bytes, write_text
+from attn_jax.files.writing import has_lost_its_writer, whole_folder, write_bytes, write_text
 from attn_jax.storage.lease import Lease, sole_trainer
-from attn_jax.storage.migrations import run_settings, with_todays_keys
-from attn_jax.storage.model_files import TRAINED_ON, read_tokenizer
-from attn_jax.text.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer
+from attn_jax.storage.migrations import model_settings, run_settings, with_todays_keys
+from attn_jax.storage.model_files import MANIFEST, MODEL_VERSION, TRAINED_ON, read_tokenizer
+from attn_jax.text.tokenizer import TOKENIZER_FILES, Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +85,7 @@ class RunFolder:
 
     def clear(self, *, but: Collection[Path]) -> None:
         """Makes room for a run that starts anew, `but` for the files that it is to read. No weights are deleted."""
-        files = [self.manifest, self.metrics, *(self.path / name for name in (SOURCE, TARGET, VOCABULARY, TRAINED_ON))]
+        files = [self.manifest, self.metrics, *(self.path / name for name in (*TOKENIZER_FILES, TRAINED_ON))]
         with suppress(FileNotFoundError, DamagedError):
             data = self.read().config.data
             if data.holds_out:
@@ -166,3 +166,12 @@ def whole_steps(folder: AnyPath) -> list[int]:
     """A step's manifest is the last of its files to come, and the first to go."""
     steps = [step for step in entries(folder) if step.name.isdecimal()]
     return sorted(int(step.name) for step in steps if exists(step / STEP_MANIFEST))
+
+
+def stored_settings(path: AnyPath) -> Config | None:
+    """Of a run or a saved model, or None if this is neither."""
+    if exists(RunFolder(path).manifest):
+        return RunFolder(path).read().config
+    if not exists(manifest := whole_folder(path, MANIFEST) / MANIFEST):
+        return None
+    return model_settings(read_manifest(manifest, MODEL_VERSION, ("settings",))["settings"], manifest)

@@ -20,11 +20,10 @@ from attn_jax.files.writing import writing_folder
 from attn_jax.model.inspection import changed_field, custom_fields, custom_parts, param_shapes
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.migrations import model_settings
-from attn_jax.storage.model_files import MANIFEST, WEIGHTS, read_tokenizer
+from attn_jax.storage.model_files import MANIFEST, MODEL_VERSION, WEIGHTS, read_tokenizer
 from attn_jax.storage.trained_on import write_trained_on
 from attn_jax.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 2
 _DATA_KEYS = ("source_lang", "target_lang", "is_translation", "max_length", "tokenized")
 
 
@@ -118,11 +117,11 @@ def write_model(
             "weights": weights_fingerprint(weights),
             "tokenizer": saved.tokenizer.fingerprint,
         }
-        write_manifest(partial / MANIFEST, FORMAT_VERSION, content)
+        write_manifest(partial / MANIFEST, MODEL_VERSION, content)
 
 
 def read_model(folder: AnyPath, factory: ModelFactory = Transformer) -> SavedModel:
-    manifest = read_manifest(folder / MANIFEST, FORMAT_VERSION, ("settings", "origin", "tokenizer"))
+    manifest = read_manifest(folder / MANIFEST, MODEL_VERSION, ("settings", "origin", "tokenizer"))
     config = model_settings(manifest["settings"], folder / MANIFEST)
     tokenizer = read_tokenizer(folder, manifest["tokenizer"])
     model = build_model(factory, config.model, tokenizer.vocab_size, folder)
@@ -130,13 +129,8 @@ def read_model(folder: AnyPath, factory: ModelFactory = Transformer) -> SavedMod
     return SavedModel(config, tokenizer, model, params, manifest["origin"])
 
 
-def read_settings(folder: AnyPath) -> Config:
-    path = folder / MANIFEST
-    return model_settings(read_manifest(path, FORMAT_VERSION, ("settings",))["settings"], path)
-
-
 def saved_at_step(folder: AnyPath) -> int | None:
-    return read_manifest(folder / MANIFEST, FORMAT_VERSION, ()).get("step")
+    return read_manifest(folder / MANIFEST, MODEL_VERSION, ()).get("step")
 
 
 def _read_weights(path: AnyPath, model: Transformer, fingerprint: int | None) -> Params:

@@ -16,7 +16,7 @@ from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.checkpoints import Bookmark, read_bookmark, read_tree
 from attn_jax.storage.model_files import MANIFEST, model_path
 from attn_jax.storage.run_folder import RunFolder, whole_steps
-from attn_jax.storage.saved_model import SavedModel, build_model, read_model, read_settings, saved_at_step
+from attn_jax.storage.saved_model import SavedModel, build_model, read_model, saved_at_step
 
 log = logging.getLogger(__name__)
 
@@ -36,14 +36,6 @@ def read_any(name: Name, checkpoint: str | int | None = None, factory: ModelFact
     if checkpoint is not None:
         raise UserError(f"{path} is a saved model, with one set of weights. Give the run folder to pick a checkpoint.")
     return read_model(path, factory)
-
-
-def is_custom(name: str) -> bool:
-    """Whether the run or the saved model has parts of the user's own."""
-    run = RunFolder(path := model_path(name))
-    if exists(run.manifest):
-        return bool(run.read().config.model.custom)
-    return exists(path / MANIFEST) and bool(read_settings(path).model.custom)
 
 
 def _read_from_run(run: RunFolder, which: str, factory: ModelFactory) -> SavedModel:

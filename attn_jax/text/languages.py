@@ -40,6 +40,7 @@ def primary_language(code: str) -> str:
     return code.lower().replace("_", "-").partition("-")[0]
 
 
+@functools.lru_cache(maxsize=4096)
 def shortest_code(code: str) -> str:
     """The language's code of two letters, if it has one: zh for cmn, zho and zh-Hans."""
     language = primary_language(code)

@@ -1,7 +1,4 @@
-"""The object that turns text into text, and `load`, which makes one from a path.
-
-Engines are imported where they are chosen, so that one without JAX starts without it.
-"""
+"""The object that turns text into text. `loading.py` makes one."""
 
 import dataclasses
 import logging
@@ -12,15 +9,16 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, overload
 
 from attn_jax.config.loading import override, with_decoding
-from attn_jax.config.schema import Config, DecodeConfig, RuntimeConfig
+from attn_jax.config.schema import Config
 from attn_jax.corpus.formats import read_sentences
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.decoding.penalty import length_penalty
 from attn_jax.errors import UserError, explaining_lack_of_memory
 from attn_jax.files.paths import Name
-from attn_jax.storage.model_files import model_path
 from attn_jax.text.archives import one_file
+from attn_jax.text.directions import described, offered, with_direction
 from attn_jax.text.reading import plain_lines
+from attn_jax.text.tokenizer import Tokenizer, framed_for
 from attn_jax.text.writing import check_outputs, write_chunks
 from attn_jax.translation.documents.line_files import scored_lines, translated_lines
 from attn_jax.translation.pairs import encode_pairs
@@ -28,14 +26,14 @@ from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.pipeline import Engine, Handling, Translation, as_texts, longest_sentence
 
 if TYPE_CHECKING:
-    from attn_jax.model.transformer import ModelFactory, Params, Transformer
+    from attn_jax.model.transformer import Params, Transformer
     from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine
     from attn_jax.translation.engines.jax_engine import JaxEngine
 
 log = logging.getLogger(__name__)
 
 MAX_N_BEST = 256
-_CHANGEABLE = ("decode.", "runtime.", "model.custom")
+CHANGEABLE = ("decode.", "runtime.", "model.custom")
 
 Terms = Mapping[str, str] | Name | Glossary | None
 
@@ -50,17 +48,31 @@ class Translator:
     """A model with its tokenizer and search. `attn_jax.load` makes one.
 
     `model` is the Flax module and `params` its weights: `model.apply({"params": params}, source, target)`. Of an
-    ensemble, they are the first model's. Each method takes `decode.*` settings for that call alone:
+    ensemble, they are the first model's. Each method takes `source_lang`, `target_lang` and `decode.*` settings
+    for that call alone:
 
         translator.translate("The child sees a dog.", beam_size=8)
     """
 
     def __init__(
-        self, engine: "JaxEngine | CTranslate2Engine", config: Config, origin: str, paths: Sequence[Name] = ()
+        self,
+        engine: "JaxEngine | CTranslate2Engine",
+        config: Config,
+        origin: str,
+        paths: Sequence[Name] = (),
+        overrides: Sequence[str] = (),
     ) -> None:
-        self.engine, self.config, self.origin, self.paths = engine, config, origin, paths
-        self.tokenizer, self.runtime = engine.tokenizer, engine.runtime
+        self.engine, self.config, self.origin, self.paths, self._overrides = engine, config, origin, paths, overrides
+        self.tokenizer, self.runtime = framed_for(engine.tokenizer, config), engine.runtime
         self.name = _short_name(paths[0]) if paths else ""
+
+    def towards(self, source_lang: str | None = None, target_lang: str | None = None) -> "Translator":
+        """The same weights, set to another of their directions."""
+        if not (source_lang or target_lang):
+            return self
+        config = with_direction(self.config, self.tokenizer, source_lang, target_lang)
+        config = override(config, self._overrides, allowed=CHANGEABLE)
+        return Translator(self.engine, config, self.origin, self.paths, self._overrides)
 
     @property
     def model(self) -> "Transformer":
@@ -93,10 +105,12 @@ class Translator:
         """
         if not 1 <= n <= MAX_N_BEST:
             raise UserError(f"the n-best size should be from 1 to {MAX_N_BEST}, but is {n}.")
-        texts, data, decode = as_texts(texts, "texts"), self.config.data, self._decoding(settings)
+        texts, (config, tokenizer) = as_texts(texts, "texts"), self._for_one_call(settings)
+        data, decode = config.data, config.decode
         terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
-        own = self.engine
-        engine = Engine(own.tokenizer, own.positions, partial(own.search, decode, n), partial(own.log_probs, decode))
+        own = self.engine.in_jax("decode.sample") if decode.sample else self.engine  # or draws would follow the batch
+        search = partial(own.search, decode, n, forced=_forced(tokenizer))
+        engine = Engine(tokenizer, own.positions, search, partial(own.log_probs, decode))
         width = "the n-best size" if n > decode.beam_size and not decode.sample else "decode.beam_size"
         with explaining_lack_of_memory(f"Lower decode.batch_tokens or {width}."):
             return Handling(engine, data, decode, terms)(texts, n, first_line)
@@ -114,8 +128,11 @@ class Translator:
         sources, targets = as_texts(sources, "sources"), as_texts(targets, "targets")
         if len(sources) != len(targets):
             raise UserError(f"there are {len(sources):,} sources but {len(targets):,} targets. Give one for each.")
-        pairs = encode_pairs(sources, targets, self.tokenizer, self.engine.positions, name, first_line)
-        decode = self._decoding(settings)
+        config, tokenizer = self._for_one_call(settings)
+        pairs, decode = (
+            encode_pairs(sources, targets, tokenizer, self.engine.positions, name, first_line),
+            config.decode,
+        )
         with explaining_lack_of_memory("Lower decode.batch_tokens."):
             totals, _, lengths = self.engine.likelihoods(pairs, decode.batch_tokens or self.engine.batch_tokens)
         scores = totals / length_penalty(lengths, decode.alpha, decode.length_penalty)
@@ -142,6 +159,8 @@ class Translator:
         self.n_best([], n)  # refuses a wrong size before anyone types
         log.info("%s", self.runtime)
         log.info("using %s", self.origin)
+        if data.is_translation is False and (directions := offered(self.config, self.tokenizer)):
+            log.info("with no --target-lang, each line is a prompt. %s", described(directions))
         ranked = partial(self.n_best, n=n, glossary=terms)
         write_chunks(translated_lines(ranked, lines, is_numbered=bool(n_best)), output)
 
@@ -156,62 +175,32 @@ class Translator:
 
     def warm_up(self, **settings: Any) -> None:
         """Compiles all that `translate` can need under these settings, so that no later call of it has to."""
-        decode = self._decoding(settings)
-        longest = longest_sentence(self.config.data, decode, self.engine.positions) + bool(self.tokenizer.tags)
+        config, tokenizer = self._for_one_call(settings)
+        decode, added = config.decode, bool(tokenizer.tags) + len(tokenizer.needed_frame().source)
+        longest = longest_sentence(config.data, decode, self.engine.positions) + added
         with explaining_lack_of_memory("Lower decode.batch_tokens or decode.beam_size."):
-            self.engine.warm_up(decode, min(longest, self.engine.positions - 1))
+            self.engine.warm_up(decode, min(longest, self.engine.positions - 1), _forced(tokenizer))
         tag = next(iter(self.tokenizer.tags), "")
         text = "A" if decode.plain else "A first sentence. And a <b>second</b> one."
         self.n_best(f"{tag} {text}", 1, first_line=None, **settings)
 
-    def _decoding(self, settings: dict[str, Any]) -> DecodeConfig:
+    def _for_one_call(self, settings: dict[str, Any]) -> tuple[Config, Tokenizer]:
         if "plain_eval" in settings:
             raise UserError("plain_eval is for evaluate. For the bare model here, pass plain=True.")
-        decode = with_decoding(self.config, settings).decode
-        self.engine.check(decode)
+        decoding = {name: value for name, value in settings.items() if name not in ("source_lang", "target_lang")}
+        config = with_decoding(self.towards(settings.get("source_lang"), settings.get("target_lang")).config, decoding)
+        decode = config.decode
         batch_tokens = decode.batch_tokens if "batch_tokens" in settings else self.engine.batch_tokens
-        return dataclasses.replace(decode, batch_tokens=batch_tokens)
+        least = decode.min_length if decode.min_length or decode.plain else None  # only the bare model may say nothing
+        config = dataclasses.replace(
+            config, decode=dataclasses.replace(decode, batch_tokens=batch_tokens, min_length=least)
+        )
+        return config, framed_for(self.tokenizer, config)
 
 
-def runtime_named_in(overrides: Sequence[str]) -> RuntimeConfig:
-    chosen = [word for word in overrides if str(word).startswith("runtime")]
-    return override(Config(), chosen, allowed=_CHANGEABLE).runtime
-
-
-def load(
-    path: Name | Sequence[Name],
-    *overrides: str,
-    checkpoint: str | int | None = None,
-    model: "ModelFactory | None" = None,
-) -> Translator:
-    """Opens a saved model, or a run folder: the model that the run ended with, or else its best checkpoint so far.
-
-    A list of them is an ensemble, with the search settings of the first. They must share their tokenizer.
-    `checkpoint` picks a run's "best", "last" or "average" weights, or a step. `model` is the one that was given to
-    `train`, if any. `overrides` are `decode.*` and `runtime.*` settings, written as on the command line:
-
-        attn_jax.load("runs/demo", "decode.beam_size=8").translate(["The child sees a dog."])
-
-    With "runtime.engine=ctranslate2", CTranslate2 runs the model, which is much faster on a CPU.
-    """
-    if not (names := [path] if isinstance(path, str | os.PathLike) else list(path)):
-        raise UserError("the list of models is empty. Give one or more.")
-    with_overrides = partial(override, overrides=overrides, allowed=_CHANGEABLE)
-    runtime = runtime_named_in(overrides)
-    if runtime.engine == "jax":
-        from attn_jax.translation.engines.jax_engine import JaxEngine, read_members
-
-        is_vouched_for = any(str(word).startswith("model.custom=") for word in overrides)
-        saved, devices, others = read_members(names, with_overrides, checkpoint, model, is_vouched_for)
-        return Translator(JaxEngine(saved, devices, others), saved.config, saved.origin, names)
-
-    from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine, checked_precision
-    from attn_jax.translation.engines.ctranslate2_models import converted
-
-    precision = checked_precision(runtime, models=len(names))
-    with converted(str(model_path(names[0])), checkpoint, model, precision) as found:
-        config = with_overrides(found.config)
-        return Translator(CTranslate2Engine(found, config.decode), config, found.origin, names)
+def _forced(tokenizer: Tokenizer) -> tuple[int, ...]:
+    frame = tokenizer.needed_frame()
+    return frame.target if frame.is_forced else ()
 
 
 def _short_name(path: Name) -> str:

@@ -14,7 +14,13 @@ from attn_jax.model.transformer import Transformer
 from attn_jax.training.plan import sizing
 from attn_jax.training.plan.settings import settle
 from attn_jax.training.step import for_training, make_update, state_shapes
-from attn_jax.translation.engines.jax_search import Sources, Weights, compiled_search, search_batch_tokens
+from attn_jax.translation.engines.jax_search import (
+    Sources,
+    Weights,
+    compiled_search,
+    search_batch_tokens,
+    usual_batch_tokens,
+)
 
 _JAX_SHARE_OF_A_GPU = 0.75
 _SOURCE_SLOTS = 32
@@ -41,7 +47,7 @@ def search(config: Config, devices: Sequence[Any], members: int) -> tuple[Any, s
     weights = Weights((param_shapes(model),) * members, mask, mask if bans_a_token else None)
     weights = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=runtime.replicated), weights)
 
-    rows = max(1, search_batch_tokens(config.decode, runtime) // _SOURCE_SLOTS)
+    rows = max(1, search_batch_tokens(config.decode, usual_batch_tokens(config.model, runtime)) // _SOURCE_SLOTS)
     lengths = np.zeros(len(devices) * rows, np.int32)
     sources = Sources(np.zeros((len(lengths), _SOURCE_SLOTS), np.int32), lengths, lengths.astype(np.uint32))
     function = compiled_search((model,) * members, runtime, config.decode, 1, 1)

@@ -3,7 +3,7 @@
 import os
 
 import attn_jax
-from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from benchmarks.harness.jobs import DecodingJob
 from benchmarks.harness.turns import Report
 
@@ -53,14 +53,14 @@ def ctranslate2_int8(job: DecodingJob, report: Report) -> None:
 
 
 def our_ctranslate2_engine(job: DecodingJob, report: Report) -> None:
-    job.repeat_from_text_to_text(attn_jax.load(job.model, "runtime.engine=ctranslate2"), report)
+    job.repeat_from_text_to_text(attn_jax.load(job.model, "runtime.precision=int8", "runtime.engine=auto"), report)
 
 
 def _bare_ctranslate2(job: DecodingJob, report: Report, precision: str) -> None:
     import ctranslate2
 
     folder = job.export("int8" if precision == "int8" else "float32")
-    tokenizer = Tokenizer.read(folder / "source.spm")
+    tokenizer = SentencePieceTokenizer.read(folder / "source.spm")
     # On a CPU, a batch on each core beats all cores on one batch.
     threads = {} if job.on_gpu else {"inter_threads": os.cpu_count() or 1, "intra_threads": 1}
     translator = ctranslate2.Translator(str(folder), "cuda" if job.on_gpu else "cpu", compute_type=precision, **threads)

@@ -61,7 +61,7 @@ def _patches(name: str) -> list[Any]:
 
     swap = mock.patch.object
     if name == "cpu-allocator":  # which cannot be undone, but each contestant has its own process
-        with swap(process, "_expects_an_accelerator", lambda: False):
+        with swap(process, "expects_an_accelerator", lambda: False):
             process.keep_freed_memory()
         return []
     patches: dict[str, list[Any]] = {

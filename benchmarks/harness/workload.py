@@ -18,6 +18,7 @@ from attn_jax.config.loading import load_config
 from attn_jax.config.schema import Config, CorpusConfig
 from attn_jax.corpus.selection import Selection, select
 from attn_jax.errors import UserError
+from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import SOURCE, Tokenizer
 from attn_jax.text.writing import check_outputs
 from benchmarks.harness import variants
@@ -41,7 +42,7 @@ class Workload(NamedTuple):
         return self.data().stream(self.config)
 
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer.read(Path(self.config.tokenizer.model or ""))
+        return SentencePieceTokenizer.read(Path(self.config.tokenizer.model or ""))
 
 
 def parser(

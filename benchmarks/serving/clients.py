@@ -68,7 +68,9 @@ def _client(address: str, bodies: Iterator[bytes], until: float) -> list[tuple[i
 
 
 def benchmark(arguments: argparse.Namespace) -> dict[str, Any]:
-    translator = open_translator([arguments.model], arguments.settings, None, None)
+    translator = open_translator(
+        [arguments.model], ["runtime.engine=auto", *arguments.settings], None, None, (None, None)
+    )
     data, clients, seconds = translator.config.data, arguments.clients, arguments.seconds
     lines = list(read_sentences(one_file(arguments.source), Request((Side("source", data.source_lang),))))
     bodies = [json.dumps({"q": x, "source": data.source_lang, "target": data.target_lang}).encode() for x in lines]

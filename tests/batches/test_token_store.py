@@ -12,7 +12,7 @@ from attn_jax.config.schema import CorpusConfig, DataConfig, TokenizerConfig
 from attn_jax.corpus.index import read_pairs
 from attn_jax.corpus.selection import select
 from attn_jax.errors import UserError
-from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from tests.helpers import write_lines
 
 
@@ -74,7 +74,7 @@ def test_a_users_model_must_be_one_and_have_eos(corpus, tmp_path):
     for content, message in ((model.getvalue(), "no end-of-sentence"), (b"text", "not a Sent"), (b"", "not a Sent")):
         (tmp_path / "own.model").write_bytes(content)
         with pytest.raises(UserError, match=message):
-            Tokenizer.read(tmp_path / "own.model")
+            SentencePieceTokenizer.read(tmp_path / "own.model")
 
 
 def test_the_store_gives_back_any_sentences_of_several_corpora(corpus, tokenizer, tmp_path):

@@ -26,7 +26,10 @@ def random_tables(seed):
     return log_softmax(logits, axis=-1).astype(np.float32)
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames=("beam_size", "n_best", "alpha", "penalty", "thin"))
+STATIC = "beam_size", "n_best", "alpha", "penalty", "early_stopping", "thin"
+
+
+@functools.partial(jax.jit, static_argnums=0, static_argnames=STATIC)
 def _run(search, tables, limits, thin=None, **options):
     def step(state, tokens, parents):
         tables, codes = state
@@ -159,3 +162,17 @@ def test_greedy_search_and_sampling_go_on_from_the_prefix():
         while len(expected) < limit and EOS not in expected:
             expected.append(table[code(expected)].argmax())
         assert list(tokens) == expected
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_with_early_stopping_a_search_ends_once_as_many_beams_have_ended_as_it_holds(seed):
+    tables = random_tables(seed)
+    results = run(beam_search, tables, beam_size=2, alpha=2.0, early_stopping=True)
+    for table, limit, found in zip(tables, LIMITS, results, strict=True):
+        alive, ended = [()], []
+        while len(alive[0]) < limit and len(ended) < 2:
+            grown = sorted(((*beam, t) for beam in alive for t in range(VOCAB)), key=lambda x: -log_prob(table, x))
+            ended += [tokens for tokens in grown[:2] if tokens[-1] == EOS]
+            alive = [tokens for tokens in grown if tokens[-1] != EOS][:2]
+        scores = {tokens: log_prob(table, tokens) / ((5 + len(tokens)) / 6) ** 2 for tokens in ended or alive[:1]}
+        assert_same(found, [max(scores.items(), key=lambda pair: pair[1])])

@@ -80,7 +80,7 @@ def test_under_a_budget_both_hosts_follow_the_plan_of_the_first(two_hosts, tmp_p
     assert steps_in(tmp_path / "run/checkpoints")[-1] == 24
 
 
-IMPATIENT = "from attn_jax.training import agreement; agreement._SHARED_DISK_SECONDS = 1"
+IMPATIENT = "from attn_jax.training.run import agreement; agreement._SHARED_DISK_SECONDS = 1"
 
 
 @pytest.mark.slow
@@ -239,7 +239,9 @@ def test_open_mpi_numbers_the_hosts_and_they_share_a_nodes_gpus():
 
 FROM_PYTHON = """
 import sys, attn_jax
-*words, _, run = sys.argv[2:]
+words = sys.argv[2:]
+run = words.pop(words.index("--run") + 1)
+words.remove("--run")
 sys.exit(attn_jax.train(*words, run=run).interrupted)
 """
 

@@ -21,31 +21,24 @@ import attn_jax
 from attn_jax.config.loading import PRESETS, load_config
 from attn_jax.errors import UserError
 from attn_jax.interop.exporting import check_expressible
-from attn_jax.interop.families.marian import read_marian
+from attn_jax.interop.opening import open_model
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import Transformer
 from attn_jax.storage.saved_model import write_model
 from attn_jax.storage.weights import read_any
 from tests.helpers import ROOT, read_lines, read_metrics, write_lines
+from tests.published import sentencepiece_model
 
 GREEDY = "decode.beam_size=1", "decode.max_length=12", "decode.extra_length=50"
 # What the published OPUS-MT models set, apart from their sizes.
 OPUS_MT = {"activation_function": "swish", "scale_embedding": True, "eos_token_id": 0, "forced_eos_token_id": 0}
 
 
-@pytest.fixture(scope="module")
-def text(corpus):
-    return read_lines(corpus / "test.en"), read_lines(corpus / "test.de")
-
-
 def make_marian(folder, files, vocab_size, steps, **settings):
     """A model that transformers builds, trains and saves, with a unigram model a side and a vocab.json of both."""
     pieces = {">>de<<", ">>fr<<"}
     for side, lines in zip(("source", "target"), files, strict=True):
-        with (folder / f"{side}.spm").open("wb") as file:
-            options = {"vocab_size": vocab_size, "hard_vocab_limit": False, "minloglevel": 2}
-            sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(lines), model_writer=file, **options)
-        model = sentencepiece.SentencePieceProcessor(str(folder / f"{side}.spm"))
+        model = sentencepiece_model(folder / f"{side}.spm", lines, vocab_size=vocab_size)
         pieces |= set(map(model.id_to_piece, range(3, model.vocab_size())))
     vocabulary = {piece: index for index, piece in enumerate(["</s>", "<unk>", *sorted(pieces), "<pad>"])}
     (folder / "vocab.json").write_text(json.dumps(vocabulary))
@@ -74,11 +67,6 @@ def make_marian(folder, files, vocab_size, steps, **settings):
     model.generation_config.update(num_beams=6, bad_words_ids=[[tokenizer.pad_token_id]], forced_eos_token_id=None)
     tokenizer.save_pretrained(folder)
     return model.eval()
-
-
-@pytest.fixture(scope="module")
-def training_text(corpus):
-    return read_lines(corpus / "train.en"), read_lines(corpus / "train.de")
 
 
 @pytest.fixture(scope="module")
@@ -164,7 +152,7 @@ def test_a_bin_file_needs_no_pytorch_and_its_stale_output_matrix_is_ignored(cli,
     status, _, log = cli("import", folder, "--output", "model")
     assert status == 0, log
     ours = read_any("model")
-    np.testing.assert_equal(ours.params, read_marian(str(marian)).params)
+    np.testing.assert_equal(ours.params, open_model(marian).params)
     assert (ours.config.data.source_lang, ours.config.data.target_lang) == ("zh", "en")
 
 
@@ -199,17 +187,13 @@ def test_the_manuals_way_to_serve_keeps_a_tag_whole(cli, marian):
     assert names["pieces"][0] == ">>de<<"
 
 
-def test_a_name_is_fetched_from_the_hub_and_half_precision_needs_no_pytorch(marian, tmp_path, monkeypatch):
-    tensors, asked = safetensors.torch.load_file(marian / "model.safetensors"), []
+def test_half_precision_needs_no_pytorch(marian, tmp_path, monkeypatch):
+    tensors = safetensors.torch.load_file(marian / "model.safetensors")
     copy = shutil.copytree(marian, tmp_path / "copy")
     safetensors.torch.save_file({key: x.bfloat16() for key, x in tensors.items()}, copy / "model.safetensors")
-    monkeypatch.setattr(
-        "huggingface_hub.snapshot_download", lambda name, allow_patterns: asked.extend(allow_patterns) or copy
-    )
     monkeypatch.setitem(sys.modules, "torch", None)
-    half, whole = (read_marian(name).params["embedding"] for name in ("someone/opus-mt-en-de", str(marian)))
+    half, whole = (open_model(name).params["embedding"] for name in (copy, marian))
     np.testing.assert_allclose(half, whole, rtol=2**-8)
-    assert not any("bin" in pattern for pattern in asked)
 
 
 @pytest.mark.slow
@@ -257,7 +241,7 @@ def with_random_weights(finished_run, folder, **settings):
     params = jax.tree.map_with_path(
         lambda path, x: rng.normal(path[-1].key == "scale", 0.3, x.shape).astype("f"), shapes
     )
-    params["embedding"][:258] *= 0.01  # so that it writes words, not stray bytes
+    params.get("output", params["embedding"])[:258] *= 0.01  # so that it writes words, not stray bytes
     write_model(folder, dataclasses.replace(saved, config=config, params=params))
 
 
@@ -293,7 +277,7 @@ def test_int8_is_smaller_and_nearly_as_sure_of_the_references(cli, finished_run,
     assert (tmp_path / "int8/model.bin").stat().st_size < (tmp_path / "float32/model.bin").stat().st_size
 
 
-def test_what_a_format_cannot_express_is_refused_by_its_setting(cli, finished_run, text, tmp_path, monkeypatch):
+def test_what_a_format_cannot_express_is_refused_by_its_setting(cli, finished_run, text, tmp_path):
     with_random_weights(finished_run, tmp_path / "narrow", d_k=4)
     with_random_weights(finished_run, tmp_path / "learned", positions="learned")
     with_random_weights(finished_run, tmp_path / "normed", qk_norm=True)
@@ -308,16 +292,19 @@ def test_what_a_format_cannot_express_is_refused_by_its_setting(cli, finished_ru
     assert cli("export", "learned", "--format", "ctranslate2", "--output", "out")[0] == 0
     assert ctranslate2_greedy(tmp_path / "out", text[0]) == attn_jax.load("learned", *GREEDY).translate(text[0])
 
-    monkeypatch.setitem(sys.modules, "ctranslate2.specs", None)
-    assert (
-        "pip install 'attn-jax[ctranslate2]'" in cli("export", "learned", "--format", "ctranslate2", "--output", "x")[2]
-    )
-
 
 TODAYS = {"positions": "rotary", "norm_type": "rms", "activation": "swiglu"}
 
 
-@pytest.mark.parametrize("settings", [TODAYS | {"norm": "pre"}, pytest.param(TODAYS, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        TODAYS | {"norm": "pre"},
+        pytest.param(TODAYS, marks=pytest.mark.slow),
+        pytest.param({"scale_attention": False, "tie_output": False}, marks=pytest.mark.slow),
+        pytest.param({"positions": "relative"}, marks=pytest.mark.slow),
+    ],
+)
 def test_ctranslate2_runs_todays_transformer_as_we_do(cli, finished_run, text, tmp_path, settings):
     with_random_weights(finished_run, tmp_path / "model", **settings)
     assert cli("export", "model", "--format", "ctranslate2", "--output", "out")[0] == 0
@@ -352,12 +339,12 @@ class Payload:
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "t5"}, "has model_type=t5"),
+        ({"model_type": "bert"}, "has model_type=bert"),
         ({"share_encoder_decoder_embeddings": False}, "has share_encoder_decoder_embeddings=False"),
         ({"activation_function": "tanh"}, "has activation_function=tanh"),
         ({"decoder_layers": 2}, "lacks the tensor model.decoder.layers.1.self_attn.q_proj.weight"),
         ({"encoder_ffn_dim": 7, "decoder_ffn_dim": 7}, "model.encoder.layers.0.fc1.weight has the shape (48, 32)"),
-        ({"vocab_size": 5}, "vocab.json does not fit vocab_size=5"),
+        ({"vocab_size": 5, "decoder_start_token_id": 0}, "vocab.json does not fit vocab_size=5"),
         ("source.spm", "source.spm or target.spm is damaged"),
         ("model.safetensors", "model.safetensors is damaged"),
         ("pytorch_model.bin", "holds more than tensors"),

@@ -154,7 +154,6 @@ def test_the_variants_stay_causal_and_can_be_packed_and_cached(settings):
         "norm=none",
         "positions=none",
         "position_merge=concat",
-        "scale_attention=false",
     ],
 )
 def test_exports_refuse_the_variants_by_name(word):

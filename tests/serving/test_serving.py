@@ -24,6 +24,7 @@ import attn_jax
 from attn_jax.errors import UserError
 from attn_jax.serving.batching import Batcher, QueueFullError
 from attn_jax.serving.directions import Directions
+from attn_jax.text.framing import Framing
 from attn_jax.translation.documents.html import Document
 from tests.helpers import ended, process, read_lines, wait_until
 
@@ -241,7 +242,9 @@ def test_several_threads_share_the_waiting_requests_out():
 )
 def test_a_models_language_tags_are_its_directions(tags, needs_tag, expected):
     config = attn_jax.load_config("demo", f"decode.needs_tag={needs_tag}")
-    directions = Directions({"model": SimpleNamespace(config=config, tokenizer=SimpleNamespace(tags=tags))})
+    directions = Directions(
+        {"model": SimpleNamespace(config=config, tokenizer=SimpleNamespace(tags=tags, framing=Framing()))}
+    )
     assert str(directions) == expected
     assert directions.find("EN", "de").tag == (">>de<<" if ">>de<<" in tags else "")
 
@@ -307,3 +310,14 @@ def test_the_page_in_a_browser(finished_run, sources):
         expect(page.frame_locator("#view").locator("#keys")).to_contain_text(sources[0].split()[1], timeout=60_000)
         assert (page.evaluate("window.hacked"), page.locator("img").count()) == (None, 0)
     assert ([address for address in asked if not address.startswith(url)], errors) == ([], [])
+
+
+def test_a_published_model_serves_each_of_its_directions(published, sources):
+    translator = attn_jax.load(published("t5"), *ENGINE)
+    with served(published("t5")) as (url, _), ThreadPoolExecutor(8) as threads:
+        listed = requests.get(f"{url}/languages", timeout=60).json()
+        assert {language["code"]: language["targets"] for language in listed}["en"] == ["de", "fr"]
+        asked = [(text, code) for text in sources[:8] for code in ("de", "fr")]
+        answers = threads.map(lambda x: post(url, x[0], target=x[1]).json()["translatedText"], asked)
+        assert list(answers) == [translator.translate(text, target_lang=code) for text, code in asked]
+        assert post(url, "A dog.", target="es").status_code == 400

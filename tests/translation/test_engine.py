@@ -19,6 +19,7 @@ from attn_jax.files.manifests import read_manifest, write_manifest
 from attn_jax.storage.saved_model import write_model
 from attn_jax.storage.weights import read_any
 from attn_jax.translation.engines import ctranslate2_models
+from attn_jax.translation.loading import engine_for
 from tests.helpers import ROOT, process, read_lines, stop_after
 
 ENGINE, EXACT = "runtime.engine=ctranslate2", "runtime.precision=float32"
@@ -72,7 +73,7 @@ def test_pairs_score_as_in_jax_and_nearly_so_in_int8(finished_run, reference, ex
     sources, targets = [*pairs[0], "", "sees"], [*pairs[1], "sieht", ""]
     expected = np.array(reference.score(sources, targets))
     np.testing.assert_allclose(exact.score(sources, targets), expected, rtol=1e-4)
-    rounded = np.array(attn_jax.load(finished_run, ENGINE).score(sources, targets))
+    rounded = np.array(attn_jax.load(finished_run, ENGINE, "runtime.precision=int8").score(sources, targets))
     np.testing.assert_allclose(rounded, expected, rtol=0.03)
     assert not np.allclose(rounded, expected, rtol=1e-5)
 
@@ -218,7 +219,7 @@ def test_a_later_start_does_not_import_jax(finished_run, command):
     before = "import sys; sys.modules['jax'] = sys.modules['torch'] = None"
     with process(command, finished_run, ENGINE, before=before, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as child:
         output, log = child.communicate("The child sees a dog.\n")
-    assert (child.returncode, bool(output.strip()), "precision: int8" in log) == (0, True, True), log
+    assert (child.returncode, bool(output.strip()), "precision: float32" in log) == (0, True, True), log
 
 
 def test_what_it_cannot_do_is_refused_by_name(finished_run, exact, tiny_words, tmp_path):
@@ -237,3 +238,29 @@ def test_what_it_cannot_do_is_refused_by_name(finished_run, exact, tiny_words, t
     for words, attempt in refused.items():
         with pytest.raises(UserError, match=words):
             attempt()
+
+
+def test_translate_takes_ctranslate2_wherever_that_can_do_what_is_asked(cli, finished_run, tmp_path, monkeypatch):
+    def engine(model, *words):
+        status, output, log = cli(
+            "translate", model, "decode.beam_size=1", "decode.alpha=1", *words, stdin=b"The child sees a dog.\n"
+        )
+        assert (status, bool(output.strip())) == (0, True), log
+        return "ctranslate2" if "engine: CTranslate2" in log else "jax"
+
+    saved = read_any(finished_run)
+    config = dataclasses.replace(saved.config, model=dataclasses.replace(saved.config.model, positions="none"))
+    write_model(tmp_path / "ablated", dataclasses.replace(saved, config=config))
+    assert engine(finished_run) == engine(finished_run, "runtime.precision=int8") == "ctranslate2"
+    assert engine("ablated") == engine(finished_run, "decode.sample=true") == "jax"
+    one, auto = [finished_run], ["runtime.engine=auto", "decode.alpha=1"]
+    for names, word in ((one * 2, "decode.seed=1"), (one, "runtime.precision=bfloat16"), (one, "decode.alpha=2")):
+        assert engine_for(names, [*auto, word]) == "jax"
+    monkeypatch.setenv("JAX_PLATFORMS", "cuda")
+    assert engine_for(one, auto) == "jax"
+
+
+def test_under_auto_jax_steps_in_for_what_only_it_can_do(finished_run, reference):
+    ours = attn_jax.load(finished_run, "runtime.engine=auto", "decode.alpha=1")
+    assert "CTranslate2" in str(ours.runtime)
+    assert ours.translate("A dog.", sample=True) == reference.translate("A dog.", sample=True)

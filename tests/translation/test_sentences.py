@@ -13,7 +13,8 @@ from attn_jax.batches.vocabulary import _train
 from attn_jax.config.schema import DataConfig, DecodeConfig, TokenizerConfig
 from attn_jax.errors import UserError
 from attn_jax.text.languages import sentence_ends
-from attn_jax.text.tokenizer import SOURCE, Tokenizer
+from attn_jax.text.sentencepieces import SentencePieceTokenizer
+from attn_jax.text.tokenizer import SOURCE
 from attn_jax.translation.sentences.alignment import linked_words
 from attn_jax.translation.sentences.doubts import doubts
 from attn_jax.translation.sentences.glossary import Glossary
@@ -64,7 +65,7 @@ EMOJI = ["😀", "👩‍👩‍👧", "👍🏽", "🇩🇪", "❤️", "3️�
 @pytest.fixture(scope="module")
 def tokenizer():
     text = [" ".join([*WORDS, *WORDS.values(), "The A Das Ein Tom Max NASA"])] * 20
-    return Tokenizer({SOURCE: _train(iter(text), TokenizerConfig(vocab_size=500), (">>de<<", ">>fr<<"))})
+    return SentencePieceTokenizer({SOURCE: _train(iter(text), TokenizerConfig(vocab_size=500), (">>de<<", ">>fr<<"))})
 
 
 class Dictionary:

@@ -186,7 +186,7 @@ def test_warming_up_leaves_the_first_call_of_pmap_alone(translator, monkeypatch)
 
     monkeypatch.setattr(OverRows, "start", start)
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    translator.engine.warm_up(DecodeConfig(keep_markup=False), longest=100)
+    translator.engine.warm_up(DecodeConfig(keep_markup=False), longest=100, forced=())
     assert events[:3] == ["began", "ended", "began"]
 
 

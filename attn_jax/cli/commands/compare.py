@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 import attn_jax
-from attn_jax.cli.arguments import Encoding, Factory, JsonFile, Metrics, Tokenize
+from attn_jax.cli.arguments import Encoding, Factory, JsonFile, Language, Metrics, Tokenize
 from attn_jax.cli.models import factory_named, set_up_to_translate
 from attn_jax.text.writing import visible, write_lines
 
@@ -16,6 +16,7 @@ def compare(
         list[str], typer.Argument(metavar="BASELINE OTHER...", help="Files of translations, runs or saved models.")
     ],
     reference: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Repeat it for more references.")] = None,
+    source_lang: Language = None,
     target_lang: Annotated[str | None, typer.Option(metavar="CODE", help="Default: that of the first model.")] = None,
     source: Annotated[
         Path | None, typer.Option(metavar="FILE", help="For models. Default: the first run's data.")
@@ -33,9 +34,9 @@ def compare(
     from attn_jax.evaluation.comparing import is_a_model
 
     if any(map(is_a_model, systems)):
-        set_up_to_translate([])
+        set_up_to_translate(systems, [], factory)
     test_set = {"source": source, "references": reference or (), "split": split, "encoding": encoding}
-    scoring = {"target_lang": target_lang, "metrics": metric or (), "tokenize": tokenize}
+    scoring = {"source_lang": source_lang, "target_lang": target_lang, "metrics": metric or (), "tokenize": tokenize}
     options: dict[str, Any] = {**test_set, **scoring, "model": factory and factory_named(factory)}
     rows, labels, outputs, scorer = attn_jax.compare(systems, json_file=json_file, **options)
     width, samples = max(map(len, outputs)) + 2, significance.bootstrap_samples(len(scorer.references[0]))

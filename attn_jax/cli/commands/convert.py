@@ -5,11 +5,10 @@ from typing import Annotated, Literal
 import typer
 
 import attn_jax
-from attn_jax.cli.arguments import Checkpoint, Factory, Model, Overrides
+from attn_jax.cli.arguments import Checkpoint, Factory, Language, Model, Overrides
 from attn_jax.cli.models import factory_named
 
 Output = Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")]
-Language = Annotated[str | None, typer.Option(metavar="CODE", help="Default: what its tokenizer says.")]
 
 
 def import_model(
@@ -18,7 +17,7 @@ def import_model(
     source_lang: Language = None,
     target_lang: Language = None,
 ) -> None:
-    """Make a saved model from a Marian (OPUS-MT) model on the Hugging Face hub or in a folder."""
+    """Make a saved model from a published one, on the Hugging Face hub or in a folder."""
     attn_jax.import_model(name, output, source_lang=source_lang, target_lang=target_lang)
 
 

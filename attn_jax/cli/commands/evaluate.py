@@ -14,6 +14,7 @@ from attn_jax.cli.arguments import (
     Factory,
     GlossaryFile,
     JsonFile,
+    Language,
     Metrics,
     Model,
     Overrides,
@@ -36,6 +37,8 @@ def evaluate(
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the translations here.")] = None,
     json_file: JsonFile = None,
     ensemble: Ensemble = None,
+    source_lang: Language = None,
+    target_lang: Language = None,
     checkpoint: Checkpoint = None,
     examples: Annotated[int, typer.Option(metavar="N", min=0, help="Show the first N translations.")] = 0,
     metric: Metrics = None,
@@ -55,7 +58,9 @@ def evaluate(
         reference, words = reference + [Path(w) for w in words if "=" not in w], [w for w in words if "=" in w]
     data_words = [word for word in words if word.startswith("data.")]
     own_words = [word for word in words if word not in data_words]
-    translator = open_translator([model, *(ensemble or [])], own_words, checkpoint, factory, evaluates=True)
+    translator = open_translator(
+        [model, *(ensemble or [])], own_words, checkpoint, factory, (source_lang, target_lang), evaluates=True
+    )
     files: dict[str, Any] = {"source": source, "references": reference or (), "columns": (source_column, target_column)}
     test = attn_jax.evaluation_set(translator, *data_words, split=split, encoding=encoding, **files)
     check_outputs([output, json_file], [*test.files, glossary])

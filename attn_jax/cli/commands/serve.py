@@ -31,9 +31,11 @@ def serve(
         return stop_request()
 
     overrides = [word for word in words if is_setting(word)]
-    set_up_to_translate(overrides)
+    names = [word for word in words if word not in overrides]
+    for name in names:
+        set_up_to_translate([name], ["runtime.engine=auto", *overrides], factory)
     never_wait_for_the_log()
     limits = {"max_characters": max_characters, "max_queue": max_queue}
     loading = {"checkpoint": checkpoint, "model": factory_named(factory) if factory else None}
     options: dict[str, Any] = {"host": host, "port": port, "api_key": api_key, **limits, **loading}
-    attn_jax.serve([word for word in words if word not in overrides], *overrides, should_stop=should_stop, **options)
+    attn_jax.serve(names, *overrides, should_stop=should_stop, **options)

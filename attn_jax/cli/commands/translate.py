@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import attn_jax
-from attn_jax.cli.arguments import Checkpoint, Encoding, Ensemble, Factory, GlossaryFile, Model, Overrides
+from attn_jax.cli.arguments import Checkpoint, Encoding, Ensemble, Factory, GlossaryFile, Language, Model, Overrides
 from attn_jax.cli.models import open_translator
 from attn_jax.text.archives import one_file
 from attn_jax.text.writing import check_outputs, write_lines
@@ -25,6 +25,8 @@ def translate(
         int | None, typer.Option(metavar="N", help="N lines for each: its number, a score and the text, tab-separated.")
     ] = None,
     ensemble: Ensemble = None,
+    source_lang: Language = None,
+    target_lang: Language = None,
     checkpoint: Checkpoint = None,
     encoding: Encoding = None,
     factory: Factory = None,
@@ -32,7 +34,8 @@ def translate(
 ) -> None:
     """Translate text: one line out for each line in."""
     check_outputs([output], [one_file(input_file).path if input_file else Path("/dev/stdin"), glossary])
-    translator = open_translator([model, *(ensemble or [])], overrides or [], checkpoint, factory)
+    words = ["runtime.engine=auto", *(overrides or [])]
+    translator = open_translator([model, *(ensemble or [])], words, checkpoint, factory, (source_lang, target_lang))
     # Detached, or Python would try to close it at exit while the reading thread holds its lock.
     source = input_file or sys.stdin.detach()  # type: ignore[union-attr]
     translator.translate_file(source, output, n_best=n_best, encoding=encoding, glossary=glossary)
@@ -45,13 +48,17 @@ def rescore(
     target: Annotated[Path | None, typer.Option(metavar="FILE", help="Their translations.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
     ensemble: Ensemble = None,
+    source_lang: Language = None,
+    target_lang: Language = None,
     checkpoint: Checkpoint = None,
     encoding: Encoding = None,
     factory: Factory = None,
 ) -> None:
     """Print each pair's score, log-probability and target tokens, for reranking or for filtering a corpus."""
     check_outputs([output], [one_file(path).path for path in (source, target) if path])
-    translator = open_translator([model, *(ensemble or [])], overrides or [], checkpoint, factory, searches=False)
+    translator = open_translator(
+        [model, *(ensemble or [])], overrides or [], checkpoint, factory, (source_lang, target_lang), searches=False
+    )
     translator.score_file(source, target, output, encoding=encoding)
 
 
@@ -61,11 +68,15 @@ def attention(
     overrides: Overrides = None,
     target: Annotated[str | None, typer.Option(metavar="TEXT", help="Default: the model's translation.")] = None,
     output: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("attention.html"),
+    source_lang: Language = None,
+    target_lang: Language = None,
     checkpoint: Checkpoint = None,
     factory: Factory = None,
 ) -> None:
     """Save what a model attends to in a sentence pair, as one HTML file that needs no network."""
     check_outputs([output], [])
-    translator = open_translator([model], overrides or [], checkpoint, factory, searches=False)
+    translator = open_translator(
+        [model], overrides or [], checkpoint, factory, (source_lang, target_lang), searches=False
+    )
     write_lines([attn_jax.attention_maps(translator, source, target).html().removesuffix("\n")], output)
     log.info("saved the attention of %s as %s", translator.origin, output)

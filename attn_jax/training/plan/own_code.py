@@ -29,7 +29,7 @@ _LIBRARIES = (
     sysconfig.get_path("stdlib"),
     *site.getsitepackages(),
     site.getusersitepackages(),
-    str(Path(__file__).parents[1]),
+    str(Path(__file__).parents[2]),
 )
 _DEEPEST = 12
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")

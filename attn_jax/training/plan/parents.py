@@ -1,6 +1,7 @@
 """The model that a fine-tune starts from: its weights, the settings that it hands down, and which model it was."""
 
 import dataclasses
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,14 @@ from attn_jax.corpus.holding_out import Past
 from attn_jax.corpus.task import why_not_languages, with_task
 from attn_jax.errors import TemporaryError, UserError
 from attn_jax.files.paths import as_path, exists, resolved
+from attn_jax.interop.hub import is_hub_name
+from attn_jax.interop.opening import open_model
 from attn_jax.model.transformer import ModelFactory
 from attn_jax.storage.model_files import model_path
 from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
 from attn_jax.storage.saved_model import SavedModel, saved_at_step, weights_fingerprint
 from attn_jax.storage.trained_on import past_of
-from attn_jax.storage.weights import read_any
+from attn_jax.text.directions import with_direction
 
 
 class Parent(NamedTuple):
@@ -31,9 +34,13 @@ def read_parent(config: Config, factory: ModelFactory) -> tuple[Config, Parent]:
     if config.tokenizer.model:
         raise UserError("train.init_from brings its own tokenizer. Set tokenizer.model=null.")
     name = config.train.init_from or ""
-    saved = read_any(name, factory=factory)
+    saved = open_model(name, factory=factory)
     if config.tokenizer.type == "char" and not saved.tokenizer.has_only_characters:
         raise UserError(f"train.init_from brings its own tokenizer, and {name} has subwords. Leave out tokenizer.type.")
+    if saved.tokenizer.framing.sources:  # in a direction that it knows, it is asked as it was in its own training
+        with suppress(UserError):
+            directed = with_direction(saved.config, saved.tokenizer, config.data.source_lang, config.data.target_lang)
+            saved = dataclasses.replace(saved, config=directed)
     config, identity = _with_its_task(with_inherited(config, saved.config), saved.config), _identity(name, saved)
     if config.train.shrink_decoder:
         saved = _with_decoder_layers(saved, config.model.decoder_layers)
@@ -97,7 +104,7 @@ def _with_its_task(config: Config, parent: Config) -> Config:
 
 def _identity_if_readable(name: str, factory: ModelFactory) -> dict[str, Any] | None:
     try:
-        return _identity(name, read_any(name, factory=factory))
+        return _identity(name, open_model(name, factory=factory))
     except TemporaryError:
         raise
     except UserError:
@@ -118,7 +125,7 @@ def _identity(name: str, saved: SavedModel) -> dict[str, Any]:
 
 
 def _absolute(name: str) -> str:
-    return str(resolved(as_path(name)))
+    return name if is_hub_name(name) else str(resolved(as_path(name)))
 
 
 def _gives_way_to_a_parent(train: TrainConfig, rules: Rules) -> bool:

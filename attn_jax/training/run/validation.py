@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 _NO_SAMPLING: dict[str, Any] = {"sample": False, "temperature": 1.0, "top_k": None, "top_p": None}
 _SHAPES_THE_OUTPUT = (
     *("beam_size", "length_penalty", "alpha", "extra_length", "max_length", "split_above"),
+    *("min_length", "no_repeat_ngram", "early_stopping"),
     *("plain", "plain_eval", "split_sentences", "copy_wordless", "keep_markup", "recase"),
 )
 _RANKS = {"loss": ("loss", -1), "bleu": ("bleu", 1), "exact": ("exact_match", 1), "cer": ("cer", -1)}

@@ -1,18 +1,18 @@
 """Runs a model in CTranslate2, on the CPU, with the limits and the scores that it has in JAX."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, NoReturn
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from attn_jax.batches.token_store import TokenPairs
-from attn_jax.config.loading import as_typed
 from attn_jax.config.schema import DecodeConfig, RuntimeConfig
 from attn_jax.decoding.penalty import length_penalty
-from attn_jax.devices.cores import usable_cores
+from attn_jax.devices.machine import usable_cores
 from attn_jax.errors import UserError
 from attn_jax.translation.engines.ctranslate2_models import Converted
-from attn_jax.translation.pairs import Likelihoods
+from attn_jax.translation.pairs import Likelihoods, scored_at_once
 from attn_jax.translation.sentences.pipeline import Hypothesis, Ids
 
 _BATCH_TOKENS, _USUAL_BEAMS = 1024, 4
@@ -34,26 +34,25 @@ class _Found(NamedTuple):
     log_probability: float
 
 
-def checked_precision(runtime: RuntimeConfig, *, models: int) -> str:
-    """Refuses what only JAX can do, and returns the precision."""
+def obstacle(runtime: RuntimeConfig, *, models: int) -> str:
+    """What of this only JAX can do, or "" if there is nothing."""
     if models > 1:
-        _refuse("an ensemble")
+        return "an ensemble"
     if runtime.precision.startswith("bfloat16"):
-        _refuse(f"runtime.precision={runtime.precision}")
-    if runtime.attention != "auto":
-        _refuse(f"runtime.attention={as_typed(runtime.attention)}")
-    return "int8" if runtime.precision == "auto" else runtime.precision
+        return f"runtime.precision={runtime.precision}"
+    return "" if runtime.attention == "auto" else f"runtime.attention={runtime.attention}"
 
 
-def _refuse(what: str) -> NoReturn:
-    raise UserError(f"runtime.engine=ctranslate2 does not offer {what}. Use runtime.engine=jax for that.")
+def refusal(what: str) -> UserError:
+    return UserError(f"runtime.engine=ctranslate2 does not offer {what}. Use runtime.engine=jax for that.")
 
 
 class CTranslate2Engine:
-    def __init__(self, model: Converted, decode: DecodeConfig) -> None:
+    def __init__(self, model: Converted, decode: DecodeConfig, jax_engine: Callable[[], Any] | None = None) -> None:
+        """`jax_engine` opens the same model in JAX, for what CTranslate2 cannot do."""
         import ctranslate2
 
-        self.check(decode)
+        self._jax_engine = jax_engine and functools.cache(jax_engine)
         self.tokenizer, self.positions = model.tokenizer, model.positions
         self.batch_tokens = decode.batch_tokens or _BATCH_TOKENS
         cores = usable_cores()
@@ -65,28 +64,28 @@ class CTranslate2Engine:
         )
         self._pieces, self._eos_id = model.tokenizer.pieces, model.tokenizer.eos_id
         self._ids = {piece: index for index, piece in enumerate(self._pieces)}
-        self._blanks = set(np.flatnonzero(model.tokenizer.blank_ids).tolist())
+        self._source_end = [self._eos_id] if model.tokenizer.originals else []  # or else the model adds it
 
-    def in_jax(self, wanted: str) -> NoReturn:
-        _refuse(wanted)
+    def in_jax(self, wanted: str) -> Any:
+        if self._jax_engine is None:
+            raise refusal(wanted)
+        return self._jax_engine()
 
-    def check(self, decode: DecodeConfig) -> None:
-        if decode.sample:  # its draws would depend on the batch and on the thread
-            _refuse("decode.sample")
-
-    def warm_up(self, _decode: DecodeConfig, _longest: int) -> None:
+    def warm_up(self, _decode: DecodeConfig, _longest: int, _forced: Sequence[int]) -> None:
         """Nothing is compiled."""
 
-    def search(self, decode: DecodeConfig, n: int, sentences: list[Ids], _names: list[str]) -> list[list[Hypothesis]]:
-        """The `n` best of each sentence. None is empty."""
-        found = self._search(decode, n, sentences)
-        if silent := [index for index, own in enumerate(found) if len(own) < n]:
-            banned = [self._as_pieces([index]) for index in self._blanks - {self._eos_id}]
-            again = self._search(decode, n, [sentences[index] for index in silent], banned)
+    def search(
+        self, decode: DecodeConfig, n: int, sentences: list[Ids], _names: list[str], forced: Sequence[int] = ()
+    ) -> list[list[Hypothesis]]:
+        """The `n` best of each sentence, which begin with `forced`. Without a `decode.min_length`, none is empty."""
+        found = self._search(decode, n, sentences, forced)
+        if silent := [index for index, own in enumerate(found) if len(own) < n and decode.min_length is None]:
+            blanks = set(np.flatnonzero(self.tokenizer.blank_ids).tolist()) - {self._eos_id, *forced}
+            again = self._search(decode, n, [sentences[index] for index in silent], forced, sorted(blanks))
             for index, own in zip(silent, again, strict=True):
                 known = [one.ids for one in found[index]]
                 # CTranslate2 shares a banned token's probability out among the others.
-                found[index] += [self._rescored(sentences[index], ids) for ids, _ in own if ids not in known]
+                found[index] += [self._rescored(sentences[index], x.ids, forced) for x in own if x.ids not in known]
         return [self._ranked(own, decode, n) for own in found]
 
     def log_probs(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
@@ -100,7 +99,7 @@ class CTranslate2Engine:
         return Likelihoods(totals, np.full(len(totals), np.nan), pairs.target.lengths + 1)
 
     def _search(
-        self, decode: DecodeConfig, n: int, sentences: list[Ids], banned: list[list[str]] | None = None
+        self, decode: DecodeConfig, n: int, sentences: list[Ids], forced: Sequence[int], banned: Ids | None = None
     ) -> list[list[_Found]]:
         """All that each sentence's beams end as, if it shows anything. With `banned`, they cannot end at once."""
         beams, most = max(decode.beam_size, n), min(decode.max_length or self.positions, self.positions)
@@ -109,21 +108,26 @@ class CTranslate2Engine:
 
         running: dict[int, Any] = {}
         for members in self._batches(sentences, batch_tokens):
+            longest = max(limits[index] for index in members)
             started = self._translator.translate_batch(
-                [self._as_pieces(sentences[index]) for index in members],
+                [self._as_pieces(sentences[index] + self._source_end) for index in members],
+                [self._as_pieces(forced)] * len(members) if forced else None,
                 asynchronous=True,
                 beam_size=beams,
                 num_hypotheses=beams,  # all of them, to be ranked by our own penalty
                 length_penalty=1,
                 max_input_length=0,
-                max_decoding_length=max(limits[index] for index in members),
-                min_decoding_length=0 if banned is None else 1,
-                suppress_sequences=banned,
+                max_decoding_length=longest,
+                min_decoding_length=min(longest, (decode.min_length or 0) if banned is None else len(forced) + 1),
+                no_repeat_ngram_size=decode.no_repeat_ngram or 0,
+                suppress_sequences=[self._as_pieces([index]) for index in banned or ()] or None,
                 return_scores=True,
                 return_end_token=True,
             )
             running |= zip(members, started, strict=True)
-        return [self._within(limits[index], ids, running[index].result()) for index, ids in enumerate(sentences)]
+        found = [self._within(limits[at], ids, running[at].result(), forced) for at, ids in enumerate(sentences)]
+        may_be_empty = decode.min_length is not None
+        return [[one for one in own if may_be_empty or not self.tokenizer.is_blank(one.ids)] for own in found]
 
     def _batches(self, sentences: list[Ids], batch_tokens: int) -> Iterator[list[int]]:
         """The longest first, and small enough that every worker gets some."""
@@ -134,7 +138,7 @@ class CTranslate2Engine:
             yield order[done : done + size]
             done += size
 
-    def _within(self, limit: int, source: Ids, result: Any) -> list[_Found]:
+    def _within(self, limit: int, source: Ids, result: Any, forced: Sequence[int]) -> list[_Found]:
         """CTranslate2 has one limit for a whole batch, so what runs past a sentence's own is cut back here."""
         found = []
         for pieces, mean_log_prob in zip(result.hypotheses, result.scores, strict=True):
@@ -142,12 +146,12 @@ class CTranslate2Engine:
             if len(ids) <= limit:
                 found.append(_Found(ids, mean_log_prob * len(ids)))
             elif all(other.ids != ids[:limit] for other in found):
-                found.append(self._rescored(source, ids[:limit]))
-        return [one for one in found if not self._blanks.issuperset(one.ids)]
+                found.append(self._rescored(source, ids[:limit], forced))
+        return found
 
-    def _rescored(self, source: Ids, ids: Ids) -> _Found:
+    def _rescored(self, source: Ids, ids: Ids, forced: Sequence[int]) -> _Found:
         without_eos = [index for index in ids if index != self._eos_id][: self.positions - 1]
-        return _Found(ids, self._scored([source], [without_eos], 0)[0][: len(ids)].sum())
+        return _Found(ids, self._scored([source], [without_eos], 0)[0][len(forced) : len(ids)].sum())
 
     def _ranked(self, found: list[_Found], decode: DecodeConfig, n: int) -> list[Hypothesis]:
         """Those that were cut off come after all that ended. An unused place has the score -inf."""
@@ -161,9 +165,9 @@ class CTranslate2Engine:
     def _scored(self, sources: list[Ids], targets: list[Ids], batch_tokens: int) -> list[np.ndarray]:
         """The log-probability of each target token, and of EOS."""
         results = self._translator.score_batch(
-            list(map(self._as_pieces, sources)),
+            [self._as_pieces(ids + self._source_end) for ids in sources],
             list(map(self._as_pieces, targets)),
-            max_batch_size=batch_tokens,
+            max_batch_size=scored_at_once(batch_tokens, len(self._pieces)),
             batch_type="tokens",
             max_input_length=0,
         )

@@ -1,5 +1,6 @@
 """A model in CTranslate2's form. The first start converts it, with JAX; later ones find it in the cache."""
 
+import importlib.metadata
 import logging
 import os
 import zlib
@@ -12,11 +13,12 @@ from typing import Any, NamedTuple
 
 from attn_jax.config.loading import as_dict
 from attn_jax.config.schema import Config
-from attn_jax.errors import UserError, require
+from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached, entry_for, evict, in_use
 from attn_jax.files.manifests import read_manifest, write_manifest
-from attn_jax.files.paths import AnyPath, Name, as_path, read_bytes, resolved
+from attn_jax.files.paths import AnyPath, Name, read_bytes, resolved
 from attn_jax.interop.exporting import exported_positions
+from attn_jax.interop.opening import is_published, locate
 from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.model_files import FILES, read_tokenizer
 from attn_jax.storage.run_folder import STEP_MANIFEST, RunFolder, whole_steps
@@ -45,16 +47,14 @@ class Converted(NamedTuple):
 @contextmanager
 def converted(name: Name, checkpoint: str | int | None, factory: Any, precision: str) -> Iterator[Converted]:
     """Its folder must be read within the block. After that, another process may remove it from the cache."""
-    version = require("ctranslate2", "runtime.engine=ctranslate2", "ctranslate2").__version__
-    path = as_path(name)
+    version, path = importlib.metadata.version("ctranslate2"), locate(name)
     source, identity = str(resolved(path)), _identity_of(path)
 
     def build(folder: Path) -> None:
         from attn_jax.interop.converting import read_to_convert
         from attn_jax.interop.to_ctranslate2 import export_ctranslate2
-        from attn_jax.model.transformer import Transformer
 
-        saved = read_to_convert(name, checkpoint, factory or Transformer)
+        saved = read_to_convert(name, checkpoint, factory)
         log.info("converting %s for CTranslate2, once", name)
         export_ctranslate2(saved, folder, precision)
         for file_name, content in saved.tokenizer.files.items():
@@ -99,7 +99,10 @@ def _unwanted(copies: list[Path], *, opened: Path, source: str, identity: dict[s
 
 
 def _identity_of(path: AnyPath) -> dict[str, int]:
-    """Checksums of all that decides which weights a saved model or a run folder stands for."""
+    """Checksums of all that decides which weights a folder stands for."""
+    if isinstance(path, Path) and is_published(path):  # its weights may be gigabytes, so they go by size and time
+        stats = {file.name: file.stat() for file in Path(path).iterdir() if file.is_file()}
+        return {name: zlib.crc32(f"{stat.st_size} {stat.st_mtime_ns}".encode()) for name, stat in sorted(stats.items())}
     run = RunFolder(path)
     names = [run.manifest.name, *FILES, *(f"{run.model.name}/{name}" for name in FILES)]
     for folder in (run.checkpoints, run.snapshots):  # a step's manifest holds the checksums of its arrays

@@ -16,11 +16,12 @@ from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import OverRows, Runtime
 from attn_jax.errors import UserError
 from attn_jax.files.paths import Name
+from attn_jax.interop.opening import open_model
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.saved_model import SavedModel, VouchedFor, with_own_runtime
-from attn_jax.storage.weights import read_any
+from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.translation.engines import jax_scoring, jax_search
-from attn_jax.translation.pairs import Likelihoods
+from attn_jax.translation.pairs import Likelihoods, scored_at_once
 from attn_jax.translation.sentences.pipeline import Hypothesis, Ids
 
 _MOST_COMPILED_AT_ONCE = 4
@@ -36,7 +37,9 @@ class JaxEngine:
         self.params = runtime.replicate_to_read(saved.params)
         self._other_params = runtime.replicate_to_read(tuple(other.params for other in others))
         self.positions = min(member.config.model.position_limit for member in (saved, *others))
-        self.batch_tokens = jax_search.scoring_batch_tokens(saved.config.decode, runtime)
+        self.batch_tokens = saved.config.decode.batch_tokens or jax_search.usual_batch_tokens(
+            self.model.config, runtime
+        )
         pad_id = self.tokenizer.pad_id
         banned = None if pad_id is None else np.arange(self.tokenizer.vocab_size) == pad_id
         self._masks = runtime.replicate((self.tokenizer.blank_ids, banned))
@@ -44,15 +47,14 @@ class JaxEngine:
     def in_jax(self, _wanted: str) -> Self:
         return self
 
-    def check(self, _decode: DecodeConfig) -> None:
-        """JAX can do all that the settings offer."""
-
-    def search(self, decode: DecodeConfig, n: int, sentences: list[Ids], names: list[str]) -> list[list[Hypothesis]]:
-        """The `n` best of each sentence, or `n` draws, which follow from its name."""
+    def search(
+        self, decode: DecodeConfig, n: int, sentences: list[Ids], names: list[str], forced: Sequence[int] = ()
+    ) -> list[list[Hypothesis]]:
+        """The `n` best of each sentence, or `n` draws, which follow from its name. Each begins with `forced`."""
         if not decode.sample:
-            return self._search(decode, sentences, n, [0] * len(sentences))
+            return self._search(decode, sentences, n, [0] * len(sentences), forced)
         seeds = [zlib.crc32(f"{decode.seed} {name} {draw}".encode()) for name in names for draw in range(n)]
-        found = [one for [one] in self._search(decode, [ids for ids in sentences for _ in range(n)], 1, seeds)]
+        found = [one for [one] in self._search(decode, [ids for ids in sentences for _ in range(n)], 1, seeds, forced)]
         return [sorted(found[first : first + n], key=lambda one: -one.score) for first in range(0, len(found), n)]
 
     def log_probs(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
@@ -63,9 +65,9 @@ class JaxEngine:
     def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
         return jax_scoring.likelihoods(self._scored(pairs, batch_tokens), pairs)
 
-    def warm_up(self, decode: DecodeConfig, longest: int) -> None:
+    def warm_up(self, decode: DecodeConfig, longest: int, forced: Sequence[int]) -> None:
         """Runs each shape of the search, and of the scoring by which tags are placed, for sources up to `longest`."""
-        search, weights = self._compiled(decode, 1)
+        search, weights = self._compiled(decode, 1, forced)
 
         def search_nothing(shape: Shape) -> None:
             rows = shape.rows * len(self.runtime.devices)
@@ -77,7 +79,7 @@ class JaxEngine:
 
         longest_output = min(longest + 1 + decode.extra_length, decode.max_length or self.positions)
         row_lengths = {jax_scoring.row_length_for(tokens + 1) for tokens in range(max(longest, longest_output) + 1)}
-        smallest, *others = jax_search.all_shapes(longest, jax_search.search_batch_tokens(decode, self.runtime))
+        smallest, *others = jax_search.all_shapes(longest, jax_search.search_batch_tokens(decode, self.batch_tokens))
         # Alone, since pmap makes its cache at the first call: two threads would each make one, and one would be lost.
         search_nothing(smallest)
         with ThreadPoolExecutor(min(_MOST_COMPILED_AT_ONCE, os.cpu_count() or 1)) as threads:
@@ -89,19 +91,21 @@ class JaxEngine:
         return (self.model, *self._other_models), self.runtime.replicate((self.params, *self._other_params))
 
     def _scored(self, pairs: TokenPairs, batch_tokens: int) -> jax_scoring.Batches:
+        batch_tokens = scored_at_once(batch_tokens, self.tokenizer.vocab_size, self.runtime.on_cpu)
         return jax_scoring.by_batch(*self._members(), self.runtime, pairs, self.tokenizer.eos_id, batch_tokens)
 
-    def _compiled(self, decode: DecodeConfig, n: int) -> tuple[OverRows, jax_search.Weights]:
+    def _compiled(self, decode: DecodeConfig, n: int, forced: Sequence[int]) -> tuple[OverRows, jax_search.Weights]:
         models, params = self._members()
         what_is_compiled = DecodeConfig(**{name: getattr(decode, name) for name in jax_search.SEARCH_SETTINGS})
         search = jax_search.compiled_search(models, self.runtime, what_is_compiled, self.tokenizer.eos_id, n)
-        return search, jax_search.Weights(params, *self._masks)
+        first_ids = self.runtime.replicate(np.array(forced, np.int32)) if forced else None
+        return search, jax_search.Weights(params, *self._masks, first_ids)
 
     def _search(
-        self, decode: DecodeConfig, sentences: list[Ids], n: int, seeds: Sequence[int]
+        self, decode: DecodeConfig, sentences: list[Ids], n: int, seeds: Sequence[int], forced: Sequence[int]
     ) -> list[list[Hypothesis]]:
-        (search, weights), eos_id = self._compiled(decode, n), self.tokenizer.eos_id
-        batch_tokens = jax_search.search_batch_tokens(decode, self.runtime, n)
+        (search, weights), eos_id = self._compiled(decode, n, forced), self.tokenizer.eos_id
+        batch_tokens = jax_search.search_batch_tokens(decode, self.batch_tokens, n)
         devices = len(self.runtime.devices)
         batches = jax_search.length_batches(sentences, seeds, eos_id=eos_id, batch_tokens=batch_tokens, devices=devices)
         # All are dispatched before any is read, so that the devices do not wait for the host.
@@ -120,21 +124,21 @@ class JaxEngine:
 
 def read_members(
     names: Sequence[Name],
-    with_overrides: Callable[[Config], Config],
+    settled: Callable[[Config, Tokenizer], Config],
     checkpoint: str | int | None,
     factory: ModelFactory | None,
     is_vouched_for: bool,
 ) -> tuple[SavedModel, Runtime, list[SavedModel]]:
     """The first model, with the settings of the whole; a runtime that suits them all; and the other models."""
     make = VouchedFor(factory or Transformer) if is_vouched_for else factory or Transformer
-    members = [read_any(name, checkpoint, make) for name in names]
+    members = [open_model(name, checkpoint, make) for name in names]
     saved, *others = members
     for name, other in zip(names[1:], others, strict=True):
         if other.tokenizer.fingerprint != saved.tokenizer.fingerprint:
             raise UserError(
                 f"{name} has another vocabulary than {names[0]}. Train an ensemble with one tokenizer.model."
             )
-    config = with_own_runtime(with_overrides(saved.config), saved.model)
+    config = with_own_runtime(settled(saved.config, saved.tokenizer), saved.model)
     runtimes = [choose_runtime(config.runtime, member.config.model) for member in members]
     runtime = runtimes[0] if len(set(runtimes)) == 1 else dataclasses.replace(runtimes[0], attention="plain")
     origin = f"an ensemble of {len(members)} models" if others else saved.origin

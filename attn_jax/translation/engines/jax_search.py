@@ -1,6 +1,7 @@
 """Searches for translations of token ids: batches them by length, and joins the model to a search on all devices."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -10,17 +11,17 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from attn_jax.batches.packing import Shape
-from attn_jax.config.schema import DecodeConfig
+from attn_jax.config.schema import DecodeConfig, ModelConfig
 from attn_jax.decoding.beam import beam_search
 from attn_jax.decoding.greedy import greedy_search, sample
 from attn_jax.decoding.stepping import Hypotheses, Step, Stragglers
 from attn_jax.devices.runtime import OverRows, Runtime
-from attn_jax.model.kv_cache import Cache
 from attn_jax.model.transformer import Params, Transformer
 
 # Of the `decode.*` settings, those that a compiled search depends on.
 SEARCH_SETTINGS = (
     *("beam_size", "length_penalty", "alpha", "extra_length", "max_length"),
+    *("min_length", "no_repeat_ngram", "early_stopping"),
     *("sample", "temperature", "top_k", "top_p"),
 )
 _FEWEST_ROWS_TO_THIN = 16  # a second loop doubles the time to compile, which a small batch never wins back
@@ -28,12 +29,14 @@ _USUAL_EXTRA_LENGTH = 16
 _SHORTEST_ROW = 32
 _FEW_ROWS = 8
 _USUAL_BEAMS = 4
+_CACHE_OF_BASE = 6 * 512
 
 
 class Weights(NamedTuple):
     params: tuple[Params, ...]  # one for each model of an ensemble
     blank: Any  # for each id, whether it decodes to nothing visible
     banned: Any  # and whether it is never to be written; None spares a pass over the logits
+    forced: Any = None  # the ids that every output begins with, such as its language's
 
 
 class Sources(NamedTuple):
@@ -44,13 +47,15 @@ class Sources(NamedTuple):
     seeds: Any  # for sampling
 
 
-def search_batch_tokens(config: DecodeConfig, runtime: Runtime, n_best: int = 1) -> int:
+def search_batch_tokens(config: DecodeConfig, batch_tokens: int, n_best: int = 1) -> int:
     """The source slots in a batch on each device. Beams wider than the paper's get fewer, for the same memory."""
-    return scoring_batch_tokens(config, runtime) * _USUAL_BEAMS // max(_USUAL_BEAMS, _beams(config, n_best))
+    return (config.batch_tokens or batch_tokens) * _USUAL_BEAMS // max(_USUAL_BEAMS, _beams(config, n_best))
 
 
-def scoring_batch_tokens(config: DecodeConfig, runtime: Runtime) -> int:
-    return config.batch_tokens or (2048 if runtime.on_cpu else 16_384)
+def usual_batch_tokens(model: ModelConfig, runtime: Runtime) -> int:
+    """A model whose cache is larger than that of the paper's base model gets fewer, in powers of two."""
+    growth = model.decoder_layers * model.num_heads * model.key_size / _CACHE_OF_BASE
+    return (2048 if runtime.on_cpu else 16_384) // power_of_two(math.ceil(growth))
 
 
 def _beams(config: DecodeConfig, n_best: int) -> int:
@@ -84,7 +89,7 @@ def _search(
     if rows >= _FEWEST_ROWS_TO_THIN:
         # Each step reads the whole cache, and few translations come near their limit: only those get the room.
         after = min(max_length, width + _USUAL_EXTRA_LENGTH)
-        stragglers = Stragglers(rows // 4, after, lambda caches, rows: [x.select(rows, max_length) for x in caches])
+        stragglers = Stragglers(rows // 4, after, functools.partial(_select, steps=max_length))
     steps = stragglers.after if stragglers else max_length
 
     # Cast once here, not at every step.
@@ -96,8 +101,8 @@ def _search(
         for model, own in zip(models, params, strict=True)
     ]
     return _algorithm(config, beams, n_best, sources.seeds)(
-        _step_function(models, weights._replace(params=params), eos_id),
-        caches,
+        _step_function(models, weights._replace(params=params), config, eos_id),
+        (caches, jnp.full((rows, beams, max_length + 1), -1, jnp.int32) if config.no_repeat_ngram else None),
         limits,
         max_length=max_length,
         eos_id=eos_id,
@@ -113,24 +118,57 @@ def _algorithm(config: DecodeConfig, beams: int, n_best: int, seeds: Array) -> C
         return functools.partial(
             sample, keys=keys, temperature=config.temperature, top_k=config.top_k, top_p=config.top_p
         )
-    return functools.partial(beam_search, beam_size=beams, n_best=n_best) if beams > 1 else greedy_search
+    if beams == 1:
+        return greedy_search
+    return functools.partial(beam_search, beam_size=beams, n_best=n_best, early_stopping=config.early_stopping)
 
 
-def _step_function(models: tuple[Transformer, ...], weights: Weights, eos_id: int) -> Step:
-    def step(caches: list[Cache], tokens: Int[Array, "batch beams"], parents: Int[Array, "batch beams"]) -> Any:
-        # No translation is empty: it cannot end at once, and if it opens with a bare space, something visible follows.
+def _select(state: Any, rows: Array, steps: int) -> Any:
+    caches, history = state
+    return [cache.select(rows, steps) for cache in caches], None if history is None else history[rows]
+
+
+def _step_function(models: tuple[Transformer, ...], weights: Weights, config: DecodeConfig, eos_id: int) -> Step:
+    """Its state is each model's cache and, if repeats are banned, each beam's tokens so far."""
+    ids, first = jnp.arange(len(weights.blank)), 0 if weights.forced is None else len(weights.forced)
+
+    def step(state: Any, tokens: Int[Array, "batch beams"], parents: Int[Array, "batch beams"]) -> Any:
+        caches, history = state
         position = caches[0].position
-        banned = (position == 0) & (jnp.arange(len(weights.blank)) == eos_id)
-        banned |= ((position == 1) & weights.blank[tokens])[:, :, None] & weights.blank
         stepped: list[Any] = [
             model.apply({"params": params}, tokens, cache.reorder(parents), method="step")
             for model, params, cache in zip(models, weights.params, caches, strict=True)
         ]
         logits = [x if weights.banned is None else jnp.where(weights.banned, -jnp.inf, x) for x, _ in stepped]
         log_probs = mean_probability(list(map(jax.nn.log_softmax, logits)))
-        return jnp.where(banned, -jnp.inf, log_probs), [cache for _, cache in stepped]
+
+        if config.min_length is None:  # so it cannot end at once, and after a bare space something visible follows
+            banned = (position == first) & (ids == eos_id)
+            banned |= ((position == first + 1) & weights.blank[tokens])[:, :, None] & weights.blank
+        else:
+            banned = (position < config.min_length) & (ids == eos_id)
+        log_probs = jnp.where(banned, -jnp.inf, log_probs)
+        if config.no_repeat_ngram:
+            history = jnp.take_along_axis(history, parents[:, :, None], axis=1)
+            history = history.at[:, :, position].set(jnp.where(position > 0, tokens, -1))
+            log_probs = _without_repeats(log_probs, history, position, config.no_repeat_ngram)
+        if first:  # at no cost to the score
+            only_the_forced = jnp.where(ids == weights.forced[jnp.minimum(position, first - 1)], 0, -jnp.inf)
+            log_probs = jnp.where(position < first, only_the_forced, log_probs)
+        return log_probs, ([cache for _, cache in stepped], history)
 
     return step
+
+
+def _without_repeats(log_probs: Array, history: Array, newest: Array, size: int) -> Array:
+    """Bans each token that has followed the last `size - 1` before. `history` has -1 where it has no token."""
+    batch, beams, vocab = log_probs.shape
+    repeats = history >= 0
+    for back in range(1, size):
+        before = jnp.pad(history, [(0, 0), (0, 0), (back, 0)], constant_values=-1)[:, :, :-back]
+        repeats &= (before >= 0) & (before == history[:, :, jnp.maximum(newest + 1 - back, 0), None])
+    where = jnp.arange(batch)[:, None, None], jnp.arange(beams)[:, None], jnp.where(repeats, history, vocab)
+    return log_probs.at[where].set(-jnp.inf, mode="drop")
 
 
 def length_batches(

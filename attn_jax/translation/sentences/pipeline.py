@@ -82,7 +82,7 @@ class Handling:
             decode = replace(decode, **dict.fromkeys(SENTENCE_RULES, False))  # type: ignore[arg-type]
         self._engine, self._tokenizer, self._glossary = engine, engine.tokenizer, glossary
         self._data, self._decode = data, decode
-        self._limit = longest_sentence(data, decode, engine.positions)
+        self._limit = longest_sentence(data, decode, engine.positions - len(engine.tokenizer.needed_frame().source))
         self._split = Splitter(
             data.source_lang or "", decode.split_sentences is not False, decode.copy_wordless, self._fits
         )

@@ -1,0 +1,81 @@
+"""BART (Lewis et al., 2020). M2M-100 and Marian name their sizes and their tensors as it does."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from attn_jax.config.schema import ModelConfig
+from attn_jax.errors import UserError
+from attn_jax.interop import their_tokenizers
+from attn_jax.interop.links import OUTPUT, Link, attention, dense, norm
+from attn_jax.interop.their_files import Theirs, read_file
+from attn_jax.text.framing import Framing
+from attn_jax.text.tokenizer import JSON, Tokenizer
+
+PREFIX = "model."
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "swish": "swish", "silu": "swish"}
+_SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+
+
+def model_settings(theirs: Theirs) -> dict[str, Any]:
+    own = {"embedding_norm": True, "positions": "learned", "max_positions": theirs["max_position_embeddings"]}
+    return shared_settings(theirs) | own
+
+
+def shared_settings(theirs: Theirs) -> dict[str, Any]:
+    if theirs["activation_function"] not in _ACTIVATIONS:
+        raise theirs.refusal("activation_function", f"the activations are {', '.join(_ACTIVATIONS)}")
+    for key in ("attention_heads", "ffn_dim"):
+        if theirs[f"decoder_{key}"] != theirs[f"encoder_{key}"]:
+            raise theirs.refusal(f"decoder_{key}", f"it must equal encoder_{key}")
+    return {
+        **{key: theirs[key] for key in ("d_model", "encoder_layers", "decoder_layers")},
+        "d_ff": theirs["encoder_ffn_dim"],
+        "num_heads": theirs["encoder_attention_heads"],
+        "dropout": theirs.get("dropout", 0.1),
+        "scale_embeddings": bool(theirs.get("scale_embedding")),
+        "activation": _ACTIVATIONS[theirs["activation_function"]],
+        "start_id": theirs["decoder_start_token_id"],
+    }
+
+
+def links(config: ModelConfig) -> Iterator[Link]:
+    yield Link("embedding", ["model.shared.weight"], 1)
+    if not config.tie_output:
+        yield Link("output", [OUTPUT], 1)
+    for stack, layers in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
+        if config.positions == "learned":
+            yield Link(f"{stack}_input/positions", [f"model.{stack}.embed_positions.weight"], 1, unused_rows=2)
+        if config.embedding_norm:
+            yield from norm(f"{stack}_input/norm", f"model.{stack}.layernorm_embedding", config)
+        if config.norm == "pre":
+            yield from norm(f"{stack}/final_norm", f"model.{stack}.layer_norm", config)
+        parts = {"self_attention": "self_attn"} | ({"cross_attention": "encoder_attn"} if stack == "decoder" else {})
+        for index in range(layers):
+            ours, theirs = f"{stack}/layers_{index}", f"model.{stack}.layers.{index}"
+            for part, their_part in parts.items():
+                yield from attention(f"{ours}/{part}", f"{theirs}.{their_part}.{{}}_proj", config, out="out")
+                yield from norm(f"{ours}/{part}_norm/norm", f"{theirs}.{their_part}_layer_norm", config)
+            yield from dense(f"{ours}/feed_forward/hidden", [f"{theirs}.fc1"], config)
+            yield from dense(f"{ours}/feed_forward/out", [f"{theirs}.fc2"], config)
+            yield from norm(f"{ours}/feed_forward_norm/norm", f"{theirs}.final_layer_norm", config)
+
+
+def tokenizer(theirs: Theirs) -> Tokenizer:
+    """Byte-level BPE. Both sides begin with <s>."""
+    has_json = (theirs.folder / JSON).exists() or not (theirs.folder / "merges.txt").exists()
+    found = their_tokenizers.from_json(theirs, read_file(theirs.folder / JSON) if has_json else _from_merges(theirs))
+    start = theirs.get("bos_token_id") or 0
+    framing = Framing([start], forces_start=theirs.search.get("forced_bos_token_id") == start)
+    return their_tokenizers.with_framing(found, framing)
+
+
+def _from_merges(theirs: Theirs) -> bytes:
+    """The tokenizer.json that an older model's two files stand for."""
+    import tokenizers
+
+    try:
+        made = tokenizers.ByteLevelBPETokenizer(str(theirs.folder / "vocab.json"), str(theirs.folder / "merges.txt"))
+    except Exception:  # the library raises no narrower kind
+        raise UserError(f"{theirs.folder}: vocab.json or merges.txt is damaged. Fetch the model again.") from None
+    made.add_special_tokens(_SPECIAL)
+    return made.to_str().encode()

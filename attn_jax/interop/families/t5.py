@@ -1,0 +1,93 @@
+"""T5 (Raffel et al., 2020), and T5 1.1, Flan-T5, mT5 and MADLAD, which are built like it."""
+
+import re
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from attn_jax.config.schema import ModelConfig
+from attn_jax.interop import their_tokenizers
+from attn_jax.interop.generation import for_translation
+from attn_jax.interop.links import OUTPUT, Link, attention, dense, norm
+from attn_jax.interop.their_files import Theirs, read_file
+from attn_jax.text.framing import ANY, Framing
+from attn_jax.text.languages import is_known
+from attn_jax.text.tokenizer import JSON, Tokenizer
+
+PREFIX, SENTENCEPIECE = "", "spiece.model"
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gated-gelu": "geglu", "gated-silu": "swiglu"}
+
+
+def model_settings(theirs: Theirs) -> dict[str, Any]:
+    if (activation := theirs.get("feed_forward_proj", "gated-gelu" if _is_mt5(theirs) else "relu")) not in _ACTIVATIONS:
+        raise theirs.refusal("feed_forward_proj", f"the activations are {', '.join(_ACTIVATIONS)}")
+    # transformers 5 calls every T5 tied, and says by the first key what the second said before.
+    is_scaled = theirs.get("scale_decoder_outputs", theirs.get("tie_word_embeddings", True)) and not _is_mt5(theirs)
+    return {
+        **{key: theirs[key] for key in ("d_model", "d_ff", "num_heads")},
+        "d_k": theirs["d_kv"],
+        "d_v": theirs["d_kv"],
+        "encoder_layers": theirs["num_layers"],
+        "decoder_layers": theirs.get("num_decoder_layers") or theirs["num_layers"],
+        "dropout": theirs.get("dropout_rate", 0.1),
+        "norm": "pre",
+        "norm_type": "rms",
+        "norm_epsilon": theirs.get("layer_norm_epsilon", 1e-6),
+        "scale_attention": False,
+        "scale_embeddings": False,
+        "positions": "relative",
+        "relative_buckets": theirs.get("relative_attention_num_buckets", 32),
+        "relative_distance": theirs.get("relative_attention_max_distance", 128),
+        "activation": _ACTIVATIONS[activation],
+        "dense_bias": False,
+        "scale_output": is_scaled,
+        "start_id": theirs.search.get("decoder_start_token_id") or 0,
+    }
+
+
+def links(config: ModelConfig) -> Iterator[Link]:
+    yield Link("embedding", ["shared.weight"])
+    if not config.tie_output:
+        yield Link("output", [OUTPUT])
+    for stack, layers in (("encoder", config.encoder_layers), ("decoder", config.decoder_layers)):
+        first = f"{stack}.block.0.layer.0.SelfAttention"
+        yield Link(f"{stack}/position_bias/table", [f"{first}.relative_attention_bias.weight"])
+        yield from norm(f"{stack}/final_norm", f"{stack}.final_layer_norm", config)
+        parts = {
+            "self_attention": "SelfAttention",
+            "cross_attention": "EncDecAttention",
+            "feed_forward": "DenseReluDense",
+        }
+        if stack == "encoder":
+            del parts["cross_attention"]
+        for index, (place, (part, their_part)) in product(range(layers), enumerate(parts.items())):
+            ours, theirs = f"{stack}/layers_{index}/{part}", f"{stack}.block.{index}.layer.{place}"
+            yield from norm(f"{ours}_norm/norm", f"{theirs}.layer_norm", config)
+            if part != "feed_forward":
+                yield from attention(ours, f"{theirs}.{their_part}.{{}}", config, out="o")
+                continue
+            inputs = {"hidden": "wi_0", "gated": "wi_1"} if config.is_gated else {"hidden": "wi"}
+            for name, their_name in (inputs | {"out": "wo"}).items():
+                yield from dense(f"{ours}/{name}", [f"{theirs}.{their_part}.{their_name}"], config)
+
+
+def tokenizer(theirs: Theirs) -> Tokenizer:
+    """A prefix names the direction: T5's are among its tasks, and MADLAD's are pieces such as <2de>."""
+    if (theirs.folder / JSON).exists():
+        found = their_tokenizers.from_json(theirs, read_file(theirs.folder / JSON))
+    else:
+        found = their_tokenizers.from_sentencepiece(theirs, SENTENCEPIECE)
+    prefixes: dict[str, dict[str, list[int]]] = {}
+    search = theirs.search | {"max_length": None}
+    for name, task in (theirs.get("task_specific_params") or {}).items():
+        if (languages := re.fullmatch(r"translation_(\w+?)_to_(\w+)", name)) and task.get("prefix"):
+            prefixes.setdefault(languages[1], {})[languages[2]] = found.encode_one(task["prefix"])
+            search |= task
+    for piece in found.pieces:
+        if (language := re.fullmatch(r"<2(\w+)>", piece)) and is_known(language[1]):
+            prefixes.setdefault(ANY, {})[language[1]] = found.encode_one(piece)
+    return their_tokenizers.with_framing(found, Framing(prefixes=prefixes, translating=for_translation(search)))
+
+
+def _is_mt5(theirs: Theirs) -> bool:
+    return theirs["model_type"] == "mt5"

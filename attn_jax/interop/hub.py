@@ -1,0 +1,108 @@
+"""Fetches a model from the Hugging Face hub into that library's own cache."""
+
+import errno
+import logging
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from attn_jax.errors import TemporaryError, UserError
+from attn_jax.files.paths import Name
+from attn_jax.interop.their_files import WEIGHT_FILES, weight_files
+
+log = logging.getLogger(__name__)
+
+_NAME = re.compile(r"(?!(?:runs|models)/)(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)  # OWNER/MODEL@REVISION
+_TOKENIZERS = ("tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "source.spm", "vocab.json")
+_SMALL_FILES = (
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "merges.txt",
+    "target.spm",
+)
+
+
+def is_hub_name(name: Name) -> bool:
+    """Whatever could be meant as a path, mistyped or not, stays one."""
+    return isinstance(name, str) and bool(_NAME.fullmatch(name)) and not os.path.lexists(name.partition("/")[0])
+
+
+def fetched(name: str, check: Callable[[Path], None]) -> Path:
+    """The model's folder. `check` sees its config.json before anything large is fetched.
+
+    Unless the name has a revision, a model that is whole in the cache is used without asking the hub.
+    """
+    import huggingface_hub as hub
+
+    repository, _, revision = name.partition("@")
+    try:
+        known = None if revision else hub.try_to_load_from_cache(repository, "config.json")
+        if isinstance(known, str) and _is_whole(Path(known).parent):
+            return Path(known).parent
+        folder = Path(hub.hf_hub_download(repository, "config.json", revision=revision or None)).parent
+        check(folder)
+        if not _is_whole(folder):
+            log.info("downloading %s", name)
+            _fetch_the_rest(repository, folder)
+    except UserError:
+        raise
+    except Exception as error:  # the HTTP library's own errors come through too, and differ by version
+        raise _explained(name, error) from None
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    weights = weight_files(folder)
+    return bool(weights) and all(map(Path.exists, weights)) and any((folder / name).exists() for name in _TOKENIZERS)
+
+
+def _fetch_the_rest(repository: str, folder: Path) -> None:
+    """The weights come last, so a folder that has them has everything."""
+    import huggingface_hub as hub
+
+    def fetch(file: str) -> bool:
+        try:
+            hub.hf_hub_download(repository, file, revision=folder.name)  # which is the commit of config.json
+        except hub.errors.HfHubHTTPError as error:
+            if error.response.status_code != 404:
+                raise
+        return (folder / file).exists()
+
+    for file in (*_SMALL_FILES, *_TOKENIZERS):
+        fetch(file)
+    if not any((folder / file).exists() for file in _TOKENIZERS):
+        raise UserError(f"{repository} has no tokenizer. Give a folder with both the model and its tokenizer.")
+    if any(fetch(file + ending) for file in WEIGHT_FILES for ending in ("", ".index.json")):
+        for shard in weight_files(folder):
+            fetch(shard.name)
+
+
+def _explained(name: str, error: Exception) -> UserError:
+    from huggingface_hub import constants, errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return UserError(f"{name} is gated. Accept its terms on its page on the hub, and sign in with `hf auth login`.")
+    if isinstance(error, errors.RevisionNotFoundError):
+        return UserError(f"{name}: the hub has no such revision. Give a branch, a tag or a commit after the @.")
+    if isinstance(error, errors.RemoteEntryNotFoundError):
+        return UserError(f"{name} has no config.json, so it is no model of transformers'. Give another.")
+    if constants.HF_HUB_OFFLINE:
+        return UserError(
+            f"{name} is neither a folder nor in the hub's cache, and HF_HUB_OFFLINE is set. Unset it once."
+        )
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    if getattr(response, "status_code", None) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        return UserError(
+            f"{name} is neither a folder here nor a model that the hub offers you. Check the name or, for a private "
+            "model, sign in with `hf auth login`."
+        )
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EACCES, errno.EROFS):
+        return UserError(
+            f"cannot store {name}: {error.strerror}. Make room in the hub's cache, or move it with HF_HOME."
+        )
+    return TemporaryError(
+        f"{name} is no folder here, and its download failed ({type(error).__name__}). Check the network, and run the "
+        "same command again."
+    )

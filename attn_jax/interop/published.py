@@ -1,0 +1,97 @@
+"""Reads a model in Hugging Face's layout, by way of its family."""
+
+import dataclasses
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from flax.traverse_util import flatten_dict
+
+from attn_jax.config.loading import from_flat_dict
+from attn_jax.config.schema import Config, DataConfig, ModelConfig
+from attn_jax.devices.accelerators import start_back_ends
+from attn_jax.devices.machine import usable_memory
+from attn_jax.errors import UserError
+from attn_jax.interop.families import bart, m2m100, marian, t5
+from attn_jax.interop.generation import for_prompts, for_translation
+from attn_jax.interop.links import OUTPUT, OUTPUT_BIAS, as_ours
+from attn_jax.interop.their_files import Tensors, Theirs, read_tensors
+from attn_jax.model.inspection import custom_parts, forward_flops
+from attn_jax.model.transformer import ModelFactory, Transformer
+from attn_jax.storage.saved_model import SavedModel, build_model, misfits
+from attn_jax.text.tokenizer import Tokenizer
+
+FAMILIES: dict[str, Any] = {"t5": t5, "mt5": t5, "bart": bart, "m2m_100": m2m100, "marian": marian, "pegasus": marian}
+_COPIES_IN_MEMORY = 1.5  # of the weights, at the least, while they are read and run
+
+
+def read_published(folder: Path, name: str, factory: ModelFactory = Transformer) -> SavedModel:
+    start_back_ends()
+    theirs = Theirs(folder)
+    family, sizes = checked_architecture(theirs)
+    tokenizer, tensors = family.tokenizer(theirs), _with_one_embedding(read_tensors(folder), family.PREFIX, name)
+    if family is marian:
+        settings = marian.own_settings(theirs, tensors, sizes, name)
+    else:
+        settings = (for_translation if tokenizer.framing.language_ids else for_prompts)(theirs.search)
+    by_the_tensors = {"tie_output": OUTPUT not in tensors, "output_bias": bool(np.any(tensors.get(OUTPUT_BIAS)))}
+    config = _config(dataclasses.asdict(sizes) | by_the_tensors, settings, theirs)
+
+    ours = Transformer(config.model, tokenizer.vocab_size)
+    params = as_ours(tensors, family.links(config.model), ours, name)
+    model = build_model(factory, config.model, tokenizer.vocab_size, name)
+    if custom_parts(model) and (wrong := misfits(flatten_dict(params, sep="/"), model)):
+        raise UserError(
+            f"{name} does not fit {custom_parts(model)}, at {wrong[0]}. Give a model with the same weights."
+        )
+    return SavedModel(config, tokenizer, model, params, f"the weights of {name}")
+
+
+def checked_architecture(theirs: Theirs) -> tuple[Any, ModelConfig]:
+    """Its family and its sizes. From config.json alone, it refuses a model of another kind or one that is too large."""
+    if str(theirs.get("model_type")) not in FAMILIES:
+        raise theirs.refusal("model_type", "attn-jax runs the families of T5, BART, M2M-100 or NLLB, and Marian")
+    if not all(re.search("(Generation|(?<!Encoder)Model)$", str(x)) for x in theirs.get("architectures") or ()):
+        raise theirs.refusal("architectures", "attn-jax runs models that turn one text into another")
+    if theirs.get("quantization_config"):
+        raise theirs.refusal("quantization_config", "attn-jax reads weights that are not quantised")
+    family, vocab_size = FAMILIES[theirs["model_type"]], theirs["vocab_size"]
+    sizes = _config(family.model_settings(theirs), {}, theirs).model
+    if not isinstance(vocab_size, int) or sizes.start_id not in range(vocab_size):
+        raise theirs.refusal("decoder_start_token_id", f"vocab_size={vocab_size} has no such id")
+    parameters = forward_flops(sizes, vocab_size, 1, 1) / 2
+    if (needed := 4 * _COPIES_IN_MEMORY * parameters) > (memory := usable_memory()):
+        raise UserError(
+            f"this model has {parameters / 1e9:,.1f} billion weights and needs {needed / 1e9:,.0f} GB of memory or "
+            f"more, but there are {memory / 1e9:,.0f} GB here. Choose a smaller model, or a larger machine."
+        )
+    return family, sizes
+
+
+def family_of(tokenizer: Tokenizer) -> Any:
+    """That which a model or its parent came from. None for one of our own, and for Marian, which needs no originals."""
+    return FAMILIES.get(tokenizer.originals.get("config.json", {}).get("model_type"))
+
+
+def _config(model: dict[str, Any], others: dict[str, Any], theirs: Theirs) -> Config:
+    settings = {f"model.{key}": value for key, value in model.items()} | others
+    if model.get("positions") == "learned" and isinstance(positions := model["max_positions"], int):
+        settings["data.max_length"] = min(positions, DataConfig().max_length)
+    return from_flat_dict(settings, theirs.path)
+
+
+def _with_one_embedding(tensors: Tensors, prefix: str, name: str) -> Tensors:
+    """A file may hold the shared matrix under any of its names, or several. An output matrix stays if it differs."""
+    tensors = {key if key.startswith((prefix, OUTPUT, OUTPUT_BIAS)) else prefix + key: x for key, x in tensors.items()}
+    names = [f"{prefix}{key}.weight" for key in ("shared", "encoder.embed_tokens", "decoder.embed_tokens")]
+    if not (present := [key for key in (*names, OUTPUT) if key in tensors]):
+        return tensors
+    first, *copies = present
+    tensors[names[0]] = embedding = tensors.pop(first)
+    for key in copies:
+        if np.array_equal(tensors[key], embedding):
+            del tensors[key]
+        elif key != OUTPUT:
+            raise UserError(f"{name}: {key} differs from {first}. Give a model whose two sides share their embeddings.")
+    return tensors

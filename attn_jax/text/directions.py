@@ -1,0 +1,75 @@
+"""Which languages a model translates between, and the settings that choose one direction."""
+
+from collections.abc import Mapping
+
+from attn_jax.config.loading import with_values
+from attn_jax.config.schema import Config
+from attn_jax.errors import UserError
+from attn_jax.text.framing import ANY, matching
+from attn_jax.text.languages import is_known
+from attn_jax.text.tokenizer import Tokenizer
+
+_MOST_NAMED = 12  # directions in a message
+
+
+def offered(config: Config, tokenizer: Tokenizer) -> dict[str, list[str]]:
+    """For each source language, or for `ANY`, its target languages."""
+    framing, source, target = tokenizer.framing, config.data.source_lang, config.data.target_lang
+    found = {code: framing.targets(code) for code in framing.sources}
+    if config.data.is_translation is False:
+        return found
+    for code in language_tags(config, tokenizer):
+        # A model that was trained both ways has its source language among its tags.
+        found.setdefault((target if matching(source, [code]) else source) or ANY, []).append(code)
+    if source and target and not matching(target, found.get(matching(source, found) or ANY, ())):
+        found.setdefault(matching(source, found) or source, []).append(target)
+    return found
+
+
+def language_tags(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
+    """By their codes. Other tags name a domain or a style."""
+    if config.decode.needs_tag is False:
+        return {}
+    return {tag[2:-2]: tag for tag in tokenizer.tags if is_known(tag[2:-2])}
+
+
+def with_direction(config: Config, tokenizer: Tokenizer, source_lang: str | None, target_lang: str | None) -> Config:
+    """Refuses a direction that the model lacks. A language may be left out if it is its own, or the only one."""
+    if not (source_lang or target_lang):
+        return config
+    directions = offered(config, tokenizer)
+    if not directions and config.data.is_translation is not False:  # it does not say which its languages are
+        return _with_languages(config, source_lang, target_lang)
+
+    sources = [matching(source_lang, directions) or ANY] if source_lang else list(directions)
+    found = [(source, target) for source in sources for target in _targets(directions.get(source, []), target_lang)]
+    if not found:
+        asked = " ".join(f"{word} {code}" for word, code in (("from", source_lang), ("into", target_lang)) if code)
+        raise UserError(f"this model does not translate {asked}. {described(directions)}")
+    if len(found) > 1:  # the model's own language fills the gap
+        side, own = (0, config.data.source_lang) if target_lang else (1, config.data.target_lang)
+        own = matching(own, [pair[side] for pair in found])
+        if not (found := [pair for pair in found if pair[side] == own]):
+            raise UserError(f"this model must be told both languages. Give --{('source', 'target')[side]}-lang too.")
+    source, target = found[0]
+
+    values = dict(tokenizer.framing.translating) if config.data.is_translation is False else {}
+    if target in language_tags(config, tokenizer):
+        values["decode.needs_tag"], target_lang = True, target
+    return _with_languages(with_values(config, values), source_lang or source.strip(ANY), target_lang or target)
+
+
+def described(directions: Mapping[str, list[str]]) -> str:
+    pairs = [f"{'any language' if a == ANY else a} to {b}" for a, targets in directions.items() for b in targets]
+    if len(pairs) <= _MOST_NAMED:
+        return f"It translates {', '.join(pairs)}." if pairs else "It names no languages, so leave them out."
+    return f"Its languages are {', '.join(dict.fromkeys(x for targets in directions.values() for x in targets))}."
+
+
+def _targets(codes: list[str], wanted: str | None) -> list[str]:
+    return [code for code in [matching(wanted, codes)] if code] if wanted else codes
+
+
+def _with_languages(config: Config, source_lang: str | None, target_lang: str | None) -> Config:
+    languages = {"data.source_lang": source_lang, "data.target_lang": target_lang}
+    return with_values(config, {key: code for key, code in languages.items() if code})

@@ -1,0 +1,56 @@
+"""The ids that a published model needs around a text, and which of them ask for which languages."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from attn_jax.text.languages import shortest_code, variety
+
+ANY = "*"  # for the source language, where only the target's is named
+
+
+class Frame(NamedTuple):
+    source: tuple[int, ...] = ()  # ids before each source
+    target: tuple[int, ...] = ()  # and before each target
+    is_forced: bool = False  # whether a search must begin with those
+
+
+class Framing(NamedTuple):
+    """As it is stored beside the tokenizer, in JSON."""
+
+    start: list[int] = []  # noqa: RUF012  # before every source and target, as BART's <s>
+    forces_start: bool = False
+    prefixes: Mapping[str, Mapping[str, list[int]]] = {}  # by source and target, as T5's "translate English to German:"
+    language_ids: Mapping[str, int] = {}  # one names the source, and one is forced to name the target, as in NLLB
+    translating: Mapping[str, Any] = {}  # settings for a model that takes prompts until it is given a direction
+
+    @property
+    def sources(self) -> list[str]:
+        return list(self.language_ids or self.prefixes)
+
+    def targets(self, source: str) -> list[str]:
+        return list(self.language_ids or self.prefixes.get(source) or self.prefixes.get(ANY, {}))
+
+    def frame(self, source_lang: str | None, target_lang: str | None, *, plain: bool) -> Frame | None:
+        """None if it needs languages, and these are not among its own. A `plain` frame has no prefix."""
+        source, target = matching(source_lang, self.sources), None
+        if source or ANY in self.prefixes:
+            target = matching(target_lang, self.targets(source or ANY))
+        if self.language_ids:
+            return (
+                Frame((self.language_ids[source],), (self.language_ids[target],), True) if source and target else None
+            )
+        prefix = self.prefixes[source or ANY][target] if target and not plain else []
+        return Frame((*self.start, *prefix), tuple(self.start), self.forces_start)
+
+
+def matching(wanted: str | None, codes: Iterable[str]) -> str | None:
+    """The one of a model's `codes` that `wanted` stands for: deu_Latn for de, and zho_Hant for zh-TW."""
+    if not wanted:
+        return None
+    same = [code for code in codes if shortest_code(code) == shortest_code(wanted)]
+
+    def merit(code: str) -> tuple[bool, bool, int]:
+        ours, theirs = (variety(x, x.lower().replace("_", "-").split("-")[1:]) for x in (wanted, code))
+        return ours == theirs, bool(ours and theirs and ours.script == theirs.script), -len(code)
+
+    return wanted if wanted in same else same[0] if len(same) == 1 else max(same, key=merit, default=None)

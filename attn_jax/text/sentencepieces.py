@@ -1,0 +1,83 @@
+"""The tokenizer of our own models, and of published ones that come with SentencePiece models."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Self
+
+import sentencepiece
+
+from attn_jax.errors import UserError
+from attn_jax.files.paths import AnyPath
+from attn_jax.text.languages import Role
+from attn_jax.text.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer, normalize
+
+
+class SentencePieceTokenizer(Tokenizer):
+    """`files` holds a SentencePiece model. A published one may have another for the target, and ids of its own."""
+
+    def __init__(self, files: Mapping[str, bytes]) -> None:
+        source = processor_of(files[SOURCE])
+        self._models = {"source": source, "target": processor_of(files[TARGET]) if TARGET in files else source}
+        self._table: dict[str, int] | None = None
+        if VOCABULARY in files:
+            vocabulary = json.loads(files[VOCABULARY])
+            self._table = {piece: index for index, piece in enumerate(vocabulary["pieces"])}
+        else:
+            vocabulary = {"pieces": pieces_of(source), "eos_id": source.eos_id(), "unk_id": source.unk_id()}
+            vocabulary["pad_id"] = source.pad_id() if source.pad_id() >= 0 else None
+        super().__init__(files, vocabulary)
+        self._hidden = {self.eos_id, self.unk_id, self.pad_id, *vocabulary.get("hidden_ids", ())}
+
+    @classmethod
+    def read(cls, path: AnyPath) -> Self:
+        """From one SentencePiece model."""
+        if not path.exists() or path.is_dir():
+            raise UserError(f"the tokenizer {path} does not exist. Check the path.")
+        try:
+            tokenizer = cls({SOURCE: path.read_bytes()})
+        except RuntimeError:
+            raise UserError(f"{path} is not a SentencePiece model. Give the .model file that it wrote.") from None
+        if tokenizer.eos_id < 0:
+            raise UserError(f"{path} has no end-of-sentence piece. Train it again with an eos_id.")
+        return tokenizer
+
+    def encode_one(self, text: str) -> list[int]:
+        if self._table is None:
+            return self._models["source"].encode(normalize(text))
+        pieces = self._models["source"].encode(normalize(text), out_type=str)
+        return [self._table.get(piece, self.unk_id) for piece in pieces]
+
+    def unknown_text(self, texts: Sequence[str], role: Role) -> list[str]:
+        known = self._table or set(self.pieces)
+        bare = [text.removeprefix(self.leading_tag(text)) for text in map(normalize, texts)]
+        return [
+            piece for pieces in self._models[role].encode(bare, out_type=str) for piece in pieces if piece not in known
+        ]
+
+    def known_share(self, role: Role) -> float:
+        """Of the pieces that this side's text can be cut into, those that have an id."""
+        model = self._models[role]
+        return len(set(pieces_of(model)) & set(self.pieces)) / model.vocab_size()
+
+    def _encode(self, texts: list[str], role: Role) -> list[list[int]]:
+        if self._table is None:
+            return self._models[role].encode(texts, out_type=int)
+        pieces = self._models[role].encode(texts, out_type=str)
+        return [[self._table.get(piece, self.unk_id) for piece in sentence] for sentence in pieces]
+
+    def _text(self, ids: list[int]) -> str:
+        if self._table is None:
+            return self._models["target"].decode(ids) if ids else ""
+        pieces = [self.pieces[index] for index in ids if index not in self._hidden]
+        # A piece that only the source's model has comes back as it is.
+        return self._models["target"].decode_pieces(pieces).replace("▁", " ") if pieces else ""
+
+
+def processor_of(serialized: bytes) -> sentencepiece.SentencePieceProcessor:
+    processor = sentencepiece.SentencePieceProcessor()
+    processor.load_from_serialized_proto(serialized)
+    return processor
+
+
+def pieces_of(processor: sentencepiece.SentencePieceProcessor) -> list[str]:
+    return processor.id_to_piece(list(range(processor.vocab_size())))

@@ -1,0 +1,106 @@
+"""`load`, which makes a translator of a MODEL, and the choice of its engine.
+
+Engines are imported where they are chosen, so that one without JAX starts without it.
+"""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from attn_jax.config.loading import override
+from attn_jax.config.schema import Config
+from attn_jax.devices.machine import has_an_accelerator
+from attn_jax.errors import CacheError, UserError, explaining_lack_of_memory
+from attn_jax.files.paths import Name, as_path
+from attn_jax.interop.exporting import check_expressible
+from attn_jax.storage.run_folder import stored_settings
+from attn_jax.text.directions import with_direction
+from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine, obstacle, refusal
+from attn_jax.translation.engines.ctranslate2_models import converted
+from attn_jax.translation.translator import CHANGEABLE, Translator
+
+if TYPE_CHECKING:
+    from attn_jax.model.transformer import ModelFactory
+
+log = logging.getLogger(__name__)
+
+_DECISIVE = ("decode.sample=", "decode.alpha=", "decode.early_stopping=")
+
+
+def load(
+    path: Name | Sequence[Name],
+    *overrides: str,
+    checkpoint: str | int | None = None,
+    model: "ModelFactory | None" = None,
+    source_lang: str | None = None,
+    target_lang: str | None = None,
+) -> Translator:
+    """Opens a saved model, a run folder, or a published model: in a folder, or by its name on the Hugging Face hub.
+
+        attn_jax.load("google-t5/t5-small", target_lang="de").translate("The child sees a dog.")
+        attn_jax.load("runs/demo", "decode.beam_size=8")
+
+    A run stands for the model that it ended with, or else for its best checkpoint so far. `checkpoint` picks its
+    "best", "last" or "average" weights, or a step. A list is an ensemble, with the search settings of the first; they
+    must share their tokenizer. `model` is the one that was given to `train`, if any. `overrides` are `decode.*` and
+    `runtime.*` settings, written as on the command line. With "runtime.engine=auto", a CPU is much faster.
+    """
+    if not (names := [path] if isinstance(path, str | os.PathLike) else list(path)):
+        raise UserError("the list of models is empty. Give one or more.")
+    runtime = _settings_in(overrides).runtime
+
+    def settled(config: Config, tokenizer: Tokenizer) -> Config:
+        return override(with_direction(config, tokenizer, source_lang, target_lang), overrides, allowed=CHANGEABLE)
+
+    def in_jax() -> Translator:
+        from attn_jax.translation.engines.jax_engine import JaxEngine, read_members
+
+        is_vouched_for = any(str(word).startswith("model.custom=") for word in overrides)
+        saved, devices, others = read_members(names, settled, checkpoint, model, is_vouched_for)
+        with explaining_lack_of_memory("Choose a smaller model, or use the CPU with JAX_PLATFORMS=cpu."):
+            return Translator(JaxEngine(saved, devices, others), saved.config, saved.origin, names, overrides)
+
+    if engine_for(names, overrides, has_own_model=model is not None) == "jax":
+        return in_jax()
+    if what := obstacle(runtime, models=len(names)):
+        raise refusal(what)
+    may_use_jax = runtime.engine == "auto" and runtime.precision != "int8"
+    try:
+        with converted(names[0], checkpoint, model, "int8" if runtime.precision == "int8" else "float32") as found:
+            config = settled(found.config, found.tokenizer)
+            engine = CTranslate2Engine(found, config.decode, (lambda: in_jax().engine) if may_use_jax else None)
+    except CacheError as error:
+        if not may_use_jax:
+            raise
+        log.warning("%s Until then, JAX translates, which is slower.", error)
+        return in_jax()
+    if config.decode.sample:
+        engine.in_jax("decode.sample")
+    return Translator(engine, config, found.origin, names, overrides)
+
+
+def engine_for(names: Sequence[Name], overrides: Sequence[str], *, has_own_model: bool = False) -> str:
+    """What `runtime.engine=auto` stands for: on a CPU, CTranslate2 if it can do what is asked, and otherwise JAX."""
+    runtime = _settings_in(overrides).runtime
+    if runtime.engine != "auto":
+        return runtime.engine
+    if runtime.precision == "int8":
+        return "ctranslate2"
+    if has_an_accelerator() or has_own_model or obstacle(runtime, models=len(names)):
+        return "jax"
+    stored = stored_settings(as_path(names[0])) or Config()
+    decode = override(stored, [x for x in overrides if str(x).startswith(_DECISIVE)], allowed=CHANGEABLE).decode
+    # Under so strong a penalty, long beams win well after CTranslate2's search has stopped.
+    if decode.sample or (decode.alpha > 1 and not decode.early_stopping):
+        return "jax"
+    try:
+        check_expressible(stored.model, "ctranslate2")
+    except UserError:
+        return "jax"
+    return "ctranslate2"
+
+
+def _settings_in(overrides: Sequence[str]) -> Config:
+    return override(Config(), [word for word in overrides if str(word).startswith("runtime")], allowed=CHANGEABLE)

@@ -1,0 +1,1 @@
+"""Published models in attn-jax, beside the same weights in transformers and in CTranslate2 alone."""
