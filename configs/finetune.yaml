@@ -1,5 +1,6 @@
-# Adapts a trained or imported model to new text. Add train.init_from and data.train.
+# Adapts a trained or published model to new text. Add train.init_from and data.train.
 # The architecture, tokenizer, languages and search come from that model.
+# T5, BART, M2M-100 and NLLB also bring their own learning rate, dropout and label smoothing.
 train:
   init_from: "???"   # must be given
   steps: 5000

@@ -62,12 +62,12 @@ def _shared_work():
     for_the_loop_alone = "log_every valid_every checkpoint_every patience final_weights best_by valid_beam_size"
     for_the_loop_alone += " test_at_end profile max_skipped"
 
-    def make_update_once(model, config, runtime, loss):
+    def make_update_once(model, config, runtime, loss, optimizer):
         settings = dataclasses.replace(config.train, **dict.fromkeys(for_the_loop_alone.split()))
-        if settings.schedule != "linear":
+        if not settings.decays_to_zero:
             settings = dataclasses.replace(settings, steps=None)
-        key = model, config.seed, settings, runtime, loss
-        return made.setdefault(key, make_update(model, config, runtime, loss))
+        key = model, config.seed, settings, runtime, loss, optimizer
+        return made.setdefault(key, make_update(model, config, runtime, loss, optimizer))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(starting, "make_update", make_update_once)

@@ -13,7 +13,7 @@ from attn_jax.batches.augmentation import Augmenter
 from attn_jax.batches.stream import BatchStream
 from attn_jax.batches.subword_dropout import SubwordDropout
 from attn_jax.batches.token_store import Sentences, TokenPairs, open_store
-from attn_jax.batches.vocabulary import check_coverage, fitted_vocab_size, trained_tokenizer
+from attn_jax.batches.vocabulary import check_coverage, fitted_vocab_size, lost_characters, trained_tokenizer
 from attn_jax.config.loading import sources_of
 from attn_jax.config.schema import Config
 from attn_jax.corpus.cleaning import Flaw, dropped_flaws
@@ -25,6 +25,7 @@ from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root
 from attn_jax.files.retrying import retried
 from attn_jax.text import appearance
+from attn_jax.text.adding_characters import with_characters
 from attn_jax.text.languages import sentence_ends
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import Tokenizer, framed_for, normalize
@@ -113,6 +114,8 @@ def batch_stream(
     weights: list[float] | None = None,
 ) -> BatchStream:
     rate, augment = config.train.subword_dropout, None
+    if rate and tokenizer.originals:
+        raise UserError("train.subword_dropout would break up a published model's prefixes and tags. Set it to 0.")
     if config.train.augment:
         augment = Augmenter(tokenizer, tokens, np.concatenate(groups), config.train.augment, config.data.max_length)
     return BatchStream(
@@ -162,9 +165,12 @@ def prepare(
             settings = dataclasses.replace(settings, vocab_size=fitted_vocab_size(text))
         tokenizer = trained_tokenizer(settings, text)
     else:
+        if config.tokenizer.add_characters and not is_resumed and (lost := lost_characters(tokenizer, text)):
+            log.info("adding %d characters to the vocabulary: %.200s", len(lost), " ".join(lost))
+            tokenizer = with_characters(tokenizer, lost)
         tokenizer = framed_for(tokenizer, config)
         if not is_resumed:
-            check_coverage(tokenizer, text)
+            check_coverage(tokenizer, text, can_add=not config.tokenizer.add_characters)
     tokens = open_store(text.corpora, tokenizer, cache_root(config.data.cache_dir))
     longer_side = np.maximum(tokens.source.lengths, tokens.target.lengths)
     if not (is_resumed and past and past.held_out):  # like training, new sets do without pairs that are too long

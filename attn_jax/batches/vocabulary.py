@@ -1,6 +1,7 @@
 """Learns a tokenizer from the training text, or checks how well a given one covers it."""
 
 import io
+import itertools
 import logging
 import math
 import re
@@ -68,7 +69,7 @@ def tokenizer_of_texts(config: TokenizerConfig, pairs: Sequence[tuple[str, str]]
     return SentencePieceTokenizer({SOURCE: _train(sentences, config, ())})
 
 
-def check_coverage(tokenizer: Tokenizer, text: Selection) -> None:
+def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> None:
     """Logs how much of the text a tokenizer from elsewhere loses, and refuses a tag that it lacks."""
     if missing := [tag for tag in _tags(text) if tag not in tokenizer.tags]:
         raise UserError(f"the tokenizer has no tag {missing[0]}. Its tags are: {', '.join(tokenizer.tags) or 'none'}.")
@@ -81,7 +82,18 @@ def check_coverage(tokenizer: Tokenizer, text: Selection) -> None:
         message = f"{share:.2%} of {role} tokens are unknown"
         if lost:
             message += f"; the commonest lost characters are {lost}"
+            message += ". tokenizer.add_characters=true adds them" if can_add else ""
         log.log(logging.WARNING if share > _WORRYING_SHARE else logging.INFO, "%s", message)
+
+
+def lost_characters(tokenizer: Tokenizer, text: Selection) -> list[str]:
+    """All those of the training text that become the unknown token."""
+    roles: tuple[Role, Role] = ("source", "target")
+    pairs, lost = text.pairs(text.kept), set[str]()
+    while some := list(itertools.islice(pairs, _CHECKED_PAIRS)):
+        for role, texts in zip(roles, zip(*some, strict=True), strict=True):
+            lost.update(*tokenizer.unknown_text(texts, role))
+    return sorted(character for character in lost if character != "▁" and not character.isspace())
 
 
 def _looks_whole(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""From a command's MODEL to a translator, and `--model MODULE:FACTORY`, the only way in which it runs a user's code."""
+"""From a command's MODEL to a translator, and `--model` and `--loss`, the only ways in which it runs a user's code."""
 
 import importlib
 import sys
@@ -44,10 +44,7 @@ def factory_named(name: str | None) -> Any:
     """What makes the Transformer. The module is looked for in the working directory too, or may be a .py file."""
     if name is None:
         return attn_jax.Transformer
-    module_name, _, attribute = name.rpartition(":")
-    if not (module_name and attribute):
-        raise UserError(f"--model takes MODULE:FACTORY, such as my_package.models:make, but got {name}.")
-    factory = _imported(module_name, attribute, name)
+    factory = _imported("--model", "MODULE:FACTORY, such as my_package.models:make", name)
 
     def make(config: Any, vocab_size: int) -> Any:
         try:
@@ -61,7 +58,17 @@ def factory_named(name: str | None) -> Any:
     return make
 
 
-def _imported(module_name: str, attribute: str, name: str) -> Any:
+def loss_named(name: str | None) -> Any:
+    loss = _imported("--loss", "MODULE:FUNCTION, such as my_package.losses:focal", name) if name else None
+    if name and not callable(loss):
+        raise UserError(f"--loss {name} is no function. Name one that takes the model, its weights, a batch and a key.")
+    return loss
+
+
+def _imported(flag: str, form: str, name: str) -> Any:
+    module_name, _, attribute = name.rpartition(":")
+    if not (module_name and attribute):
+        raise UserError(f"{flag} takes {form}, but got {name}.")
     folder = Path.cwd()
     if module_name.endswith(".py"):
         path = Path(module_name).expanduser().absolute()
@@ -76,12 +83,12 @@ def _imported(module_name: str, attribute: str, name: str) -> Any:
             problem = f"{module_name} is neither in {folder} nor installed. Check the name."
         else:
             problem = f"{_described(error)}. Mend that, and run the command again."
-        raise UserError(f"--model {name}: {problem}") from None
+        raise UserError(f"{flag} {name}: {problem}") from None
     try:
         return reduce(getattr, attribute.split("."), module)
     except AttributeError:
         place = module.__file__ or module_name
-        raise UserError(f"--model {name}: {place} has no {attribute}. Check the name.") from None
+        raise UserError(f"{flag} {name}: {place} has no {attribute}. Check the name.") from None
 
 
 def _described(error: Exception) -> str:

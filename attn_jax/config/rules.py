@@ -23,6 +23,7 @@ class OnResume(enum.Enum):
 class InFineTune(enum.Enum):
     PARENTS = "must be the parent's, as its weights depend on it"
     INHERITED = "is the parent's, unless the user or a preset chooses another"
+    SUITED = "is what suits a published parent, unless the user gives another"
     OWN = "has nothing to do with the parent"
 
 

@@ -13,7 +13,7 @@ from attn_jax.errors import UserError
 
 FIXED, WHILE_TRAINING, ANY_TIME = OnResume.FIXED, OnResume.WHILE_TRAINING, OnResume.ANY_TIME
 EACH_START, EACH_HOST, OWN_CODE = OnResume.EACH_START, OnResume.EACH_HOST, OnResume.OWN_CODE
-PARENTS, INHERITED, OWN = InFineTune.PARENTS, InFineTune.INHERITED, InFineTune.OWN
+PARENTS, INHERITED, SUITED, OWN = InFineTune.PARENTS, InFineTune.INHERITED, InFineTune.SUITED, InFineTune.OWN
 BY_TEXT, BY_BUDGET, BY_FIT = ChosenBy.TEXT, ChosenBy.BUDGET, ChosenBy.FIT
 
 
@@ -88,6 +88,7 @@ class TokenizerConfig(_Settings):
     sample_size: int = setting(400_000, FIXED, OWN, ge=1)
     split_digits: bool = setting(False, FIXED, OWN)
     model: str | None = setting(None, EACH_HOST, OWN)
+    add_characters: bool = setting(False, FIXED, OWN)
 
 
 # A position scheme is a table that joins the embeddings (`model/variants.py`), or else it acts inside attention.
@@ -102,11 +103,12 @@ class ModelConfig(_Settings):
     d_model: int = setting(512, FIXED, PARENTS, BY_FIT, ge=1)
     d_ff: int = setting(2048, FIXED, PARENTS, BY_FIT, ge=1)
     num_heads: int = setting(8, FIXED, PARENTS, BY_FIT, ge=1)
+    kv_heads: int | None = setting(None, FIXED, PARENTS, ge=1)
     d_k: int | None = setting(None, FIXED, PARENTS, ge=1)
     d_v: int | None = setting(None, FIXED, PARENTS, ge=1)
     encoder_layers: int = setting(6, FIXED, PARENTS, BY_FIT, ge=1)
     decoder_layers: int = setting(6, FIXED, PARENTS, BY_FIT, ge=1)
-    dropout: float = setting(0.1, FIXED, OWN, BY_FIT, ge=0, lt=1)
+    dropout: float = setting(0.1, FIXED, SUITED, BY_FIT, ge=0, lt=1)
     attention_dropout: float = setting(0.0, FIXED, OWN, ge=0, lt=1)
     activation_dropout: float = setting(0.0, FIXED, OWN, ge=0, lt=1)
     norm: Literal["post", "pre", "none"] = setting("post", FIXED, PARENTS)
@@ -128,6 +130,7 @@ class ModelConfig(_Settings):
     scale_output: bool = setting(False, FIXED, PARENTS)
     output_bias: bool = setting(False, FIXED, PARENTS)
     start_id: int | None = setting(None, FIXED, PARENTS, ge=0)
+    rotate_in_project: bool = setting(False, FIXED, PARENTS)
     custom: str | None = setting(None, OWN_CODE, OWN)
     custom_fields: tuple[str, ...] | None = setting(None, OWN_CODE, OWN)
 
@@ -147,6 +150,10 @@ class ModelConfig(_Settings):
                 f"model.num_heads={self.num_heads} does not divide model.d_model={self.d_model}. "
                 "Change one of them, or set both model.d_k and model.d_v."
             )
+        if self.num_heads % self.key_heads:
+            raise UserError(
+                f"model.kv_heads={self.kv_heads} does not divide model.num_heads={self.num_heads}. Change it."
+            )
         if self.positions == "rotary" and self.key_size % 2:
             raise UserError(
                 f"model.positions=rotary turns pairs of dimensions, but a head has {self.key_size}. "
@@ -163,6 +170,11 @@ class ModelConfig(_Settings):
         return self.activation in ("swiglu", "geglu")
 
     @property
+    def key_heads(self) -> int:
+        """Of keys and values. In grouped-query attention (Ainslie et al., 2023), several heads share them."""
+        return self.kv_heads or self.num_heads
+
+    @property
     def key_size(self) -> int:
         return self.d_k or self.d_model // self.num_heads
 
@@ -176,6 +188,9 @@ class ModelConfig(_Settings):
         return self.max_positions if self.positions == "learned" else 8192
 
 
+Schedule = Literal["inverse_sqrt", "linear", "cosine", "constant"]
+
+
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(_Settings):
     steps: int | None = setting(100_000, WHILE_TRAINING, OWN, BY_BUDGET | BY_FIT, ge=1, lt=2**31)
@@ -186,18 +201,22 @@ class TrainConfig(_Settings):
     micro_batches: int | None = setting(None, EACH_START, OWN, incidental=True, ge=1)
     init_from: str | None = setting(None, EACH_HOST, OWN)
     shrink_decoder: bool = setting(False, WHILE_TRAINING, OWN)
+    freeze: tuple[str, ...] | None = setting(None, FIXED, OWN)
+    lora_rank: int | None = setting(None, FIXED, OWN, ge=1, le=1024)
     custom_loss: str | None = setting(None, OWN_CODE, OWN)
+    custom_optimizer: str | None = setting(None, OWN_CODE, OWN)
+    custom_metric: str | None = setting(None, OWN_CODE, OWN)
 
-    optimizer: Literal["adam", "muon"] = setting("adam", FIXED, OWN)
-    schedule: Literal["inverse_sqrt", "linear"] = setting("inverse_sqrt", WHILE_TRAINING, OWN, BY_BUDGET)
-    learning_rate: float | None = setting(None, WHILE_TRAINING, OWN, BY_BUDGET, gt=0)
+    optimizer: Literal["adam", "muon"] = setting("adam", FIXED, SUITED)
+    schedule: Schedule = setting("inverse_sqrt", WHILE_TRAINING, OWN, BY_BUDGET)
+    learning_rate: float | None = setting(None, WHILE_TRAINING, SUITED, BY_BUDGET, gt=0)
     warmup_steps: int = setting(4000, WHILE_TRAINING, OWN, BY_BUDGET, ge=1)
     adam_beta1: float = setting(0.9, WHILE_TRAINING, OWN, ge=0, lt=1)
     adam_beta2: float = setting(0.98, WHILE_TRAINING, OWN, ge=0, lt=1)
     adam_epsilon: float = setting(1e-9, WHILE_TRAINING, OWN, gt=0)
     weight_decay: float = setting(0.0, WHILE_TRAINING, OWN, ge=0)
     clip_norm: float | None = setting(None, WHILE_TRAINING, OWN, gt=0)
-    label_smoothing: float = setting(0.1, WHILE_TRAINING, OWN, ge=0, lt=1)
+    label_smoothing: float = setting(0.1, WHILE_TRAINING, SUITED, ge=0, lt=1)
     r_drop: float = setting(0.0, WHILE_TRAINING, OWN, ge=0)
     subword_dropout: float = setting(0.0, FIXED, OWN, ge=0, lt=1)
     augment: float = setting(0.0, FIXED, OWN, BY_TEXT, ge=0, le=1)
@@ -206,7 +225,7 @@ class TrainConfig(_Settings):
     log_every: int = setting(100, ANY_TIME, OWN, incidental=True, ge=1)
     valid_every: int = setting(1500, WHILE_TRAINING, OWN, BY_BUDGET | BY_FIT, ge=1)
     valid_beam_size: int | None = setting(None, ANY_TIME, OWN, ge=1, le=256)
-    best_by: Literal["bleu", "loss", "exact", "cer"] = setting("bleu", FIXED, OWN)
+    best_by: Literal["bleu", "loss", "exact", "cer", "metric"] = setting("bleu", FIXED, OWN)
     patience: int | None = setting(None, WHILE_TRAINING, OWN, BY_BUDGET, ge=1)
     max_minutes: float | None = setting(None, EACH_START, OWN, incidental=True, gt=0)
     max_skipped: int = setting(10, ANY_TIME, OWN, ge=1)
@@ -222,6 +241,15 @@ class TrainConfig(_Settings):
             raise UserError(
                 f"train.profile should be a first and a last step, as in [10,12], but is {list(self.profile)}."
             )
+
+    @property
+    def has_frozen_weights(self) -> bool:
+        return bool(self.freeze or self.lora_rank)
+
+    @property
+    def decays_to_zero(self) -> bool:
+        """At the last step, so that the number of steps shapes the whole schedule."""
+        return self.schedule in ("linear", "cosine")
 
     @property
     def last_step(self) -> float:

@@ -44,6 +44,8 @@ def check_expressible(model: ModelConfig, format_name: str, *, has_a_family: boo
         for key, allowed in choices.items():
             if (value := getattr(model, key)) not in allowed:
                 raise UserError(f"{format_name} cannot express model.{key}={as_typed(value)}. {remedy}")
+    if model.key_heads != model.num_heads:
+        raise UserError(f"{format_name} cannot express model.kv_heads={model.kv_heads}. Translate in JAX.")
     is_like_t5 = model.positions == "relative" and model.key_size == model.value_size
     for key, size in (("d_k", model.key_size), ("d_v", model.value_size)):
         if size * model.num_heads != model.d_model and not is_like_t5:

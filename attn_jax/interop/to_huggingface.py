@@ -38,7 +38,7 @@ def export_huggingface(saved: SavedModel, folder: Path) -> None:
 
 
 def _as_published(saved: SavedModel, folder: Path, family: Any) -> tuple[Tensors, dict[str, Any]]:
-    """Fine-tuning changes no more of the architecture than the number of the decoder's layers."""
+    """Fine-tuning changes no more of the architecture than the vocabulary's size and the decoder's depth."""
     model, originals = saved.config.model, saved.tokenizer.originals
     tensors, theirs = as_theirs(saved.params, family.links(model), model), dict(originals["config.json"])
     if theirs.get("tie_word_embeddings") is False:
@@ -46,6 +46,7 @@ def _as_published(saved: SavedModel, folder: Path, family: Any) -> tuple[Tensors
     if model.output_bias:
         tensors[OUTPUT_BIAS] = np.asarray(saved.params["bias"])[None]
     theirs["decoder_layers" if "decoder_layers" in theirs else "num_decoder_layers"] = model.decoder_layers
+    theirs["vocab_size"] = saved.tokenizer.vocab_size
     theirs |= {key: "float32" for key in ("dtype", "torch_dtype") if key in theirs}
     search = {key: theirs[key] for key in theirs if key.endswith("_token_id")} | originals.get(
         "generation_config.json", {}

@@ -12,7 +12,7 @@ from attn_jax.model.inspection import init_params
 from attn_jax.model.transformer import Transformer
 
 _SOURCES, _TARGETS, _ROW = (4, 6), (5, 3), 12  # the lengths of two sentence pairs, and of the row that holds them
-_BEAMS, _TOLERANCE = 3, 1e-3
+_BEAMS, _TOLERANCE, _ROUNDING = 3, 1e-3, 1e-5
 
 
 def check_model(model: Transformer, *, seed: int = 0) -> None:
@@ -21,7 +21,8 @@ def check_model(model: Transformer, *, seed: int = 0) -> None:
     - causal: a target token changes no logits at or before its own position;
     - packed = unpacked: sentences in one padded row get the logits that each gets alone;
     - cached = full: `start` and `step` give the logits of the whole pass, however beams are reordered;
-    - loss = logits: the `nll` of `loss` is that of the whole pass's logits.
+    - loss = logits: the `nll` of `loss` is that of the whole pass's logits;
+    - order matters: shuffling the source changes the logits, unless `model.positions` is "none".
     """
     model, rng = model.clone(dtype=jnp.float32, backend="auto"), np.random.default_rng(seed)
     # Fresh weights hold zeros, which would hide the parts behind them.
@@ -41,7 +42,11 @@ def check_model(model: Transformer, *, seed: int = 0) -> None:
             "cached = full": _change_by_caching(apply, tokens, rng),
             "loss = logits": _change_in_the_loss(apply, tokens),
         }
-    if failed := [f"{name} (off by {error:.2g})" for name, error in errors.items() if not error <= _TOLERANCE]:
+        is_blind = model.config.positions != "none" and _change_by_shuffling(apply, model.vocab_size) < _ROUNDING
+    failed = [f"{name} (off by {error:.2g})" for name, error in errors.items() if not error <= _TOLERANCE]
+    if is_blind:
+        failed.append(f"order matters (it ignores model.positions={model.config.positions})")
+    if failed:
         raise AssertionError(f"The model fails {', '.join(failed)}. Errors are shares of the largest value.")
 
 
@@ -84,6 +89,11 @@ def _change_in_the_loss(apply: Callable[..., Any], tokens: Callable[..., np.ndar
     batch = source, target, in_source[None], in_target[None]
     chosen = np.asarray(jax.nn.log_softmax(apply(*batch)))[0, np.arange(_ROW), target[0]]
     return _error(apply(*batch, method="loss").nll, -chosen[in_target != 0].sum())
+
+
+def _change_by_shuffling(apply: Callable[..., Any], vocab_size: int) -> float:
+    source, target = (np.arange(length, dtype=np.int32)[None] % vocab_size for length in (_SOURCES[1], _TARGETS[1]))
+    return _error(apply(np.roll(source, 2), target), apply(source, target))
 
 
 def _packed_segments() -> list[np.ndarray]:

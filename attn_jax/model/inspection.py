@@ -63,7 +63,7 @@ def init_params(model: Transformer, key: PRNGKeyArray) -> Params:
     """Fresh weights. They do not depend on the model's dtype or back end."""
     tokens = jax.ShapeDtypeStruct((1, 1), jnp.int32)
     # Unlike `jit(init)`, this compiles one small program a shape, not one large one with a generator for each weight.
-    return model.clone(backend="plain").lazy_init(key, tokens, tokens)["params"]
+    return model.clone(backend="plain").lazy_init(key, tokens, tokens, mutable="params")["params"]
 
 
 def param_shapes(model: Transformer) -> Params:
@@ -88,12 +88,12 @@ def forward_flops(config: ModelConfig, vocab_size: int, source_tokens: int, targ
 
     Attention's scores are left out, as they depend on the sentences' lengths and are a few percent at most.
     """
-    # Keys and values take as many weights as queries and the output do.
-    half_attention = config.d_model * config.num_heads * (config.key_size + config.value_size)
+    a_head = config.d_model * (config.key_size + config.value_size)
+    queries_and_output, keys_and_values = config.num_heads * a_head, config.key_heads * a_head
     feed_forward = (3 if config.is_gated else 2) * config.d_model * config.d_ff
-    layer = 2 * half_attention + feed_forward
-    per_source = config.encoder_layers * layer + config.decoder_layers * half_attention
-    per_target = config.decoder_layers * (layer + half_attention) + vocab_size * config.d_model
+    layer = queries_and_output + keys_and_values + feed_forward
+    per_source = config.encoder_layers * layer + config.decoder_layers * keys_and_values
+    per_target = config.decoder_layers * (layer + queries_and_output) + vocab_size * config.d_model
     projection = 2 * config.d_model**2  # of a concatenation
     if config.residual == "concat":
         per_source += 2 * config.encoder_layers * projection

@@ -79,7 +79,12 @@ def _dense(module: Dense | Projections, x: Array, widths: tuple[int, ...]) -> li
 
     kernel = _weight(module, "kernel", glorot, (x.shape[-1], sum(widths)))
     bias = _weight(module, "bias", nn.initializers.zeros, (sum(widths),)) if module.has_bias else None
-    return dense(x, kernel, bias, widths, module.backend)
+    outputs = dense(x, kernel, bias, widths, module.backend)
+    if module.has_variable("params", "lora_a"):  # see `tuning.py`
+        a, b = (whole(jnp.asarray(module.get_variable("params", name))) for name in ("lora_a", "lora_b"))
+        [narrow] = dense(x, a, None, a.shape[1:], "auto")
+        outputs = [y + change for y, change in zip(outputs, dense(narrow, b, None, widths, "auto"), strict=True)]
+    return outputs
 
 
 def _weight(module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, ...]) -> Array:

@@ -27,7 +27,6 @@ from attn_jax.ops.attention import (
 )
 from attn_jax.ops.backends import Backend
 from attn_jax.ops.layers import output_of_a_sublayer
-from attn_jax.ops.positions import rotated
 
 
 class Part(nn.Module):
@@ -65,15 +64,16 @@ class AddNorm(Part):
 class SelfAttention(Part):
     """Section 3.2.2: Concat(head_1, ..., head_h) W^O, where head_i = Attention(x W_i^Q, x W_i^K, x W_i^V).
 
-    `__call__` does a whole sentence and `step` one more token. Both go through `project`, so a subclass that
-    overrides only that one keeps the fused kernel and the cache.
+    `__call__` does a whole sentence and `step` one more token. Both go through `project` and `score_bias`, so a
+    subclass that overrides only those keeps the cache.
     """
 
     def setup(self) -> None:
-        heads, d_k, d_v = self.config.num_heads, self.config.key_size, self.config.value_size
-        self.qkv = Projections((heads * d_k, heads * d_k, heads * d_v), self.backend, self.config.dense_bias)
-        self.out = Dense(self.config.d_model, self.backend, self.config.dense_bias)
-        if self.config.qk_norm:
+        config = self.config
+        widths = config.num_heads * config.key_size, *_key_and_value_widths(config)
+        self.qkv = Projections(widths, self.backend, config.dense_bias)
+        self.out = Dense(config.d_model, self.backend, config.dense_bias)
+        if config.qk_norm:
             self.query_norm, self.key_norm = RMSNorm(), RMSNorm()
 
     def __call__(
@@ -85,24 +85,29 @@ class SelfAttention(Part):
         bias: Bias | None = None,
         train: bool = False,
     ) -> Float[Array, "batch length d_model"]:
-        positions = jnp.arange(x.shape[1])[None] if positions is None else positions
-        q, k, v = self.project(x, positions)
-        return self.out(_concat_heads(_attend(self, q, k, v, mask, train, bias)))
+        places = jnp.arange(x.shape[1])
+        q, k, v = _placed(self, x, places[None] if positions is None else positions)
+        return self.out(_concat_heads(_attend(self, q, k, v, mask, train, _biased(self, bias, places, places))))
 
     def project(
         self, x: Float[Array, "batch length d_model"], positions: Int[Array, "#batch #length"]
     ) -> tuple[Array, Array, Array]:
         """Queries, keys and values, each [batch, length, heads, size]. The paper's are plain projections."""
-        q, k, v = (_split_heads(y, self.config.num_heads) for y in self.qkv(x))
+        q, k, v = self.qkv(x)
+        q, (k, v) = _split_heads(q, self.config.num_heads), (_split_heads(y, self.config.key_heads) for y in (k, v))
         if self.config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
-        if self.config.positions == "rotary":
-            q, k = rotated(q, positions), rotated(k, positions)
+        if self.config.rotate_in_project:
+            q, k = variants.with_rotation(self.config, q, k, positions)
         return q, k, v
+
+    def score_bias(self, offsets: Int[Array, "queries keys"]) -> Float[Array, "#heads queries keys"] | None:
+        """What to add to the scores, given how far each key lies after its query. The paper adds nothing."""
+        return None
 
     def start(self, batch: int, slots: int, dtype: Any) -> KeyValues:
         """An empty cache."""
-        shape, d_k, d_v = (batch, self.config.num_heads, slots), self.config.key_size, self.config.value_size
+        shape, d_k, d_v = (batch, self.config.key_heads, slots), self.config.key_size, self.config.value_size
         return KeyValues(jnp.zeros((*shape, d_k), dtype), jnp.zeros((*shape, d_v), dtype))
 
     def step(
@@ -114,8 +119,9 @@ class SelfAttention(Part):
         bias: Bias | None = None,
     ) -> tuple[Float[Array, "batch beams d_model"], KeyValues]:
         """Writes each beam's key and value to the slots from `position * beams` on, and attends to those in `mask`."""
-        q, k, v = self.project(x, position[None, None])
-        past = past.write(KeyValues.of(k, v), position * x.shape[1])
+        (q, k, v), (_, beams, slots) = _placed(self, x, position[None, None]), mask.shape
+        past = past.write(KeyValues.of(k, v), position * beams)
+        bias = _biased(self, bias, position[None], jnp.arange(slots) // beams)
         return self.out(_concat_heads(cached_attention(q, *past, mask, bias=bias, scale=_scale(self.config)))), past
 
 
@@ -123,9 +129,8 @@ class CrossAttention(Part):
     """Section 3.2.3: the same, with queries from the decoder, and keys and values from the encoder's output."""
 
     def setup(self) -> None:
-        heads, d_k, d_v = self.config.num_heads, self.config.key_size, self.config.value_size
-        self.q = Dense(heads * d_k, self.backend, self.config.dense_bias)
-        self.kv = Projections((heads * d_k, heads * d_v), self.backend, self.config.dense_bias)
+        self.q = Dense(self.config.num_heads * self.config.key_size, self.backend, self.config.dense_bias)
+        self.kv = Projections(_key_and_value_widths(self.config), self.backend, self.config.dense_bias)
         self.out = Dense(self.config.d_model, self.backend, self.config.dense_bias)
         if self.config.qk_norm:
             self.query_norm, self.key_norm = RMSNorm(), RMSNorm()
@@ -144,7 +149,7 @@ class CrossAttention(Part):
 
     def project(self, memory: Float[Array, "batch src d_memory"]) -> tuple[Array, Array]:
         """Keys and values, each [batch, src, heads, size]."""
-        k, v = (_split_heads(y, self.config.num_heads) for y in self.kv(memory))
+        k, v = (_split_heads(y, self.config.key_heads) for y in self.kv(memory))
         return self.key_norm(k) if self.config.qk_norm else k, v
 
     def start(self, memory: Float[Array, "batch src d_memory"]) -> KeyValues:
@@ -177,6 +182,26 @@ class FeedForward(Part):
         return self.out(self.drop(hidden, self.config.activation_dropout, train=train))
 
 
+def _key_and_value_widths(config: ModelConfig) -> tuple[int, int]:
+    return config.key_heads * config.key_size, config.key_heads * config.value_size
+
+
+def _placed(module: SelfAttention, x: Array, positions: Array) -> tuple[Array, Array, Array]:
+    """Rotary positions come after `project`, so that they survive a subclass's own."""
+    q, k, v = module.project(x, positions)
+    if not module.config.rotate_in_project:
+        q, k = variants.with_rotation(module.config, q, k, positions)
+    return q, k, v
+
+
+def _biased(module: SelfAttention, bias: Array | None, queries: Array, keys: Array) -> Array | None:
+    """The stack's bias and the module's own. A sentence is contiguous in its row, so places serve as positions."""
+    if (own := module.score_bias(keys[None, :] - queries[:, None])) is None:
+        return bias
+    own = jnp.broadcast_to(own.astype(jnp.float32), (1, module.config.num_heads, len(queries), len(keys)))
+    return own if bias is None else own + bias
+
+
 def _cross_queries(module: CrossAttention, x: Array) -> Array:
     q = _split_heads(module.q(x), module.config.num_heads)
     return module.query_norm(q) if module.config.qk_norm else q
@@ -194,6 +219,8 @@ def _attend(
     module: Any, q: Array, k: Array, v: Array, mask: Array | None, train: bool, bias: Array | None = None
 ) -> Array:
     """Equation 1 for every head, by the fused kernel unless the weights are to be dropped out."""
+    if (group := q.shape[2] // k.shape[2]) > 1:
+        k, v = jnp.repeat(k, group, axis=2), jnp.repeat(v, group, axis=2)
     options: dict[str, Any] = {"bias": bias, "scale": _scale(module.config)}
     if module.is_mutable_collection("intermediates"):  # for the pictures
         module.sow("intermediates", "weights", attention_weights(q, k, mask, **options))

@@ -16,7 +16,7 @@ from attn_jax.model.primitives import Dense
 from attn_jax.ops.attention import Bias
 from attn_jax.ops.layers import relu
 from attn_jax.ops.meshes import look_up, whole, with_rows_like
-from attn_jax.ops.positions import fairseq_sinusoids, relative_buckets, sinusoids
+from attn_jax.ops.positions import fairseq_sinusoids, relative_buckets, rotated, sinusoids
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": relu,
@@ -49,6 +49,11 @@ def with_other_positions(module: Any, x: Array, positions: Array, max_length: in
     if config.position_merge == "concat":
         x = Dense(config.d_model, module.backend, name="projection")(x.astype(module.dtype))
     return x
+
+
+def with_rotation(config: ModelConfig, q: Array, k: Array, positions: Array) -> tuple[Array, Array]:
+    """Rotary positions turn the queries and the keys."""
+    return (rotated(q, positions), rotated(k, positions)) if config.positions == "rotary" else (q, k)
 
 
 class RelativeBias(nn.Module):

@@ -52,8 +52,8 @@ def attention(
     if mask is not None:  # cuDNN does not broadcast over queries
         mask = _with_four_axes(mask, (len(q), q.shape[2], q.shape[1], k.shape[1]))
         mask = jnp.broadcast_to(mask, (len(q), mask.shape[1], q.shape[1], k.shape[1]))
-    if isinstance(backend, CpuTraining) and bias is None and q.dtype == jnp.float32 and q.shape[2] == k.shape[2]:
-        return cpu.attention(q, k, v, mask, d_k**-0.5 if scale is None else scale)
+    if isinstance(backend, CpuTraining) and q.dtype == jnp.float32 and q.shape[2] == k.shape[2]:
+        return cpu.attention(q, k, v, mask, d_k**-0.5 if scale is None else scale, bias)
     with jax.numpy_dtype_promotion("standard"):  # JAX's call needs that, even where the caller has asked for strict
         if backend == "cudnn" and bias is None:
             return cudnn.cudnn_attention(q, k, v, mask, scale)
@@ -112,19 +112,28 @@ def plain_attention(
 
 def cached_attention(
     q: Queries,
-    k: Float[Array, "batch heads keys d_k"],
-    v: Float[Array, "batch heads keys d_v"],
+    k: Float[Array, "batch kv_heads keys d_k"],
+    v: Float[Array, "batch kv_heads keys d_v"],
     mask: Mask | None = None,
     *,
     bias: Bias | None = None,
     scale: float | None = None,
 ) -> Output:
     """The same for a few queries and a large cache. Its layout and this order of operands leave the cache uncopied."""
-    by_head = ((0, 1), (0, 1))
-    scores = jax.lax.dot_general(k, q.swapaxes(1, 2), (((3,), (3,)), by_head), preferred_element_type=jnp.float32)
+    by_head, (batch, queries, heads, d_k) = ((0, 1), (0, 1)), q.shape
+
+    def grouped(x: Array) -> Array:  # heads that share their keys go as further queries of one head
+        return x.reshape(*k.shape[:2], -1, x.shape[-1])
+
+    def apart(x: Array) -> Array:
+        return x.reshape(batch, heads, queries, -1)
+
+    scores = jax.lax.dot_general(
+        k, grouped(q.swapaxes(1, 2)), (((3,), (3,)), by_head), preferred_element_type=jnp.float32
+    )
     scores = gpu.cpu_barrier(scores)  # or XLA folds the swap below into the product, and copies `k`
-    weights = _softmax(scores.swapaxes(2, 3), mask, bias, q.shape[-1] ** -0.5 if scale is None else scale)
-    return jax.lax.dot_general(weights.astype(v.dtype), v, (((3,), (2,)), by_head)).swapaxes(1, 2)
+    weights = _softmax(apart(scores.swapaxes(2, 3)), mask, bias, d_k**-0.5 if scale is None else scale)
+    return apart(jax.lax.dot_general(grouped(weights).astype(v.dtype), v, (((3,), (2,)), by_head))).swapaxes(1, 2)
 
 
 def padded_for(backend: Backend, batch: list[Array]) -> list[Array]:

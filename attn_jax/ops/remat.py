@@ -16,10 +16,13 @@ def call_layer(layer: Any, *arrays: Array | None, train: bool, remat: bool) -> A
         return layer(*arrays, train=train)
     unbound, variables = layer.unbind()
 
-    def pure(variables: Any, rngs: Any, *arrays: Array | None) -> Array:
-        return unbound.apply(variables, *arrays, train=train, rngs=rngs)
+    def pure(variables: Any, rngs: Any, *arrays: Array | None) -> tuple[Array, Any]:
+        return unbound.apply(variables, *arrays, train=train, rngs=rngs, mutable="losses")
 
-    return rematerialised(pure)(variables, keys_of(layer), *arrays)
+    x, sown = rematerialised(pure)(variables, keys_of(layer), *arrays)
+    for name, losses in sown.get("losses", {}).items() if layer.is_mutable_collection("losses") else ():
+        layer.put_variable("losses", name, losses)
+    return x
 
 
 def keys_of(layer: Any) -> dict[str, Any]:
@@ -27,14 +30,14 @@ def keys_of(layer: Any) -> dict[str, Any]:
     return layer.scope.rngs
 
 
-def rematerialised(function: Callable[..., Array]) -> Callable[..., Array]:
+def rematerialised(function: Callable[..., Any]) -> Callable[..., Any]:
     """`jax.checkpoint`, for a function that is given all its arrays as arguments.
 
     The second pass waits for the incoming gradient, so the compiler can neither merge it with the first nor run it
     early. On an accelerator a barrier does that, as in `jax.checkpoint`.
     """
 
-    def backward(arguments: tuple[Any, ...], cotangent: Array) -> Any:
+    def backward(arguments: tuple[Any, ...], cotangent: Any) -> Any:
         arguments, cotangent = jax.lax.platform_dependent(arguments, cotangent, cpu=_tied_by_value, default=_barrier)
         return jax.vjp(function, *arguments)[1](cotangent)
 
@@ -43,11 +46,13 @@ def rematerialised(function: Callable[..., Array]) -> Callable[..., Array]:
     return lambda *arguments: wrapped(*varying_like(arguments, arguments))
 
 
-def _barrier(arguments: Any, cotangent: Array) -> tuple[Any, Array]:
+def _barrier(arguments: Any, cotangent: Any) -> tuple[Any, Any]:
     return jax.lax.optimization_barrier((arguments, cotangent))
 
 
-def _tied_by_value(arguments: Any, cotangent: Array) -> tuple[Any, Array]:
+def _tied_by_value(arguments: Any, cotangent: Any) -> tuple[Any, Any]:
     """XLA's CPU back end drops barriers, so there the arguments must truly depend on the gradient."""
-    is_lost = jnp.isnan(cotangent[..., 0]).any()  # and then so is the step, whatever the arguments are
+    is_lost = jnp.isnan(
+        jax.tree.leaves(cotangent)[0][..., 0]
+    ).any()  # and then so is the step, whatever the arguments are
     return jax.tree.map(lambda x: jnp.where(is_lost, jnp.zeros_like(x), x), arguments), cotangent

@@ -11,7 +11,7 @@ import re
 import tempfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -55,7 +55,7 @@ class Bookmark(NamedTuple):
 def checksum(tree: Any) -> int:
     total = 0
     for array in jax.tree.leaves(tree):
-        total = zlib.crc32(np.ascontiguousarray(array).data, total)
+        total = zlib.crc32(np.ascontiguousarray(array).view(np.uint8).data, total)
     return total
 
 
@@ -230,7 +230,8 @@ def _restore(folder: Path, like: Any) -> Any:
         return checkpointer.restore(plain, args=ocp.args.StandardRestore(target))
 
 
-def _checkpointer() -> Any:
+@contextmanager
+def _checkpointer() -> Iterator[Any]:
     """One that acts alone, since Orbax would otherwise wait for the other hosts on the devices that are training."""
     import orbax.checkpoint as ocp
 
@@ -238,7 +239,15 @@ def _checkpointer() -> Any:
     alone = ocp.options.MultiprocessingOptions(
         primary_host=host, active_processes={host}, barrier_sync_key_prefix="own"
     )
-    return ocp.Checkpointer(ocp.StandardCheckpointHandler(multiprocessing_options=alone), multiprocessing_options=alone)
+
+    def is_news(record: logging.LogRecord) -> bool:  # Orbax logs dozens of lines a save, which would drown ours
+        return record.levelno >= logging.WARNING or "orbax" not in record.pathname
+
+    with ExitStack() as stack:
+        logging.getLogger("absl").addFilter(is_news)
+        stack.callback(logging.getLogger("absl").removeFilter, is_news)
+        handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+        yield stack.enter_context(ocp.Checkpointer(handler, multiprocessing_options=alone))
 
 
 @contextmanager

@@ -35,4 +35,6 @@ def _as_of_today(stored: Mapping[str, Any]) -> dict[str, Any]:
     values = with_todays_keys(dict(flatten(stored)))
     if values.get("train.minutes") and values.get("train.steps") == _UNPLANNED_STEPS:
         values["train.steps"] = None
+    if values.get("model.custom") and values.get("model.positions") == "rotary":
+        values.setdefault("model.rotate_in_project", True)  # as it was before that key, and as such classes learned
     return values

@@ -42,6 +42,7 @@ class RunFolder:
         self.manifest = path / "run.json"
         self.checkpoints = path / "checkpoints"
         self.snapshots = path / "snapshots"
+        self.frozen = path / "frozen.npz"
         self.metrics = path / "metrics.jsonl"
         self.tensorboard = path / "tensorboard"
         self.model = path / "model"
@@ -73,7 +74,9 @@ class RunFolder:
         with sole_trainer(self.path) as self._lease:
             for entry in entries(self.path):
                 # Only a trainer writes these, so one that is half written was left by a killed one, on whatever host.
-                is_ours = entry.name.startswith((".model.", ".run.json.", ".metrics.jsonl.", ".tokenizer.", "..probe."))
+                is_ours = entry.name.startswith(
+                    (".model.", ".run.json.", ".metrics.jsonl.", ".tokenizer.", ".frozen.", "..probe.")
+                )
                 if (is_ours and entry.name.endswith(".partial")) or has_lost_its_writer(Path(entry.name)):
                     remove(entry)
             yield
@@ -85,7 +88,12 @@ class RunFolder:
 
     def clear(self, *, but: Collection[Path]) -> None:
         """Makes room for a run that starts anew, `but` for the files that it is to read. No weights are deleted."""
-        files = [self.manifest, self.metrics, *(self.path / name for name in (*TOKENIZER_FILES, TRAINED_ON))]
+        files = [
+            self.manifest,
+            self.metrics,
+            self.frozen,
+            *(self.path / name for name in (*TOKENIZER_FILES, TRAINED_ON)),
+        ]
         with suppress(FileNotFoundError, DamagedError):
             data = self.read().config.data
             if data.holds_out:

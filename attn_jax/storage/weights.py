@@ -10,10 +10,12 @@ import numpy as np
 from attn_jax.config.schema import RuntimeConfig
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.errors import DamagedError, UserError
-from attn_jax.files.paths import Name, exists
+from attn_jax.files.paths import AnyPath, Name, exists
+from attn_jax.model import tuning
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.checkpoints import Bookmark, read_bookmark, read_tree
+from attn_jax.storage.frozen import read_frozen
 from attn_jax.storage.model_files import MANIFEST, model_path
 from attn_jax.storage.run_folder import RunFolder, whole_steps
 from attn_jax.storage.saved_model import SavedModel, build_model, read_model, saved_at_step
@@ -71,10 +73,17 @@ class RunWeights:
         self._run, self._shapes, self._train = run, shapes, run.read().config.train
 
     def of_checkpoint(self, step: int) -> Params:
-        return read_tree(self._run.checkpoints / str(step), "ema" if self._train.ema_decay else "params", self._shapes)
+        return self._read(self._run.checkpoints / str(step), "ema" if self._train.ema_decay else "params")
 
     def of_snapshot(self, step: int) -> Params:
-        return read_tree(self._run.snapshots / str(step), "weights", self._shapes)
+        return self._read(self._run.snapshots / str(step), "weights")
+
+    def _read(self, folder: AnyPath, name: str) -> Params:
+        if not self._train.has_frozen_weights:
+            return read_tree(folder, name, self._shapes)
+        frozen, others = read_frozen(self._run, self._shapes)
+        trained = jax.eval_shape(lambda x: tuning.split(x, self._train, jax.random.key(0), others)[0], self._shapes)
+        return tuning.merged(read_tree(folder, name, trained), frozen)
 
     def choose(self, which: str) -> tuple[Params, str]:
         """The weights, and a description of them."""

@@ -24,7 +24,8 @@ class JsonTokenizer(Tokenizer):
         return self._with_rows(self._library.encode(normalize(text), add_special_tokens=False).ids)
 
     def unknown_text(self, texts: Sequence[str], role: Role) -> list[str]:
-        texts = list(map(normalize, texts))
+        texts, own = list(map(normalize, texts)), self._library.normalizer
+        texts = list(map(own.normalize_str, texts)) if own else texts  # as its pieces would have to be written
         found = zip(texts, self._library.encode_batch(texts, add_special_tokens=False), strict=True)
         return [
             text[a:b] for text, x in found for id_, (a, b) in zip(x.ids, x.offsets, strict=True) if id_ == self.unk_id

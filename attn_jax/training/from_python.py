@@ -21,7 +21,9 @@ from attn_jax.files.paths import Name
 from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.history import History, OnRecord
 from attn_jax.training.losses import UsersLoss
+from attn_jax.training.optimizer import Optimizer
 from attn_jax.training.plan.default_folder import default_folder
+from attn_jax.training.plan.own_parts import Metric, OwnParts
 from attn_jax.training.run import loop
 
 log = logging.getLogger(__name__)
@@ -33,13 +35,16 @@ def train(
     run: Name | None = None,
     model: ModelFactory = Transformer,
     loss: UsersLoss | None = None,
+    optimizer: Optimizer | None = None,
+    metric: Metric | None = None,
     callback: OnRecord | None = None,
 ) -> History:
     """Trains in the folder `run`, or resumes there, and returns the run's history.
 
     `config` is a preset's name, a YAML file or a `Config`, and `overrides` are KEY=VALUE words. The default folder
     lies in `runs/`: the same call again resumes there, and one with other settings or code starts anew. `model`
-    makes the Transformer from its settings and its vocabulary's size, and `loss` is as in `update`. `callback` is
+    makes the Transformer from its settings and its vocabulary's size, and `loss` and `optimizer` are as in `update`.
+    `metric(translations, references)` scores each validation, and its highest picks the best checkpoint. `callback` is
     called in this thread with each new line of metrics.jsonl. An interrupt (Ctrl-C, or a notebook's stop button) saves
     a checkpoint and returns the history so far.
 
@@ -56,10 +61,11 @@ def train(
         if run is None:
             raise UserError("the hosts of a cluster need one folder. Give each the same run=...")
         join_cluster(settings.cluster)
+    own = OwnParts(loss, optimizer, metric)
     if run is None:
-        run = default_folder(name, settings, model, loss)
+        run = default_folder(name, settings, model, own)
 
-    finished = _until_interrupted(partial(loop.train, settings, run, factory=model, loss=loss), callback)
+    finished = _until_interrupted(partial(loop.train, settings, run, factory=model, own=own), callback)
     if not finished:
         log.warning("stopped early, with a checkpoint in %s; make the same call to go on", run)
     history = History(os.fspath(run), [])

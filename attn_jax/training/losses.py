@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax.traverse_util import flatten_dict
 from jaxtyping import Array, PRNGKeyArray
 
 from attn_jax.batches.stream import Batch
@@ -20,10 +21,10 @@ UsersLoss = Callable[[Any, Params, Batch, PRNGKeyArray], Any]
 
 
 def token_loss(model: Transformer, config: Config, chunk_tokens: int | None) -> LossFunction:
-    """The paper's: cross entropy with smoothed labels."""
+    """The paper's: cross entropy with smoothed labels. Beside it stand the "losses" that a user's parts sow."""
 
     def loss(params: Params, batch: Batch, key: PRNGKeyArray) -> Any:
-        sums = model.apply(
+        sums, sown = model.apply(
             {"params": params},
             *batch,
             smoothing=config.train.label_smoothing,
@@ -32,8 +33,15 @@ def token_loss(model: Transformer, config: Config, chunk_tokens: int | None) -> 
             train=True,
             rngs={"dropout": key},
             method="loss",
+            mutable="losses",
         )
-        return sums, {}
+        terms: Terms = {}
+        for (*_, name), means in flatten_dict(sown.get("losses", {})).items():  # all layers' are added up by name
+            terms[name] = sum(
+                (_summed(f"The sown loss {name}", x, sums.tokens) for x in jax.tree.leaves(means)),
+                terms.get(name, jnp.float32(0)),
+            )
+        return sums, terms
 
     return loss
 
@@ -47,17 +55,18 @@ def users_loss(function: UsersLoss, model: Any) -> LossFunction:
         main, terms = result if has_terms else (result, {})
         tokens = main.tokens if isinstance(main, Loss) else jnp.count_nonzero(batch.target_segments)
 
-        def summed(name: str, mean: Any) -> Array:
-            if not jnp.isscalar(mean):
-                found = f"has the shape {mean.shape}" if hasattr(mean, "shape") else f"is a {type(mean).__name__}"
-                raise ValueError(f"{name} should be one number, but {found}. Return a mean, or (mean, {{name: mean}}).")
-            return jnp.float32(mean) * jnp.float32(tokens)
-
         if not isinstance(main, Loss):
-            main = Loss(summed("The loss", main), summed("The loss", main), tokens)
-        return main, {name: summed(f"The term {name}", mean) for name, mean in terms.items()}
+            main = Loss(total := _summed("The loss", main, tokens), total, tokens)
+        return main, {name: _summed(f"The term {name}", mean, tokens) for name, mean in terms.items()}
 
     return _unless_empty(loss)
+
+
+def _summed(name: str, mean: Any, tokens: Array) -> Array:
+    if not jnp.isscalar(mean):
+        found = f"has the shape {mean.shape}" if hasattr(mean, "shape") else f"is a {type(mean).__name__}"
+        raise ValueError(f"{name} should be one number, but {found}. Return a mean, or (mean, {{name: mean}}).")
+    return jnp.float32(mean) * jnp.float32(tokens)
 
 
 def _unless_empty(loss: LossFunction) -> LossFunction:

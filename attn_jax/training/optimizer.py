@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,8 @@ from attn_jax.ops.backends import Backend
 from attn_jax.ops.fast import cpu, gpu
 from attn_jax.ops.layers import matmul
 
+Optimizer: TypeAlias = optax.GradientTransformation
+
 _MOMENTUM = 0.95
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # five rounds bring singular values to between about 0.7 and 1.2
 _ADAM_RMS = 0.2  # updates get about the size of Adam's, so one learning rate serves both (Liu et al., 2025)
@@ -22,15 +24,16 @@ _ADAM_RMS = 0.2  # updates get about the size of Adam's, so one learning rate se
 def learning_rate(config: Config, step: ArrayLike) -> Array:
     """The rate of update number `step`, counted from 1.
 
-    It rises in a line to its peak at `warmup_steps`, then falls as 1 / sqrt(step), or in a line that would reach 0
-    one step after the last. With the default peak, the first is equation 3:
+    It rises in a line to its peak at `warmup_steps`. Then it falls as 1 / sqrt(step), stays, or follows a line or half
+    a cosine that would reach 0 one step after the last. With the default peak, the first is equation 3:
     d_model^-0.5 * min(step^-0.5, step * warmup_steps^-1.5).
     """
-    step, warmup = jnp.asarray(step, jnp.float32), config.train.warmup_steps
-    if config.train.schedule == "linear":
-        decay = 1 - (step - warmup) / jnp.maximum(1, config.train.last_step + 1 - warmup)
+    step, warmup, schedule = jnp.asarray(step, jnp.float32), config.train.warmup_steps, config.train.schedule
+    if config.train.decays_to_zero:
+        done = (step - warmup) / jnp.maximum(1, config.train.last_step + 1 - warmup)
+        decay = 1 - done if schedule == "linear" else (1 + jnp.cos(jnp.pi * done.clip(0, 1))) / 2
     else:
-        decay = jnp.sqrt(warmup / step)
+        decay = jnp.sqrt(warmup / step) if schedule == "inverse_sqrt" else jnp.ones_like(step)
     return peak_rate(config) * jnp.minimum(step / warmup, decay)
 
 
@@ -40,7 +43,7 @@ def peak_rate(config: Config) -> float:
     return config.train.learning_rate
 
 
-def make_optimizer(config: Config, dtype: Any = jnp.float32, backend: Backend = "auto") -> optax.GradientTransformation:
+def make_optimizer(config: Config, dtype: Any = jnp.float32, backend: Backend = "auto") -> Optimizer:
     """`dtype` and `backend` are for Muon's products."""
     train = config.train
     direction = optax.scale_by_adam(train.adam_beta1, train.adam_beta2, train.adam_epsilon)
@@ -56,7 +59,29 @@ def make_optimizer(config: Config, dtype: Any = jnp.float32, backend: Backend = 
     )
 
 
-def _clip(most: float) -> optax.GradientTransformation:
+def storable(optimizer: Optimizer) -> Optimizer:
+    """A user's optimiser, with its state as a plain list of arrays, which a checkpoint can always hold."""
+
+    def as_arrays(state: Any) -> list[Any]:  # copies, as the step uses its state up
+        arrays = [jnp.array(jax.random.key_data(x) if _is_a_key(x) else x) for x in jax.tree.leaves(state)]
+        return arrays or [jnp.zeros(())]  # Orbax stores no empty tree
+
+    def update(gradient: Any, arrays: Any, params: Any = None) -> tuple[Any, list[Any]]:
+        shapes, structure = jax.tree.flatten(jax.eval_shape(optimizer.init, params))
+        leaves = [
+            jax.random.wrap_key_data(x) if _is_a_key(like) else x for like, x in zip(shapes, arrays, strict=False)
+        ]
+        changes, state = optimizer.update(gradient, jax.tree.unflatten(structure, leaves), params)
+        return changes, as_arrays(state)
+
+    return optax.GradientTransformation(lambda params: as_arrays(optimizer.init(params)), update)
+
+
+def _is_a_key(x: Any) -> bool:
+    return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def _clip(most: float) -> Optimizer:
     """`optax.clip_by_global_norm`, with the norm that the step works out anyway."""
 
     def clipped(gradient: Any, _params: Any) -> Any:
@@ -70,17 +95,22 @@ def _muon_or_adam(params: Any) -> Any:
     return jax.tree.map_with_path(lambda path, x: "muon" if (path[-1].key, x.ndim) == ("kernel", 2) else "adam", params)
 
 
-def _decay_matrices(decay: float) -> optax.GradientTransformation:
+def _decay_matrices(decay: float) -> Optimizer:
     return optax.stateless_with_tree_map(lambda change, weight: change + decay * weight if weight.ndim > 1 else change)
 
 
-def scale_by_muon(model: ModelConfig, dtype: Any, backend: Backend = "auto") -> optax.GradientTransformation:
+def scale_by_muon(model: ModelConfig, dtype: Any, backend: Backend = "auto") -> Optimizer:
     """Muon (Jordan et al., 2024): momentum, with each matrix's update made nearly orthogonal.
 
     It is for the kernels of dense layers. Q, K and V share a kernel, but are treated as the three matrices they are.
     """
-    keys, values = model.num_heads * model.key_size, model.num_heads * model.value_size
-    cuts = {("qkv", 2 * keys + values): [keys, 2 * keys], ("kv", keys + values): [keys]}  # by name and width
+    queries, keys, values = (
+        model.num_heads * model.key_size,
+        model.key_heads * model.key_size,
+        model.key_heads * model.value_size,
+    )
+    # By name and width.
+    cuts = {("qkv", queries + keys + values): [queries, queries + keys], ("kv", keys + values): [keys]}
 
     def orthogonalize_all(updates: Any, _params: Any) -> Any:
         leaves, structure = jax.tree.flatten_with_path(updates)

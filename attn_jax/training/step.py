@@ -1,6 +1,7 @@
 """One update, as a pure function of the state and a batch."""
 
 import dataclasses
+from collections.abc import Collection
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,13 +15,14 @@ from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, ModelConfig, TrainConfig
 from attn_jax.devices.runtime import AXIS, Runtime, TrainingStep, sum_over_devices
 from attn_jax.devices.stacking import Stacked, stacked, unstacked
+from attn_jax.model import tuning
 from attn_jax.model.inspection import init_params
 from attn_jax.model.transformer import Params, Transformer
 from attn_jax.ops.fast import gpu
 from attn_jax.ops.loss import Loss
 from attn_jax.ops.meshes import left_to_the_compiler, varying_like
 from attn_jax.training.losses import LossFunction, Terms, UsersLoss, token_loss, users_loss
-from attn_jax.training.optimizer import learning_rate, make_optimizer
+from attn_jax.training.optimizer import Optimizer, learning_rate, make_optimizer, storable
 
 
 class TrainState(NamedTuple):
@@ -28,13 +30,18 @@ class TrainState(NamedTuple):
 
     step: Int[Array, ""]  # updates done
     skipped: Int[Array, ""]  # those of them that changed nothing, because their loss or gradient was not finite
-    params: Params
+    params: Params  # those that are trained
     optimizer: Any
     ema: Params | None
+    frozen: Params | None = None  # the others, under `train.freeze` or `train.lora_rank`
 
     @property
     def weights(self) -> Params:
-        """What is validated, averaged and saved as the model."""
+        """What is validated and saved as the model."""
+        return tuning.merged(*unstacked((self.trained_weights, self.frozen)))
+
+    @property
+    def trained_weights(self) -> Params:
         return self.params if self.ema is None else self.ema
 
     def trees(self) -> dict[str, Any]:
@@ -53,11 +60,28 @@ class Metrics(NamedTuple):
     extra: Terms = {}  # noqa: RUF012  # the further terms of a user's loss, each as its mean over target tokens
 
 
-def initial_state(model: Transformer, config: Config, params: Params | None = None) -> TrainState:
-    """The state before the first update, with fresh weights from `config.seed` unless `params` are given."""
-    params = init_params(model, _keys(config)[0]) if params is None else jax.tree.map(jnp.array, params)
+def initial_state(
+    model: Transformer,
+    config: Config,
+    params: Params | None = None,
+    *,
+    optimizer: Optimizer | None = None,
+    new: Collection[str] = (),
+) -> TrainState:
+    """The state before the first update, with fresh weights from `config.seed` unless `params` are given.
+
+    `optimizer` is as in `update`. `new` names weights that `train.lora_rank` is to train whole.
+    """
+    params = fresh_params(model, config) if params is None else jax.tree.map(jnp.array, params)
+    params, frozen = tuning.split(params, config.train, _keys(config)[0], new)
     ema = jax.tree.map(jnp.copy, params) if config.train.ema_decay else None  # one buffer cannot be donated twice
-    return TrainState(jnp.int32(0), jnp.int32(0), params, make_optimizer(_sized_for(model, config)).init(params), ema)
+    with jax.numpy_dtype_promotion("standard"):
+        moments = (storable(optimizer) if optimizer else make_optimizer(_sized_for(model, config))).init(params)
+    return TrainState(jnp.int32(0), jnp.int32(0), params, moments, ema, frozen)
+
+
+def fresh_params(model: Transformer, config: Config) -> Params:
+    return init_params(model, _keys(config)[0])
 
 
 def update(
@@ -68,6 +92,7 @@ def update(
     config: Config,
     axis_name: str | None = None,
     loss: UsersLoss | None = None,
+    optimizer: Optimizer | None = None,
 ) -> tuple[TrainState, Metrics]:
     """One update by `config.train`. If its loss or gradient is not finite, it changes nothing but the counts.
 
@@ -79,10 +104,12 @@ def update(
     `loss(model, params, batch, key)` stands in for the paper's loss, and then `model` may be any module. It returns the
     sums that `Transformer.loss` and `smoothed_loss` give, or a mean over the target tokens. It may also return a
     dictionary of further means: these are added to what is minimised, and come back apart, as `metrics.extra`.
+
+    `optimizer` is one of Optax's, which then stands in for ours, with its rate, clipping and decay.
     """
     config = _sized_for(model, config)
     chosen = users_loss(loss, model) if loss else token_loss(model, config, config.runtime.loss_chunk_tokens)
-    step = partial(update_by, chosen, model=model, config=config, axis_name=axis_name)
+    step = partial(update_by, chosen, model=model, config=config, axis_name=axis_name, own_optimizer=optimizer)
     return left_to_the_compiler(step, state, batch, like=(state, None))
 
 
@@ -96,12 +123,25 @@ def _sized_for(model: Any, config: Config) -> Config:
 
 
 def update_by(
-    loss_function: LossFunction, state: TrainState, batch: Batch, *, model: Any, config: Config, axis_name: str | None
+    loss_function: LossFunction,
+    state: TrainState,
+    batch: Batch,
+    *,
+    model: Any,
+    config: Config,
+    axis_name: str | None,
+    own_optimizer: Optimizer | None = None,
 ) -> tuple[TrainState, Metrics]:
     """`update`, for any loss."""
-    optimizer = make_optimizer(config, getattr(model, "dtype", None) or jnp.float32, getattr(model, "backend", "auto"))
-    step = state.step + 1
-    gradient, (loss, terms) = mean_gradient(loss_function, config, state.params, batch, step, axis_name)
+    backend: Any = getattr(model, "backend", "auto")
+    dtype = getattr(model, "dtype", None) or jnp.float32
+    optimizer = storable(own_optimizer) if own_optimizer else make_optimizer(config, dtype, backend)
+    step, frozen, state = state.step + 1, state.frozen, state._replace(frozen=None)
+
+    def of_the_trained(params: Params, micro_batch: Batch, key: PRNGKeyArray) -> tuple[Loss, Terms]:
+        return loss_function(tuning.joined(params, unstacked(frozen)), micro_batch, key)
+
+    gradient, (loss, terms) = mean_gradient(of_the_trained, config, state.params, batch, step, axis_name)
     with jax.numpy_dtype_promotion("standard"):  # Optax needs that, even where the caller has asked for strict
         changes, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
     params = optax.apply_updates(state.params, changes)
@@ -116,8 +156,10 @@ def update_by(
     state = optax.tree.where(is_finite, done, state._replace(step=step, skipped=state.skipped + 1))
     source_tokens = sum_over_devices(jnp.count_nonzero(batch.source_segments), axis_name)
     extra = {name: total / jnp.float32(jnp.maximum(loss.tokens, 1)) for name, total in terms.items()}
-    rate = learning_rate(config, applied)
-    return state, Metrics(loss, source_tokens, norm, rate, is_finite, state.skipped, extra=extra)
+    rate = jnp.float32(jnp.nan) if own_optimizer else learning_rate(config, applied)
+    return state._replace(frozen=frozen), Metrics(
+        loss, source_tokens, norm, rate, is_finite, state.skipped, extra=extra
+    )
 
 
 def for_training(model: Transformer, config: Config, runtime: Runtime) -> Transformer:
@@ -136,7 +178,11 @@ def for_devices(state: TrainState, runtime: Runtime) -> TrainState:
 
 
 def make_update(
-    model: Transformer, config: Config, runtime: Runtime, own_loss: UsersLoss | None = None
+    model: Transformer,
+    config: Config,
+    runtime: Runtime,
+    own_loss: UsersLoss | None = None,
+    own_optimizer: Optimizer | None = None,
 ) -> TrainingStep:
     """The compiled step, which uses up the state that it is given.
 
@@ -151,10 +197,12 @@ def make_update(
 
     def update_and_vote(state: TrainState, batch: Batch, plan: Any, vote: Any = 0) -> tuple[TrainState, Metrics]:
         planned = dataclasses.replace(config, train=dataclasses.replace(config.train, **plan))
-        # Muon works on whole matrices, which it finds by name.
-        must_unstack = isinstance(state.params, Stacked) and config.train.optimizer == "muon"
+        # Muon works on whole matrices, which it finds by name. So may a user's optimiser.
+        must_unstack = isinstance(state.params, Stacked) and (config.train.optimizer == "muon" or own_optimizer)
         state = unstacked(state) if must_unstack else state
-        state, metrics = update_by(loss, state, batch, model=model, config=planned, axis_name=AXIS)
+        state, metrics = update_by(
+            loss, state, batch, model=model, config=planned, axis_name=AXIS, own_optimizer=own_optimizer
+        )
         state = stacked(state) if must_unstack else state
         return state, metrics._replace(stop_votes=jnp.asarray(sum_over_devices(vote)))
 

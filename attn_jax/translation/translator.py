@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any, NamedTuple, overload
 
+import numpy as np
+
 from attn_jax.config.loading import override, with_decoding
 from attn_jax.config.schema import Config
 from attn_jax.corpus.formats import read_sentences
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
     from attn_jax.model.transformer import Params, Transformer
     from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine
     from attn_jax.translation.engines.jax_engine import JaxEngine
+    from attn_jax.translation.states import States
 
 log = logging.getLogger(__name__)
 
@@ -126,8 +129,7 @@ class Translator:
     ) -> list[PairScore]:
         """How likely the model finds each target, given its source. An error speaks of `name`, from `first_line`."""
         sources, targets = as_texts(sources, "sources"), as_texts(targets, "targets")
-        if len(sources) != len(targets):
-            raise UserError(f"there are {len(sources):,} sources but {len(targets):,} targets. Give one for each.")
+        _check_one_for_each(sources, targets)
         config, tokenizer = self._for_one_call(settings)
         pairs, decode = (
             encode_pairs(sources, targets, tokenizer, self.engine.positions, name, first_line),
@@ -137,6 +139,25 @@ class Translator:
             totals, _, lengths = self.engine.likelihoods(pairs, decode.batch_tokens or self.engine.batch_tokens)
         scores = totals / length_penalty(lengths, decode.alpha, decode.length_penalty)
         return list(map(PairScore, scores.tolist(), totals.tolist(), lengths.tolist()))
+
+    def embed(self, texts: str | Iterable[str]) -> np.ndarray:
+        """[texts, d_model]: the mean of the encoder's output over each text's tokens. A bare string gives one vector.
+
+        The encoder reads what it would to translate, with the model's prefix if it has one, and EOS.
+        """
+        from attn_jax.translation.states import embedded  # which needs JAX
+
+        vectors = embedded(self.model, self.params, self.tokenizer, as_texts(texts, "texts"))
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def states(self, sources: str | Iterable[str], targets: str | Iterable[str] | None = None) -> list["States"]:
+        """For each source, its tokens and every encoder layer's output. With `targets`, the decoder's too."""
+        from attn_jax.translation.states import states_of
+
+        sources, given = as_texts(sources, "sources"), None if targets is None else as_texts(targets, "targets")
+        if given is not None:
+            _check_one_for_each(sources, given)
+        return states_of(self.model, self.params, self.tokenizer, sources, given)
 
     def translate_file(
         self,
@@ -196,6 +217,11 @@ class Translator:
             config, decode=dataclasses.replace(decode, batch_tokens=batch_tokens, min_length=least)
         )
         return config, framed_for(self.tokenizer, config)
+
+
+def _check_one_for_each(sources: Sequence[str], targets: Sequence[str]) -> None:
+    if len(sources) != len(targets):
+        raise UserError(f"there are {len(sources):,} sources but {len(targets):,} targets. Give one for each.")
 
 
 def _forced(tokenizer: Tokenizer) -> tuple[int, ...]:

@@ -213,3 +213,22 @@ def test_the_attention_command_takes_a_direction(cli, published, tmp_path):
         "attention", published("t5"), "--source", "A dog.", "--target-lang", "fr", *SHORT, "--output", "a.html"
     )
     assert (status, (tmp_path / "a.html").exists()) == (0, True), log
+
+
+@pytest.mark.parametrize("name", ["t5", pytest.param("bart", marks=pytest.mark.slow)])
+def test_states_and_embeddings_are_those_of_transformers(published, text, name):
+    ours, theirs = load(published(name), name), Theirs(published(name), name)
+    sources, targets = [*text[0][:2], " ".join(text[0][:6])], text[1][:3]
+    for source, target, states, vector in zip(
+        sources, targets, ours.states(sources, targets), ours.embed(sources), strict=True
+    ):
+        expected = theirs.model(**theirs.batch([source], [target]), output_hidden_states=True)
+        for found, stack in ((states.encoder, "encoder"), (states.decoder, "decoder")):
+            np.testing.assert_allclose(found, torch.cat(expected[f"{stack}_hidden_states"]).detach(), atol=1e-3)
+        np.testing.assert_allclose(vector, expected.encoder_last_hidden_state[0].mean(0).detach(), atol=1e-4)
+        assert (len(states.source_tokens), states.target_tokens[-1]) == (states.encoder.shape[1], "</s>")
+    assert (ours.embed("A dog.").shape, ours.embed([]).shape, ours.states("A dog.")[0].decoder) == (
+        (32,),
+        (0, 32),
+        None,
+    )

@@ -10,13 +10,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.special
 
 import attn_jax
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.model.inspection import custom_parts
+from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training.plan import own_code
 from attn_jax.training.plan.default_folder import default_folder
+from attn_jax.training.plan.own_parts import OwnParts
 from attn_jax.training.plan.settings import settle
 from attn_jax.training.step import for_training
 from tests.helpers import ROOT, VOCAB, assert_trees_close, small_model
@@ -31,7 +34,7 @@ def example(tiny_words, tmp_path_factory):
     folder = tmp_path_factory.mktemp("extending")
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
-        return run_examples(ROOT / "docs/extending.md", tiny_words, patch), folder / "runs/grouped"
+        return run_examples(ROOT / "docs/extending.md", tiny_words, patch), folder / "runs/alibi"
 
 
 def test_the_manuals_model_learns_and_its_search_agrees_with_its_whole_pass(example):
@@ -53,13 +56,13 @@ def test_weights_load_only_into_the_code_that_they_were_trained_with_unless_the_
     renamed = partial(names["mine"], feed_forward_cls=type("Renamed", (names["PoweredReLU"],), {}))
     pair, vouching = (
         (["The child sees a dog."], ["Das Kind sieht einen Hund."]),
-        "model.custom=GroupedQueries+PoweredReLU",
+        "model.custom=Alibi+PoweredReLU",
     )
     expected = names["translator"].score(*pair)[0].log_probability
     assert attn_jax.load(run, checkpoint="last", model=names["mine"]).score(*pair)[0].log_probability == expected
     for model, message in (
         (cubed, "PoweredReLU.power=2, not PoweredReLU.power=3"),
-        (renamed, "not GroupedQueries.Renamed"),
+        (renamed, "not Alibi.Renamed"),
     ):
         for call in (
             partial(attn_jax.load, run),
@@ -73,8 +76,8 @@ def test_weights_load_only_into_the_code_that_they_were_trained_with_unless_the_
     assert attn_jax.load(run, vouching, model=cubed).score(*pair)[0].log_probability != pytest.approx(
         expected, abs=1e-3
     )
-    with pytest.raises(attn_jax.UserError, match="does not fit PoweredReLU, at"):
-        attn_jax.load(run, vouching, model=partial(attn_jax.Transformer, feed_forward_cls=names["PoweredReLU"]))
+    with pytest.raises(attn_jax.UserError, match="does not fit Alibi, at"):
+        attn_jax.load(run, vouching, model=partial(attn_jax.Transformer, self_attention_cls=names["Alibi"]))
 
 
 def test_other_values_or_other_code_in_the_users_classes_get_another_default_folder(
@@ -87,7 +90,7 @@ def test_other_values_or_other_code_in_the_users_classes_get_another_default_fol
         names = {"__name__": "example"}
         for cell in code:
             exec(cell.replace(old, new), names)
-        return default_folder("demo", attn_jax.load_config("demo", *tiny_words), names["mine"], None)
+        return default_folder("demo", attn_jax.load_config("demo", *tiny_words), names["mine"], OwnParts())
 
     shutil.copytree(run, first := folder())
     assert folder() == first
@@ -102,9 +105,9 @@ def test_a_resume_takes_the_same_classes_from_a_file_but_not_edited_ones(example
         return settle(attn_jax.load_config("demo", *tiny_words, *words), run, names["mine"]).earlier
 
     assert resume(code)
-    with pytest.raises(attn_jax.UserError, match="was trained with other code in GroupedQueries"):
+    with pytest.raises(attn_jax.UserError, match="was trained with other code in Alibi"):
         resume(code.replace("nn.relu", "nn.gelu"))
-    assert resume(code.replace("nn.relu", "nn.gelu"), "model.custom=GroupedQueries+PoweredReLU")
+    assert resume(code.replace("nn.relu", "nn.gelu"), "model.custom=Alibi+PoweredReLU")
 
 
 def test_without_the_users_code_the_run_is_refused(example, tiny_words, cli):
@@ -114,12 +117,12 @@ def test_without_the_users_code_the_run_is_refused(example, tiny_words, cli):
         ["translate", run, "--checkpoint", "last"],
         ["export", run, "--format", "ctranslate2", "--output", "out"],
         ["train", "demo", *tiny_words, "--run", run],
-        ["train", "demo", *tiny_words, "model.custom=GroupedQueries+PoweredReLU", "--run", run],
+        ["train", "demo", *tiny_words, "model.custom=Alibi+PoweredReLU", "--run", run],
         ["train", "finetune", f"train.init_from={run}", *tiny_words],
     ):
         status, _, log = cli(*words)
         assert status == 2
-        assert "model.custom=GroupedQueries+PoweredReLU" in log
+        assert "model.custom=Alibi+PoweredReLU" in log
 
 
 @pytest.fixture
@@ -153,7 +156,7 @@ def test_the_command_line_runs_the_code_that_it_is_named(example, my_models, cli
     assert cli("save", run, "--output", "kept", *my_models)[0] == 0
     assert cli("translate", "kept", *my_models, stdin=line.encode())[1] == names["translator"].translate(line) + "\n"
     status, _, log = cli("export", run, "--format", "ctranslate2", "--output", "out", *my_models)
-    assert (status, "cannot express model.custom=GroupedQueries+PoweredReLU" in log) == (2, True)
+    assert (status, "cannot express model.custom=Alibi+PoweredReLU" in log) == (2, True)
 
 
 @pytest.mark.parametrize(
@@ -163,7 +166,7 @@ def test_the_command_line_runs_the_code_that_it_is_named(example, my_models, cli
         ("absent.models:mine", "absent.models is neither in"),
         ("my_models.py:theirs", "my_models.py has no theirs"),
         ("os:getcwd", "It is called with the model's settings"),
-        ("my_models:GroupedQueries", "should make a Transformer"),
+        ("my_models:PoweredReLU", "should make a Transformer"),
         ("broken:mine", "broken.py, line 2: ModuleNotFoundError: No module named 'absent'"),
     ],
 )
@@ -298,3 +301,70 @@ def test_muon_and_bfloat16_take_a_users_kernels_of_any_shape():
 def test_no_code_of_ours_counts_as_the_users_so_an_upgrade_does_not_change_its_digest():
     assert not any(map(own_code._is_own, (attn_jax.attention, attn_jax.SelfAttention, attn_jax.train)))
     assert own_code._is_own(OtherKernels)
+
+
+def test_the_manuals_experts_pass_the_check_and_their_balance_is_logged(example):
+    names, run = example
+    attn_jax.check_model(names["with_experts"](SIZES, VOCAB))
+    _, balance = attn_jax.History.read(run.parent / "experts").curve("extra/balance")
+    assert all(0.015 < value <= 0.08 for value in balance)  # two layers, each from 0.01 if even to 0.04
+
+
+def test_alibi_is_its_formula(example):
+    config, rng = dataclasses.replace(SIZES, num_heads=4), np.random.default_rng(0)
+    module, x = example[0]["Alibi"](config), jnp.float32(rng.normal(size=(1, 6, 16)))
+    variables = module.init(jax.random.key(0), x)
+    qkv, out = (jax.device_get(variables["params"][name]["kernel"]) for name in ("qkv", "out"))
+    q, k, v = (np.asarray(x[0]) @ qkv).reshape(6, 3, 4, 4).transpose(1, 2, 0, 3)
+    distance = np.abs(np.arange(6) - np.arange(6)[:, None])
+    scores = q @ k.mT / 2 - np.array([1 / 4, 1 / 16, 1 / 64, 1 / 256])[:, None, None] * distance
+    expected = (scipy.special.softmax(scores, -1) @ v).transpose(1, 0, 2).reshape(6, 16) @ out
+    np.testing.assert_allclose(module.apply(variables, x)[0], expected, atol=1e-5)
+
+
+class OwnProjections(attn_jax.SelfAttention):
+    @nn.compact
+    def project(self, x, positions):
+        return tuple(nn.DenseGeneral((2, 8))(x) for _ in range(3))
+
+
+class LooksBack(attn_jax.SelfAttention):
+    def score_bias(self, offsets):
+        return 2.0 * (offsets == -1).astype(jnp.float32)
+
+
+def test_rotation_survives_a_users_projections_and_the_check_notices_where_it_does_not():
+    rotary = dataclasses.replace(SIZES, positions="rotary")
+    attn_jax.check_model(attn_jax.Transformer(rotary, VOCAB, self_attention_cls=OwnProjections))
+    blind = attn_jax.Transformer(
+        dataclasses.replace(rotary, rotate_in_project=True), VOCAB, self_attention_cls=OwnProjections
+    )
+    with pytest.raises(AssertionError, match=r"fails order matters \(it ignores model.positions=rotary\)\."):
+        attn_jax.check_model(blind)
+
+
+def test_a_users_class_that_was_stored_before_rotation_moved_keeps_its_meaning():
+    stored = {"model": {"positions": "rotary", "custom": "OwnProjections"}}
+    assert model_settings(stored, "").model.rotate_in_project
+    assert not model_settings({"model": stored["model"] | {"rotate_in_project": False}}, "").model.rotate_in_project
+    assert not model_settings({"model": {"positions": "rotary"}}, "").model.rotate_in_project
+
+
+def test_a_users_bias_joins_the_models_own_in_the_cache_too():
+    config = dataclasses.replace(SIZES, positions="relative", num_heads=4, kv_heads=2)
+    attn_jax.check_model(attn_jax.Transformer(config, VOCAB, self_attention_cls=LooksBack))
+
+
+def test_grouped_queries_are_full_attention_with_copies_of_the_keys_and_values():
+    grouped, params = small_model(num_heads=4, kv_heads=2, encoder_layers=1, decoder_layers=1)
+
+    def widened(path, x):
+        if path[0].key == "embedding" or path[-2].key not in ("qkv", "kv"):
+            return x
+        queries, shared = np.split(np.asarray(x), [x.shape[-1] - 16], axis=-1)
+        copies = shared.reshape(*x.shape[:-1], 4, 4).repeat(2, axis=-2)
+        return np.concatenate([queries, copies.reshape(*x.shape[:-1], 32)], axis=-1)
+
+    full, tokens = attn_jax.Transformer(dataclasses.replace(grouped.config, kv_heads=None), VOCAB), np.arange(6)[None]
+    expected = jax.jit(full.apply)({"params": jax.tree.map_with_path(widened, params)}, tokens, tokens)
+    np.testing.assert_allclose(jax.jit(grouped.apply)({"params": params}, tokens, tokens), expected, atol=1e-5)

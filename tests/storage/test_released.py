@@ -9,6 +9,7 @@ import pytest
 
 import attn_jax
 from attn_jax.training.plan.default_folder import default_folder
+from attn_jax.training.plan.own_parts import OwnParts
 from tests.helpers import ROOT, read_metrics
 
 RELEASED = ROOT / "tests/released"
@@ -53,7 +54,7 @@ def test_a_call_finds_its_run_in_the_default_folder_which_no_other_call_gets(cha
     preset, *words = expected["command"]
     for others in (words[:-1], [*words, "train.weight_decay=0.2"]):
         assert (
-            default_folder(preset, attn_jax.load_config(preset, *others), attn_jax.Transformer, None)
+            default_folder(preset, attn_jax.load_config(preset, *others), attn_jax.Transformer, OwnParts())
             != f"runs/{run.name}"
         )
 

@@ -15,7 +15,8 @@ import pytest
 import attn_jax
 from attn_jax.errors import UserError
 from attn_jax.training.plan.default_folder import default_folder
-from attn_jax.training.plan.own_code import loss_identity
+from attn_jax.training.plan.own_code import identity_of
+from attn_jax.training.plan.own_parts import OwnParts
 from tests.helpers import ROOT, contents, read_metrics, stop_after
 
 
@@ -74,7 +75,7 @@ def test_losses_are_told_apart_by_their_code_and_by_all_that_they_read():
             yield defined("loss = lambda x: options.w * x", options=SimpleNamespace(w=weight))
             yield defined(f"def helper(x): return {weight} * x\ndef loss(x): return [helper(y) for y in x]")
 
-    first, again = ([loss_identity(loss) for loss in losses()] for _ in range(2))
+    first, again = ([identity_of(loss) for loss in losses()] for _ in range(2))
     assert first == again
     assert len(set(first)) == len(first)
 
@@ -83,24 +84,24 @@ def test_a_loss_stays_the_same_as_it_runs_after_a_comment_and_in_another_process
     code = (
         "calls, n = [], 0\ndef loss(x):\n    global n\n    n += 1\n    calls.append(x)\n    return x in {'a', 'b', 'c'}"
     )
-    before = loss_identity(loss := defined(code))
+    before = identity_of(loss := defined(code))
     counting = Weighted(1)
     loss(counting(1))
-    assert loss_identity(counting) == loss_identity(Weighted(1))
+    assert identity_of(counting) == identity_of(Weighted(1))
     assert (
-        loss_identity(loss)
-        == loss_identity(defined("# a comment\n" + code.replace("(x):", '(x):\n    "Said."')))
-        == before
+        identity_of(loss) == identity_of(defined("# a comment\n" + code.replace("(x):", '(x):\n    "Said."'))) == before
     )
-    program = "from attn_jax.training.plan.own_code import loss_identity\n"
-    program += f"exec({code!r}, globals())\nprint(loss_identity(loss))"
+    program = "from attn_jax.training.plan.own_code import identity_of\n"
+    program += f"exec({code!r}, globals())\nprint(identity_of(loss))"
     found = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
     assert found.stdout.strip() == before
 
 
 def test_other_settings_or_another_loss_get_another_default_folder(changed_presets, tiny_words):
     def folder(*words, loss=None):
-        return default_folder("base", attn_jax.load_config("base", *tiny_words, *words), attn_jax.Transformer, loss)
+        return default_folder(
+            "base", attn_jax.load_config("base", *tiny_words, *words), attn_jax.Transformer, OwnParts(loss)
+        )
 
     first = attn_jax.train("base", *tiny_words, "train.steps=1").folder
     changed_presets("base", {"final_weights: average": "final_weights: last\n  weight_decay: 0.3"})
@@ -117,14 +118,14 @@ def test_other_settings_or_another_loss_get_another_default_folder(changed_prese
 
 def test_a_resume_needs_the_loss_that_the_run_was_trained_with(run_with, tmp_path):
     own = partial(scaled_loss, scale=1)
-    assert not run_with(loss=own, should_stop=stop_after(1))
+    assert not run_with(own=OwnParts(own), should_stop=stop_after(1))
     assert not run_with(name="plain", should_stop=stop_after(1))
     before = contents(tmp_path)
     for name, loss in (("run", None), ("run", partial(scaled_loss, scale=2)), ("plain", own)):
         with pytest.raises(UserError, match=r"was trained with the (loss scaled_loss#|paper's loss)"):
-            run_with(name=name, loss=loss)
+            run_with(name=name, own=OwnParts(loss))
     assert contents(tmp_path) == before
-    assert not run_with(loss=own, should_stop=stop_after(1))
+    assert not run_with(own=OwnParts(own), should_stop=stop_after(1))
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ import attn_jax
 from attn_jax.cli.arguments import ConfigName, Factory, Overrides
 from attn_jax.cli.commands.evaluate import print_evaluation
 from attn_jax.cli.log import never_silent, never_wait_for_the_log
-from attn_jax.cli.models import factory_named
+from attn_jax.cli.models import factory_named, loss_named
 from attn_jax.cli.process import set_up_jax, shorten_pythons_pauses, split_the_cpu_to_train
 from attn_jax.cli.signals import stop_request
 from attn_jax.errors import TRY_AGAIN, only_reporting
@@ -24,6 +24,7 @@ def train(
     overrides: Overrides = None,
     run: Annotated[str | None, typer.Option(metavar="DIR", help="The run's folder. Default: runs/CONFIG.")] = None,
     factory: Factory = None,
+    loss: Annotated[str | None, typer.Option(metavar="MODULE:FUNCTION", help="Your own loss.")] = None,
 ) -> None:
     """Train a model. The same command again resumes it."""
     began = time.monotonic()
@@ -37,6 +38,7 @@ def train(
         from attn_jax.devices.hosts import Hosts
         from attn_jax.evaluation.evaluate import final_test
         from attn_jax.training.plan.default_folder import folder_for_a_preset
+        from attn_jax.training.plan.own_parts import OwnParts
         from attn_jax.training.run import loop
 
         folder, minutes = run or str(folder_for_a_preset(config)), settings.cluster.timeout_minutes
@@ -54,7 +56,13 @@ def train(
 
         make = factory_named(factory)  # after joining, as its module may start JAX's back end
         finished = loop.train(
-            settings, folder, should_stop=stop_request, on_progress=before_each_update, factory=make, began=began
+            settings,
+            folder,
+            should_stop=stop_request,
+            on_progress=before_each_update,
+            factory=make,
+            own=OwnParts(loss_named(loss)),
+            began=began,
         )
         if finished:
             stop_request.release()

@@ -12,6 +12,7 @@ from attn_jax.text.framing import Framing
 from attn_jax.text.tokenizer import JSON, Tokenizer
 
 PREFIX = "model."
+TUNING = {"train.learning_rate": 3e-5, "train.label_smoothing": 0.1}  # as its makers fine-tuned it
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "swish": "swish", "silu": "swish"}
 _SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 

@@ -11,7 +11,7 @@ from attn_jax.text.framing import Framing
 from attn_jax.text.tokenizer import JSON, Tokenizer
 
 PREFIX, SENTENCEPIECE = "model.", "sentencepiece.bpe.model"
-links = bart.links
+links, TUNING = bart.links, bart.TUNING
 # In the order of their ids, which follow those in vocab.json. No file of a model's need list them.
 _M2M100_LANGUAGES = """
     af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga gd gl gu ha he hi hr ht hu hy

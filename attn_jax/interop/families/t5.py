@@ -15,6 +15,8 @@ from attn_jax.text.languages import is_known
 from attn_jax.text.tokenizer import JSON, Tokenizer
 
 PREFIX, SENTENCEPIECE = "", "spiece.model"
+# Its weights are many times as large as others', and it never met smoothed labels.
+TUNING = {"train.learning_rate": 3e-4, "train.label_smoothing": 0.0}
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gated-gelu": "geglu", "gated-silu": "swiglu"}
 
 

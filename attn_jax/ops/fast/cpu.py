@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from attn_jax.ops.backends import Backend, CpuTraining
+from attn_jax.ops.meshes import varying_like
 
 _barrier = jax.lax.optimization_barrier
 _SHORTEST_SIDE = 32  # a precaution: XLA may give thinner matrices to another kernel
@@ -56,19 +58,24 @@ def attention(
     v: Float[Array, "batch keys heads d_v"],
     mask: Bool[Array, "#batch #heads #queries #keys"] | None,
     scale: float,
+    bias: Array | None = None,
 ) -> Float[Array, "batch queries heads d_v"]:
     """Equation 1, with its gradient written out as FlashAttention has it (Dao et al., 2022)."""
     q, k, v = (_barrier(x.swapaxes(1, 2)) for x in (q * scale, k, v))
-    return _barrier(_attention(q, k, v, mask)).swapaxes(1, 2)
+    if bias is not None:  # JAX then sums its gradient over the rows
+        bias = varying_like(jnp.broadcast_to(bias.astype(q.dtype), (*q.shape[:3], k.shape[2])), q)
+    return _barrier(_attention(q, k, v, mask, bias)).swapaxes(1, 2)
 
 
 @jax.custom_vjp
-def _attention(q: Array, k: Array, v: Array, mask: Array | None) -> Array:
-    return _attend_and_keep(q, k, v, mask)[0]
+def _attention(q: Array, k: Array, v: Array, mask: Array | None, bias: Array | None) -> Array:
+    return _attend_and_keep(q, k, v, mask, bias)[0]
 
 
-def _attend_and_keep(q: Array, k: Array, v: Array, mask: Array | None) -> tuple[Array, tuple[Array, ...]]:
+def _attend_and_keep(q: Array, k: Array, v: Array, mask: Array | None, bias: Array | None) -> tuple[Array, Any]:
     scores = jnp.einsum("bhqd,bhkd->bhqk", q, k)
+    if bias is not None:
+        scores += bias
     if mask is not None:
         scores = jnp.where(mask, scores, jnp.finfo(jnp.float32).min)
     # Without these barriers, XLA joins each sum with what comes before it into one slow loop.
@@ -76,15 +83,15 @@ def _attend_and_keep(q: Array, k: Array, v: Array, mask: Array | None) -> tuple[
     powers = _barrier(jnp.exp(scores - scores.max(-1, keepdims=True)))
     weights = powers * _barrier(1 / powers.sum(-1))[..., None]
     out = weights @ v
-    return out, (q, k, v, weights, out)
+    return out, (q, k, v, weights, out, bias)
 
 
-def _attention_gradients(kept: tuple[Array, ...], d_out: Array) -> tuple[Array, Array, Array, None]:
-    (q, k, v, weights, out), d_out = kept, _barrier(d_out)
+def _attention_gradients(kept: Any, d_out: Array) -> tuple[Array, Array, Array, None, Array | None]:
+    (q, k, v, weights, out, bias), d_out = kept, _barrier(d_out)
     expected = _barrier(_barrier(d_out * out).sum(-1))
     d_scores = weights * (jnp.einsum("bhqd,bhkd->bhqk", d_out, v) - expected[..., None])
     d_k, d_v = _row_by_row(_barrier(d_scores).mT) @ q, _row_by_row(weights.mT) @ d_out
-    return d_scores @ k, d_k, d_v, None
+    return d_scores @ k, d_k, d_v, None, None if bias is None else d_scores
 
 
 _attention.defvjp(_attend_and_keep, _attention_gradients)

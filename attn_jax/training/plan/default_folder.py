@@ -17,8 +17,8 @@ from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.history import History
 from attn_jax.storage.run_folder import RunFolder, RunRecord
 from attn_jax.storage.saved_model import build_model
-from attn_jax.training.losses import UsersLoss
-from attn_jax.training.plan.own_code import loss_identity, model_code
+from attn_jax.training.plan.own_code import model_code
+from attn_jax.training.plan.own_parts import OwnParts, recorded_in
 from attn_jax.training.plan.settings import as_asked
 
 _RUNS = Path("runs")
@@ -29,20 +29,22 @@ def folder_for_a_preset(config: Name) -> Path:
     return _RUNS / Path(config).stem
 
 
-def default_folder(name: str, config: Config, factory: ModelFactory, loss: UsersLoss | None) -> str:
+def default_folder(name: str, config: Config, factory: ModelFactory, own: OwnParts) -> str:
     """For `attn_jax.train`: that of the same call before, or else a new one. A call is known by its presets, the
     settings that it gives, and its own code. So it finds its run even after a preset or a default has changed."""
     model = build_model(factory, replace(config.model, custom=None), 1, "the run")
-    call = [sources_of(config).presets, as_asked(config), model_code(model), loss and loss_identity(loss)]
+    call = [sources_of(config).presets, as_asked(config), model_code(model), *own.identities()]
     runs = {path: record for path, record in _runs_named(name).items() if _has_the_model(record, model)}
     for path, record in runs.items():
         presets = record.sources and record.sources.presets
-        if call == [presets, record.asked, record.model_code, record.config.train.custom_loss]:
+        if call == [presets, record.asked, record.model_code, *recorded_in(record.config)]:
             return str(path)
 
     older = [path for path, record in runs.items() if record.asked is None and _has_the_settings(record, config)]
-    older = [path for path in older if _logged_a_loss_of_its_own(path) == bool(loss)]
-    if len(older) == 1:  # several differ in a loss, which their format did not record
+    older = [path for path in older if _logged_a_loss_of_its_own(path) == bool(own.loss)]
+    if len(older) == 1 and not (
+        own.optimizer or own.metric
+    ):  # several differ in a loss, which their format did not record
         return str(older[0])
 
     identity = json.dumps([*call, custom_fields(model)], sort_keys=True).encode()

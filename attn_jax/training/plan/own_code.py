@@ -35,12 +35,12 @@ _DEEPEST = 12
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
-def loss_identity(loss: Any) -> str:
+def identity_of(code: Any) -> str:
     """Its name, and a digest of its code and of the values that it reads: `focal#1a2b3c4d`."""
-    named = loss
+    named = code
     while isinstance(named, functools.partial):
         named = named.func
-    return f"{getattr(named, '__name__', type(named).__name__).strip('<>')}#{_digest(loss)}"
+    return f"{getattr(named, '__name__', type(named).__name__).strip('<>')}#{_digest(code)}"
 
 
 def model_code(model: Transformer) -> str | None:

@@ -14,13 +14,17 @@ from attn_jax.corpus.task import why_not_languages, with_task
 from attn_jax.errors import TemporaryError, UserError
 from attn_jax.files.paths import as_path, exists, resolved
 from attn_jax.interop.hub import is_hub_name
-from attn_jax.interop.opening import open_model
+from attn_jax.interop.opening import is_published, open_model
+from attn_jax.interop.published import family_of
 from attn_jax.model.transformer import ModelFactory
 from attn_jax.storage.model_files import model_path
-from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
+from attn_jax.storage.run_folder import RunFolder, RunRecord, stored_settings, whole_steps
 from attn_jax.storage.saved_model import SavedModel, saved_at_step, weights_fingerprint
 from attn_jax.storage.trained_on import past_of
 from attn_jax.text.directions import with_direction
+from attn_jax.training.optimizer import peak_rate
+
+_FASTER_WITH_LORA = 10  # an adapter's step changes its layer far less than a whole kernel's
 
 
 class Parent(NamedTuple):
@@ -34,7 +38,7 @@ def read_parent(config: Config, factory: ModelFactory) -> tuple[Config, Parent]:
     if config.tokenizer.model:
         raise UserError("train.init_from brings its own tokenizer. Set tokenizer.model=null.")
     name = config.train.init_from or ""
-    saved = open_model(name, factory=factory)
+    saved = _opened(name, factory)
     if config.tokenizer.type == "char" and not saved.tokenizer.has_only_characters:
         raise UserError(f"train.init_from brings its own tokenizer, and {name} has subwords. Leave out tokenizer.type.")
     if saved.tokenizer.framing.sources:  # in a direction that it knows, it is asked as it was in its own training
@@ -42,6 +46,7 @@ def read_parent(config: Config, factory: ModelFactory) -> tuple[Config, Parent]:
             directed = with_direction(saved.config, saved.tokenizer, config.data.source_lang, config.data.target_lang)
             saved = dataclasses.replace(saved, config=directed)
     config, identity = _with_its_task(with_inherited(config, saved.config), saved.config), _identity(name, saved)
+    config = _suited_to(saved, config)
     if config.train.shrink_decoder:
         saved = _with_decoder_layers(saved, config.model.decoder_layers)
     return config, Parent(saved, identity, past_of(name))
@@ -53,7 +58,7 @@ def with_inherited(config: Config, parent: Config) -> Config:
     given = sources_of(config).given
     values: dict[str, Any] = {"data.max_length": min(config.data.max_length, parent.model.position_limit)}
     for key, rules in RULES.items():
-        if rules.in_fine_tune is InFineTune.OWN:
+        if rules.in_fine_tune in (InFineTune.OWN, InFineTune.SUITED):
             continue
         if key == "model.decoder_layers" and config.train.shrink_decoder:
             values[key] = min(ours[key], theirs[key])
@@ -87,6 +92,22 @@ def check_same_parent(run: RunFolder, earlier: RunRecord, config: Config, factor
         raise UserError(f"{run.path} started from {was}, not from {other}. Give this run a new folder.")
 
 
+def _opened(name: str, factory: ModelFactory) -> SavedModel:
+    """A parent without parts of the user's opens as what it is, even if the new model has some."""
+    stored = None if is_published(name) else stored_settings(model_path(name))
+    return open_model(name, factory=factory if stored and stored.model.custom else None)
+
+
+def _suited_to(parent: SavedModel, config: Config) -> Config:
+    """A preset's recipe could ruin a published model in a few updates. What the user gives holds."""
+    values: dict[str, Any] = {}
+    if family := family_of(parent.tokenizer):
+        values = {"model.dropout": parent.config.model.dropout, "train.optimizer": "adam", **family.TUNING}
+    if config.train.lora_rank:
+        values["train.learning_rate"] = _FASTER_WITH_LORA * values.get("train.learning_rate", peak_rate(config))
+    return with_values(config, {key: x for key, x in values.items() if key not in sources_of(config).given})
+
+
 def _with_its_task(config: Config, parent: Config) -> Config:
     """With the parent's languages comes what they were found, or said, to stand for. Only where they name two human
     languages does a translator's new text get the last word."""
@@ -104,7 +125,7 @@ def _with_its_task(config: Config, parent: Config) -> Config:
 
 def _identity_if_readable(name: str, factory: ModelFactory) -> dict[str, Any] | None:
     try:
-        return _identity(name, open_model(name, factory=factory))
+        return _identity(name, _opened(name, factory))
     except TemporaryError:
         raise
     except UserError:
@@ -113,12 +134,12 @@ def _identity_if_readable(name: str, factory: ModelFactory) -> dict[str, Any] | 
 
 def _identity(name: str, saved: SavedModel) -> dict[str, Any]:
     """`step` is how far its run had come, and `began` tells that run from another in the same place."""
+    identity = {"path": _absolute(name), "weights": weights_fingerprint(saved.params), "origin": saved.origin}
+    if is_published(name):
+        return identity | {"step": None, "began": None}
     run = RunFolder(path := model_path(name))
     is_run = exists(run.manifest)
-    return {
-        "path": _absolute(name),
-        "weights": weights_fingerprint(saved.params),
-        "origin": saved.origin,
+    return identity | {
         "step": max(whole_steps(run.checkpoints), default=None) if is_run else saved_at_step(path),
         "began": run.read().starts[0]["time"] if is_run else None,
     }

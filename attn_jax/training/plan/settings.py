@@ -13,9 +13,9 @@ from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
 from attn_jax.storage.saved_model import VouchedFor, build_model, with_custom_parts, with_own_runtime
-from attn_jax.training.losses import UsersLoss
 from attn_jax.training.plan.budget import most_steps, under_a_budget
-from attn_jax.training.plan.own_code import loss_identity, model_code
+from attn_jax.training.plan.own_code import model_code
+from attn_jax.training.plan.own_parts import NONE_OF_THEM, OwnParts, with_own_parts
 from attn_jax.training.plan.parents import Parent, check_same_parent, read_parent, with_inherited
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ class Settled(NamedTuple):
     parent: Parent | None  # to start from, in a new run with `train.init_from`
     earlier: RunRecord | None  # of the start before, in a resumed run
     factory: ModelFactory
-    loss: UsersLoss | None
+    own: OwnParts
     asked: dict[str, Any]  # see `as_asked`
 
     @property
@@ -40,16 +40,13 @@ class Settled(NamedTuple):
 
 
 def settle(
-    config: Config, run: RunFolder | None = None, factory: ModelFactory = Transformer, loss: UsersLoss | None = None
+    config: Config, run: RunFolder | None = None, factory: ModelFactory = Transformer, own: OwnParts = NONE_OF_THEM
 ) -> Settled:
     """Refuses settings that `run`, if it has a checkpoint, cannot be resumed with."""
     asked, parent = as_asked(config), None
     factory = VouchedFor(factory) if "model.custom" in asked else factory
     earlier, step = (run.read(), whole_steps(run.checkpoints)[-1]) if run and run.has_checkpoint else (None, 0)
-    if loss and not config.train.custom_loss:
-        config = with_values(config, {"train.custom_loss": loss_identity(loss)})
-    if config.train.custom_loss and not loss:
-        raise UserError("train.custom_loss names a loss, but none is given. Pass it to attn_jax.train as loss=...")
+    config = with_own_parts(config, own)
     if run and earlier:
         config = with_settings_for_the_task(_as_begun(config, earlier))
         check_same_parent(run, earlier, config, factory)
@@ -57,13 +54,15 @@ def settle(
             config = with_inherited(config, earlier.config)
     elif config.train.init_from:
         config, parent = read_parent(config, factory)
+    elif config.train.lora_rank:
+        raise UserError("train.lora_rank adapts a trained model. Name one in train.init_from.")
     config = under_a_budget(config, asked, earlier, step)
     model = build_model(factory, config.model, 1, "the run")
     config = with_own_runtime(with_custom_parts(config, model), model)
     if run and earlier:
         _check_same_code(run, earlier, config, factory)
         _check_changes(run, earlier.config, config)
-    return Settled(config, parent, earlier, factory, loss, asked)
+    return Settled(config, parent, earlier, factory, own, asked)
 
 
 def as_asked(config: Config) -> dict[str, Any]:
@@ -81,7 +80,7 @@ def check_it_is_trained_as_asked(run: RunFolder, earlier: RunRecord, config: Con
     if "runtime.precision" in sources_of(config).given:
         keys.append("runtime.precision")
     for key in keys:
-        ends_here = key == "train.steps" and new[key] == mark.step and config.train.schedule != "linear"
+        ends_here = key == "train.steps" and new[key] == mark.step and not config.train.decays_to_zero
         if old[key] != new[key] and not ends_here:
             further = "train.steps" if mark.step >= config.train.last_step else "train.patience"
             raise UserError(
@@ -131,11 +130,13 @@ def _check_same_code(run: RunFolder, earlier: RunRecord, config: Config, factory
         )
     if earlier.config.model.custom != config.model.custom:
         raise _cannot_change(run, "model.custom", earlier.config.model.custom, config.model.custom)
-    before, now = earlier.config.train.custom_loss, config.train.custom_loss
-    if before != now and earlier.asked is not None:  # earlier formats did not record the loss
-        was, other = (f"the loss {name}" if name else "the paper's loss" for name in (before, now))
-        anyway = f" If the change is meant, add train.custom_loss={before}." if before and now else ""
-        raise UserError(f"{run.path} was trained with {was}, not {other}. Give the same `loss` {_REMEDY}{anyway}")
+    for part in ("loss", "optimizer"):  # another metric only has the checkpoints scored again
+        before, now = (getattr(one.train, f"custom_{part}") for one in (earlier.config, config))
+        is_recorded = earlier.asked is not None or part != "loss"  # earlier formats did not record the loss
+        if before != now and is_recorded:
+            was, other = (f"the {part} {name}" if name else f"the paper's {part}" for name in (before, now))
+            anyway = f" If the change is meant, add train.custom_{part}={before}." if before and now else ""
+            raise UserError(f"{run.path} was trained with {was}, not {other}. Give the same `{part}` {_REMEDY}{anyway}")
 
 
 def _check_changes(run: RunFolder, before: Config, config: Config) -> None:
@@ -148,8 +149,8 @@ def _check_changes(run: RunFolder, before: Config, config: Config) -> None:
     for key in changed:
         if key != "train.steps" or config.train.minutes is None:
             log.info("%s changes from %s to %s", key, as_typed(old[key]), as_typed(new[key]))
-    if "train.steps" in changed and config.train.schedule == "linear":
-        log.info("the linear schedule ends at train.steps, so the learning rate jumps to the new line")
+    if "train.steps" in changed and config.train.decays_to_zero:
+        log.info("the %s schedule ends at train.steps, so the learning rate jumps", config.train.schedule)
 
 
 def _cannot_change(run: RunFolder, key: str, was: Any, now: Any) -> UserError:

@@ -12,19 +12,19 @@ from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
 from attn_jax.devices.accelerators import check_training_devices
 from attn_jax.devices.hosts import Hosts
-from attn_jax.errors import explaining_lack_of_memory
+from attn_jax.errors import explaining_lack_of_memory, only_reporting
 from attn_jax.files.paths import Name, as_path
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.progress import Progress
 from attn_jax.storage.checkpoints import Bookmark
-from attn_jax.storage.history import MetricsLog, OnRecord
+from attn_jax.storage.history import History, MetricsLog, OnRecord
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.storage.saved_model import SavedModel, write_model
 from attn_jax.storage.trained_on import read_trained_on
 from attn_jax.storage.weights import RunWeights
-from attn_jax.training.losses import UsersLoss
 from attn_jax.training.plan.budget import Planner
+from attn_jax.training.plan.own_parts import NONE_OF_THEM, OwnParts
 from attn_jax.training.plan.settings import settle
 from attn_jax.training.run.divergence import Health, logged_losses
 from attn_jax.training.run.meter import Meter, Profiler
@@ -45,7 +45,7 @@ def train(
     on_progress: Callable[[], None] = lambda: None,
     devices: Sequence[Any] | None = None,
     factory: ModelFactory = Transformer,
-    loss: UsersLoss | None = None,
+    own: OwnParts = NONE_OF_THEM,
     on_record: OnRecord | None = None,
     began: float | None = None,
 ) -> bool:
@@ -60,7 +60,7 @@ def train(
     check_training_devices(devices)
     run, hosts = RunFolder(as_path(folder)), Hosts()
     hosts.by_leader(run.check_usable)
-    settled = hosts.together(lambda: settle(config, run, factory, loss))
+    settled = hosts.together(lambda: settle(config, run, factory, own))
     with explaining_lack_of_memory(_LESS_MEMORY), started(settled, run, hosts, devices) as (job, state, mark):
         if mark.is_over(job.config.train) and not mark.awaits_validation:
             log.warning("%s had reached its end already, so nothing is trained", job.run.path)
@@ -80,6 +80,9 @@ def train(
             log.info("stopped at step %s: %s", f"{mark.step:,}", why)
         if finished:
             job.hosts.by_leader(lambda: _write_model(loop.job, mark.step))
+            if settings.init_from and job.validator and hosts.is_leader:
+                with only_reporting("comparing the fine-tune with its parent"):
+                    job.validator.log_the_gain(History.read(run.path), mark)
         return finished
 
 
@@ -184,7 +187,7 @@ class _Loop:
         if self.stop.health.has_diverged:
             return
         if self._is_snapshot_due():
-            self.saver.snapshot(self.mark.step, self.state.weights)
+            self.saver.snapshot(self.mark.step, self.state.trained_weights)
         if self._is_checkpoint_due() or self.stop.is_due:
             self._checkpoint()
         if self.mark.awaits_validation:
@@ -199,7 +202,7 @@ class _Loop:
         self.mark = mark = self.mark._replace(awaits_validation=False)
         is_over = mark.is_over(self.settings)
         if is_over and not self._is_snapshot_due():
-            self.saver.snapshot(mark.step, self.state.weights)
+            self.saver.snapshot(mark.step, self.state.trained_weights)
         if is_over or mark.step in (mark.best_step, self.saver.saved_step):
             self._checkpoint()
 

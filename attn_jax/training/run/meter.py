@@ -92,6 +92,8 @@ class Meter:
                 "share_of_peak": share,
                 "skipped": int(metrics.skipped),
             }
+            if math.isnan(values["learning_rate"]):  # a user's optimiser keeps its own
+                del values["learning_rate"]
             self._log.write(step, values | {f"extra/{name}": total / tokens for name, total in self._extra.items()})
             self._start_interval()
 

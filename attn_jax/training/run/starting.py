@@ -26,17 +26,20 @@ from attn_jax.corpus.selection import Selection
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime, TrainingStep
+from attn_jax.devices.stacking import unstacked
 from attn_jax.errors import DamagedError, TemporaryError, UserError
 from attn_jax.files.paths import exists
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import Transformer
 from attn_jax.storage.checkpoints import Bookmark, check_can_save, read_latest, rewind, set_aside, write_bookmark
+from attn_jax.storage.frozen import read_frozen, write_frozen
 from attn_jax.storage.model_files import TRAINED_ON
 from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
 from attn_jax.storage.trained_on import count_trained_on, own_past, write_trained_on
 from attn_jax.storage.weights import RunWeights
 from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.training.plan import fitting
+from attn_jax.training.plan.first_weights import first_weights
 from attn_jax.training.plan.own_code import model_code
 from attn_jax.training.plan.parents import Parent
 from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data
@@ -73,7 +76,7 @@ def started(
     check_settings(settled.config)
     runtime = choose_runtime(settled.config.runtime, settled.config.model, devices, train=True)
     runtime = dataclasses.replace(runtime, hosts=hosts.count)
-    if settled.loss and runtime.precision == "bfloat16_products":  # `make_update` leaves a user's loss as it is
+    if settled.own.loss and runtime.precision == "bfloat16_products":  # `make_update` leaves a user's loss as it is
         runtime = dataclasses.replace(runtime, precision="float32")
     log.info("%s", runtime)
     check_same_settings(settled.config, runtime, hosts)
@@ -105,6 +108,8 @@ def started(
         if settled.earlier:
             mark = _with_present_best(job, mark, settled.earlier)
         hosts.by_leader(lambda: _record(job, settled, data, fingerprints, held_out, mark.step))
+        if state.frozen and not job.resumed:
+            hosts.by_leader(lambda: write_frozen(run, unstacked(jax.device_get(state.frozen))))
         yield job, state, mark
 
 
@@ -174,28 +179,36 @@ def _job(
         runtime=runtime,
         model=model,
         tokenizer=data.tokenizer,
-        update=make_update(model, config, runtime, settled.loss),
+        update=make_update(model, config, runtime, settled.own.loss, settled.own.optimizer),
         stream=stream,
         micro_batches=config.train.micro_batches or 1,
-        validator=Validator(valid, config, data.tokenizer, model, runtime, hosts) if valid else None,
+        validator=Validator(valid, config, data.tokenizer, model, runtime, hosts, settled.own.metric)
+        if valid
+        else None,
         resumed=earlier is not None,
         most_steps=settled.most_steps,
     )
 
 
 def _first_state(job: Job, settled: Settled) -> tuple[TrainState, Bookmark]:
+    first, shapes = (
+        partial(initial_state, job.model, job.config, optimizer=settled.own.optimizer),
+        param_shapes(job.model),
+    )
     if job.resumed:
-        like = jax.eval_shape(partial(initial_state, job.model, job.config), param_shapes(job.model))
+        frozen, others = read_frozen(job.run, shapes) if job.config.train.has_frozen_weights else (None, set())
+        like = jax.eval_shape(partial(first, new=others), shapes)
         mark, trees = read_latest(job.run, like.trees())
-        state = like._replace(step=np.int32(mark.step), skipped=np.int32(mark.skipped), **trees)
+        state = like._replace(step=np.int32(mark.step), skipped=np.int32(mark.skipped), frozen=frozen, **trees)
         log.info("resuming %s from step %s", job.run.path, f"{mark.step:,}")
     elif settled.parent:  # which is validated as step 0, so that the best is never worse than the start
-        state = initial_state(job.model, job.config, settled.parent.saved.params)
-        mark = Bookmark(awaits_validation=job.validator is not None)
+        params, new = first_weights(settled.parent.saved, job.model, job.tokenizer, job.config)
+        state, mark = first(params, new=new), Bookmark(awaits_validation=job.validator is not None)
     else:
-        state, mark = initial_state(job.model, job.config), Bookmark()
-    size = sum(array.size for array in jax.tree.leaves(state.params))
-    log.info("%s parameters, with a vocabulary of %s", f"{size:,}", f"{job.model.vocab_size:,}")
+        state, mark = first(), Bookmark()
+    size, trained = (sum(array.size for array in jax.tree.leaves(tree)) for tree in (shapes, state.params))
+    part = f"; {trained:,} are trained" if state.frozen else ""
+    log.info("%s parameters, with a vocabulary of %s%s", f"{size:,}", f"{job.model.vocab_size:,}", part)
     return job.runtime.replicate(for_devices(state, job.runtime)), mark
 
 

@@ -14,15 +14,15 @@ from attn_jax.config.schema import Config, DecodeConfig
 from attn_jax.corpus.index import Pair
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime
-from attn_jax.devices.stacking import unstacked
 from attn_jax.errors import explaining_lack_of_memory
 from attn_jax.evaluation.evaluate import translations_to_score
 from attn_jax.evaluation.scores import scorer_for
 from attn_jax.model.transformer import Params, Transformer
 from attn_jax.storage.checkpoints import Bookmark
-from attn_jax.storage.history import MetricsLog
+from attn_jax.storage.history import History, MetricsLog
 from attn_jax.storage.saved_model import SavedModel
 from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.training.plan.own_parts import Metric
 from attn_jax.translation.engines.jax_engine import JaxEngine
 from attn_jax.translation.pairs import Likelihoods, encode_pairs, perplexity_of
 from attn_jax.translation.sentences.language_tags import with_tags
@@ -36,7 +36,13 @@ _SHAPES_THE_OUTPUT = (
     *("min_length", "no_repeat_ngram", "early_stopping"),
     *("plain", "plain_eval", "split_sentences", "copy_wordless", "keep_markup", "recase"),
 )
-_RANKS = {"loss": ("loss", -1), "bleu": ("bleu", 1), "exact": ("exact_match", 1), "cer": ("cer", -1)}
+_RANKS = {
+    "metric": ("metric", 1),
+    "loss": ("loss", -1),
+    "bleu": ("bleu", 1),
+    "exact": ("exact_match", 1),
+    "cer": ("cer", -1),
+}
 
 
 def measure_of(config: Config) -> str:
@@ -45,7 +51,8 @@ def measure_of(config: Config) -> str:
         return f"the loss with train.label_smoothing={config.train.label_smoothing}"
     decode = _decoding(config)
     search = " ".join(f"decode.{name}={as_typed(getattr(decode, name))}" for name in _SHAPES_THE_OUTPUT)
-    return f"{config.train.best_by} with {search}"
+    name = config.train.custom_metric if config.train.best_by == "metric" else config.train.best_by
+    return f"{name} with {search}"
 
 
 def _decoding(config: Config) -> DecodeConfig:
@@ -64,10 +71,11 @@ class Validator:
         model: Transformer,
         runtime: Runtime,
         hosts: Hosts,
+        metric: Metric | None = None,
     ) -> None:
         sources, references = zip(*pairs, strict=True)
         self._scorer = scorer_for(config.data, [references])
-        self._best_by = config.train.best_by
+        self._best_by, self._metric, self._references = config.train.best_by, metric, references
         if self._best_by == "bleu" and not self._scorer.bleu_can_tell:
             log.info("most validation targets have under four words, too few for BLEU, so the loss picks the best")
             self._best_by = "loss"
@@ -94,9 +102,19 @@ class Validator:
         mark = mark._replace(score=score, measure=self.measure)
         if is_best:
             return mark._replace(best_step=mark.step, best_score=score, stale=0)
-        # A tie goes to the later weights, which matters while BLEU is still 0, but it is no improvement.
-        best_step = mark.step if score is not None and score == mark.best_score else mark.best_step
-        return mark._replace(best_step=best_step, stale=mark.stale + 1)
+        # A tie is no improvement. It goes to the later weights, as BLEU may still be 0, unless a parent has a score.
+        wins_a_tie = score is not None and score == mark.best_score and (mark.best_step != 0 or score == 0)
+        return mark._replace(best_step=mark.step if wins_a_tie else mark.best_step, stale=mark.stale + 1)
+
+    def log_the_gain(self, history: History, mark: Bookmark) -> None:
+        """Of a fine-tune, which was validated before its first update."""
+        name = _RANKS[self._best_by][0]
+        scores = dict(zip(*history.curve(f"valid_{name}"), strict=True))
+        before = f"validation {'BLEU' if name == 'bleu' else name} was {scores[0]:.2f} before the fine-tune"
+        if mark.best_step:
+            log.info("%s, and %.2f at its best (step %s)", before, scores[mark.best_step], f"{mark.best_step:,}")
+        else:
+            log.warning("%s, and no later step beat that. Try a lower train.learning_rate, or more pairs.", before)
 
     def score(self, weights: Params) -> float:
         """Higher is better."""
@@ -105,16 +123,18 @@ class Validator:
 
     def _rank_of(self, scores: dict[str, float]) -> float | None:
         name, sign = _RANKS[self._best_by]
-        return sign * scores[name] if math.isfinite(scores["loss"]) else None
+        return sign * scores[name] if math.isfinite(scores["loss"] + scores[name]) else None
 
     def _in_words(self, scores: dict[str, float]) -> str:
         words = f"loss {scores['loss']:.4g}  perplexity {scores['perplexity']:.4g}  BLEU {scores['bleu']:.2f}"
         if self._best_by in ("exact", "cer") or not self._scorer.suits_bleu:
             words += f"  exact match {scores['exact_match']:.2f}%  CER {scores['cer']:.2f}%"
+        if self._metric:
+            words += f"  metric {scores['metric']:.4g}"
         return f"{words} (beam {self._config.decode.beam_size})"
 
     def _scores(self, weights: Params) -> dict[str, float]:
-        engine = JaxEngine(dataclasses.replace(self._saved, params=unstacked(weights)), self._runtime)
+        engine = JaxEngine(dataclasses.replace(self._saved, params=weights), self._runtime)
         with explaining_lack_of_memory("Lower decode.batch_tokens."):
             sums = [float(values.sum()) for values in engine.likelihoods(self._tokens, engine.batch_tokens)]
         own_texts = translations_to_score(Translator(engine, self._config, "in training"), self._sources)
@@ -125,4 +145,5 @@ class Validator:
             "perplexity": perplexity_of(total.loss()),
             "bleu": self._scorer.bleu(texts),
             **self._scorer.percentages(texts),
+            **({"metric": float(self._metric(texts, list(self._references)))} if self._metric else {}),
         }

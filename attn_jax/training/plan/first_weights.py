@@ -1,0 +1,55 @@
+"""The weights that a fine-tune starts with: its parent's, and fresh ones where the new model has more."""
+
+import logging
+import re
+from collections.abc import Iterable
+
+import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
+
+from attn_jax.config.schema import Config
+from attn_jax.errors import UserError
+from attn_jax.model.inspection import param_shapes
+from attn_jax.model.transformer import Params, Transformer
+from attn_jax.storage.saved_model import SavedModel
+from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.training.step import fresh_params
+
+log = logging.getLogger(__name__)
+
+_BY_TOKEN = ("embedding", "output", "bias")
+
+
+def first_weights(
+    parent: SavedModel, model: Transformer, tokenizer: Tokenizer, config: Config
+) -> tuple[Params, set[str]]:
+    """With the names of those that are not the parent's as they stood."""
+    theirs, shapes, name = (
+        flatten_dict(parent.params, sep="/"),
+        flatten_dict(param_shapes(model), sep="/"),
+        config.train.init_from,
+    )
+    changed = set()
+    if tokenizer.pieces != parent.tokenizer.pieces:
+        # The parent has read and written the unknown token where an added character stood, so that starts as it.
+        old = parent.tokenizer.pieces
+        rows = [at if old[at : at + 1] == [piece] else tokenizer.unk_id for at, piece in enumerate(tokenizer.pieces)]
+        changed = set(_BY_TOKEN) & set(theirs)
+        theirs |= {key: np.asarray(theirs[key])[rows] for key in changed}
+
+    for key in sorted(set(theirs) & set(shapes)):
+        if theirs[key].shape != shapes[key].shape:
+            raise UserError(
+                f"{name} has {key} in the shape {theirs[key].shape}, and your model in {shapes[key].shape}. "
+                "Give it that shape or, to start it afresh, another name."
+            )
+    if unused := set(theirs) - set(shapes):
+        log.warning("your model has no place for these weights of %s: %s", name, _listed(unused))
+    if new := set(shapes) - set(theirs):
+        log.warning("%s lacks these weights, which start afresh: %s", name, _listed(new))
+        theirs = flatten_dict(fresh_params(model, config), sep="/") | theirs
+    return unflatten_dict({key: theirs[key] for key in shapes}, sep="/"), new | changed
+
+
+def _listed(names: Iterable[str]) -> str:
+    return ", ".join(sorted({re.sub(r"layers_\d+", "layers_*", name) for name in names}))

@@ -1,0 +1,54 @@
+"""What a user may put in place of ours in training, beside the model, and how a run records it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from attn_jax.config.loading import sources_of, with_values
+from attn_jax.config.schema import Config
+from attn_jax.errors import UserError
+from attn_jax.training.losses import UsersLoss
+from attn_jax.training.optimizer import Optimizer
+from attn_jax.training.plan.own_code import identity_of
+
+Metric = Callable[[list[str], list[str]], float]  # of the translations and their references; higher is better
+_OF_OUR_OPTIMIZER = (
+    *("optimizer", "adam_beta1", "adam_beta2", "adam_epsilon", "weight_decay", "clip_norm"),
+    *("schedule", "learning_rate", "warmup_steps"),
+)
+
+
+class OwnParts(NamedTuple):
+    loss: UsersLoss | None = None
+    optimizer: Optimizer | None = None
+    metric: Metric | None = None
+
+    def identities(self) -> list[str | None]:
+        return [part and identity_of(part) for part in self]
+
+
+NONE_OF_THEM = OwnParts()
+
+
+def recorded_in(config: Config) -> list[str | None]:
+    return [getattr(config.train, f"custom_{name}") for name in OwnParts._fields]
+
+
+def with_own_parts(config: Config, own: OwnParts) -> Config:
+    """Notes them in the settings, unless those say so themselves."""
+    given = sources_of(config).given
+    if own.optimizer is not None:
+        if not (callable(getattr(own.optimizer, "init", None)) and callable(getattr(own.optimizer, "update", None))):
+            raise UserError("`optimizer` should be one of Optax's, made with its rate, as by optax.adamw(1e-4).")
+        if unused := [name for name in _OF_OUR_OPTIMIZER if f"train.{name}" in given]:
+            raise UserError(f"train.{unused[0]} has no effect on an optimizer of your own. Build it into that.")
+    values = {"train.best_by": "metric"} if own.metric and "train.best_by" not in given else {}
+    if config.train.best_by == "metric" and not own.metric:
+        raise UserError("train.best_by=metric needs a metric. Pass it to attn_jax.train as metric=...")
+    for name, now, recorded in zip(OwnParts._fields, own.identities(), recorded_in(config), strict=True):
+        if recorded and not now:
+            raise UserError(
+                f"train.custom_{name} names a {name}, but none is given. Pass it to attn_jax.train as {name}=..."
+            )
+        if now and not recorded:
+            values[f"train.custom_{name}"] = now
+    return with_values(config, values) if values else config
