@@ -23,11 +23,6 @@ class Likelihoods(NamedTuple):
         return float(-((1 - smoothing) * self.log_probability + smoothing * self.uniform).sum() / self.tokens.sum())
 
 
-def scored_at_once(batch_tokens: int, vocab_size: int, on_cpu: bool = True) -> int:
-    """Scoring holds all of a batch's logits, so a large vocabulary gets smaller batches."""
-    return min(batch_tokens, (2**26 if on_cpu else 2**30) // vocab_size)
-
-
 def perplexity_of(loss: float) -> float:
     return math.exp(min(loss, 700))  # e^710 overflows
 

@@ -71,14 +71,17 @@ def test_xla_keeps_all_three_products_in_bfloat16():
     assert [re.search(rf"{name} = (\w+)", program)[1] for name in operands] == ["bf16"] * 6
 
 
-@pytest.mark.parametrize("mask_shape", [None, (5, 7), (2, 1, 7), (2, 3, 5, 7)])
-def test_attention_and_its_gradients_are_the_plain_ones(mask_shape):
+@pytest.mark.parametrize(
+    ("mask_shape", "has_bias"), [(None, False), ((5, 7), False), ((2, 1, 7), True), ((2, 3, 5, 7), False)]
+)
+def test_attention_and_its_gradients_are_the_plain_ones(mask_shape, has_bias):
     rng = np.random.default_rng(0)
     q, k, v, d_out = (jnp.float32(3 * rng.normal(size=(2, length, 3, 4))) for length in (5, 7, 7, 5))
     mask = None if mask_shape is None else jnp.asarray(rng.random(mask_shape) < 0.5).at[..., 0].set(True)
+    bias = jnp.float32(rng.normal(size=(1, 3, 5, 7))) if has_bias else None
 
     def results(backend):
-        out, backward = jax.vjp(lambda *qkv: attention(*qkv, mask, backend=backend), q, k, v)
+        out, backward = jax.vjp(lambda b, *qkv: attention(*qkv, mask, bias=b, backend=backend), bias, q, k, v)
         return out, backward(d_out)
 
     tuned = CpuTraining("xla", "float32")

@@ -11,8 +11,9 @@ from attn_jax.config.schema import DecodeConfig, RuntimeConfig
 from attn_jax.decoding.penalty import length_penalty
 from attn_jax.devices.machine import usable_cores
 from attn_jax.errors import UserError
+from attn_jax.translation.engines.batch_sizes import cache_growth, scored_at_once
 from attn_jax.translation.engines.ctranslate2_models import Converted
-from attn_jax.translation.pairs import Likelihoods, scored_at_once
+from attn_jax.translation.pairs import Likelihoods
 from attn_jax.translation.sentences.pipeline import Hypothesis, Ids
 
 _BATCH_TOKENS, _USUAL_BEAMS = 1024, 4
@@ -54,7 +55,7 @@ class CTranslate2Engine:
 
         self._jax_engine = jax_engine and functools.cache(jax_engine)
         self.tokenizer, self.positions = model.tokenizer, model.positions
-        self.batch_tokens = decode.batch_tokens or _BATCH_TOKENS
+        self.batch_tokens = decode.batch_tokens or _BATCH_TOKENS // cache_growth(model.config.model)
         cores = usable_cores()
         count = min(cores, _MOST_WORKERS)
         self.runtime = Workers(count, cores // count, model.precision)

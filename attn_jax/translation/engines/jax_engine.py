@@ -21,7 +21,8 @@ from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.saved_model import SavedModel, VouchedFor, with_own_runtime
 from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.translation.engines import jax_scoring, jax_search
-from attn_jax.translation.pairs import Likelihoods, scored_at_once
+from attn_jax.translation.engines.batch_sizes import scored_at_once
+from attn_jax.translation.pairs import Likelihoods
 from attn_jax.translation.sentences.pipeline import Hypothesis, Ids
 
 _MOST_COMPILED_AT_ONCE = 4

@@ -1,7 +1,6 @@
 """Searches for translations of token ids: batches them by length, and joins the model to a search on all devices."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from attn_jax.decoding.greedy import greedy_search, sample
 from attn_jax.decoding.stepping import Hypotheses, Step, Stragglers
 from attn_jax.devices.runtime import OverRows, Runtime
 from attn_jax.model.transformer import Params, Transformer
+from attn_jax.translation.engines.batch_sizes import cache_growth
 
 # Of the `decode.*` settings, those that a compiled search depends on.
 SEARCH_SETTINGS = (
@@ -29,7 +29,6 @@ _USUAL_EXTRA_LENGTH = 16
 _SHORTEST_ROW = 32
 _FEW_ROWS = 8
 _USUAL_BEAMS = 4
-_CACHE_OF_BASE = 6 * 512
 
 
 class Weights(NamedTuple):
@@ -54,8 +53,7 @@ def search_batch_tokens(config: DecodeConfig, batch_tokens: int, n_best: int = 1
 
 def usual_batch_tokens(model: ModelConfig, runtime: Runtime) -> int:
     """A model whose cache is larger than that of the paper's base model gets fewer, in powers of two."""
-    growth = model.decoder_layers * model.num_heads * model.key_size / _CACHE_OF_BASE
-    return (2048 if runtime.on_cpu else 16_384) // power_of_two(math.ceil(growth))
+    return (2048 if runtime.on_cpu else 16_384) // power_of_two(cache_growth(model))
 
 
 def _beams(config: DecodeConfig, n_best: int) -> int:
