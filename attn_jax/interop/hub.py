@@ -65,8 +65,8 @@ def _fetch_the_rest(repository: str, folder: Path) -> None:
     def fetch(file: str) -> bool:
         try:
             hub.hf_hub_download(repository, file, revision=folder.name)  # which is the commit of config.json
-        except hub.errors.HfHubHTTPError as error:
-            if error.response.status_code != 404:
+        except (hub.errors.HfHubHTTPError, hub.errors.EntryNotFoundError) as error:
+            if _status_of(error) != 404:
                 raise
         return (folder / file).exists()
 
@@ -77,6 +77,12 @@ def _fetch_the_rest(repository: str, folder: Path) -> None:
     if any(fetch(file + ending) for file in WEIGHT_FILES for ending in ("", ".index.json")):
         for shard in weight_files(folder):
             fetch(shard.name)
+
+
+def _status_of(error: Exception) -> int | None:
+    """A mirror's answers lack the hub's error codes, and then the library wraps them in an error of its own."""
+    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
+    return getattr(response, "status_code", None)
 
 
 def _explained(name: str, error: Exception) -> UserError:
@@ -92,8 +98,7 @@ def _explained(name: str, error: Exception) -> UserError:
         return UserError(
             f"{name} is neither a folder nor in the hub's cache, and HF_HUB_OFFLINE is set. Unset it once."
         )
-    response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
-    if getattr(response, "status_code", None) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+    if _status_of(error) in (401, 403, 404) or isinstance(error, errors.HFValidationError):
         return UserError(
             f"{name} is neither a folder here nor a model that the hub offers you. Check the name or, for a private "
             "model, sign in with `hf auth login`."

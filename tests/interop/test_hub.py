@@ -97,6 +97,16 @@ def test_a_revision_in_shards_is_fetched_and_then_works_offline(hub, training_te
         open_model("someone/t5")
 
 
+def test_a_mirror_without_the_hubs_error_codes_serves_too(hub, published, monkeypatch):
+    def bare(self, status, headers, content=b"", answer=Hub._answer):
+        answer(self, status, headers if status == 200 else {}, content)
+
+    monkeypatch.setattr(Hub, "_answer", bare)
+    np.testing.assert_equal(open_model("someone/t5").params, open_model(published("t5")).params)
+    with pytest.raises(UserError, match="nor a model that the hub offers you"):
+        open_model("someone/absent")
+
+
 def test_a_download_that_was_cut_short_is_finished(hub, tmp_path):
     expected = open_model("someone/t5").params
     next(tmp_path.glob("cache/*/snapshots/*/model.safetensors")).unlink()
