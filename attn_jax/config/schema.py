@@ -303,6 +303,7 @@ class RuntimeConfig(_Settings):
     attention: Literal["auto", "xla", "cudnn", "plain"] = setting("auto", EACH_START, OWN)
     loss_chunk_tokens: int | None = setting(None, EACH_START, OWN, incidental=True, ge=1)
     remat: bool = setting(False, EACH_START, OWN, incidental=True)
+    shard_state: bool | None = setting(None, EACH_START, OWN, incidental=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -30,7 +30,8 @@ def choose_runtime(
     attention, reason = _choose_attention(config, model, devices[0], precision, train)
     # A CPU wants a chunk's logits to stay in its cache; an accelerator wants few, large products.
     chunk_tokens = config.loss_chunk_tokens or (512 if devices[0].platform == "cpu" else 8192)
-    return Runtime(devices, precision, attention, chunk_tokens, reason)
+    shards_state = bool(config.shard_state) and len(devices) > 1
+    return Runtime(devices, precision, attention, chunk_tokens, reason, shards_state=shards_state)
 
 
 def _choose_precision(config: RuntimeConfig, device: Any, train: bool) -> str:
@@ -62,8 +63,6 @@ def _choose_attention(
         best, obstacle = "plain", "fused attention has no dropout"
     elif config.attention == "xla" or (config.attention == "auto" and device.platform != "gpu"):
         return "xla", ""
-    elif model.positions == "relative":
-        best, obstacle = "xla", "cuDNN's kernel is not given a position bias"
     elif obstacle := _cudnn_obstacle(device, precision, model.key_size):
         best = "xla"
     else:

@@ -1,4 +1,4 @@
-"""Spreads work over a host's devices. This is the only file that knows of `pmap` and of the device axis: its callers
+"""Spreads work over a host's devices. Only this file and `sharding.py` know of `pmap` and of the device axis: callers
 pass plain rows, and get plain rows back."""
 
 import math
@@ -13,11 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from attn_jax.devices.sharding import AXIS, HOSTS, ShardedStep, shardings_of
 from attn_jax.ops.backends import Backend, CpuTraining, Kernel
 
 T = TypeVar("T")
-
-AXIS = "devices"
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,7 @@ class Runtime:
     loss_chunk_tokens: int
     attention_reason: str = ""
     hosts: int = 1  # that share each training step, each with as many devices
+    shards_state: bool = False
 
     def __str__(self) -> str:
         reason = f" ({self.attention_reason})" if self.attention_reason else ""
@@ -71,21 +71,47 @@ class Runtime:
         """Puts a whole copy on each device. The arrays get no device axis."""
         return jax.device_put(tree, self.replicated)
 
-    def replicate_to_read(self, tree: T) -> T:
-        """`replicate`, for arrays that are never written to. A CPU's devices then share one copy."""
+    @cached_property
+    def mesh(self) -> Mesh:
+        """Of all hosts' devices."""
+        if self.hosts == 1:
+            return self.replicated.mesh  # type: ignore[return-value]
+        return Mesh(np.array([jax.local_devices(host) for host in range(self.hosts)]), (HOSTS, AXIS))
+
+    def shardings_of(self, tree: Any) -> Any:
+        """Where each array of a state or of a model belongs: whole on each device, or in slices."""
+        if self.shards_state:
+            return shardings_of(tree, self.replicated.mesh)  # type: ignore[arg-type]
+        return jax.tree.map(lambda _: self.replicated, tree)
+
+    def store(self, tree: T) -> T:
+        """Puts it where it belongs."""
+        return jax.device_put(tree, self.shardings_of(tree))
+
+    def store_to_read(self, tree: T) -> T:
+        """`store`, for arrays that are never written to. A CPU's devices then share one copy."""
 
         def aligned(x: Any) -> Any:  # JAX copies a host's array unless it is aligned as its own are
             return np.asarray(jax.device_put(x.copy(), self.devices[0])) if isinstance(x, np.ndarray) else x
 
-        return self.replicate(jax.tree.map(aligned, tree) if self.on_cpu else tree)
+        return self.store(jax.tree.map(aligned, tree) if self.on_cpu and not self.shards_state else tree)
 
     def over_rows(self, function: Callable[[Any, Any], Any]) -> "OverRows":
         """Compiles `function(shared, rows)`, which gives a result for each row. Each device gets some of the rows."""
-        return OverRows(self, jax.pmap(function, AXIS, in_axes=(None, 0), devices=self.devices))
+        if not self.shards_state:
+            return OverRows(self, jax.pmap(function, AXIS, in_axes=(None, 0), devices=self.devices))
+
+        def of_all_rows(shared: Any, parts: Any) -> Any:  # the compiler then fetches each slice where it is needed
+            results = function(shared, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), parts))
+            return jax.tree.map(lambda x: x.reshape(len(self.devices), -1, *x.shape[1:]), results)
+
+        return OverRows(self, jax.jit(of_all_rows, in_shardings=(None, self.sharded)))
 
     def training_step(self, function: Callable[..., Any]) -> "TrainingStep":
         """Compiles `function(state, batch, plan, vote=0)` for the devices of all hosts. It must return the same on
         each (see `sum_over_devices`), and may reuse the memory of `state`."""
+        if self.shards_state:
+            return TrainingStep(self, ShardedStep.of(function, self.mesh))
         options: dict[str, Any] = {"out_axes": None, "donate_argnums": (0,)}
         if self.hosts == 1:  # which has nobody to tell of a vote
             compiled = jax.pmap(function, AXIS, in_axes=(None, 0, None), devices=self.devices, **options)
@@ -155,10 +181,6 @@ def _split(rows: T, *parts: int) -> T:
 
 def _shapes_on(runtime: Runtime, parts: Any) -> Any:
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=runtime.sharded), parts)
-
-
-def sum_over_devices(tree: T, axis_name: str | None = AXIS) -> T:
-    return tree if axis_name is None else jax.lax.psum(tree, axis_name)
 
 
 def matrix_rate(runtime: Runtime) -> float:

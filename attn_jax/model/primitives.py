@@ -81,7 +81,7 @@ def _dense(module: Dense | Projections, x: Array, widths: tuple[int, ...]) -> li
     bias = _weight(module, "bias", nn.initializers.zeros, (sum(widths),)) if module.has_bias else None
     outputs = dense(x, kernel, bias, widths, module.backend)
     if module.has_variable("params", "lora_a"):  # see `tuning.py`
-        a, b = (whole(jnp.asarray(module.get_variable("params", name))) for name in ("lora_a", "lora_b"))
+        a, b = (whole(jnp.asarray(nn.unbox(module.get_variable("params", name)))) for name in ("lora_a", "lora_b"))
         [narrow] = dense(x, a, None, a.shape[1:], "auto")
         outputs = [y + change for y, change in zip(outputs, dense(narrow, b, None, widths, "auto"), strict=True)]
     return outputs
@@ -89,7 +89,7 @@ def _dense(module: Dense | Projections, x: Array, widths: tuple[int, ...]) -> li
 
 def _weight(module: nn.Module, name: str, init: Callable[..., Array], shape: tuple[int, ...]) -> Array:
     # `param` traces `init` at every use, only to check the shape, and that is most of the time to trace a model.
-    weight: Array | None = module.get_variable("params", name)
+    weight: Array | None = nn.unbox(module.get_variable("params", name))
     if weight is not None and weight.shape == shape:
         return whole(jnp.asarray(weight))
     return module.param(name, init, shape)

@@ -55,8 +55,8 @@ def attention(
     if isinstance(backend, CpuTraining) and q.dtype == jnp.float32 and q.shape[2] == k.shape[2]:
         return cpu.attention(q, k, v, mask, d_k**-0.5 if scale is None else scale, bias)
     with jax.numpy_dtype_promotion("standard"):  # JAX's call needs that, even where the caller has asked for strict
-        if backend == "cudnn" and bias is None:
-            return cudnn.cudnn_attention(q, k, v, mask, scale)
+        if backend == "cudnn":
+            return cudnn.cudnn_attention(q, k, v, mask, bias, scale)
         return jax.nn.dot_product_attention(q, k, v, mask=mask, bias=bias, scale=scale, implementation="xla")
 
 

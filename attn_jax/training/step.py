@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax.batches.stream import Batch
-from attn_jax.config.schema import Config, ModelConfig, TrainConfig
-from attn_jax.devices.runtime import AXIS, Runtime, TrainingStep, sum_over_devices
-from attn_jax.devices.stacking import Stacked, stacked, unstacked
+from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.devices.sharding import on_each_device, sum_over_devices
+from attn_jax.devices.stacking import unstacked
 from attn_jax.model import tuning
 from attn_jax.model.inspection import init_params
 from attn_jax.model.transformer import Params, Transformer
@@ -131,6 +131,7 @@ def update_by(
     config: Config,
     axis_name: str | None,
     own_optimizer: Optimizer | None = None,
+    shards_on: Mesh | None = None,
 ) -> tuple[TrainState, Metrics]:
     """`update`, for any loss."""
     backend: Any = getattr(model, "backend", "auto")
@@ -138,10 +139,14 @@ def update_by(
     optimizer = storable(own_optimizer) if own_optimizer else make_optimizer(config, dtype, backend)
     step, frozen, state = state.step + 1, state.frozen, state._replace(frozen=None)
 
-    def of_the_trained(params: Params, micro_batch: Batch, key: PRNGKeyArray) -> tuple[Loss, Terms]:
-        return loss_function(tuning.joined(params, unstacked(frozen)), micro_batch, key)
+    def gradient_of(params: Params, frozen: Params, batch: Batch, step: Array, axis_name: Any) -> Any:
+        def of_the_trained(params: Params, micro_batch: Batch, key: PRNGKeyArray) -> tuple[Loss, Terms]:
+            return loss_function(tuning.joined(params, unstacked(frozen)), micro_batch, key)
 
-    gradient, (loss, terms) = mean_gradient(of_the_trained, config, state.params, batch, step, axis_name)
+        return mean_gradient(of_the_trained, config, params, batch, step, axis_name)
+
+    of_all_rows = on_each_device(gradient_of, shards_on) if shards_on else gradient_of
+    gradient, (loss, terms) = of_all_rows(state.params, frozen, batch, step, axis_name)
     with jax.numpy_dtype_promotion("standard"):  # Optax needs that, even where the caller has asked for strict
         changes, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
     params = optax.apply_updates(state.params, changes)
@@ -162,62 +167,8 @@ def update_by(
     )
 
 
-def for_training(model: Transformer, config: Config, runtime: Runtime) -> Transformer:
-    return model.clone(dtype=runtime.dtype, backend=runtime.attention, remat=model.remat or config.runtime.remat)
-
-
-def state_shapes(model: Transformer, config: Config, runtime: Runtime) -> TrainState:
-    """Stands for the state on the devices, to compile with. Nothing is allocated."""
-    shapes = jax.eval_shape(lambda: for_devices(initial_state(model, config), runtime))
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=runtime.replicated), shapes)
-
-
-def for_devices(state: TrainState, runtime: Runtime) -> TrainState:
-    """The state in the form that the compiled step is quickest with. `unstacked` gives the plain one back."""
-    return stacked(state) if runtime.device_count > 2 else state
-
-
-def make_update(
-    model: Transformer,
-    config: Config,
-    runtime: Runtime,
-    own_loss: UsersLoss | None = None,
-    own_optimizer: Optimizer | None = None,
-) -> TrainingStep:
-    """The compiled step, which uses up the state that it is given.
-
-    With several hosts it also adds up their votes to stop. A collective of their own could run beside the step's, in
-    another order on another host, and both would wait for ever.
-    """
-    if own_loss:  # which may need forward mode, and so gets no fast path that lacks it
-        loss = users_loss(own_loss, model)
-    else:
-        model = model.clone(backend=runtime.training_backend)
-        loss = token_loss(model, config, runtime.loss_chunk_tokens)
-
-    def update_and_vote(state: TrainState, batch: Batch, plan: Any, vote: Any = 0) -> tuple[TrainState, Metrics]:
-        planned = dataclasses.replace(config, train=dataclasses.replace(config.train, **plan))
-        # Muon works on whole matrices, which it finds by name. So may a user's optimiser.
-        must_unstack = isinstance(state.params, Stacked) and (config.train.optimizer == "muon" or own_optimizer)
-        state = unstacked(state) if must_unstack else state
-        state, metrics = update_by(
-            loss, state, batch, model=model, config=planned, axis_name=AXIS, own_optimizer=own_optimizer
-        )
-        state = stacked(state) if must_unstack else state
-        return state, metrics._replace(stop_votes=jnp.asarray(sum_over_devices(vote)))
-
-    return following(config.train, runtime.training_step(update_and_vote))
-
-
-def following(train: TrainConfig, step: TrainingStep) -> TrainingStep:
-    """Under a budget the schedule is an argument of the step, so that a new plan needs no compiling."""
-    if train.minutes is None:
-        return step
-    return step.given({"steps": np.float32(train.last_step), "warmup_steps": np.float32(train.warmup_steps)})
-
-
 def mean_gradient(
-    loss_function: LossFunction, config: Config, params: Params, batch: Batch, step: Array, axis_name: str | None
+    loss_function: LossFunction, config: Config, params: Params, batch: Batch, step: Array, axis_name: Any
 ) -> tuple[Params, tuple[Loss, Terms]]:
     """The gradient of the loss per target token over all devices, given this device's micro-batches.
 

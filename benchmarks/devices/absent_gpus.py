@@ -45,6 +45,9 @@ GPUS = {
         bytes_a_second=0.27e12, flops={"bf16": 6e12, "f32": 6e12}, link_bytes_a_second=8e9,
     ),
 }  # fmt: skip
+GPUS["a100-40gb"] = GPUS["a100"]._replace(
+    name="NVIDIA A100-SXM4-40GB", memory_gib=39.4, peak_bytes_a_second=1.56e12, bytes_a_second=1.3e12
+)
 
 
 def set_up_compiler() -> None:

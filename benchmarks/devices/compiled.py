@@ -33,6 +33,8 @@ def modelled_seconds(kernel: Kernel, gpu: Gpu, devices: int) -> float:
     """The longer of moving its bytes and doing its arithmetic, plus a launch. Kernels run one after another."""
     if kernel.kind == "all-reduce":  # around a ring
         seconds = 2 * (devices - 1) / devices * kernel.bytes / gpu.link_bytes_a_second
+    elif kernel.kind == "gather or scatter":  # half of that
+        seconds = (devices - 1) / devices * kernel.bytes / gpu.link_bytes_a_second
     else:
         arithmetic = kernel.flops / gpu.flops[kernel.dtype] if kernel.flops else 0.0
         seconds = max(kernel.bytes / gpu.bytes_a_second, arithmetic)
@@ -84,6 +86,7 @@ def row(arguments: argparse.Namespace, gpu_name: str, devices: int, program: str
         "setup": setup,
         **summarize(kernels, gpu, devices),
         "scratch_gb": compiled.memory_analysis().temp_size_in_bytes / 1e9,
+        "arguments_gb": compiled.memory_analysis().argument_size_in_bytes / 1e9,
         "cudnn_calls": sum(kernel.runs for kernel in everything if kernel.kind == "attention"),
     }
 
@@ -91,8 +94,8 @@ def row(arguments: argparse.Namespace, gpu_name: str, devices: int, program: str
 def show(found: dict[str, Any]) -> None:
     print("{program} on {devices} x {gpu}: {setup}".format(**found))
     print(
-        "  {kernels:,} kernels; {other_gb:.2f} GB outside products and attention; {scratch_gb:.2f} GB of scratch; "
-        "{modelled_ms:.2f} ms, modelled".format(**found)
+        "  {kernels:,} kernels; {other_gb:.2f} GB outside products and attention; {arguments_gb:.2f} GB of arguments; "
+        "{scratch_gb:.2f} GB of scratch; {modelled_ms:.2f} ms, modelled".format(**found)
     )
     for kind, count in found["kernels_by_kind"].items():
         print(f"    {kind:<32}{count:>6,} kernels{found['modelled_ms_by_kind'][kind]:>9.2f} ms, modelled")
@@ -105,7 +108,7 @@ def main() -> None:
     parser.add_argument(
         "words", nargs="*", metavar="[CONFIG] KEY=VALUE", help="A preset (default: base), and settings."
     )
-    parser.add_argument("--gpus", nargs="+", choices=list(GPUS), default=list(GPUS))
+    parser.add_argument("--gpus", nargs="+", choices=list(GPUS), default=["h100", "a100", "t4"])
     parser.add_argument("--devices", nargs="+", type=int, choices=range(1, 9), default=[1, 8], metavar="N")
     parser.add_argument("--programs", nargs="+", choices=["step", "long-step", "search"], default=["step", "search"])
     parser.add_argument(

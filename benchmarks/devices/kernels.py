@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-Kind = Literal["product", "attention", "all-reduce", "other"]
+Kind = Literal["product", "attention", "all-reduce", "gather or scatter", "other"]
 
 _HEADER = re.compile(r"(ENTRY )?%?([\w.-]+) \(.*\{$")
 _INSTRUCTION = re.compile(r"\s+(ROOT )?%?([\w.-]+) = (.+?) ([a-z][a-z-]*)\(([^)]*)\)(.*)")
@@ -108,6 +108,9 @@ def _kernel(instruction: _Instruction, body: _Computation, computations: dict[st
         return Kernel("attention", source, read + _bytes(instruction.shape))
     if instruction.operation.startswith("all-reduce"):
         return Kernel("all-reduce", source, read)
+    if instruction.operation.startswith(("all-gather", "reduce-scatter")):  # counted by the whole array
+        written = _bytes(instruction.shape) - read * instruction.operation.endswith("-start")  # which returns its input
+        return Kernel("gather or scatter", source, max(read, written))
     return Kernel("other", source, read + _bytes(instruction.shape))
 
 

@@ -11,9 +11,9 @@ from attn_jax.config.schema import Config
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import Transformer
+from attn_jax.training.compiled import for_training, make_update, state_shapes
 from attn_jax.training.plan import sizing
 from attn_jax.training.plan.settings import settle
-from attn_jax.training.step import for_training, make_update, state_shapes
 from attn_jax.translation.engines.jax_search import (
     Sources,
     Weights,
@@ -30,12 +30,14 @@ def step(config: Config, devices: Sequence[Any], memory: float, *, long: bool = 
     """The compiled update for the usual or the long shape of batch, and its set-up in words."""
     config, vocab_size, _ = _settled(config)
     runtime, train = choose_runtime(config.runtime, config.model, devices, train=True), config.train
-    model = for_training(Transformer(config.model, vocab_size), config, runtime)
+    model = Transformer(config.model, vocab_size)
+    runtime = sizing.sharded_if_needed(runtime, model, config, given_bytes=_JAX_SHARE_OF_A_GPU * memory)
+    model = for_training(model, config, runtime)
     update, state = make_update(model, config, runtime), state_shapes(model, config, runtime)
     shape = batch_shapes(train.batch_tokens, train.row_length, config.data.max_length)[long]
     count = train.micro_batches or sizing.fit_step(update, state, [shape], _JAX_SHARE_OF_A_GPU * memory)[0]
     setup = f"{shape.rows} rows of {shape.length} in {count} micro-batch(es), {runtime.precision}, {runtime.attention}"
-    return sizing.lowered_step(update, state, shape, count).compile(), setup
+    return sizing.lowered_step(update, state, shape, count).compile(), setup + ", sharded" * runtime.shards_state
 
 
 def search(config: Config, devices: Sequence[Any], members: int) -> tuple[Any, str]:

@@ -57,7 +57,7 @@ def _patches(name: str) -> list[Any]:
     from attn_jax.model import variants
     from attn_jax.ops import dropout, remat
     from attn_jax.ops.fast import cudnn, gpu
-    from attn_jax.training import step
+    from attn_jax.training import compiled
 
     swap = mock.patch.object
     if name == "cpu-allocator":  # which cannot be undone, but each contestant has its own process
@@ -74,7 +74,7 @@ def _patches(name: str) -> list[Any]:
             swap(gpu, "norm_by_shape", gpu.plain_norm),
             swap(gpu, "scaled_as_one_vector", gpu.plain_scaled),
         ],
-        "unstacked-state": [swap(step, "stacked", lambda state: state)],
+        "unstacked-state": [swap(compiled, "stacked", lambda state: state)],
         "cpu-barriers": [swap(gpu, "cpu_barrier", jax.lax.optimization_barrier)],
         "cpu-remat": [swap(remat, "_barrier", remat._tied_by_value)],
         "whole-cpu": [swap(process, "split_the_cpu_in_two", lambda: None)],

@@ -20,7 +20,7 @@ from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import UserError
 from attn_jax.files.writing import write_text
 from attn_jax.storage.saved_model import SavedModel
-from attn_jax.training.step import for_training
+from attn_jax.training.compiled import for_training
 from attn_jax.translation.engines.jax_engine import JaxEngine
 from benchmarks.model.ablation_report import Result
 from benchmarks.model.together import Trial, train_together

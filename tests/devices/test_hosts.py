@@ -60,6 +60,16 @@ def test_two_hosts_stop_together_resume_and_get_the_losses_of_one(two_hosts, fin
     assert attn_jax.load(run).origin == attn_jax.load(finished_run).origin
 
 
+@pytest.mark.slow
+def test_two_hosts_that_shard_their_state_do_the_same(two_hosts, finished_run, tmp_path):
+    for before, expected in ((STOP_HOST_1_AT_STEP_6, (75, 143)), ("", (0, 0))):
+        with two_hosts("runtime.shard_state=true", before=before) as hosts:
+            statuses, logs = zip(*map(ended, hosts), strict=True)
+        assert statuses == expected, logs
+    for name in ("loss", "tokens", "valid_loss"):
+        assert read_metrics(tmp_path / "run", name) == pytest.approx(read_metrics(finished_run, name), rel=2e-3)
+
+
 CLOCKS_THAT_DISAGREE = """
 import importlib, sys, types
 from attn_jax.training.run import loop

@@ -17,11 +17,11 @@ from attn_jax.devices.choice import choose_runtime
 from attn_jax.model.inspection import custom_parts
 from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.run_folder import RunFolder
+from attn_jax.training.compiled import for_training
 from attn_jax.training.plan import own_code
 from attn_jax.training.plan.default_folder import default_folder
 from attn_jax.training.plan.own_parts import OwnParts
 from attn_jax.training.plan.settings import settle
-from attn_jax.training.step import for_training
 from tests.helpers import ROOT, VOCAB, assert_trees_close, small_model
 from tests.project.test_docs import examples, run_examples
 

@@ -21,8 +21,9 @@ from attn_jax.model.transformer import Transformer
 from attn_jax.ops.attention import attention
 from attn_jax.ops.backends import CpuTraining
 from attn_jax.ops.layers import matmul
+from attn_jax.training.compiled import for_devices, make_update
 from attn_jax.training.optimizer import orthogonalize
-from attn_jax.training.step import for_devices, initial_state, make_update, update
+from attn_jax.training.step import initial_state, update
 from tests.helpers import assert_trees_close, random_rows, small_model
 
 

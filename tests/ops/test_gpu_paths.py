@@ -29,24 +29,24 @@ def fake_cudnn(monkeypatch):
     """XLA's attention in cuDNN's place, with Hopper's fault. `spoil` adds another: it gets and returns gradients."""
 
     def install(spoil=lambda *gradients: gradients):
-        def kernel(q, k, v, *, mask, scale, implementation):
-            if implementation != "cudnn":
-                return XLA_ATTENTION(q, k, v, mask=mask, scale=scale)
+        def kernel(q, k, v, *, mask, bias, scale, implementation):
+            def forward(q, k, v, bias, mask):
+                return XLA_ATTENTION(q, k, v, bias, mask, scale=scale)
 
-            def forward(q, k, v, mask):
-                return XLA_ATTENTION(q, k, v, mask=mask, scale=scale)
+            if implementation != "cudnn":
+                return forward(q, k, v, bias, mask)
 
             def backward(inputs, cotangent):
-                q, k, _, mask = inputs
-                d_q, d_k, d_v, _ = jax.vjp(forward, *inputs)[1](cotangent)
+                q, k, *_, mask = inputs
+                d_q, *others, _ = jax.vjp(forward, *inputs)[1](cotangent)
                 if k.shape[1] % 128 == 64:
                     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k).astype(jnp.float32) / q.shape[-1] ** 0.5
                     d_q = jnp.where((jax.nn.logsumexp(scores, -1, where=mask) < -88.7).any(), jnp.nan, d_q)
-                return *spoil(d_q, d_k, d_v), None
+                return *spoil(d_q, *others), None
 
             faulty = jax.custom_vjp(forward)
             faulty.defvjp(lambda *inputs: (forward(*inputs), inputs), backward)
-            return faulty(q, k, v, mask)
+            return faulty(q, k, v, bias, mask)
 
         monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
         cudnn_check._results.clear_cache()
@@ -56,18 +56,22 @@ def fake_cudnn(monkeypatch):
 
 
 @pytest.mark.usefixtures("fake_cudnn")
-@pytest.mark.parametrize(("rows", "queries", "keys", "mask_heads"), [(4, 64, 64, 1), (3, 8, 64, 2), (1, 16, 192, 1)])
-def test_paired_rows_equal_plain_attention_even_where_cudnn_would_overflow(rows, queries, keys, mask_heads):
+@pytest.mark.parametrize(
+    ("rows", "queries", "keys", "mask_heads", "bias_rows"),
+    [(4, 64, 64, 1, 0), (3, 8, 64, 2, 1), (1, 16, 192, 1, 0), (2, 8, 64, 1, 2)],
+)
+def test_paired_rows_equal_plain_attention_even_where_cudnn_would_overflow(rows, queries, keys, mask_heads, bias_rows):
     rng = np.random.default_rng(0)
     q, k, v = (rng.normal(size=(rows, n, 2, 8)).astype(np.float32) for n in (queries, keys, keys))
     q[..., 0], k[..., 0] = 18, -18
     mask = jnp.asarray(rng.random((rows, mask_heads, queries, keys)) < 0.5)
+    bias = rng.normal(size=(bias_rows, 2, queries, keys)).astype(np.float32) if bias_rows else None
 
     def results(backend):
-        def total(qkv):
-            return jnp.sin(out := attention(*qkv, mask, backend=backend)).sum(), out
+        def total(qkv, bias):
+            return jnp.sin(out := attention(*qkv, mask, bias=bias, backend=backend)).sum(), out
 
-        return jax.jit(jax.grad(total, has_aux=True))((q, k, v))
+        return jax.jit(jax.grad(total, (0, 1), has_aux=True))((q, k, v), bias)
 
     assert_trees_close(results("cudnn"), results("plain"), atol=1e-3)
 
@@ -117,7 +121,9 @@ def test_relu_has_the_usual_values_and_gradient():
 
 
 def checked(setting="auto"):
-    config = Config(model=ModelConfig(d_model=16, num_heads=2), runtime=RuntimeConfig(attention=setting))
+    config = Config(
+        model=ModelConfig(d_model=16, num_heads=2, positions="relative"), runtime=RuntimeConfig(attention=setting)
+    )
     runtime = dataclasses.replace(choose_runtime(RuntimeConfig(), config.model), attention="cudnn")
     return cudnn_check.with_trusted_attention(runtime, config, [Shape(12, 64)] * 2, Hosts())
 
@@ -138,8 +144,9 @@ def refuse(*_):
 @pytest.mark.parametrize(
     ("spoil", "reason"),
     [
-        (lambda q, k, v: (q, k * 0.9, v), "cuDNN got the keys' gradient wrong on rows of 64"),
-        (lambda q, k, v: (q, k, v.at[0, 0].set(jnp.nan)), "cuDNN got the values' gradient wrong on rows of 64"),
+        (lambda q, k, v, b: (q, k * 0.9, v, b), "cuDNN got the keys' gradient wrong on rows of 64"),
+        (lambda q, k, v, b: (q, k, v.at[0, 0].set(jnp.nan), b), "cuDNN got the values' gradient wrong on rows of 64"),
+        (lambda q, k, v, b: (q, k, v, 0 * b), "cuDNN got the bias's gradient wrong on rows of 64"),
         (refuse, "cuDNN failed on rows of 64 (No valid engine configs)"),
     ],
 )

@@ -15,6 +15,7 @@ def cudnn_attention(
     k: Float[Array, "batch keys heads size"],
     v: Float[Array, "batch keys heads size"],
     mask: Bool[Array, "batch _ queries keys"] | None,
+    bias: Array | None,
     scale: float | None,
 ) -> Float[Array, "batch queries heads size"]:
     """Keeps clear of a fault in the backward pass (NVIDIA/cudnn-frontend, pull request 628).
@@ -23,11 +24,14 @@ def cudnn_attention(
     scores are below about -89. The kernel takes 128 keys at a time, and does not mask the empty half of the last lot.
     So two such rows go in as one, which has no empty half. Only the shape changes: nothing but the mask is copied.
     """
-    if mask is None or not needs_pairing(k.shape[1]):
-        return jax.nn.dot_product_attention(q, k, v, mask=mask, scale=scale, implementation="cudnn")
-    joined = jax.nn.dot_product_attention(
-        _in_pairs(q), _in_pairs(k), _in_pairs(v), mask=_mask_in_pairs(mask), scale=scale, implementation="cudnn"
-    )
+    fused = partial(jax.nn.dot_product_attention, scale=scale, implementation="cudnn")
+    if bias is not None:  # for each row, as the mask is added to it. JAX then sums its gradient over the rows.
+        bias = jnp.broadcast_to(bias, (len(q), q.shape[2], q.shape[1], k.shape[1])).astype(q.dtype)
+    if (mask is None and bias is None) or not needs_pairing(k.shape[1]):
+        return fused(q, k, v, mask=mask, bias=bias)
+    mask = jnp.ones((len(q), 1, q.shape[1], k.shape[1]), bool) if mask is None else mask
+    mask, bias = _scores_in_pairs(mask, filler=True), None if bias is None else _scores_in_pairs(bias, filler=0)
+    joined = fused(_in_pairs(q), _in_pairs(k), _in_pairs(v), mask=mask, bias=bias)
     return joined.reshape(-1, *q.shape[1:])[: len(q)]
 
 
@@ -46,10 +50,10 @@ def _in_pairs(x: Array) -> Array:
     return with_even_rows(x).reshape(-1, 2 * x.shape[1], *x.shape[2:])
 
 
-def _mask_in_pairs(mask: Array) -> Array:
-    """Neither row of a pair sees the other."""
-    mask = with_even_rows(mask, filler=True)
-    first, second = mask[0::2], mask[1::2]
+def _scores_in_pairs(x: Array, filler: int) -> Array:
+    """A mask or a bias. Under such a mask, neither row of a pair sees the other."""
+    x = with_even_rows(x, filler)
+    first, second = x[0::2], x[1::2]
     hidden = jnp.zeros_like(first)
     return jnp.block([[first, hidden], [hidden, second]])
 

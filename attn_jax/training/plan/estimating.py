@@ -14,9 +14,9 @@ from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.model.inspection import training_flops
 from attn_jax.model.transformer import ModelFactory, Transformer
+from attn_jax.training.compiled import for_training, make_update, state_shapes
 from attn_jax.training.plan import fitting, sizing
 from attn_jax.training.plan.settings import settle
-from attn_jax.training.step import for_training, make_update, state_shapes
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,10 @@ class Estimate(NamedTuple):
         """Compiles one device's share of the update, as a run on so many devices would."""
         config, train, count = self.config, self.config.train, count or jax.local_device_count()
         runtime = choose_runtime(config.runtime, config.model, train=True)
-        runtime = dataclasses.replace(runtime, devices=runtime.devices[:count])
+        runtime = dataclasses.replace(
+            runtime, devices=runtime.devices[:count], shards_state=runtime.shards_state and count > 1
+        )
+        runtime = sizing.sharded_if_needed(runtime, self.model, config)
         share = len(runtime.devices) / count  # devices that are not here take their part of the rows away
         shapes = batch_shapes(train.batch_tokens, train.row_length, config.data.max_length)
         own_shapes = [Shape(math.ceil(rows * share), length) for rows, length in shapes]
@@ -54,7 +57,8 @@ class Estimate(NamedTuple):
             parts, memory = sizing.fit_step(update, state, own_shapes)
         fits = memory.total < sizing.device_bytes(runtime)
         pace = sizing.pace_of(update, model, config, own_shapes[0], parts) if fits else (None, False)
-        return Needs(memory.total, parts, f"{count} x {runtime.devices[0].device_kind}, {runtime.precision}", *pace)
+        hardware = f"{count} x {runtime.devices[0].device_kind}, {runtime.precision}"
+        return Needs(memory.total, parts, hardware + ", sharded" * runtime.shards_state, *pace)
 
 
 def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterable
 
+import jax
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
@@ -47,7 +48,10 @@ def first_weights(
         log.warning("your model has no place for these weights of %s: %s", name, _listed(unused))
     if new := set(shapes) - set(theirs):
         log.warning("%s lacks these weights, which start afresh: %s", name, _listed(new))
-        theirs = flatten_dict(fresh_params(model, config), sep="/") | theirs
+        # Under `jit`, the others are never made.
+        theirs |= jax.jit(
+            lambda: {k: x for k, x in flatten_dict(fresh_params(model, config), sep="/").items() if k in new}
+        )()
     return unflatten_dict({key: theirs[key] for key in shapes}, sep="/"), new | changed
 
 

@@ -1,9 +1,12 @@
 """What a run needs of memory, disk and time, and how many micro-batches make it fit."""
 
+import dataclasses
+import logging
 import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,7 +19,11 @@ from attn_jax.devices.runtime import Runtime, TrainingStep, matrix_rate
 from attn_jax.errors import is_lack_of_memory
 from attn_jax.model.inspection import param_shapes, training_flops
 from attn_jax.model.transformer import Transformer
-from attn_jax.training.step import for_devices, initial_state
+from attn_jax.training.compiled import built_on, state_shapes
+from attn_jax.training.optimizer import Optimizer
+from attn_jax.training.step import initial_state
+
+log = logging.getLogger(__name__)
 
 _USABLE_SHARE = 0.85  # the rest is for batches, compiled programs and gaps between allocations
 _GUESSED_SHARE_OF_PEAK = 0.5
@@ -42,6 +49,34 @@ def disk_bytes(config: Config, parameters: int) -> int:
     """Two checkpoints, the best as of each and one being written; the snapshots and one more; the saved model."""
     copies_in_a_checkpoint = 4 if config.train.ema_decay else 3  # with Adam's two moments; Muon needs a little less
     return 4 * parameters * (5 * copies_in_a_checkpoint + config.train.average_last + 2)
+
+
+def sharded_if_needed(
+    runtime: Runtime,
+    model: Transformer,
+    config: Config,
+    optimizer: Optimizer | None = None,
+    given_bytes: float | None = None,
+) -> Runtime:
+    """Decides `runtime.shard_state`. Beside the state, a device needs a gradient, and a copy of the weights in use."""
+    if len(runtime.devices) == 1 or config.runtime.shard_state is False:
+        return runtime
+    sharded = dataclasses.replace(runtime, shards_state=True)
+    state = state_shapes(model, config, sharded, optimizer)
+    arrays = jax.tree.leaves((state, state.params, state.params, state.frozen))
+    needed, room = sum(map(_bytes_of, arrays)), _USABLE_SHARE * (given_bytes or device_bytes(runtime))
+    if not runtime.shards_state and needed <= room:
+        return runtime
+    why = "" if runtime.shards_state else f", as it would take {needed / 1e9:,.1f} GB of each"
+    log.info("the state is sharded over %d devices%s", len(runtime.devices), why)
+    if (whole := sum(_bytes_of(x) for x in arrays if x.sharding.is_fully_replicated) / needed) > 0.25:
+        count = len(runtime.devices)
+        log.warning("%.0f%% of it stays whole, as %d divides none of its sizes. Use 2, 4 or 8.", 100 * whole, count)
+    return sharded
+
+
+def _bytes_of(x: Any) -> int:
+    return x.size * x.dtype.itemsize
 
 
 def lowered_step(update: TrainingStep, state: Any, shape: Shape, micro_batches: int) -> Any:
@@ -111,7 +146,7 @@ def pace_of(
     # Sentences of 8 tokens, as a model may have fewer learned positions than a row has slots.
     segments = np.broadcast_to(np.arange(shape.length, dtype=np.int32) // 8 + 1, shape)
     batch = runtime.place(Batch(ids, ids, segments, segments), micro_batches)
-    state = runtime.replicate(for_devices(initial_state(model, config), runtime))
+    state = built_on(runtime, partial(initial_state, model, config))
     seconds = []
     for _ in range(1 + _TIMED_UPDATES):
         began = time.perf_counter()

@@ -61,10 +61,14 @@ def cudnn_fault(model: ModelConfig, shape: Shape) -> str:
     low_q, low_k = q.copy(), k.copy()
     low_q[..., 0], low_k[..., 0] = 1, -120 * model.key_size**0.5
 
-    expected = _results("plain", q, k, v, cotangent, segments)
+    bias = None
+    if model.positions == "relative":
+        bias = rng.standard_normal((1, model.num_heads, shape.length, shape.length), np.float32)
+
+    expected = _results("plain", q, k, v, bias, cotangent, segments)
     try:
-        found = jax.device_get(_results("cudnn", q, k, v, cotangent, segments))
-        found_low = jax.device_get(_results("cudnn", low_q, low_k, v, cotangent, segments))
+        found = jax.device_get(_results("cudnn", q, k, v, bias, cotangent, segments))
+        found_low = jax.device_get(_results("cudnn", low_q, low_k, v, bias, cotangent, segments))
     except (RuntimeError, ValueError) as refusal:
         reason = str(refusal).partition("\n")[0][:200]
         return f"cuDNN failed {where} ({reason})"
@@ -78,9 +82,14 @@ def cudnn_fault(model: ModelConfig, shape: Shape) -> str:
 
 
 @partial(jax.jit, static_argnums=0)
-def _results(backend: Backend, q: Any, k: Any, v: Any, cotangent: Any, segments: Any) -> dict[str, Any]:
+def _results(backend: Backend, q: Any, k: Any, v: Any, bias: Any, cotangent: Any, segments: Any) -> dict[str, Any]:
     # cuDNN sees all our masks as dense arrays, so the causal one stands for the others.
     mask = segment_mask(segments, segments, causal=True)
-    output, pull_back = jax.vjp(partial(attention, mask=mask, backend=backend), q, k, v)
-    names = "attention's output", "the queries' gradient", "the keys' gradient", "the values' gradient"
-    return {name: x.astype(jnp.float32) for name, x in zip(names, (output, *pull_back(cotangent)), strict=True)}
+
+    def attend(q: Any, k: Any, v: Any, bias: Any) -> Any:
+        return attention(q, k, v, mask, bias=bias, backend=backend)
+
+    output, pull_back = jax.vjp(attend, q, k, v, bias)
+    names = "attention's output", *(f"the {x} gradient" for x in ("queries'", "keys'", "values'", "bias's"))
+    found = zip(names, (output, *pull_back(cotangent)), strict=True)
+    return {name: x.astype(jnp.float32) for name, x in found if x is not None}

@@ -23,6 +23,7 @@ from attn_jax.storage.run_folder import RunFolder
 from attn_jax.storage.saved_model import SavedModel, write_model
 from attn_jax.storage.trained_on import read_trained_on
 from attn_jax.storage.weights import RunWeights
+from attn_jax.training.compiled import following
 from attn_jax.training.plan.budget import Planner
 from attn_jax.training.plan.own_parts import NONE_OF_THEM, OwnParts
 from attn_jax.training.plan.settings import settle
@@ -30,7 +31,7 @@ from attn_jax.training.run.divergence import Health, logged_losses
 from attn_jax.training.run.meter import Meter, Profiler
 from attn_jax.training.run.saving import Saver
 from attn_jax.training.run.starting import Job, started
-from attn_jax.training.step import Metrics, TrainState, following
+from attn_jax.training.step import Metrics, TrainState
 
 log = logging.getLogger(__name__)
 

@@ -38,17 +38,18 @@ from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
 from attn_jax.storage.trained_on import count_trained_on, own_past, write_trained_on
 from attn_jax.storage.weights import RunWeights
 from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.training.compiled import built_on, for_devices, for_training, make_update
 from attn_jax.training.plan import fitting
 from attn_jax.training.plan.first_weights import first_weights
 from attn_jax.training.plan.own_code import model_code
 from attn_jax.training.plan.parents import Parent
 from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data
-from attn_jax.training.plan.sizing import fit_step
+from attn_jax.training.plan.sizing import fit_step, sharded_if_needed
 from attn_jax.training.plan.text_settings import with_what_the_text_shows
 from attn_jax.training.run.agreement import check_same_folder, check_same_settings, versions
 from attn_jax.training.run.cudnn_check import with_trusted_attention
 from attn_jax.training.run.validation import Validator, measure_of
-from attn_jax.training.step import TrainState, for_devices, for_training, initial_state, make_update
+from attn_jax.training.step import TrainState, initial_state
 
 log = logging.getLogger(__name__)
 
@@ -104,7 +105,8 @@ def started(
             check_it_is_trained_as_asked(run, settled.earlier, job.config, mark)
         if not mark.is_over(job.config.train):
             job = _with_micro_batches(job, state)
-        hosts.check_same({"micro-batches": job.micro_batches}, "Give every host the same hardware.")
+        plans = {"micro-batches": job.micro_batches, "sharding": job.runtime.shards_state}
+        hosts.check_same(plans, "Give every host the same hardware.")
         if settled.earlier:
             mark = _with_present_best(job, mark, settled.earlier)
         hosts.by_leader(lambda: _record(job, settled, data, fingerprints, held_out, mark.step))
@@ -171,7 +173,9 @@ def _job(
     if (config.model.start_id or 0) >= vocab_size:
         raise UserError(f"model.start_id={config.model.start_id} is not among the {vocab_size:,} ids. Set it to null.")
     runtime = with_trusted_attention(runtime, config, stream.shapes, hosts)
-    model = for_training(settled.make_model(vocab_size), config, runtime)
+    model = settled.make_model(vocab_size)
+    runtime = sharded_if_needed(runtime, model, config, settled.own.optimizer)
+    model = for_training(model, config, runtime)
     return Job(
         config=config,
         run=run,
@@ -200,16 +204,18 @@ def _first_state(job: Job, settled: Settled) -> tuple[TrainState, Bookmark]:
         like = jax.eval_shape(partial(first, new=others), shapes)
         mark, trees = read_latest(job.run, like.trees())
         state = like._replace(step=np.int32(mark.step), skipped=np.int32(mark.skipped), frozen=frozen, **trees)
+        state = job.runtime.store(for_devices(state, job.runtime))
         log.info("resuming %s from step %s", job.run.path, f"{mark.step:,}")
     elif settled.parent:  # which is validated as step 0, so that the best is never worse than the start
         params, new = first_weights(settled.parent.saved, job.model, job.tokenizer, job.config)
-        state, mark = first(params, new=new), Bookmark(awaits_validation=job.validator is not None)
+        state = built_on(job.runtime, partial(first, new=new), params)
+        mark = Bookmark(awaits_validation=job.validator is not None)
     else:
-        state, mark = first(), Bookmark()
+        state, mark = built_on(job.runtime, first), Bookmark()
     size, trained = (sum(array.size for array in jax.tree.leaves(tree)) for tree in (shapes, state.params))
     part = f"; {trained:,} are trained" if state.frozen else ""
     log.info("%s parameters, with a vocabulary of %s%s", f"{size:,}", f"{job.model.vocab_size:,}", part)
-    return job.runtime.replicate(for_devices(state, job.runtime)), mark
+    return state, mark
 
 
 def _with_micro_batches(job: Job, state: TrainState) -> Job:

@@ -33,10 +33,12 @@ class JaxEngine:
 
     def __init__(self, saved: SavedModel, runtime: Runtime, others: Sequence[SavedModel] = ()) -> None:
         self.tokenizer, self.runtime = saved.tokenizer, runtime
-        models = [member.model.clone(dtype=runtime.dtype, backend=runtime.attention) for member in (saved, *others)]
+        # With sharded weights the compiler shares the work out, and it cannot look into cuDNN's kernels.
+        backend = "xla" if runtime.shards_state and runtime.attention == "cudnn" else runtime.attention
+        models = [member.model.clone(dtype=runtime.dtype, backend=backend) for member in (saved, *others)]
         self.model, self._other_models = models[0], tuple(models[1:])
-        self.params = runtime.replicate_to_read(saved.params)
-        self._other_params = runtime.replicate_to_read(tuple(other.params for other in others))
+        self.params = runtime.store_to_read(saved.params)
+        self._other_params = runtime.store_to_read(tuple(other.params for other in others))
         self.positions = min(member.config.model.position_limit for member in (saved, *others))
         self.batch_tokens = saved.config.decode.batch_tokens or jax_search.usual_batch_tokens(
             self.model.config, runtime
@@ -89,7 +91,7 @@ class JaxEngine:
             score_one(row_length)
 
     def _members(self) -> tuple[tuple[Transformer, ...], tuple[Params, ...]]:
-        return (self.model, *self._other_models), self.runtime.replicate((self.params, *self._other_params))
+        return (self.model, *self._other_models), self.runtime.store((self.params, *self._other_params))
 
     def _scored(self, pairs: TokenPairs, batch_tokens: int) -> jax_scoring.Batches:
         batch_tokens = scored_at_once(batch_tokens, self.tokenizer.vocab_size, self.runtime.on_cpu)
