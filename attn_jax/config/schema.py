@@ -175,6 +175,11 @@ class ModelConfig(_Settings):
         return self.kv_heads or self.num_heads
 
     @property
+    def aligning_layer(self) -> int:
+        """The decoder layer whose attention best shows which words stand for which: one just past the middle."""
+        return 3 * self.decoder_layers // 5
+
+    @property
     def key_size(self) -> int:
         return self.d_k or self.d_model // self.num_heads
 
@@ -258,7 +263,7 @@ class TrainConfig(_Settings):
 
 
 # The `decode.*` switches of the rules around a search. `decode.plain` overrules them all.
-SENTENCE_RULES = ("split_sentences", "copy_wordless", "keep_markup", "recase", "warn")
+SENTENCE_RULES = ("split_sentences", "copy_wordless", "keep_markup", "keep_numbers", "recase", "warn")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -279,6 +284,7 @@ class DecodeConfig(_Settings):
     needs_tag: bool | None = setting(None, ANY_TIME, OWN, BY_TEXT)
     copy_wordless: bool = setting(True, ANY_TIME, INHERITED, BY_TEXT)
     keep_markup: bool = setting(True, ANY_TIME, INHERITED, BY_TEXT)
+    keep_numbers: bool = setting(True, ANY_TIME, INHERITED, BY_TEXT)
     recase: bool = setting(True, ANY_TIME, INHERITED, BY_TEXT)
     warn: bool = setting(True, ANY_TIME, INHERITED, BY_TEXT)
     plain_eval: bool = setting(False, EACH_START, OWN)

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 Pair = tuple[str, str]
 FORMAT_VERSION = 1
+_READING = 2  # goes up when a reader finds other rows in a file than before, so that it is indexed again
 # All that cleaning needs of a pair. A key is the same for texts that differ only in letter case and spacing.
 _INDEX = np.dtype([("keys", "<u8", 2), ("bytes", "<u4", 2), ("line", "<u4"), ("malformed", "?")])
 _ROWS_AT_ONCE, _ROWS_BETWEEN_REPORTS = 20_000, 1_000_000
@@ -96,7 +97,7 @@ def _hashed(texts: list[bytes]) -> np.ndarray:
 
 
 def _open(origin: Origin, spec: CorpusConfig, cache: Path) -> Corpus:
-    inputs = [FORMAT_VERSION, origin.identity(), spec.reverse]
+    inputs = [FORMAT_VERSION, _READING, origin.identity(), spec.reverse]
     folder = cached(cache, "indexes", inputs, lambda folder: _write_index(origin, spec, folder))
     manifest = read_manifest(folder / "index.json", FORMAT_VERSION, ("fingerprint", "notes"))
     for level, note in manifest["notes"]:

@@ -34,7 +34,9 @@ def export_ctranslate2(saved: SavedModel, folder: Path, quantization: str = "flo
         options |= {"rotary_dim": model.key_size, "rotary_interleave": False}
     spec = specs.TransformerSpec(
         specs.TransformerEncoderSpec(model.encoder_layers, **options),
-        specs.TransformerDecoderSpec(model.decoder_layers, **options),
+        specs.TransformerDecoderSpec(
+            model.decoder_layers, alignment_layer=model.aligning_layer, alignment_heads=0, **options
+        ),
     )
     embedding = np.asarray(params["embedding"])
     spec.encoder.embeddings[0].weight = spec.decoder.embeddings.weight = embedding

@@ -36,6 +36,11 @@ class JsonTokenizer(Tokenizer):
             return super().piece_names(ids)
         return [self._library.decoder.decode([self.pieces[index]]).replace(" ", "▁") for index in ids]
 
+    def byte_counts(self, ids: Sequence[int]) -> list[int]:
+        if not self._is_byte_level:
+            return super().byte_counts(ids)
+        return [len(self.pieces[index].replace("Ġ", "")) for index in ids]  # a character for each byte
+
     def _encode(self, texts: list[str], role: Role) -> list[list[int]]:
         return [
             self._with_rows(found.ids) for found in self._library.encode_batch_fast(texts, add_special_tokens=False)

@@ -21,6 +21,7 @@ from attn_jax.text.languages import Role
 SOURCE, TARGET, JSON, VOCABULARY = "tokenizer.model", "target.model", "tokenizer.json", "vocabulary.json"
 TOKENIZER_FILES = (SOURCE, TARGET, JSON, VOCABULARY)
 TAG = re.compile(r">>\S+?<<")
+_BYTE = re.compile("<0x[0-9A-F]{2}>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -41,6 +42,7 @@ class Tokenizer(abc.ABC):
         self.originals: dict[str, Any] = vocabulary.get("originals", {})
         self.framing = Framing(**vocabulary.get("framing", {}))
         self.frame = self.framing.frame(None, None, plain=True)
+        self.unframed = self  # which all its directions share
         # Such as >>de<< at the start of a source: one token, which says what to do with the rest.
         self.tags = {piece: index for index, piece in enumerate(self.pieces) if TAG.fullmatch(piece)}
 
@@ -105,6 +107,13 @@ class Tokenizer(abc.ABC):
     def piece_names(self, ids: Sequence[int]) -> list[str]:
         """For people to read, with ▁ for a space."""
         return [self.pieces[index] for index in ids]
+
+    def byte_counts(self, ids: Sequence[int]) -> list[int]:
+        """How many bytes of text each token spells, apart from spaces. An unknown one counts as one."""
+        pieces = (
+            "?" if index == self.unk_id or _BYTE.fullmatch(self.pieces[index]) else self.pieces[index] for index in ids
+        )
+        return [len(piece.replace("▁", "").encode()) for piece in pieces]
 
     @abc.abstractmethod
     def encode_one(self, text: str) -> list[int]:

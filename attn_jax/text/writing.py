@@ -45,6 +45,12 @@ def write_chunks(chunks: Iterable[Iterable[str]], path: Name | None) -> None:
             file.flush()
 
 
+def write_bytes(content: bytes, path: Name | None) -> None:
+    with _output(Path(path) if path else None) as file:
+        file.write(content)
+        file.flush()
+
+
 @contextmanager
 def _output(path: Path | None) -> Iterator[IO[bytes]]:
     """Compresses by the suffix, as the readers expect."""

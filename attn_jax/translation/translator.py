@@ -12,20 +12,19 @@ import numpy as np
 
 from attn_jax.config.loading import override, with_decoding
 from attn_jax.config.schema import Config
-from attn_jax.corpus.formats import read_sentences
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.decoding.penalty import length_penalty
 from attn_jax.errors import UserError, explaining_lack_of_memory
 from attn_jax.files.paths import Name
-from attn_jax.text.archives import one_file
+from attn_jax.text.archives import File, one_file
 from attn_jax.text.directions import described, offered, with_direction
-from attn_jax.text.reading import plain_lines
 from attn_jax.text.tokenizer import Tokenizer, framed_for
-from attn_jax.text.writing import check_outputs, write_chunks
-from attn_jax.translation.documents.line_files import scored_lines, translated_lines
+from attn_jax.text.writing import check_outputs, write_chunks, write_lines
+from attn_jax.translation.documents.scored_files import scored_lines
 from attn_jax.translation.pairs import encode_pairs
+from attn_jax.translation.sentences.engine import Engine
 from attn_jax.translation.sentences.glossary import Glossary
-from attn_jax.translation.sentences.pipeline import Engine, Handling, Translation, as_texts, longest_sentence
+from attn_jax.translation.sentences.pipeline import Handling, OnDoubt, Translation, as_texts, longest_sentence
 
 if TYPE_CHECKING:
     from attn_jax.model.transformer import Params, Transformer
@@ -99,12 +98,20 @@ class Translator:
         return lines[0] if isinstance(texts, str) else lines
 
     def n_best(
-        self, texts: str | Iterable[str], n: int, *, first_line: int | None = 1, glossary: Terms = None, **settings: Any
+        self,
+        texts: str | Iterable[str],
+        n: int,
+        *,
+        first_line: int | None = 1,
+        glossary: Terms = None,
+        on_doubt: OnDoubt | None = None,
+        **settings: Any,
     ) -> list[list[Translation]]:
         """The `n` best translations of each text, best first. The beam is widened to `n` if it is narrower.
 
         Under `decode.sample` they are `n` draws, which follow from `decode.seed` and the text's number. Texts are
-        numbered from `first_line`; None also turns off the warnings about them.
+        numbered from `first_line`; None also turns off the warnings about them. `on_doubt(number, reason)` is called
+        in place of each warning.
         """
         if not 1 <= n <= MAX_N_BEST:
             raise UserError(f"the n-best size should be from 1 to {MAX_N_BEST}, but is {n}.")
@@ -113,10 +120,12 @@ class Translator:
         terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
         own = self.engine.in_jax("decode.sample") if decode.sample else self.engine  # or draws would follow the batch
         search = partial(own.search, decode, n, forced=_forced(tokenizer))
-        engine = Engine(tokenizer, own.positions, search, partial(own.log_probs, decode))
+        engine = Engine(tokenizer, own.positions, search, partial(own.attention, decode))
         width = "the n-best size" if n > decode.beam_size and not decode.sample else "decode.beam_size"
         with explaining_lack_of_memory(f"Lower decode.batch_tokens or {width}."):
-            return Handling(engine, data, decode, terms)(texts, n, first_line)
+            return Handling(engine, data, decode, terms)(
+                texts, n, first_line or 1, on_doubt or (_warn if first_line else _ignore)
+            )
 
     def score(
         self,
@@ -167,23 +176,40 @@ class Translator:
         n_best: int | None = None,
         encoding: str | None = None,
         glossary: Terms = None,
+        format: str | None = None,
+        column: str | int | None = None,
+        report: Name | None = None,
     ) -> None:
-        """Does what `attn-jax translate` does, as the lines come. Without an `output`, it writes to standard output."""
+        """Does what `attn-jax translate` does: it writes the same kind of file, by default to standard output.
+
+        The name of `source` tells its kind, unless `format` does. `column` is that of a table. `report` gets a line of
+        JSON for each unit that a person should look at.
+        """
+        from attn_jax.translation.documents.job import Job
+        from attn_jax.translation.documents.translating import Review, Work, chosen_kind
+
         data, n = self.config.data, 1 if n_best is None else n_best
         terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang, encoding)
-        check_outputs([output], [Path(glossary)] if isinstance(glossary, str | os.PathLike) else [])
-        if isinstance(source, str | os.PathLike):
-            check_outputs([output], [(file := one_file(source)).path])
-            lines = read_sentences(file, Request((Side("source", data.source_lang),), encoding))
-        else:
-            lines = plain_lines(source, "standard input", encoding)
+        file = one_file(source) if isinstance(source, str | os.PathLike) else source
+        inputs = [file.path] if isinstance(file, File) else []
+        check_outputs([output, report], [*inputs, Path(glossary) if isinstance(glossary, str | os.PathLike) else None])
+        kind = chosen_kind(file, format, is_plain=self.config.decode.plain, is_numbered=n_best is not None)
         self.n_best([], n)  # refuses a wrong size before anyone types
         log.info("%s", self.runtime)
         log.info("using %s", self.origin)
         if data.is_translation is False and (directions := offered(self.config, self.tokenizer)):
             log.info("with no --target-lang, each line is a prompt. %s", described(directions))
-        ranked = partial(self.n_best, n=n, glossary=terms)
-        write_chunks(translated_lines(ranked, lines, is_numbered=bool(n_best)), output)
+
+        name = str(file) if inputs else "standard input"
+        job = Job(name, data.source_lang, data.target_lang, None if column is None else str(column))
+        work = Work(partial(self.n_best, n=n, glossary=terms), job, encoding, Review(is_kept=report is not None))
+        if kind == "lines":
+            work.by_lines(file, output, is_numbered=bool(n_best))
+        else:
+            work.whole(file, output, kind)
+        if report is not None:
+            write_lines(work.review.lines, report)
+            log.info("%s lists what to look at: %d in all", report, len(work.review.lines))
 
     def score_file(
         self, source: Name, target: Name | None, output: Name | None, *, encoding: str | None = None
@@ -217,6 +243,14 @@ class Translator:
             config, decode=dataclasses.replace(decode, batch_tokens=batch_tokens, min_length=least)
         )
         return config, framed_for(self.tokenizer, config)
+
+
+def _warn(number: int, reason: str) -> None:
+    log.warning("line %d: %s", number, reason)
+
+
+def _ignore(_number: int, _reason: str) -> None:
+    pass
 
 
 def _check_one_for_each(sources: Sequence[str], targets: Sequence[str]) -> None:

@@ -1,6 +1,5 @@
 """The text handling, around engines whose every answer is known."""
 
-import logging
 import random
 import re
 from collections import Counter
@@ -9,23 +8,16 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from attn_jax.batches.vocabulary import _train
-from attn_jax.config.schema import DataConfig, DecodeConfig, TokenizerConfig
 from attn_jax.errors import UserError
 from attn_jax.text.languages import sentence_ends
-from attn_jax.text.sentencepieces import SentencePieceTokenizer
-from attn_jax.text.tokenizer import SOURCE
-from attn_jax.translation.sentences.alignment import linked_words
-from attn_jax.translation.sentences.doubts import doubts
+from attn_jax.translation.sentences.engine import Hypothesis
 from attn_jax.translation.sentences.glossary import Glossary
-from attn_jax.translation.sentences.pipeline import Engine, Handling, Hypothesis
+from attn_jax.translation.sentences.numbers import changed_numbers
+from attn_jax.translation.sentences.repeats import repeated
 from attn_jax.translation.sentences.spans import protected_texts
 from tests.helpers import ROOT, write_lines
+from tests.translation.scripted import WORDS, Dictionary, Script, handled, small_tokenizer
 
-WORDS = {
-    **{"the": "das", "a": "ein", "child": "Kind", "sees": "sieht", "dog": "Hund", "cat": "Katze", "red": "rot"},
-    **{"car": "Auto", "runs": "rennt", "and": "und", "tennis": "Tennis", "ball": "Ball", "see": "siehe", "has": "hat"},
-}
 PLACEHOLDERS = [
     *(
         "%s",
@@ -64,43 +56,7 @@ EMOJI = ["😀", "👩‍👩‍👧", "👍🏽", "🇩🇪", "❤️", "3️�
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    text = [" ".join([*WORDS, *WORDS.values(), "The A Das Ein Tom Max NASA"])] * 20
-    return SentencePieceTokenizer({SOURCE: _train(iter(text), TokenizerConfig(vocab_size=500), (">>de<<", ">>fr<<"))})
-
-
-class Dictionary:
-    """Translates word by word, puts `red` after its noun, and writes "Ding" for a word that it does not know."""
-
-    def __init__(self, tokenizer, copies=True):
-        self.tokenizer, self.copies, self.seen = tokenizer, copies, []
-
-    def words(self, ids):
-        text = re.sub(r"\b(red) (\w+)", r"\2 \1", self.tokenizer.decode(ids))
-        unknown = (lambda word: word) if self.copies else (lambda word: "Ding")
-        text = re.sub(r"\w+", lambda word: WORDS.get(word[0].lower()) or unknown(word[0]), text)
-        return text[:1].upper() + text[1:]
-
-    def search(self, sources, names):
-        self.seen += [
-            " ".join([self.tokenizer.pieces[x[0]] * (x[0] in (2, 3)), self.tokenizer.decode(x)]).strip()
-            for x in sources
-        ]
-        return [[Hypothesis(self.tokenizer.encode_one(self.words(ids)), -1.0)] for ids in sources]
-
-    def log_probs(self, sources, targets):
-        """A token is unlikely if its word is not in the translation of this source."""
-        found = []
-        for source, target in zip(sources, targets, strict=True):
-            known = set(re.findall(r"\w+|\S", self.words(source).lower()))
-            text, ends = (
-                self.tokenizer.decode(target),
-                (len(self.tokenizer.decode(target[: at + 1])) for at in range(len(target))),
-            )
-            words = list(re.finditer(r"\w+|\S", text.lower()))
-            found.append(
-                np.array([-5.0 * any(x.start() < end <= x.end() and x[0] not in known for x in words) for end in ends])
-            )
-        return found
+    return small_tokenizer()
 
 
 class Vandal:
@@ -131,16 +87,9 @@ class Vandal:
 
         return [[Hypothesis(self.tokenizer.encode_one(text(x)) or [70], -1.0) for _ in range(2)] for x in sources]
 
-    def log_probs(self, sources, targets):
-        return [np.array([-self.dice.expovariate(0.3) for _ in target]) for target in targets]
-
-
-def handled(model, texts, glossary=None, n=1, languages=("en", "de"), **settings):
-    engine = Engine(model.tokenizer, 512, model.search, model.log_probs)
-    data = DataConfig(source_lang=languages[0], target_lang=languages[1])
-    terms = Glossary.of(glossary, *languages) if glossary else None
-    found = Handling(engine, data, DecodeConfig(**{"needs_tag": False} | settings), terms)(texts, n, 1)
-    return [one.text for best in found for one in best]
+    def attention(self, sources, targets):
+        dice = np.random.default_rng(self.dice.getrandbits(32))
+        return [dice.dirichlet([0.2] * len(a), len(b)) for a, b in zip(sources, targets, strict=True)]
 
 
 @pytest.mark.parametrize(
@@ -150,7 +99,7 @@ def handled(model, texts, glossary=None, n=1, languages=("en", "de"), **settings
             "The child sees a dog.  A cat runs!\tThe dog runs.",
             "Das Kind sieht ein Hund.  Ein Katze rennt!\tDas Hund rennt.",
         ),
-        (" A dog\r\n\r\n  - a cat\n1. A car ", "Ein Hund\r\n\r\n  - Ein Katze\n1. Ein Auto"),
+        (" A dog\r\n\r\n  - a cat\n1. A car ", " Ein Hund\r\n\r\n  - Ein Katze\n1. Ein Auto "),
         ('"A dog runs. A cat runs."', '"Ein Hund rennt. Ein Katze rennt."'),
         ("A DOG SEES {name} AND NASA. A cat runs.", "EIN HUND SIEHT {name} UND NASA. Ein Katze rennt."),
         ("The <b>child</b> sees a <a href='x>y'>dog</a>.", "Das <b>Kind</b> sieht ein <a href='x>y'>Hund</a>."),
@@ -164,6 +113,13 @@ def handled(model, texts, glossary=None, n=1, languages=("en", "de"), **settings
         ("A red {thing} sees %d.", "Ein {thing} rot sieht %d."),
         ("The <b>{name}</b> has {width}px.", "Das <b>{name}</b> hat {width}px."),
         ("See https://example.org/a?b=1. A dog runs.", "Siehe https://example.org/a?b=1. Ein Hund rennt."),
+        ("\tA dog\t12\ta cat.......... 7\n", "\tEin Hund\t12\tEin Katze.......... 7\n"),
+        ("[the dog runs]", "[Das Hund rennt]"),
+        ("<i>\u266a A dog runs \u266a</i>", "<i>\u266a Ein Hund rennt \u266a</i>"),
+        ("A dog &amp; a cat see [X17X].", "Ein Hund &amp; ein Katze siehe [X17X]."),
+        ('A dog sees ``a "red" car`` and :ref:`the-cat`.', 'Ein Hund sieht ``a "red" car`` und :ref:`the-cat`.'),
+        ("See `the dog <https://example.org>`_.", "Siehe `das Hund <https://example.org>`_."),
+        ("A dog runs. Доброе утро! A cat sees 欢迎光临.", "Ein Hund rennt. Доброе утро! Ein Katze sieht 欢迎光临."),
         ("The dog sees <host>.", "Das Hund sieht <host>."),
     ],
 )
@@ -195,7 +151,18 @@ def test_nothing_to_translate_is_copied_and_never_searched(tokenizer):
 
 
 @pytest.mark.parametrize(
-    "text", ["50% off", "a 5%ige Lösung", "it`s Tom`s", "3 < 4 and 5 > 2", "$5", "&quot;Hi&quot;", "z.B. so"]
+    "text",
+    [
+        "50% off",
+        "a 5%ige Lösung",
+        "it`s Tom`s",
+        "3 < 4 and 5 > 2",
+        "$5",
+        "&quot;Hi&quot;",
+        "z.B. so",
+        "if x<y then stop, if y>2",
+        "a<b or c=1 and d>2",
+    ],
 )
 def test_prose_is_not_taken_for_markup(text):
     assert protected_texts(text) == []
@@ -262,7 +229,7 @@ def test_the_guarantees_hold_whatever_a_model_writes(tokenizer, seed):
         source, kept = cases[index // 2]
         assert_guarantees(source, kept, translation)
         assert translation.lower().count("mieze") == len(re.findall(r"\bcat\b", source))
-        assert translation.count("\n") == source.strip().count("\n")
+        assert translation.count("\n") == source.count("\n")
 
 
 @pytest.mark.parametrize("is_imported", [False, True])
@@ -303,7 +270,7 @@ def test_sentence_ends_are_found_in_any_script(language, sentences):
 
 def test_the_space_between_sentences_follows_the_target_script(tokenizer):
     assert handled(Dictionary(tokenizer), ["A dog. A cat."], languages=("en", "ja")) == ["Ein Hund.Ein Katze."]
-    assert handled(Dictionary(tokenizer), ["你好。好"], languages=("zh", "en")) == ["你好。 好"]
+    assert handled(Dictionary(tokenizer), ["A dog。A cat"], languages=("zh", "en")) == ["Ein Hund。 Ein Katze"]
 
 
 def test_a_glossary_is_followed(tokenizer):
@@ -330,6 +297,9 @@ def test_a_glossary_is_followed(tokenizer):
     [
         ("a.tsv", ["dog\tWauwau"]),
         ("a.csv", ["\ufeffDeutsch;Englisch\r", "Wauwau;dog\r"]),
+        ("omegat.txt", ["# Glossary -*- coding: utf-8 -*-", "dog\tWauwau", "bike\tRad\tcolloquial, as wanted"]),
+        ("deepl.csv", ['"dog","toutou","EN","FR"', '"dog","Wauwau","EN","DE"']),
+        ("quoted.tsv", ['"dog"\t"Wauwau"']),
         ("a.jsonl", ['{"en": "dog", "de": "Wauwau"}']),
     ],
 )
@@ -363,39 +333,109 @@ def test_every_sentence_gets_its_lines_tag_or_that_of_the_target_language(tokeni
         handled(model, [">>sv<< A dog."])
 
 
-def test_a_model_that_may_not_need_its_tags_gets_none_added(tokenizer, caplog):
+def test_a_model_that_does_not_say_gets_its_target_languages_tag_or_a_refusal(tokenizer):
     handled(model := Dictionary(tokenizer), [">>fr<< A dog.", "A car."], needs_tag=None)
-    assert model.seen == [">>fr<< A dog.", "A car."]
-    assert caplog.messages == ["line 2 has no language tag. Start each line with one of this model's: >>de<< >>fr<<"]
+    assert model.seen == [">>fr<< A dog.", ">>de<< A car."]
+    with pytest.raises(UserError, match="line 1 has no language tag"):
+        handled(model, ["A car."], languages=("en", "sv"), needs_tag=None)
 
 
-def test_warnings_name_their_line_and_can_be_turned_off(tokenizer, caplog):
-    lines = ["A dog.", "The child has 42.", "A one two three four dog."]
-    handled(Dictionary(tokenizer, copies=False), lines, warn=False)
-    handled(Dictionary(tokenizer, copies=False), lines)
-    assert [(x.levelno, x.getMessage()) for x in caplog.records] == [
-        (logging.WARNING, "line 2: a number changed: the translation lacks 42"),
-        (logging.WARNING, "line 3: the translation repeats itself: 'ding'"),
+def test_a_glossary_is_utf8_whatever_the_input_is(tmp_path):
+    for encoding in ("utf-8", "cp1252"):
+        (tmp_path / "terms.tsv").write_bytes("bike\tbécane\n".encode(encoding))
+        [term] = Glossary.of(tmp_path / "terms.tsv", "en", "fr", "cp1252").added_to([], "a bike")
+        assert term.text == "bécane"
+
+
+def test_doubts_name_their_text_and_can_be_turned_off(tokenizer):
+    lines, doubts = ["A dog.", "The child has 42.", "A one two three four five six seven eight dog."], []
+    handled(Dictionary(tokenizer, copies=False), lines, doubts=doubts, warn=False)
+    handled(Dictionary(tokenizer, copies=False), lines, doubts=doubts)
+    assert doubts == [
+        (2, "the model changed or left out 42, which was put back"),
+        (3, "the translation repeats itself: 'ding'"),
     ]
 
 
 @pytest.mark.parametrize(
-    ("source", "translation", "count"),
+    ("source", "translation", "lost"),
     [
-        ("1,500.5 on 05/12/2020", "1 500,5 am 12.05.2020", 0),
-        ("42", "٤٢", 0),
-        ("1234", "1243", 1),
-        ("no, no, no, no, no", "nein, nein, nein, nein, nein", 0),
-        ("a man", "ein Mann in einem blauen Hemd ein Mann in einem blauen Hemd", 1),
-        ("1000000000000000", "1000000000000000", 0),
+        ("1,500.5 on 05/12/2020", "1 500,5 am 12.05.2020", []),
+        ("at 10:30 or 3 p.m. or 5:00", "à 10 h 30 ou 15 heures ou 5 heures", []),
+        ("in 2012 300 came", "300 kamen 2012", []),
+        ("the 21st, 5km", "der 21., 5 km", []),
+        ("42", "٤٢", []),
+        ("1234", "1243", ["1234"]),
+        ("$224.99", "22499", ["224.99"]),
+        ("$224.99", "224 und 99", ["224.99"]),
+        ("12 and 12", "12", ["12"]),
+        ("DE811122233 A320", "DES811122233 A320", ["DE811122233"]),
     ],
 )
-def test_only_real_changes_are_doubted(source, translation, count):
-    assert len(list(doubts(source, translation))) == count
+def test_only_numbers_that_really_changed_count_as_lost(source, translation, lost):
+    assert [source[start:end] for start, end in changed_numbers(source, translation).lost] == lost
 
 
-def test_a_noun_gets_the_link_though_its_article_loses_more(tokenizer):
-    article, noun = tokenizer.encode(["ein", "Hund"])
-    log_probs = np.zeros((3, len(article + noun)))  # given "a dog", "dog" and "a"
-    log_probs[2, [0, len(article)]] = -2.5, -1.5
-    assert [word.source for word in linked_words(article + noun, log_probs, tokenizer)] == [None, 1]
+def test_only_repeats_that_the_source_lacks_count():
+    assert repeated("no, no, no, no, no", "nein, nein, nein, nein, nein") is None
+    assert repeated("a man", "ein Mann in einem blauen Hemd ein Mann in einem blauen Hemd")
+
+
+@pytest.mark.parametrize(
+    ("source", "answers", "expected"),
+    [
+        ("{name} is empty.", {"Tom is empty.": "Tom är tom."}, "{name} är tom."),
+        ("%d has two.", {"2 has two.": "2 hat 2.", "X has two.": "X hat 2."}, "%d hat 2."),
+        ("{name} has 50% at 3.5 kg", {"Tom has 50% at 3.5 kg": "Tom 3,5 kg'da %50"}, "{name} 3,5 kg'da %50"),
+        ("{name} has 3.5 kg", {"Tom has 3.5 kg": "Tom 3,5 kg'da <b>"}, "{name} 3,5 kg'da b"),
+        ("A car has DE811122233.", {"A car has DE811122233.": "Ein Auto hat DES811223."}, "Ein Auto hat DE811122233."),
+        ("$224.99 and 7 cats", {"$224.99 and 7 cats": "24949 $ und 7 Katzen"}, "224.99 $ und 7 Katzen"),
+        ("The dog has 12", {"The dog has 12": "Das Hund hat"}, "Das Hund hat 12"),
+        ("A dog runs, a cat runs.", {"A dog runs, a cat runs.": "Ein Hund~"}, "Ein Hund rennt, Ein Katze rennt."),
+        ("A dog, a cat", {"A dog, a cat": "Hund Hund Hund Hund Hund"}, "Ein Hund, Ein Katze"),
+    ],
+)
+def test_whatever_the_model_writes_no_word_or_number_is_lost(source, answers, expected):
+    assert handled(Script(answers), [source]) == [expected]
+
+
+def test_what_fails_in_parts_too_is_flagged():
+    handled(Script({"A dog": "Ein~", "dog": "H~"}), ["A dog"], doubts=(doubts := []))
+    assert doubts == [(1, "the translation reached the length limit, and is cut off")]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_every_number_is_kept_whatever_a_model_writes(tokenizer, seed):
+    dice = random.Random(seed)
+    cases = [[dice.choice(["DE{}", "{}", "{}.25"]).format(dice.randint(100, 999)) for _ in range(3)] for _ in range(40)]
+    sources = ["A dog has {}, a cat {} and the child {} balls.".format(*numbers) for numbers in cases]
+    for at, translation in enumerate(handled(Vandal(tokenizer, seed), sources, n=2)):
+        assert all(number in translation for number in cases[at // 2]), translation
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "A\u00a0dog\u202fruns.",
+        "A do\u00adg r\u200buns.",
+        "\u202a\u200eA dog runs.\u202c",
+        "A dog runs." + "\u200c\u00a0" * 10,
+    ],
+)
+def test_invisible_characters_never_reach_the_model(tokenizer, line):
+    assert handled(model := Dictionary(tokenizer), [line])[0].strip() == "Ein Hund rennt."
+    assert model.seen == ["A dog runs."]
+
+
+def test_an_ordinal_is_no_bullet_where_the_language_has_such(tokenizer):
+    handled(model := Dictionary(tokenizer), ["3. Oktober ist", "- 2. Platz ist"], languages=("de", "en"))
+    assert model.seen == ["3. Oktober ist", "2. Platz ist"]
+
+
+def test_a_flood_of_flags_is_kept(tokenizer):
+    assert handled(Dictionary(tokenizer), [f"A dog {'🇩🇪' * 10_000}"]) == [f"Ein Hund {'🇩🇪' * 10_000}"]
+
+
+def test_equal_sentences_are_searched_once(tokenizer):
+    assert handled(model := Dictionary(tokenizer), ["A dog. A dog.", "A dog."]) == ["Ein Hund. Ein Hund.", "Ein Hund."]
+    assert model.seen == ["A dog."]

@@ -8,7 +8,17 @@ from typing import Annotated
 import typer
 
 import attn_jax
-from attn_jax.cli.arguments import Checkpoint, Encoding, Ensemble, Factory, GlossaryFile, Language, Model, Overrides
+from attn_jax.cli.arguments import (
+    Checkpoint,
+    Column,
+    Encoding,
+    Ensemble,
+    Factory,
+    GlossaryFile,
+    Language,
+    Model,
+    Overrides,
+)
 from attn_jax.cli.models import open_translator
 from attn_jax.text.archives import one_file
 from attn_jax.text.writing import check_outputs, write_lines
@@ -21,6 +31,14 @@ def translate(
     overrides: Overrides = None,
     input_file: Annotated[Path | None, typer.Option("--input", metavar="FILE", help="Default: standard input.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
+    file_format: Annotated[
+        str | None,
+        typer.Option("--format", metavar="KIND", help="Such as markdown, po or lines. Default: by the name."),
+    ] = None,
+    column: Column = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="List what a person should check, as JSONL.")
+    ] = None,
     n_best: Annotated[
         int | None, typer.Option(metavar="N", help="N lines for each: its number, a score and the text, tab-separated.")
     ] = None,
@@ -32,13 +50,22 @@ def translate(
     factory: Factory = None,
     glossary: GlossaryFile = None,
 ) -> None:
-    """Translate text: one line out for each line in."""
-    check_outputs([output], [one_file(input_file).path if input_file else Path("/dev/stdin"), glossary])
+    """Translate lines of text, or a file into the same kind of file."""
+    check_outputs([output, report], [one_file(input_file).path if input_file else Path("/dev/stdin"), glossary])
     words = ["runtime.engine=auto", *(overrides or [])]
     translator = open_translator([model, *(ensemble or [])], words, checkpoint, factory, (source_lang, target_lang))
     # Detached, or Python would try to close it at exit while the reading thread holds its lock.
     source = input_file or sys.stdin.detach()  # type: ignore[union-attr]
-    translator.translate_file(source, output, n_best=n_best, encoding=encoding, glossary=glossary)
+    translator.translate_file(
+        source,
+        output,
+        n_best=n_best,
+        encoding=encoding,
+        glossary=glossary,
+        format=file_format,
+        column=column,
+        report=report,
+    )
 
 
 def rescore(

@@ -25,7 +25,7 @@ from attn_jax.text import appearance, languages
 
 Cells = list[str | None]  # None is a spreadsheet's error cell
 SAMPLE_ROWS = 200
-_TITLE_ROWS = 20
+_TITLE_ROWS, _LONGEST_LANGUAGE = 20, 40
 _CODE = re.compile(r"[\W\d]+|[\w:/.#-]*(?:\d|\w[._/]\w|[a-z][A-Z])[\w:/.#-]*|\w+://\S+", re.ASCII)
 
 
@@ -112,12 +112,16 @@ def _header_row(sample: list[list[str]], first: int, named: tuple[Side, ...], is
 def _coded_columns(rows: list[list[str]]) -> tuple[tuple[int, int], ...]:
     """Where two columns give each row's languages, as in Tatoeba's files: `eng  deu  Hello.  Hallo.`"""
     columns = _filled_columns(rows, Counter(map(len, rows)).most_common(1)[0][0])
-    codes = [at for at, cells in columns.items() if len(cells) == len(rows) and all(map(_is_language_code, cells))]
+    codes = [at for at, cells in columns.items() if len(cells) == len(rows) and all(map(_names_a_language, cells))]
     texts = [at for at, cells in columns.items() if at not in codes and _are_sentences(cells)]
     return tuple(zip(codes, texts, strict=False)) if len(codes) == 2 <= len(texts) and len(rows) > 1 else ()
 
 
-def _is_language_code(cell: str) -> bool:
+def _names_a_language(cell: str) -> bool:
+    return is_language_code(cell) or (len(cell) < _LONGEST_LANGUAGE and is_language(cell))
+
+
+def is_language_code(cell: str) -> bool:
     return bool(re.fullmatch(r"[a-zA-Z]{2,3}(?:[-_]\w{2,4}){0,2}", cell)) and languages.is_known(cell)
 
 

@@ -28,7 +28,7 @@ _FORBIDDEN = re.compile(
     rb"&#(?:[xX]0*(?:1?[0-9A-Fa-f](?<![x0][9aAdD])|[Ff]{3}[EeFf])|0*(?:[0-8]|1[124-9]|2\d|3[01]));|[\x01-\x08\x0b\x0c\x0e-\x1f]"
 )
 _SPOILT = "\ufdd0"
-_UNTRANSLATED = ("new", "needs-translation")
+_UNTRANSLATED = ("new", "needs-translation", "initial")
 
 
 def read_xml(file: File, request: Request) -> Iterator[Row]:
@@ -105,13 +105,20 @@ def _xliff_unit(unit: Any, file: File) -> Records:
     target_lang = stated.get("target-language") or stated.get("trgLang") or "target"
     for segment in unit.findall("{*}segment") or [unit]:
         source, target = segment.find("{*}source"), segment.find("{*}target")
-        if source is not None:
-            is_translated = target is not None and target.get("state") not in _UNTRANSLATED
-            name = "target" if target_lang == source_lang else target_lang
-            yield (
-                segment.sourceline,
-                {source_lang: _text(source, file), name: _text(target, file) if is_translated else ""},
-            )
+        is_translated = target is not None and target.get("state", segment.get("state")) not in _UNTRANSLATED
+        pairs = [] if source is None else [(source, target)]
+        if sentences := _sentences(segment.find("{*}seg-source")):  # as a tool has cut them, each done or not
+            done = _sentences(target)
+            pairs = [(mark, done.get(number)) for number, mark in sentences.items()] if done else pairs
+        name = "target" if target_lang == source_lang else target_lang
+        for original, translation in pairs:
+            text = _text(translation, file) if is_translated and translation is not None else ""
+            yield segment.sourceline, {source_lang: _text(original, file), name: text}
+
+
+def _sentences(element: Any) -> dict[str, Any]:
+    marks = () if element is None else element.iter("{*}mrk")
+    return {mark.get("mid"): mark for mark in marks if mark.get("mtype") == "seg"}
 
 
 def _wmt_document(document: Any, file: File, request: Request) -> Records:
@@ -143,10 +150,15 @@ def _with_codes_marked(element: Any, file: File) -> str:
             raise UserError(f"{file}, line {element.sourceline:,}: {child.text} is not loaded. Write its text out.")
         if _name(child) in _LONE_CODES or (_name(child) in _PAIRED_CODES and _BREAKING_CODE.search(child.text or "")):
             parts.append(_MAYBE_SPACE)
-        elif _name(child) not in _PAIRED_CODES:
+        elif _name(child) not in _PAIRED_CODES and not _is_deleted(child):
             parts.append(_with_codes_marked(child, file))
         parts.append(child.tail or "")
     return "".join(parts)
+
+
+def _is_deleted(element: Any) -> bool:
+    """By a tracked change."""
+    return any(word in element.get("mtype", element.get("type", "")).lower() for word in ("deleted", "-del", ":del"))
 
 
 def _name(element: Any) -> str:

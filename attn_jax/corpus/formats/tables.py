@@ -54,7 +54,7 @@ def read_xlsx(file: File, request: Request) -> Iterator[Row]:
         try:
             with warnings.catch_warnings(action="ignore"):  # of styles and extensions, which hold no text
                 book = openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
-            yield from table_rows(_sheet_rows(_sheet(book, file, request)), file, request)
+            yield from table_rows(sheet_rows(_sheet(book, file, request)), file, request)
         except UserError:
             raise
         except (KeyError, IndexError, TypeError, ValueError, SyntaxError):
@@ -128,7 +128,7 @@ def _sheet(book: Any, file: File, request: Request) -> Any:
         names = [
             name
             for name, sheet in sheets.items()
-            if any(sum(map(bool, cells)) > 1 for _, cells in islice(_sheet_rows(sheet), SAMPLE_ROWS))
+            if any(sum(map(bool, cells)) > 1 for _, cells in islice(sheet_rows(sheet), SAMPLE_ROWS))
         ] or list(sheets)[:1]
     if len(names) != 1:
         raise UserError(
@@ -137,7 +137,7 @@ def _sheet(book: Any, file: File, request: Request) -> Any:
     return sheets[names[0]]
 
 
-def _sheet_rows(sheet: Any) -> Iterator[tuple[int, Cells]]:
+def sheet_rows(sheet: Any) -> Iterator[tuple[int, Cells]]:
     from openpyxl.utils.escape import unescape  # Excel writes a CR as _x000D_
 
     def text(cell: Any) -> str | None:

@@ -1,6 +1,7 @@
 """Sets how a model is to be given text by what its training text shows, where the user has not said."""
 
 import logging
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from attn_jax.config.loading import sources_of, with_values
 from attn_jax.config.schema import Config, DataConfig
 from attn_jax.corpus.index import Pair
 from attn_jax.text.languages import sentence_ends
+from attn_jax.translation.sentences.numbers import changed_numbers
 from attn_jax.translation.sentences.spans import find_spans, protected_texts
 from attn_jax.translation.sentences.splitting import Splitter
 from attn_jax.translation.sentences.words import is_in_capitals
@@ -83,6 +85,11 @@ def _keeps_the_markup(source: str, target: str, _: DataConfig) -> bool | None:
     return all(text in target for text in kept) if kept else None
 
 
+def _keeps_the_numbers(source: str, target: str, _: DataConfig) -> bool | None:
+    """Any translator spells out a small one now and then."""
+    return not changed_numbers(source, target).lost if re.search(r"\d\d", source) else None
+
+
 def _stays_in_capitals(source: str, target: str, _: DataConfig) -> bool | None:
     """A target without letters, such as a number, shows that the model reads the capitals as they stand."""
     return (target == target.upper() and any(map(str.isalpha, target))) if is_in_capitals(source) else None
@@ -92,5 +99,6 @@ _JUDGES: dict[str, tuple[Judge, float]] = {
     "split_sentences": (_has_as_many_sentences, _LEAST_SHARE_FOR_SENTENCES),
     "copy_wordless": (_copies_what_has_no_words, _LEAST_SHARE),
     "keep_markup": (_keeps_the_markup, _LEAST_SHARE),
+    "keep_numbers": (_keeps_the_numbers, _LEAST_SHARE),
     "recase": (_stays_in_capitals, _LEAST_SHARE),
 }

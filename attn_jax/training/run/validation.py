@@ -34,7 +34,7 @@ _NO_SAMPLING: dict[str, Any] = {"sample": False, "temperature": 1.0, "top_k": No
 _SHAPES_THE_OUTPUT = (
     *("beam_size", "length_penalty", "alpha", "extra_length", "max_length", "split_above"),
     *("min_length", "no_repeat_ngram", "early_stopping"),
-    *("plain", "plain_eval", "split_sentences", "copy_wordless", "keep_markup", "recase"),
+    *("plain", "plain_eval", "split_sentences", "copy_wordless", "keep_markup", "keep_numbers", "recase"),
 )
 _RANKS = {
     "metric": ("metric", 1),

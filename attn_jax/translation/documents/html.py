@@ -1,148 +1,137 @@
-"""HTML as a few texts to translate, and HTML again from their translations.
-
-Each block's text is one text, in which short stand-ins take the place of inline markup. All else that comes back is
-escaped, so a translation holds no markup but the original's.
-"""
+"""HTML. Each block's text is a unit, and so is each title and alternative text. No tag is written anew."""
 
 import html
 import re
-from html.parser import HTMLParser
-from itertools import count
+from collections.abc import Container
 from typing import NamedTuple
 
-_INLINE = {
-    *("a", "abbr", "b", "bdi", "bdo", "cite", "data", "del", "dfn", "em", "font", "i", "img", "ins", "mark", "q"),
-    *("s", "small", "span", "strike", "strong", "sub", "sup", "time", "u", "wbr"),
+from attn_jax.translation.documents.html_events import Event, events
+from attn_jax.translation.documents.job import Job
+from attn_jax.translation.documents.units import Unit
+
+_BLOCKS = {
+    *("address", "article", "aside", "blockquote", "body", "caption", "center", "colgroup", "dd", "details"),
+    *("dialog", "dir", "div", "dl", "dt", "fieldset", "figcaption", "figure", "footer", "form", "h1", "h2", "h3"),
+    *("h4", "h5", "h6", "head", "header", "hgroup", "hr", "html", "legend", "li", "main", "menu", "nav"),
+    *("noscript", "ol", "optgroup", "option", "p", "pre", "section", "summary", "table", "tbody", "td", "tfoot"),
+    *("th", "thead", "title", "tr", "ul"),
 }
-_COPIED_INLINE = {"code", "kbd", "samp", "var", "math", "svg"}
-_COPIED_BLOCKS = {"pre", "script", "style", "textarea"}
-_NEVER_CLOSED = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "source", "track", "wbr"}
-_SPACES = " \t\n\r\f"
+CODE = {"code", "kbd", "math", "pre", "samp", "svg", "textarea", "tt", "var"}
+_UNSEEN = {"iframe", "noembed", "noframes", "rp", "rt", "script", "style", "xmp"}  # copied, and no word of the sentence
+_MAY_STAND_ALONE = ("a", "button", "label")
+# The elements that a start tag ends without an end tag, and those that it does not look beyond.
+_SCOPE = {"button", "caption", "html", "object", "table", "td", "template", "th"}
+_IMPLIED_ENDS = {
+    "li": ({"li"}, _SCOPE | {"ul", "ol", "menu"}),
+    **dict.fromkeys(("dt", "dd"), ({"dt", "dd"}, _SCOPE | {"dl"})),
+    **dict.fromkeys(("td", "th"), ({"td", "th"}, {"table"})),
+    "tr": ({"tr", "td", "th"}, {"table"}),
+    **dict.fromkeys(("tbody", "tfoot"), ({"thead", "tbody", "tr", "td", "th"}, {"table"})),
+    **dict.fromkeys(("option", "optgroup"), ({"option"}, {"select"})),
+    **dict.fromkeys(("rt", "rp"), ({"rt", "rp"}, {"ruby"})),
+    "a": ({"a"}, _BLOCKS),
+    "body": ({"head"}, {"html"}),
+}
+_ATTRIBUTE = re.compile(r"""([^\s"'<>/=]++)\s*+=\s*+("[^"]*+"|'[^']*+'|[^\s>]++)""")
+_READ_BY_PEOPLE = ("alt", "title", "placeholder", "aria-label", "aria-description", "label")
+_DESCRIPTION = re.compile(r"(og:|twitter:)?(description|title|image:alt)", re.IGNORECASE)
+_IS_NO_PROSE = re.compile(r"\s*([@#]|www\.|\w+://)\S+\s*")  # a mention, a hashtag or an address
+_MOST_EVENTS_OF_A_MENTION = 16
 
 
-class _Block(NamedTuple):
-    before: str  # HTML that is copied
-    text: str
-    markup: dict[str, str]  # by stand-in
+class _Element(NamedTuple):
+    tag: str
+    is_translated: bool
+    is_seen: bool
 
 
-class Document:
-    def __init__(self, source: str) -> None:
-        plain = html.unescape(source)
-        taken = set(re.findall(r"x(\d+)_", plain))
-        self._prefix = f"x{next(number for number in count() if str(number) not in taken)}_"
-        parser = _Parser(self._prefix)
-        parser.feed(source)
-        parser.finish()
-        self._blocks, self._rest = parser.blocks, "".join(parser.copied)
-        self.texts = [block.text for block in self._blocks]
+def rewritten(source: str, job: Job, offset: int = 0) -> str:
+    """`offset` is where `source` stands in its file."""
+    parts, unit, unit_start = [], Unit(), 0
+    stack, found = [_Element("", is_translated=True, is_seen=True)], events(source)
+    for index, event in enumerate(found):
+        raw, element = event.raw, stack[-1]
+        if event.kind in ("start", "empty"):
+            _end_implied(stack, event.tag)
+            element = _element(event, stack[-1], found[index + 1 : index + _MOST_EVENTS_OF_A_MENTION])
+            raw = with_attributes(event, job, job.place(offset + event.start)) if element.is_translated else raw
+            if event.kind == "start":
+                stack.append(element)
+                job.check_depth(len(stack), offset + event.start)
+        elif event.kind == "end" and (depth := _depth_of(stack, {event.tag}, () if event.tag in _BLOCKS else _BLOCKS)):
+            element, stack[depth:] = stack[depth], []
 
-    def with_texts(self, translations: list[str]) -> str:
-        parts = []
-        for block, translation in zip(self._blocks, translations, strict=True):
-            pieces = re.split(rf"(</?{self._prefix}\d+/?>|\{{{self._prefix}\d+\}})", translation)
-            parts += [block.before, *(block.markup.get(piece) or html.escape(piece, quote=False) for piece in pieces)]
-        return "".join([*parts, self._rest])
-
-
-class _Parser(HTMLParser):
-    def __init__(self, prefix: str) -> None:
-        super().__init__(convert_charrefs=True)
-        self.blocks: list[_Block] = []
-        self.copied: list[str] = []  # since the last block
-        self._names = (f"{prefix}{number}" for number in count())
-        self._text: list[str] = []
-        self._markup: dict[str, str] = {}
-        self._open: dict[str, list[tuple[str, int]]] = {}  # by tag: its name, and its place in `_text`
-        # An element that is not translated: its tag, how many of those are open, and its HTML so far.
-        self._verbatim_tag, self._depth = "", 0
-        self._verbatim: list[str] = []
-
-    def handle_starttag(self, tag: str, attributes: list[tuple[str, str | None]]) -> None:
-        raw, given = self.get_starttag_text() or "", dict(attributes)
-        opts_out = (given.get("translate") or "").lower() == "no" or "notranslate" in (given.get("class") or "").split()
-        is_copied = tag not in _NEVER_CLOSED and (opts_out or tag in _COPIED_INLINE | _COPIED_BLOCKS)
-        if self._depth or is_copied:
-            self._verbatim_tag = self._verbatim_tag or tag
-            self._depth += tag == self._verbatim_tag
-            self._verbatim.append(raw)
-        elif tag in _INLINE:
-            name = next(self._names)
-            if tag not in _NEVER_CLOSED:
-                self._open.setdefault(tag, []).append((name, len(self._text)))
-            self._add(f"<{name}/>", raw)  # until it is closed
+        if event.tag in _BLOCKS:
+            parts += [unit.written(job, job.place(offset + unit_start), _escaped), raw]
+            unit, unit_start = Unit(), event.start + len(event.raw)
+        elif not element.is_seen:
+            unit.lone(raw)
+        elif not element.is_translated:
+            unit.word(raw)
         else:
-            self._between_blocks(raw)
+            add_inline(unit, event._replace(raw=raw))
+    return "".join([*parts, unit.written(job, job.place(offset + unit_start), _escaped)])
 
-    def handle_startendtag(self, tag: str, _attributes: list[tuple[str, str | None]]) -> None:
-        self._alone(self.get_starttag_text() or "", is_inline=tag in _INLINE)
 
-    def handle_endtag(self, tag: str) -> None:
-        if self._depth:
-            self._verbatim.append(f"</{tag}>")
-            self._depth -= tag == self._verbatim_tag
-            if not self._depth:
-                self._end_verbatim()
-        elif self._open.get(tag):
-            name, place = self._open[tag].pop()
-            self._text[place], self._markup[f"<{name}>"] = f"<{name}>", self._markup.pop(f"<{name}/>")
-            self._add(f"</{name}>", f"</{tag}>")
-        else:
-            self._alone(f"</{tag}>", is_inline=tag in _INLINE)
+def add_inline(unit: Unit, event: Event) -> None:
+    if event.kind == "text":
+        before, text, after = re.fullmatch(r"(\s*+)((?:\s*+\S++)*+)(\s*)", event.raw, re.ASCII).groups()  # type: ignore[union-attr]
+        for raw in filter(None, (before, text, after)):  # a line break in HTML ends no sentence
+            unit.prose(re.sub(r"[ \t\n\r\f]+", " ", html.unescape(raw)), raw)
+    elif event.tag == "br" or event.tag in _BLOCKS:
+        unit.line_break(event.raw)
+    elif event.kind == "start":
+        unit.opens(event.tag, event.raw, may_stand_alone=event.tag in _MAY_STAND_ALONE)
+    elif event.kind == "end":
+        unit.closes(event.tag, event.raw)
+    else:
+        unit.lone(event.raw)
 
-    def handle_data(self, data: str) -> None:
-        if not self._depth:
-            self._text.append(data)
-        else:
-            self._verbatim.append(data if self.cdata_elem in ("script", "style") else html.escape(data, quote=False))
 
-    def handle_comment(self, data: str) -> None:
-        self._alone(f"<!--{data}-->", is_inline=True)
+def with_attributes(event: Event, job: Job, place: str) -> str:
+    """A start tag, with those of its attributes translated that people read."""
+    names, given = list(_READ_BY_PEOPLE), event.attributes
+    if event.tag == "meta" and _DESCRIPTION.fullmatch(given.get("name") or given.get("property", "")):
+        names.append("content")
+    if event.tag == "input" and given.get("type") in ("button", "reset", "submit") and "name" not in given:
+        names.append("value")  # with a name, it is sent to a program
 
-    def handle_decl(self, decl: str) -> None:
-        self._alone(f"<!{decl}>", is_inline=False)
+    def translated(found: re.Match[str]) -> str:
+        quote = found[2][0] if found[2][0] in "\"'" else ""
+        text = " ".join(html.unescape(found[2].strip(quote) if quote else found[2]).split())
+        if found[1].lower() not in names or (translation := job.translate(text, place)) == text:
+            return found[0]
+        quote = quote or '"'
+        return f"{found[1]}={quote}{_escaped(translation).replace(quote, html.escape(quote))}{quote}"
 
-    def handle_pi(self, data: str) -> None:
-        self._alone(f"<?{data}>", is_inline=False)
+    return _ATTRIBUTE.sub(translated, event.raw) if any(name in given for name in names) else event.raw
 
-    def finish(self) -> None:
-        """What `feed` left unread is text. In some Pythons, `close` takes quadratic time over many unclosed tags."""
-        self.handle_data(self.rawdata if self.cdata_elem in ("script", "style") else html.unescape(self.rawdata))
-        if self._verbatim:
-            self._end_verbatim()
-        self._end_block()
 
-    def _end_block(self) -> None:
-        if any(piece.strip() and piece not in self._markup for piece in self._text):
-            whole = "".join(self._text)
-            lead, trail = len(whole) - len(whole.lstrip()), len(whole.rstrip())
-            text = re.sub(f"[{_SPACES}]+", " ", whole.strip())  # a line break in HTML ends no sentence
-            self.blocks.append(_Block("".join([*self.copied, whole[:lead]]), text, self._markup))
-            self.copied = [whole[trail:]]
-        else:
-            self.copied += [self._markup.get(piece, piece) for piece in self._text]
-        self._text, self._markup, self._open = [], {}, {}
+def _escaped(text: str) -> str:
+    return html.escape(text, quote=False)
 
-    def _end_verbatim(self) -> None:
-        raw, is_inline = "".join(self._verbatim), self._verbatim_tag in _INLINE | _COPIED_INLINE
-        self._verbatim_tag, self._depth, self._verbatim = "", 0, []
-        if is_inline:  # in braces, it stands for a word
-            self._add(f"{{{next(self._names)}}}", raw)
-        else:
-            self._between_blocks(raw)
 
-    def _alone(self, raw: str, *, is_inline: bool) -> None:
-        if self._depth:
-            self._verbatim.append(raw)
-        elif is_inline:
-            self._add(f"<{next(self._names)}/>", raw)
-        else:
-            self._between_blocks(raw)
+def _element(event: Event, parent: _Element, following: list[Event]) -> _Element:
+    wish = event.attributes.get("translate", "inherit").lower()
+    is_copied = event.tag in CODE or wish == "no" or "notranslate" in event.attributes.get("class", "").split()
+    if event.tag == "a" and (ends := [at for at, x in enumerate(following) if (x.kind, x.tag) == ("end", "a")]):
+        is_copied |= bool(_IS_NO_PROSE.fullmatch("".join(x.raw for x in following[: ends[0]] if x.kind == "text")))
+    is_seen = parent.is_seen and event.tag not in _UNSEEN
+    return _Element(event.tag, is_seen and (wish in ("", "yes") or (parent.is_translated and not is_copied)), is_seen)
 
-    def _between_blocks(self, raw: str) -> None:
-        self._end_block()
-        self.copied.append(raw)
 
-    def _add(self, stand_in: str, raw: str) -> None:
-        self._text.append(stand_in)
-        self._markup[stand_in] = raw
+def _end_implied(stack: list[_Element], tag: str) -> None:
+    rules = [({"p"}, _SCOPE)] if tag in _BLOCKS else []
+    for ended, scope in [*rules, *([_IMPLIED_ENDS[tag]] if tag in _IMPLIED_ENDS else [])]:
+        while depth := _depth_of(stack, ended, scope):
+            del stack[depth:]
+
+
+def _depth_of(stack: list[_Element], tags: Container[str], scope: Container[str]) -> int:
+    """Of the innermost of `tags`, or 0 if one of `scope` comes first."""
+    for depth in reversed(range(len(stack))):
+        if stack[depth].tag in tags:
+            return depth
+        if stack[depth].tag in scope:
+            break
+    return 0

@@ -14,7 +14,7 @@ from attn_jax.errors import UserError
 from attn_jax.translation.engines.batch_sizes import cache_growth, scored_at_once
 from attn_jax.translation.engines.ctranslate2_models import Converted
 from attn_jax.translation.pairs import Likelihoods
-from attn_jax.translation.sentences.pipeline import Hypothesis, Ids
+from attn_jax.translation.sentences.engine import Hypothesis, Ids
 
 _BATCH_TOKENS, _USUAL_BEAMS = 1024, 4
 _FEWEST_TO_SHARE = 8  # sentences; smaller batches waste more than a second worker gains
@@ -89,9 +89,21 @@ class CTranslate2Engine:
                 found[index] += [self._rescored(sentences[index], x.ids, forced) for x in own if x.ids not in known]
         return [self._ranked(own, decode, n) for own in found]
 
-    def log_probs(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
-        """Of each token of each target, without EOS."""
-        return [found[:-1] for found in self._scored(sources, targets, decode.batch_tokens or self.batch_tokens)]
+    def attention(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
+        """Of each target's tokens to its source's. Only a search gives it, so one is forced to write the target."""
+        running: dict[int, Any] = {}
+        for members in self._batches(sources, (decode.batch_tokens or self.batch_tokens) * _USUAL_BEAMS):
+            started = self._translator.translate_batch(
+                [self._as_pieces(sources[index] + self._source_end) for index in members],
+                [self._as_pieces([*targets[index], self._eos_id]) for index in members],
+                asynchronous=True,
+                beam_size=1,
+                max_input_length=0,
+                max_decoding_length=max(len(targets[index]) for index in members) + 1,
+                return_attention=True,
+            )
+            running |= zip(members, started, strict=True)
+        return [np.array(running[index].result().attention[0]) for index in range(len(sources))]
 
     def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
         """Without the term for label smoothing, which only training needs."""
@@ -158,10 +170,12 @@ class CTranslate2Engine:
         """Those that were cut off come after all that ended. An unused place has the score -inf."""
         penalties = length_penalty(np.array([len(one.ids) for one in found]), decode.alpha, decode.length_penalty)
         scores = np.array([one.log_probability for one in found]) / penalties
-        scored = [Hypothesis(one.ids, float(score)) for one, score in zip(found, scores, strict=True)]
-        scored.sort(key=lambda one: (one.ids[-1] != self._eos_id, -one.score))
-        best = [Hypothesis([index for index in ids if index != self._eos_id], score) for ids, score in scored[:n]]
-        return best + [Hypothesis([], -np.inf)] * (n - len(best))
+        ranked = [
+            Hypothesis([index for index in ids if index != self._eos_id], float(score), ids[-1] == self._eos_id)
+            for (ids, _), score in zip(found, scores, strict=True)
+        ]
+        ranked.sort(key=lambda one: (not one.has_ended, -one.score))
+        return ranked[:n] + [Hypothesis([], -np.inf)] * (n - len(ranked))
 
     def _scored(self, sources: list[Ids], targets: list[Ids], batch_tokens: int) -> list[np.ndarray]:
         """The log-probability of each target token, and of EOS."""

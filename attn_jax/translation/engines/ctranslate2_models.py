@@ -27,6 +27,7 @@ from attn_jax.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # also part of the cache's key
+_EXPORT = 2  # goes up when a model is converted otherwise than before, so that it is converted again
 _KIND, _MANIFEST = "ctranslate2", "converted.json"
 _MOST_BYTES = 2**32  # of all copies together
 _MOST_OF_ONE_MODEL = 4  # copies, which differ in their checkpoint or their precision
@@ -68,7 +69,10 @@ def converted(name: Name, checkpoint: str | int | None, factory: Any, precision:
         }
         write_manifest(folder / _MANIFEST, FORMAT_VERSION, facts)
 
-    root, inputs = cache_root(), [FORMAT_VERSION, version, identity, str(checkpoint), factory is None, precision]
+    root, inputs = (
+        cache_root(),
+        [FORMAT_VERSION, _EXPORT, version, identity, str(checkpoint), factory is None, precision],
+    )
     with in_use(entry_for(root, _KIND, inputs)):
         folder = cached(root, _KIND, inputs, build)
         facts = read_manifest(folder / _MANIFEST, FORMAT_VERSION, ("settings", "origin", "tokenizer"))

@@ -10,7 +10,7 @@ from typing import Self
 import numpy as np
 
 from attn_jax.batches.packing import Shape
-from attn_jax.batches.token_store import Sentences, TokenPairs
+from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.schema import Config, DecodeConfig
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import OverRows, Runtime
@@ -20,10 +20,10 @@ from attn_jax.interop.opening import open_model
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.saved_model import SavedModel, VouchedFor, with_own_runtime
 from attn_jax.text.tokenizer import Tokenizer
-from attn_jax.translation.engines import jax_scoring, jax_search
+from attn_jax.translation.engines import jax_attention, jax_scoring, jax_search
 from attn_jax.translation.engines.batch_sizes import scored_at_once
 from attn_jax.translation.pairs import Likelihoods
-from attn_jax.translation.sentences.pipeline import Hypothesis, Ids
+from attn_jax.translation.sentences.engine import Hypothesis, Ids
 
 _MOST_COMPILED_AT_ONCE = 4
 
@@ -60,25 +60,22 @@ class JaxEngine:
         found = [one for [one] in self._search(decode, [ids for ids in sentences for _ in range(n)], 1, seeds, forced)]
         return [sorted(found[first : first + n], key=lambda one: -one.score) for first in range(0, len(found), n)]
 
-    def log_probs(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
-        """Of each token of each target, without EOS."""
-        pairs, batch_tokens = TokenPairs(Sentences.of(sources), Sentences.of(targets)), decode.batch_tokens
-        return jax_scoring.token_log_probs(self._scored(pairs, batch_tokens or 1), pairs)
+    def attention(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
+        """Of each target's tokens to its source's. Of an ensemble, it is the first model's."""
+        with_eos = [[*ids, self.tokenizer.eos_id] for ids in sources]
+        return jax_attention.cross_attention(self.model, self._members()[1][0], self.runtime, with_eos, targets)
 
     def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
         return jax_scoring.likelihoods(self._scored(pairs, batch_tokens), pairs)
 
     def warm_up(self, decode: DecodeConfig, longest: int, forced: Sequence[int]) -> None:
-        """Runs each shape of the search, and of the scoring by which tags are placed, for sources up to `longest`."""
+        """Runs each shape of the search, and of the attention by which tags are placed, for sources up to `longest`."""
         search, weights = self._compiled(decode, 1, forced)
 
         def search_nothing(shape: Shape) -> None:
             rows = shape.rows * len(self.runtime.devices)
             tokens, lengths = np.zeros((rows, shape.length), np.int32), np.zeros(rows, np.int32)
             search.start(weights, jax_search.Sources(tokens, lengths, np.zeros(rows, np.uint32)))()
-
-        def score_one(row_length: int) -> None:
-            self.log_probs(decode, [[0]], [[0] * (min(row_length, self.positions) - 1)])
 
         longest_output = min(longest + 1 + decode.extra_length, decode.max_length or self.positions)
         row_lengths = {jax_scoring.row_length_for(tokens + 1) for tokens in range(max(longest, longest_output) + 1)}
@@ -87,8 +84,8 @@ class JaxEngine:
         search_nothing(smallest)
         with ThreadPoolExecutor(min(_MOST_COMPILED_AT_ONCE, os.cpu_count() or 1)) as threads:
             list(threads.map(search_nothing, others))
-        for row_length in row_lengths if decode.keep_markup else ():  # one at a time, as each holds all its logits
-            score_one(row_length)
+        for row_length in () if decode.plain else row_lengths:
+            self.attention(decode, [[0]], [[0] * (min(row_length, self.positions) - 1)])
 
     def _members(self) -> tuple[tuple[Transformer, ...], tuple[Params, ...]]:
         return (self.model, *self._other_models), self.runtime.store((self.params, *self._other_params))
@@ -119,7 +116,11 @@ class JaxEngine:
             rows = zip(*wait(), strict=True)
             for index, row in zip(members, rows, strict=False):  # filler rows come last
                 results[index] = [
-                    Hypothesis([token for token in tokens[:length].tolist() if token != eos_id], float(score))
+                    Hypothesis(
+                        [token for token in tokens[:length].tolist() if token != eos_id],
+                        float(score),
+                        eos_id in tokens[:length],
+                    )
                     for tokens, length, score in zip(*row, strict=True)
                 ]
         return results

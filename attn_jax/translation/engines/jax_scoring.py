@@ -34,15 +34,6 @@ def likelihoods(batches: Batches, pairs: TokenPairs) -> Likelihoods:
     return found
 
 
-def token_log_probs(batches: Batches, pairs: TokenPairs) -> list[np.ndarray]:
-    """Of each token of each target, without EOS."""
-    found: dict[int, np.ndarray] = {}
-    for members, chosen, _ in batches:
-        ends = np.cumsum(pairs.target.lengths[members] + 1)
-        found |= {member: own[:-1] for member, own in zip(members.tolist(), np.split(chosen, ends[:-1]), strict=True)}
-    return [found[index] for index in range(len(found))]
-
-
 def row_length_for(tokens: int) -> int:
     """One of a few lengths, so that few shapes are compiled."""
     return max(_ROW_LENGTH, min(power_of_two(tokens), math.ceil(tokens / 1024) * 1024))

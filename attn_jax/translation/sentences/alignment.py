@@ -1,12 +1,10 @@
 """Which words of a translation stand for which words of its source.
 
-Each source word is left out in turn. The target words that the model then finds less likely are those that it
-accounts for. This needs nothing of a model but its scores, so it works for ensembles and for users' own layers.
+The model's attention to the source shows that, as it writes the translation once more.
 """
 
-import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import regex
@@ -15,9 +13,8 @@ from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.translation.sentences.words import WORD
 
 _JOINT = regex.compile(r"(?<=\w)(?=[-.,:]\w)|(?<=\w[-.,:])(?=\w)")
-_WEAKEST_LINK = 0.3  # in nats
-_PULL_OF_THE_DIAGONAL = 0.3
-_SHARE_OF_A_NOUN = 0.5
+_WEAKEST_LINK = 0.05  # a share of a word's attention
+_SLIGHT = 0.01
 
 
 @dataclass(eq=False)
@@ -26,18 +23,14 @@ class Word:
 
     text: str
     space: str  # before it
-    losses: np.ndarray  # how much log-probability it loses without each source word
+    weights: np.ndarray  # its attention to each source word
     source: int | None = None  # the source word that it is linked to
     joined: bool = False  # to the word before, as the parts of T-Shirt and 3.5 are
     is_ours: bool = False  # a placeholder or a term, and not the model's own text
 
     @property
     def strength(self) -> float:
-        return 0.0 if self.source is None else float(self.losses[self.source])
-
-
-def with_each_word_left_out(text: str) -> list[str]:
-    return [" ".join((text[: word.start()] + text[word.end() :]).split()) for word in WORD.finditer(text)]
+        return 0.0 if self.source is None else float(self.weights[self.source])
 
 
 def unlinked_words(translation: str, source_words: int) -> list[Word]:
@@ -49,35 +42,41 @@ def unlinked_words(translation: str, source_words: int) -> list[Word]:
     return words
 
 
-def linked_words(ids: list[int], log_probs: np.ndarray, tokenizer: Tokenizer) -> list[Word]:
-    """`log_probs` are those of the tokens `ids`: first given the whole source, and then without each of its words."""
+def linked_words(
+    source: str, source_ids: list[int], ids: list[int], attention: np.ndarray, tokenizer: Tokenizer
+) -> list[Word]:
+    """The words of the translation `ids`. `attention` is [ids, source_ids]."""
     translation = tokenizer.decode(ids)
-    words = unlinked_words(translation, len(log_probs) - 1)
-    # A token ends where the text up to it stops agreeing with the whole: a byte may be only part of a character.
-    ends = [len(os.path.commonprefix([tokenizer.decode(ids[:count]), translation])) for count in range(len(ids) + 1)]  # noqa: RUF071
-    token_losses = np.clip(np.nan_to_num(log_probs[0] - log_probs[1:]), 0, 100)
-    source_places = np.linspace(0, 1, len(token_losses))
-    for word, found in zip(words, WORD.finditer(translation), strict=True):
-        own = [start < found.end() and end > found.start() for start, end in pairwise(ends)]
-        distances = np.abs(source_places - found.start() / len(translation))
-        word.losses = token_losses[:, own].sum(1) * (1 - _PULL_OF_THE_DIAGONAL * distances)
-
-    # An article agrees with its noun, and coming first it takes much of the surprise that belongs to the noun.
-    for word, following in pairwise(words):
-        shared = following.losses.argmax()
-        if _SHARE_OF_A_NOUN * word.losses[shared] < following.losses[shared] <= word.losses[shared]:
-            word.losses[shared] = _SHARE_OF_A_NOUN * following.losses[shared]
+    sources, targets = (
+        _overlaps(source, tokenizer.byte_counts(source_ids)),
+        _overlaps(translation, tokenizer.byte_counts(ids)),
+    )
+    sources, targets = (
+        sources / np.maximum(sources.sum(0), _SLIGHT),
+        targets / np.maximum(targets.sum(1, keepdims=True), _SLIGHT),
+    )
+    weights = targets @ np.nan_to_num(attention) @ sources.T
+    words = unlinked_words(translation, len(sources))
+    for word, own in zip(words, weights, strict=True):
+        word.weights = own
 
     # The strongest links are made first, and a word has at most one.
-    losses, taken = np.array([word.losses for word in words]), set()
-    for flat in np.argsort(-losses, axis=None, kind="stable"):
-        target, source = divmod(int(flat), len(token_losses))
-        if losses[target, source] < _WEAKEST_LINK:
+    taken = set()
+    for flat in np.argsort(-weights, axis=None, kind="stable"):
+        target, at = divmod(int(flat), len(sources))
+        if weights[target, at] < _WEAKEST_LINK:
             break
-        if words[target].source is None and source not in taken:
-            words[target].source = source
-            taken.add(source)
+        if words[target].source is None and at not in taken:
+            words[target].source = at
+            taken.add(at)
     return words
+
+
+def _overlaps(text: str, token_bytes: Sequence[int]) -> np.ndarray:
+    """[words, tokens]: the bytes that each two share. Where a tokenizer has changed the text, all shift a little."""
+    words = np.cumsum([0, *(len(word.encode()) for word in WORD.findall(text))])
+    tokens = np.cumsum([0, *token_bytes]) * words[-1] / max(1, sum(token_bytes))
+    return np.maximum(0, np.minimum(words[1:, None], tokens[1:]) - np.maximum(words[:-1, None], tokens[:-1]))
 
 
 def best_stretch(words: list[Word], sources: range, low: int, high: int) -> tuple[float, int, int]:
@@ -90,7 +89,7 @@ def best_stretch(words: list[Word], sources: range, low: int, high: int) -> tupl
         if total > best[0]:
             best = (total, start, at + 1)
     if best[0] <= 0 and low < high:  # they have no link of their own, as when two words become one
-        at = max(range(low, high), key=lambda at: words[at].losses[sources].max())
+        at = max(range(low, high), key=lambda at: words[at].weights[sources].max())
         best = (0.0, at, at + 1)
     merit, start, end = best
     while low < start < end and words[start].joined:
@@ -115,5 +114,5 @@ def place_before(words: list[Word], source: int, source_words: int) -> int:
 def _gain(word: Word, sources: range) -> float:
     if word.source is not None:
         return word.strength if word.source in sources else -word.strength
-    belongs = len(sources) > 1 and word.losses.max() >= _WEAKEST_LINK and word.losses.argmax() in sources
-    return 0.1 if belongs else -0.1
+    belongs = len(sources) > 1 and word.weights.max() >= _WEAKEST_LINK and word.weights.argmax() in sources
+    return _SLIGHT if belongs else -_SLIGHT

@@ -5,12 +5,11 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from attn_jax.corpus.formats import read_rows
-from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError
 from attn_jax.text.archives import one_file
 from attn_jax.text.tokenizer import check_text
-from attn_jax.translation.sentences.spans import Kind, Span
+from attn_jax.translation.sentences.glossary_files import read_terms
+from attn_jax.translation.sentences.spans import Kind, Span, stretches_between
 from attn_jax.translation.sentences.words import WORD
 
 _MOST_CHARACTERS = 200
@@ -47,9 +46,7 @@ class Glossary:
         if not isinstance(given, str | os.PathLike):
             raise UserError(f"glossary should be a dict of terms or a file's path, but is {given!r:.60}.")
         file, entries = one_file(os.fspath(given)), []
-        for line, texts in read_rows(
-            [file], Request((Side("source", source_lang), Side("target", target_lang)), encoding)
-        ):
+        for line, texts in read_terms(file, source_lang, target_lang, encoding):
             if texts is None:
                 raise UserError(f"{file}, line {line:,}: has a broken cell or one too many. Give a term on each side.")
             entries.append((f"{file}, line {line:,}", texts[0], texts[1]))
@@ -59,8 +56,7 @@ class Glossary:
 
     def added_to(self, spans: list[Span], text: str) -> list[Span]:
         """`spans`, and the terms that stand between them."""
-        edges = [0, *(edge for span in spans for edge in span[:2]), len(text)]
-        between = zip(edges[::2], edges[1::2], strict=True)
+        between = stretches_between(spans, len(text))
         terms = [term for start, end in between for term in self._terms_in(text, start, end)]
         return sorted(spans + terms, key=lambda span: span.start)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from attn_jax.config.schema import DataConfig, DecodeConfig
 from attn_jax.errors import UserError
-from attn_jax.text.languages import shortest_code
+from attn_jax.text.languages import is_known, shortest_code
 from attn_jax.text.tokenizer import TAG, Tokenizer
 
 
@@ -13,11 +13,13 @@ def with_tags(
 ) -> list[tuple[str, str]]:
     """Each text's tag and the rest of it. If the model needs one, a text without gets its target language's."""
     known, found = list(tokenizer.tags), []
-    needs_one = bool(known and decode.needs_tag)
-    usual = _usual_tag(known, data.target_lang or "") if needs_one else ""
-    for number, text in enumerate(map(str.strip, texts), first_line):
-        tag = match[0] if known and (match := TAG.match(text)) else ""
-        rest = text.removeprefix(tag).lstrip()
+    usual = _usual_tag(known, data.target_lang or "", decode.needs_tag)
+    # A model that does not say needs a tag if it has one for its target language, or for several others.
+    seems_to = bool(usual) or sum(is_known(tag[2:-2]) for tag in known) > 1
+    needs_one = bool(known) and (seems_to if decode.needs_tag is None else decode.needs_tag)
+    for number, text in enumerate(texts, first_line):
+        tag = match[0] if known and (match := TAG.match(text.lstrip())) else ""
+        rest = text.lstrip().removeprefix(tag).removeprefix(" ") if tag else text
         is_missing = needs_one and not (tag or usual) and any(map(str.isalpha, rest))
         if is_missing or (tag and tag not in known):
             fault = "no language tag" if is_missing else f"the unknown tag {tag!r:.40}"
@@ -26,8 +28,11 @@ def with_tags(
     return found
 
 
-def _usual_tag(known: list[str], target_lang: str) -> str:
+def _usual_tag(known: list[str], target_lang: str, is_needed: bool | None) -> str:
+    if is_needed is False:
+        return ""
     if f">>{target_lang}<<" in known:
         return f">>{target_lang}<<"
-    fitting = [tag for tag in known if shortest_code(tag[2:-2]) == shortest_code(target_lang)] or known
+    fitting = [tag for tag in known if shortest_code(tag[2:-2]) == shortest_code(target_lang)]
+    fitting = fitting or (known if is_needed else [])
     return fitting[0] if len(fitting) == 1 else ""

@@ -1,22 +1,35 @@
 """Puts a sentence's placeholders, terms and tags into its translation, whatever the model has made of it."""
 
+import enum
 import re
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
+import regex
 
 from attn_jax.translation.sentences.alignment import Word, best_stretch, place_before
-from attn_jax.translation.sentences.spans import Kind, Span, protected_texts
+from attn_jax.translation.sentences.numbers import changed_numbers
+from attn_jax.translation.sentences.spans import Kind, Span
 from attn_jax.translation.sentences.words import WORD, Shown
 
-_SURE = 1000.0  # more than any word loses
+_SURE = 1000.0  # more than any attention
 _DEEPEST = 32  # tags below this keep their order, and are not placed as pairs
 _UNNUMBERED = re.compile(r"%(?!\d+\$|[(<{%])[-+#'.*\d]*[A-Za-z@]|\{(?:[:!][^{}]*)?\}")
-_MAKES_MARKUP = re.compile(r"[<>{}\[\]%$@#&`\\_]")
+_MAKES_MARKUP = regex.compile(r"[<>{}\[\]%$@#&`\\_\p{ExtPict}\p{Regional_Indicator}\p{Co}\u20e3\u2669-\u266c]")
+_SURELY_THE_SAME = 0.2  # the share of its attention at which a word is taken for the model's form of a span
+
+
+class Guard(enum.IntEnum):
+    """Against a model that writes markup of its own, or runs its words into ours."""
+
+    NONE = 0
+    SIGNS = 1  # those that make markup are left out of its words
+    SPACES = 2  # and the words are set apart
 
 
 class Mark(NamedTuple):
@@ -39,17 +52,17 @@ class Placed(NamedTuple):
     words: list[Word]
     marks: list[Mark]  # in the order that they are written
 
-    def text(self, *, guarded: bool = False) -> str:
-        """`guarded` sets words apart, and drops those of the model's that could be markup or become part of some."""
+    def text(self, guard: Guard = Guard.NONE) -> str:
         marks: dict[int, list[Mark]] = {}
         for mark in self.marks:
             marks.setdefault(mark.place, []).append(mark)
         parts = []
         for place, word in enumerate([*self.words, Word("", "", np.zeros(0))]):
             text, space = word.text, word.space
-            if guarded and text:
-                is_risky = not word.is_ours and (_MAKES_MARKUP.search(text) or protected_texts(text))
-                text, space = "" if is_risky else text, "" if text in ".,!?" or is_risky else " "
+            if guard and not word.is_ours:
+                text = _MAKES_MARKUP.sub("", text)
+            if guard == Guard.SPACES:
+                space = "" if text in ".,!?" else " "
             for mark in marks.get(place, []):
                 if mark.opens:
                     parts.append(space)
@@ -60,14 +73,28 @@ class Placed(NamedTuple):
 
 
 def missing(source: Shown, words: list[Word]) -> int:
-    """How many stand-ins and terms the translation lacks."""
-    free, count = list(words), 0
-    for span, expected in zip(source.spans, source.expected, strict=True):
-        if span.kind != Kind.MARK:
-            found = next(_occurrences(expected, free), None)
-            free = free if found is None else free[: found.start] + free[found.stop :]
-            count += found is None
+    """How many spans cannot be found by their text: it is not there or, for a stand-in, is there too often."""
+    wanted = Counter((span.kind, text) for span, text in zip(source.spans, source.expected, strict=True))
+    count = 0
+    for (kind, text), times in wanted.items():
+        if kind != Kind.MARK:
+            lacking = times - len(list(_occurrences(text, words, kind)))
+            count += abs(lacking) if kind == Kind.KEPT else max(0, lacking)
     return count
+
+
+def with_lost_numbers(source: Shown, translation: str) -> Shown:
+    """With a span for each number or code that the translation lacks."""
+    taken = [span for span in source.spans if span.kind != Kind.MARK]
+    lost = [
+        (Span(start, end, Kind.NUMBER, source.text[start:end]), "")
+        for start, end in changed_numbers(source.text, translation).lost
+        if not any(start < span.end and span.start < end for span in taken)
+    ]
+    if not lost:
+        return source
+    both = sorted([*zip(source.spans, source.expected, strict=True), *lost], key=lambda one: one[0].start)
+    return source._replace(spans=[span for span, _ in both], expected=[text for _, text in both])
 
 
 def placed(source: Shown, words: list[Word]) -> Placed:
@@ -77,7 +104,7 @@ def placed(source: Shown, words: list[Word]) -> Placed:
     if source.in_capitals:
         for word in words:
             word.text = word.text if word in placer.kept else word.text.upper()
-    return Placed(words, placer.marks(_elements(source), 0, len(words)))
+    return Placed(words, placer.all_marks(_elements(source)))
 
 
 class _Placer:
@@ -87,6 +114,7 @@ class _Placer:
         found = list(WORD.finditer(source.text))
         self._starts, self._ends = [word.start() for word in found], [word.end() for word in found]
         self._has_letters = [word[0][0].isalnum() for word in found]
+        self._stray = _stray_numbers(source.text, words)
 
     def put_words(self) -> None:
         """First those that the model wrote as expected, so that the others do not take their places."""
@@ -94,16 +122,19 @@ class _Placer:
         wanted, lacking = [(span, expected) for span, expected in spans if span.kind != Kind.MARK], []
         for span, expected in wanted:
             sources = self._sources(span.start, span.end)
-            found = list(_occurrences(expected, self.words))
+            found = list(_occurrences(expected, self.words, span.kind))
             if found:
-                self._replace(max(found, key=lambda at: self.words[at.start].losses[sources].sum()), span)
+                self._replace(max(found, key=lambda at: self.words[at.start].weights[sources].sum()), span)
             else:
                 lacking.append(span)
         for span in lacking:
-            self._replace(self._stretch_for(span), span)
-        for span, expected in wanted:
-            while span.kind == Kind.KEPT and (again := next(_occurrences(expected, self.words), None)):
-                del self.words[again.start : again.stop]
+            if span.kind == Kind.NUMBER and (garbled := self._garbled(span)):
+                ending = re.search(r"(?<=\d)[^\W\d]*$|$", self.words[garbled[-1]].text)  # as in 90er
+                self._replace(
+                    garbled, span._replace(text=span.text + (ending[0] if ending and span.text.isdigit() else ""))
+                )
+            else:
+                self._replace(self._stretch_for(span), span)
 
         # Arguments fill %s and {} in the order that they stand, so those cannot change places.
         places = [at for at, word in enumerate(self.words) if word in self.kept and _UNNUMBERED.search(word.text)]
@@ -111,23 +142,34 @@ class _Placer:
         for at, word, space in zip(places, in_order, [self.words[at].space for at in places], strict=True):
             self.words[at], word.space = word, space
 
-    def marks(self, elements: list[_Element], low: int, high: int) -> list[Mark]:
-        """Places elements side by side among the words from `low` to `high`, and their children inside them."""
+    def all_marks(self, elements: list[_Element]) -> list[Mark]:
+        """A tag whose partner is in another sentence divides this one: no other may cross it."""
+        marks: list[Mark] = []
+        low, first = 0, 0
+        for index, element in enumerate(elements):
+            if element.opening.pair is not None and element.closing is None:
+                high = max(low, self._place_of(element))
+                marks += [*self.marks(elements[first:index], low, high), _lone_mark(element, high)]
+                low, first = high, index + 1
+        return marks + self.marks(elements[first:], low, len(self.words))
+
+    def marks(self, elements: list[_Element], low: int, high: int, whole: range | None = None) -> list[Mark]:
+        """Places elements side by side among the words from `low` to `high`, which stand for the source's `whole`."""
         stretches: dict[int, tuple[int, int]] = {}
         free, sources = [(low, high)], [self._enclosed(element) for element in elements]
         pairs = [index for index in range(len(elements)) if sources[index]]
         for index in sorted(pairs, key=lambda index: -best_stretch(self.words, sources[index], low, high)[0]):
             if free := [(start, end) for start, end in free if start < end]:
                 room = max(free, key=lambda room: self._stretch(sources[index], *room)[0])
-                _, start, end = self._stretch(sources[index], *room)
+                start, end = room if sources[index] == whole else self._stretch(sources[index], *room)[1:]
                 stretches[index] = start, end
                 free = [*(other for other in free if other != room), (room[0], start), (end, room[1])]
 
         enclosing, place = list(stretches.values()), low
         for index, element in enumerate(elements):  # the rest keep their order, and stay out of the pairs
             if index not in stretches:
-                source = bisect_left(self._starts, element.opening.start)
-                place = min(max(place, place_before(self.words, source, len(self._starts))), high)
+                is_last = whole and bisect_left(self._starts, element.opening.start) >= whole.stop
+                place = high if is_last else min(max(place, self._place_of(element)), high)
                 place = next((end for start, end in enclosing if start < place < end), place)
                 stretches[index] = place, place
 
@@ -136,13 +178,14 @@ class _Placer:
             element, (start, end) = elements[index], stretches[index]
             if element.closing:
                 marks.append(Mark(start, element.opening.text, opens=start < end))
-                marks += self.marks(element.children, start, end)
+                marks += self.marks(element.children, start, end, sources[index])
                 marks.append(Mark(end, element.closing.text, opens=False))
             else:
-                text = element.opening.text
-                opens = bool(element.space) and text[0] in "<[{" and text[1:2] != "/"
-                marks.append(Mark(start, text if opens else element.space + text, opens))
+                marks.append(_lone_mark(element, start))
         return marks
+
+    def _place_of(self, element: _Element) -> int:
+        return place_before(self.words, bisect_left(self._starts, element.opening.start), len(self._starts))
 
     def _sources(self, start: int, end: int) -> range:
         """The source words that this stretch of text touches."""
@@ -160,41 +203,75 @@ class _Placer:
             start, end = min([start, *with_letters]), max([end, *(at + 1 for at in with_letters)])
         return merit, start, end
 
+    def _garbled(self, span: Span) -> range:
+        """The number that the model wrote for this one, if any."""
+        sources = self._sources(span.start, span.end)
+
+        def weight(number: list[Word]) -> float:
+            return max(word.weights[sources].sum() for word in number)
+
+        free = [number for number in self._stray if all(word in self.words for word in number)]
+        if not free or weight(best := max(free, key=weight)) == 0:
+            return range(0)
+        return range(self.words.index(best[0]), self.words.index(best[-1]) + 1)
+
     def _stretch_for(self, span: Span) -> range:
         """What the model wrote for a span. It is empty, at a likely place, if the model left the span out."""
         sources, words = self._sources(span.start, span.end), self.words
-        walls = [-1, *(at for at, word in enumerate(words) if word.is_ours), len(words)]
+        stray = {word for number in self._stray for word in number}
+        is_wall = [word.is_ours or (word not in stray and any(map(str.isdigit, word.text))) for word in words]
+        walls = [-1, *(at for at in range(len(words)) if is_wall[at]), len(words)]
         rooms = [(before + 1, after) for before, after in pairwise(walls)]
         merit, start, end = max(best_stretch(words, sources, *room) for room in rooms)
         while start < end and not words[start].text[0].isalnum():
             start += 1
         while start < end and not words[end - 1].text[0].isalnum():
             end -= 1
-        if merit > 0 and start < end:
+        if merit > (0 if span.kind == Kind.TERM else _SURELY_THE_SAME) and start < end:
             return range(start, end)
         place = place_before(words, sources.start, len(self._starts))
         return range(place, place)
 
     def _replace(self, stretch: range, span: Span) -> None:
         words, sources = self.words, self._sources(span.start, span.end)
-        losses = np.zeros(len(self._starts))
-        losses[sources] = _SURE
+        weights = np.zeros(len(self._starts))
+        weights[sources] = _SURE
         space = words[stretch.start].space if stretch else " "
         if not stretch and stretch.start < len(words) and words[stretch.start].text[0].isalnum():
             words[stretch.start].space = words[stretch.start].space or " "
         for other in words:
             other.source = None if other.source in sources else other.source
-        word = Word(span.text, space, losses, sources.start if sources else None, is_ours=True)
+        word = Word(span.text, space, weights, sources.start if sources else None, is_ours=True)
         words[stretch.start : stretch.stop] = [word]
         if span.kind == Kind.KEPT:
             self.kept[word] = span
 
 
-def _occurrences(text: str, words: list[Word]) -> Iterator[range]:
-    """Where the model wrote `text`, in any case."""
-    wanted = WORD.findall(text.casefold())
-    written = [None if word.is_ours else word.text.casefold() for word in words]
-    return (range(at, at + len(wanted)) for at in range(len(words)) if written[at : at + len(wanted)] == wanted)
+def _lone_mark(element: _Element, place: int) -> Mark:
+    text = element.opening.text
+    opens = element.opening.opens or (bool(element.space) and text[0] in "<[{" and text[1:2] != "/")
+    return Mark(place, text if opens else element.space + text, opens)
+
+
+def _occurrences(text: str, words: list[Word], kind: Kind) -> Iterator[range]:
+    """Where the model wrote `text`. A term may be in any case, but the stand-in Tom is not the Swedish word tom."""
+    spelled = str.casefold if kind == Kind.TERM else str
+    wanted = WORD.findall(spelled(text))
+    written = [None if word.is_ours else spelled(word.text) for word in words]
+    return (
+        range(at, at + len(wanted)) for at in range(len(words)) if wanted and written[at : at + len(wanted)] == wanted
+    )
+
+
+def _stray_numbers(source: str, words: list[Word]) -> list[list[Word]]:
+    """The words of each number that the model wrote, and the source does not have."""
+    ends = list(accumulate(len(word.space + word.text) for word in words))
+    text, found = "".join(word.space + word.text for word in words), []
+    for start, end in changed_numbers(source, text).stray:
+        own = words[bisect_right(ends, start) : bisect_left(ends, end) + 1]
+        if sum(map(str.isdigit, text[start:end])) == sum(x.isdigit() for word in own for x in word.text):
+            found.append(own)  # or else they hold another number too
+    return found
 
 
 def _elements(source: Shown) -> list[_Element]:

@@ -2,16 +2,19 @@
 
 import enum
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import regex
 
 from attn_jax.text.languages import UNSPACED_LETTERS
+from attn_jax.translation.sentences.carried import CARRIED, Use, meaning
 
 
 class Kind(enum.Enum):
     KEPT = "stands for a word, and is copied"
     TERM = "is in the glossary"
+    NUMBER = "is a number or a code that the model changed or left out"
     MARK = "stands between words, as tags and emoji do"
     BREAK = "ends a sentence"
 
@@ -22,6 +25,7 @@ class Span(NamedTuple):
     kind: Kind
     text: str  # what the translation gets
     pair: int | None = None  # a number that a tag shares with the one that closes it
+    opens: bool = False  # whether it is a tag that belongs with the word after it
 
 
 # Every repeat is possessive or bounded, so that no text takes quadratic time.
@@ -35,19 +39,24 @@ _ENDINGS = "com|org|net|edu|gov|info|io|dev|app|ai|eu|de|fr|uk|ch|nl|ru|cn|jp|vn
 _PRINTF = (
     r"%(?:\d+\$|\(\w+\)|<\w+>)?[-+0#']*+(?:\d++|\*)?(?:\.(?:\d++|\*))?(?:hh|ll|[hlLzjt])?[diouxXeEfFgGaAbcsSprqv@%]"
 )
+_ENTITY_MARKS = "&(?:lt|gt|lrm|rlm|nbsp);"
+_NO_COMPARISON = r"(?!(?<=\w)<\w++\s++(?![\w:-]++=|/?>))"  # as in "if x<y then y>2"
 _BLOCKS = "br|hr|p|div|li|ul|ol|dl|dt|dd|h[1-6]|table|thead|tbody|tr|td|th|blockquote|title|head|body|html|section"
 
 _PATTERNS = {
     Kind.BREAK: [
-        r"[\n\r\u2028\u2029]",
+        r"[\n\r\t\u2028\u2029]",
+        r"\.(?: ?\.){3,}+|[-=_\u00b7\u2026]{4,}+",  # leader dots and rules
         r"\\[nrtN]",  # an escape, as in resource files and subtitles
         r"(?m:^(?:\d[\d:.,]++ ++--> ++\d|WEBVTT\b)[^\n\r]*+)",  # a subtitle's time codes, with their settings
-        rf"(?i:</?(?:{_BLOCKS}){_ATTRIBUTES}/?>)",
+        rf"{_NO_COMPARISON}(?i:</?(?:{_BLOCKS}){_ATTRIBUTES}/?>)",
     ],
     Kind.KEPT: [
         rf"(?i:<(?P<literal>code|kbd|pre|script|style){_ATTRIBUTES}>(?s:(?!<(?P=literal)).)*?</(?P=literal)>)",
-        r"(?<![`\w])`[^`\n]++`(?![`\w])",
-        rf"<(?:[a-z]++://|[\w.+-]++@){_IN_LINK}++>",
+        r"``(?:[^`\n]++|`(?!`)){1,50}+``|(?<![\w:])(?::[\w-]++){1,2}:`[^`\n]++`",  # reStructuredText's code
+        r"(?<![`\w])`[^`\n]++`(?:(?<!>`)__?)?(?![`\w])",
+        r"\[[A-Z]++[\d_][A-Z\d_]*+\]",  # as Weblate's [X17X]
+        rf"<(?:[a-z]++://|[\w.+-]++@){_IN_LINK}++>(?!`_)",
         rf"(?<![A-Za-z0-9])(?i:[a-z][a-z0-9]{{1,15}}://|mailto:|www\.){_LINK_REST}",
         rf"(?V1:(?<![[\w.+-]--[{UNSPACED_LETTERS}]])[[\w.+%-]--[{UNSPACED_LETTERS}]]{{1,64}}+@[[\w-]--[{UNSPACED_LETTERS}]]++"
         rf"(?:\.[[\w-]--[{UNSPACED_LETTERS}]]++)++)",
@@ -58,29 +67,34 @@ _PATTERNS = {
         rf"[$#%]?(?!\{{\\){_BRACES}|<%[^<>]*+>|\[\[[^\[\]\n]++\]\]|\$t?\([\w.:]++\)",
         rf"%[A-Z_]{{2,}}+%|(?<!\d){_PRINTF}|{_PRINTF}(?![a-z])|%L?\d\d?(?!\d)",
         r"(?a:(?<!\w)(?:\$[A-Za-z_]\w*+\$?|__\w+__))|(?<![\w&])[@#][^\W\d]\w*+|(?<![^\s>]):[a-z_]\w++(?!:)",
-        r"&(?!(?:amp|lt|gt|quot|apos|#91|#93|#124);)#?\w{2,10};",  # but those that Moses writes, which models learn
+        rf"(?!{_ENTITY_MARKS})&(?!(?:quot|apos|#91|#93|#124);)#?\w{{2,10}};",  # but Moses's, which models learn
     ],
     Kind.MARK: [
-        rf"</?(?:[A-Za-z][\w:.-]*+|\d++){_ATTRIBUTES}/?>|<[!?][^<>]*+>",
+        rf"{_NO_COMPARISON}</?(?:[A-Za-z][\w:.-]*+|\d++){_ATTRIBUTES}/?>(?!`_)|<[!?][^<>]*+>",
         r"(?i:\[/?(?:[bius]|url|color|size|quote)(?:=[^\[\]]*+)?\])",
         r"!?\[(?=[^\[\]\n]*+\]\([^\s()]++\))|\]\([^\s()]++\)",  # the two halves of a Markdown link
+        r"(?<![`\w])`(?=[^`<\n]++<[^\s<>`]++>`_)| <[^\s<>`]++>`__?",  # and of one in reStructuredText
+        _ENTITY_MARKS,
         r"\{\\[^{}]*+\}",  # a subtitle's style
-        r"(?=[\p{ExtPict}\p{Regional_Indicator}]|[#*0-9]\ufe0f?\u20e3)\X|(?<![^\s>]):[a-z_]\w*+:",
+        r"\p{Regional_Indicator}{1,2}|[\u2669-\u266c]",  # flags, over which \X takes quadratic time, and notes
+        r"(?=\p{ExtPict}|[#*0-9]\ufe0f?\u20e3)\X|(?<![^\s>]):[a-z_]\w*+:",
     ],
 }
 _SPAN = regex.compile("|".join(f"(?P<{kind.name}>{'|'.join(patterns)})" for kind, patterns in _PATTERNS.items()))
-_MAY_HAVE_SPANS = re.compile(r"[\n\r<{\[\]%$@#&:/\\`_\xa9\xae\u2028-\U0010ffff]|\w\.\w|WEBVTT")  # much faster
+_MAY_HAVE_SPANS = re.compile(
+    r"[\n\r\t<{\[\]%$@#&:/\\`_=\xa9\xae\xb7\u2026-\U0010ffff]|\w\.\w|\. ?\.|--|WEBVTT"
+)  # is faster
+_CARRIED_KINDS = {Use.WORD: Kind.KEPT, Use.BREAK: Kind.BREAK}
 _TAG_NAME = re.compile(r"[<\[](/?)([\w:.-]+)")
 _INLINE_TAGS = {"a", "b", "i", "u", "s", "g", "em", "strong", "span", "font", "sub", "sup", "mark", "img", "wbr", "v"}
+AMPERSAND = "&amp;"
 _GLUE = re.compile(r"[A-Za-z0-9_]*")
 _JOINT = re.compile(r"[\w/:.=?&#@+*|-]{0,200}", re.ASCII)
 
 
 def protected_texts(text: str) -> list[str]:
     """Each placeholder, link, tag and emoji, as it is written."""
-    return (
-        [found[0] for found in _SPAN.finditer(text) if not found[0].isspace()] if _MAY_HAVE_SPANS.search(text) else []
-    )
+    return [span.text for span in _found(text) if span.text.strip(" .\n\r\t\u2028\u2029\u2026\u00b7-=")]
 
 
 def line_breaks(text: str) -> list[Span]:
@@ -89,10 +103,39 @@ def line_breaks(text: str) -> list[Span]:
 
 def find_spans(text: str) -> list[Span]:
     """In order, and not overlapping."""
+    return _with_glued_text(_paired(list(_found(text))), text)
+
+
+def stretches_between(spans: list[Span], length: int) -> list[tuple[int, int]]:
+    """Of a text of this length: before each span, and after the last."""
+    edges = [0, *(edge for span in spans for edge in span[:2]), length]
+    return list(zip(edges[::2], edges[1::2], strict=True))
+
+
+def _found(text: str) -> Iterator[Span]:
+    """No pattern reaches across carried markup."""
     if not _MAY_HAVE_SPANS.search(text):
-        return []
-    spans = [Span(*found.span(), Kind[str(found.lastgroup)], found[0]) for found in _SPAN.finditer(text)]
-    return _with_glued_text(_paired(spans), text)
+        return
+    start = 0
+    for carried in [*CARRIED.finditer(text), None]:
+        for found in _SPAN.finditer(text[start : carried and carried.start()]):
+            yield Span(start + found.start(), start + found.end(), Kind[str(found.lastgroup)], found[0])
+        if carried:
+            yield Span(*carried.span(), _CARRIED_KINDS.get(meaning(carried[0])[0], Kind.MARK), carried[0])
+            start = carried.end()
+
+
+def _as_a_tag(mark: str) -> tuple[str, bool] | None:
+    """The name that it shares with its partner, and whether it closes. None for what has no partner."""
+    if CARRIED.match(mark):
+        use, number = meaning(mark)
+        return None if use == Use.LONE else (f" {number}", use == Use.CLOSES)
+    if mark in ("[", "![") or mark.startswith("]("):
+        return "[", mark.startswith("]")
+    if mark == "`" or mark.startswith(" <"):
+        return "`", mark != "`"
+    tag = _TAG_NAME.match(mark)
+    return (tag[2].lower(), bool(tag[1])) if tag and not mark.endswith("/>") else None
 
 
 def _paired(spans: list[Span]) -> list[Span]:
@@ -100,15 +143,11 @@ def _paired(spans: list[Span]) -> list[Span]:
     unclosed: list[tuple[str, int]] = []
     open_count: dict[str, int] = {}
     for index, span in enumerate(spans):
-        if span.kind != Kind.MARK or span.text.endswith("/>"):
+        if span.kind != Kind.MARK or not (tag := _as_a_tag(span.text)):
             continue
-        if tag := _TAG_NAME.match(span.text):
-            name, closes = tag[2].lower(), bool(tag[1])
-        elif span.text in ("[", "![") or span.text.startswith("]("):
-            name, closes = "[", span.text.startswith("]")
-        else:
-            continue
+        name, closes = tag
         if not closes:
+            spans[index] = span._replace(opens=True)
             unclosed.append((name, index))
             open_count[name] = open_count.get(name, 0) + 1
         while closes and open_count.get(name):
@@ -127,7 +166,7 @@ def _with_glued_text(spans: list[Span], text: str) -> list[Span]:
     """`{width}px` and `%d:%02d` are one word each."""
     merged: list[Span] = []
     for index, span in enumerate(spans):
-        if span.kind == Kind.KEPT:
+        if span.kind == Kind.KEPT and span.text != AMPERSAND:
             before, after = merged[-1].end if merged else 0, spans[index + 1].start if index + 1 < len(spans) else None
             start = span.start - _GLUE.match(text[before : span.start][::-1]).end()  # type: ignore[union-attr]
             end = span.end + _GLUE.match(text[span.end : after]).end()  # type: ignore[union-attr]

@@ -8,11 +8,33 @@ from typing import NamedTuple
 
 import regex
 
-from attn_jax.text.languages import sentence_ends
+from attn_jax.text.languages import sentence_ends, shortest_code
 from attn_jax.translation.sentences.spans import Kind, Span
 
 _LETTER = regex.compile(r"[^\W\d_\0]")
-_BULLETS = re.compile(r"\s*(?:(?:[-*#>=\u2013\u2014\u2022\u00b7\u266a]{1,6}|\d{1,3}[.)])\s+|-(?=[A-Z]))*")
+_BULLETS = re.compile(r"\s*(?:(?:[-*#>=\u2013\u2014\u2022\u00b7]{1,6}|\d{1,3}[.)])\s+|-(?=[A-Z]))*")
+_ORDINAL = re.compile(r"\d{1,3}\.\s+$")
+_DOTTED_ORDINALS = (
+    "bs",
+    "cs",
+    "da",
+    "de",
+    "et",
+    "fi",
+    "hr",
+    "hu",
+    "is",
+    "lv",
+    "nb",
+    "nn",
+    "no",
+    "pl",
+    "sk",
+    "sl",
+    "sr",
+    "tr",
+)
+_IN_BRACKETS = re.compile(r"\[[^\[\]]+\]|\([^()]+\)")
 _QUOTES = regex.compile(r"[\"\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d()]")
 
 
@@ -33,7 +55,8 @@ class Splitter(NamedTuple):
     copy_wordless: bool
     fits: Callable[[Sentence], bool]
 
-    def __call__(self, text: str, spans: list[Span]) -> Line:
+    def __call__(self, text: str, spans: list[Span], *, in_parts: bool = False) -> Line:
+        """`in_parts` cuts even what fits."""
         outline, starts = _outline(text, spans), [span.start for span in spans]
 
         def sentence(start: int, end: int) -> Sentence:
@@ -43,6 +66,7 @@ class Splitter(NamedTuple):
         def pieces(start: int, end: int) -> list[tuple[int, int]]:
             """Trimmed to what the model should see."""
             cuts = [start + at for at in sentence_ends(_readable(outline[start:end]), self.language)]
+            cuts = [at for at in cuts if not self._ordinal_before(outline, start, at)]
             return [trimmed(*piece) for piece in pairwise([start, *cuts, end])]
 
         def trimmed(start: int, end: int) -> tuple[int, int]:
@@ -56,7 +80,7 @@ class Splitter(NamedTuple):
                 start, end = waiting.pop()
                 if start == end:
                     continue
-                if self.fits(sentence(start, end)):
+                if not (in_parts and not was_cut) and self.fits(sentence(start, end)):
                     stretches.append((start, end))
                     continue
                 was_cut = True
@@ -75,15 +99,24 @@ class Splitter(NamedTuple):
     def _core(self, outline: str, start: int, end: int) -> tuple[int, int]:
         """Without the spaces, marks and bullets around it. It is empty if there is nothing to translate."""
         if self.copy_wordless:
-            start = _BULLETS.match(outline, start, end).end()  # type: ignore[union-attr]
+            after = _BULLETS.match(outline, start, end).end()  # type: ignore[union-attr]
+            start = ordinal.start() if (ordinal := self._ordinal_before(outline, start, after)) else after
         piece = outline[start:end]
         if not (_LETTER.search(piece) if self.copy_wordless else piece.strip(" \0\1\t")):
             return start, start
         start, end = end - len(piece.lstrip()), start + len(piece.rstrip())
+        if self.copy_wordless and _IN_BRACKETS.fullmatch(outline, start, end):
+            return self._replace(copy_wordless=False)._core(outline, start + 1, end - 1)
         # A quotation or a bracket of several sentences leaves one half with each of the outer two.
         if self.by_sentence and len(_QUOTES.findall(outline, start, end)) == 1 and end - start > 1:
             start, end = start + bool(_QUOTES.match(outline[start])), end - bool(_QUOTES.match(outline[end - 1]))
         return start, end
+
+    def _ordinal_before(self, outline: str, start: int, end: int) -> re.Match[str] | None:
+        """If the text opens with one, as German does with "3. Oktober"."""
+        if shortest_code(self.language) not in _DOTTED_ORDINALS or _LETTER.search(outline, start, end):
+            return None
+        return _ORDINAL.search(outline, start, end)
 
 
 def _outline(text: str, spans: list[Span]) -> str:

@@ -9,11 +9,11 @@ import regex
 
 from attn_jax.text.languages import UNSPACED_LETTERS
 from attn_jax.text.tokenizer import Tokenizer
-from attn_jax.translation.sentences.spans import Kind, Span
+from attn_jax.translation.sentences.spans import AMPERSAND, Kind, Span, stretches_between
 from attn_jax.translation.sentences.splitting import Sentence
 
 # A run of letters and digits, or else one character: so in scripts without spaces, each counts as a word.
-WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED_LETTERS}]]+|(?!\s)\X")
+WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED_LETTERS}]]+|\p{{Regional_Indicator}}|(?!\s)\X")
 
 # What a model is shown in place of placeholders. If it does not copy one kind, it gets the next.
 _NAMES = ("Tom", "Max", "Kim", "Bob", "Sam", "Ben", "Leo", "Eva", "Ali", "Jim")
@@ -24,6 +24,7 @@ ATTEMPTS = len(_STAND_INS)
 _COUNTS = regex.compile(
     r"%[^A-Za-z]*(?:\(\w+\))?[^A-Za-z]*l*[dfiu]|\{\w*:[^{}]*[df]\}|\{+\s*(?:n|num|number|count)\s*\}+"
 )
+_OF_A_WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED_LETTERS}]]")
 _LONG_IN_LOWER_CASE = regex.compile(r"(?<![\w-])\p{Ll}{5}")
 
 
@@ -38,8 +39,7 @@ class Shown(NamedTuple):
 
 
 def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool, attempt: int = 0) -> Shown:
-    edges = [0, *(edge for span in sentence.spans for edge in span[:2]), len(sentence.text)]
-    prose = [sentence.text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+    prose = [sentence.text[start:end] for start, end in stretches_between(sentence.spans, len(sentence.text))]
     terms = [sentence.text[span.start : span.end] for span in sentence.spans if span.kind == Kind.TERM]
     in_capitals = recase and is_in_capitals("".join(prose + terms))
     is_heading = recase and language == "en" and _is_in_title_case(" ".join(prose + terms), tokenizer)
@@ -53,6 +53,7 @@ def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool,
 
     names, numbers = _unused(_STAND_INS[attempt], sentence.text), _unused(_NUMBERS[::-1], sentence.text)
     text, spans, expected = readable(prose[0]), [], []
+    last_stand_in_end = -1
     for span, after in zip(sentence.spans, map(readable, prose[1:]), strict=True):
         if span.kind == Kind.MARK:
             word, wanted = "", " " if sentence.text[span.start - 1 : span.start].isspace() else ""
@@ -62,8 +63,15 @@ def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool,
                 after = f" {after}"
         elif span.kind == Kind.TERM:
             word, wanted = readable(sentence.text[span.start : span.end]), span.text
+        elif span.text == AMPERSAND:
+            word = wanted = "&"
         else:
             word = wanted = next(numbers if attempt == 0 and _COUNTS.fullmatch(span.text) else names)
+        if span.kind == Kind.KEPT and word != "&" and _OF_A_WORD.match(text[-1:]):
+            text += " "  # only a tag stood between them
+        elif span.kind == Kind.MARK and last_stand_in_end == len(text) and _OF_A_WORD.match(after[:1]):
+            after = f" {after}"
+        last_stand_in_end = len(text) + len(word) if span.kind == Kind.KEPT else last_stand_in_end
         spans.append(span._replace(start=len(text), end=len(text) + len(word)))
         expected.append(wanted)
         text += word + after

@@ -1,0 +1,69 @@
+"""The entries of a gettext PO file, each with its place, so that it can be read or be filled where it stands."""
+
+import codecs
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from attn_jax.errors import UserError
+
+_STRINGS = r"""(?:\s*+"(?:[^"\\\r\n]++|\\.)*+")++"""
+_COMMENTS = re.compile(r"(?:\s*+#[^\r\n]*+)*+\s*+")
+_ENTRY = re.compile(
+    rf"(?:msgctxt(?P<context>{_STRINGS})\s*+)?msgid(?P<id>{_STRINGS})\s*+(?:msgid_plural(?P<plural>{_STRINGS})\s*+)?"
+    rf"(?P<forms>(?:\s*+msgstr(?:\s*\[\d+\])?{_STRINGS})++)"
+)
+_ESCAPE = re.compile(r"(?:\\(?:[0-7]{1,3}|x[0-9A-Fa-f]{2}|[abfnrtv\"'\\]))+")
+
+
+class Entry(NamedTuple):
+    id: str
+    plural: str | None
+    forms: list[str]
+    is_header: bool
+    comments: tuple[int, int]  # where those before it are, obsolete entries among them
+    flags: list[str]
+    forms_at: tuple[int, int]
+    line: int
+
+
+def entries(source: str, name: object) -> Iterator[Entry]:
+    at, line, counted = 0, 1, 0
+    while (start := _COMMENTS.match(source, at).end()) < len(source):  # type: ignore[union-attr]
+        line, counted = line + source.count("\n", counted, start), start
+        if not (found := _ENTRY.match(source, start)):
+            raise UserError(f"{name}, line {line:,}: not a PO entry. Check it with msgfmt.")
+        obsolete = [at + x.end() for x in re.finditer(r"(?m)^#~[^\r\n]*", source[at:start])]
+        own_start = max([at, *obsolete])
+        flags = [x.strip() for row in re.findall(r"(?m)^#,(.*)", source[own_start:start]) for x in row.split(",")]
+        text, plural = _text(found["id"]), found["plural"] and _text(found["plural"])
+        forms = list(map(_text, re.findall(_STRINGS, found["forms"])))
+        is_header = not text and found["context"] is None
+        yield Entry(text, plural, forms, is_header, (own_start, start), flags, found.span("forms"), line)
+        at = found.end()
+
+
+def header_field(header: Entry | None, name: str) -> str:
+    found = re.search(rf"(?mi)^{name}:(.*)", header.forms[0]) if header else None
+    return found[1].strip() if found else ""
+
+
+def stated_charset(start: bytes) -> str | None:
+    found = re.search(rb"Content-Type:[^\n]*charset=(?!CHARSET|ASCII)([\w-]+)", start, re.IGNORECASE)
+    return found[1].decode() if found else None
+
+
+def quoted(text: str) -> str:
+    return (
+        '"'
+        + re.sub(r'["\\\n\r\t]', lambda found: "\\" + found[0].translate(str.maketrans("\n\r\t", "nrt")), text)
+        + '"'
+    )
+
+
+def _text(strings: str) -> str:
+    text = "".join(re.findall(r'''"((?:[^"\\]|\\.)*+)"''', strings))
+    return _ESCAPE.sub(
+        lambda found: codecs.decode(found[0], "unicode_escape").encode("latin-1", "replace").decode(errors="replace"),
+        text,
+    )

@@ -1,0 +1,83 @@
+"""What a format's code is given: the user's wishes, and a way to ask for translations."""
+
+import re
+from bisect import bisect_right
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from attn_jax.errors import UserError
+
+DEEPEST = 256  # elements, lists or quotes, one within another
+
+
+class Doubt(NamedTuple):
+    place: str
+    text: str
+    reason: str
+
+
+@dataclass
+class Job:
+    """A format's `rewritten` runs twice: first with no `translations`, to learn the texts, and then with them."""
+
+    name: str
+    source_lang: str | None = None
+    target_lang: str | None = None
+    column: str | None = None
+    encoding: str = "utf-8"  # of the output; a format may change it
+    translations: dict[str, str] = field(default_factory=dict)
+    places: dict[str, str] = field(default_factory=dict)  # where each text is first met
+    doubts: list[Doubt] = field(default_factory=list)
+    has_changed: bool = False
+    _part: str = ""
+    _line_starts: list[int] = field(default_factory=list)
+
+    def reads(self, source: str, part: str = "") -> None:
+        """Offsets are counted in this text from now on. A `part` of an archive has no lines that people see."""
+        self._part, self._line_starts = part, [found.end() for found in re.finditer(r"\r\n?|\n", source)]
+
+    def place(self, offset: int) -> str:
+        return self._part or f"line {bisect_right(self._line_starts, offset) + 1}"
+
+    def translate(self, text: str, place: str) -> str:
+        if not any(map(str.isalpha, text)):
+            return text
+        self.places.setdefault(text, place)
+        translation = self.translations.get(text, text)
+        self.has_changed |= translation != text
+        return translation
+
+    def doubt(self, place: str, text: str, reason: str) -> None:
+        self.doubts.append(Doubt(place, text, reason))
+
+    def refusal(self, offset: int, fault: str) -> UserError:
+        return UserError(f"{self.name}, {self.place(offset)}: {fault}")
+
+    def check_depth(self, depth: int, offset: int) -> None:
+        if depth > DEEPEST:
+            raise self.refusal(offset, f"nested more than {DEEPEST} deep. Check that it is a real document.")
+
+    def needed_target_lang(self) -> str:
+        if not self.target_lang:
+            raise UserError(f"{self.name} must name the language of its translations. Give --target-lang.")
+        return self.target_lang
+
+
+class Edit(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def edited(source: str, edits: list[Edit]) -> str:
+    """All that no edit covers stays as it is."""
+    parts, done = [], 0
+    for start, end, text in sorted(edits, key=lambda edit: edit[:2]):
+        parts += [source[done:start], text]
+        done = end
+    return "".join([*parts, source[done:]])
+
+
+def newline_of(source: str) -> str:
+    found = re.search(r"\r\n?|\n", source)
+    return found[0] if found else "\n"

@@ -1,0 +1,107 @@
+"""gettext's PO and POT. Empty entries are filled and marked fuzzy, and all else stays."""
+
+import gettext
+import re
+from collections.abc import Callable
+
+from babel import UnknownLocaleError
+from babel.messages.plurals import get_plural
+
+from attn_jax.corpus.formats.po_entries import Entry, entries, header_field, quoted
+from attn_jax.errors import UserError
+from attn_jax.text.languages import shortest_code
+from attn_jax.translation.documents import messages
+from attn_jax.translation.documents.job import Edit, Job, edited, newline_of
+
+_NUMBERS_TRIED = 120
+_PLURAL_FORMS = re.compile(r"nplurals\s*=\s*([1-9])\s*;\s*plural\s*=([^;]+);?")
+
+
+def rewritten(source: str, job: Job) -> str:
+    found, newline, language = list(entries(source, job.name)), newline_of(source), job.needed_target_lang()
+    header = next((entry for entry in found if entry.is_header), None)
+    stated = header_field(header, "Language")
+    is_ours = not stated or shortest_code(stated) == shortest_code(language)
+    if not is_ours and any(any(entry.forms) for entry in found if entry.id):
+        raise UserError(
+            f"{job.name} holds translations into {stated}, not {language}. Give that --target-lang, or a template."
+        )
+    has_its_rule = is_ours and (stated or any(any(entry.forms) for entry in found if entry.id))
+    rule, count, form_of = _plural_rule(header_field(header, "Plural-Forms") if has_its_rule else "", language, job)
+
+    edits = []
+    for entry in (entry for entry in found if entry.id and not all(entry.forms)):
+        sources = [entry.id] if entry.plural is None else _sources_of_the_forms(entry, count, form_of)
+        theirs = [*entry.forms, *[""] * count]
+        forms = [theirs[index] or _translated(text, entry, job) for index, text in enumerate(sources)]
+        if all(forms):
+            names = ["msgstr"] if entry.plural is None else [f"msgstr[{index}]" for index in range(count)]
+            lines = [line for name, form in zip(names, forms, strict=True) for line in _lines(name, form)]
+            edits += [Edit(*entry.forms_at, newline.join(lines)), *_marked_fuzzy(entry, source, newline)]
+    if not job.has_changed:
+        return source
+
+    job.encoding = "utf-8"
+    fields = {"Language": stated if stated and is_ours else language.replace("-", "_"), "Plural-Forms": rule}
+    fields |= {"Content-Type": "text/plain; charset=UTF-8", "Content-Transfer-Encoding": "8bit", "MIME-Version": "1.0"}
+    return edited(source, [*_header_edits(header, fields, newline), *edits])
+
+
+def _translated(text: str, entry: Entry, job: Job) -> str:
+    translation = messages.translated(text, f"line {entry.line}", job)
+    is_a_format = any(flag.endswith("-format") and not flag.startswith("no-") for flag in entry.flags)
+    if is_a_format and translation.count("%") != text.count("%"):
+        job.doubt(f"line {entry.line}", text, "it is left empty, since its translation would break its format")
+        return ""
+    return translation
+
+
+def _plural_rule(stated: str, language: str, job: Job) -> tuple[str, int, Callable[[int], int]]:
+    """The file's own if it has one, and otherwise the language's."""
+    if not (found := _PLURAL_FORMS.match(stated)):
+        try:
+            usual = get_plural(language.replace("-", "_"))
+        except (ValueError, UnknownLocaleError):
+            usual = get_plural("en")
+        return str(usual), usual.num_plurals, gettext.c2py(usual.plural_expr)
+    try:
+        form_of = gettext.c2py(found[2])
+        return stated, int(found[1]), [form_of(number) for number in range(_NUMBERS_TRIED)].__getitem__
+    except (ValueError, ZeroDivisionError):
+        raise UserError(f"{job.name}: its Plural-Forms cannot be worked out. Check it with msgfmt --check.") from None
+
+
+def _sources_of_the_forms(entry: Entry, count: int, form_of: Callable[[int], int]) -> list[str]:
+    """Where the form for 1 is also that for 21, "One file" will not do for it, but "%d file" will."""
+    plural = entry.plural or ""
+    is_for_more = any(form_of(number) == form_of(1) for number in range(2, _NUMBERS_TRIED))
+    shows_the_number = all(entry.id.count(sign) == plural.count(sign) for sign in "%{")
+    one = entry.id if count > 1 and (shows_the_number or not is_for_more) else plural
+    return [one if index == form_of(1) else plural for index in range(count)]
+
+
+def _lines(keyword: str, text: str) -> list[str]:
+    parts = re.findall(r".*\n|.+", text)
+    return [f"{keyword} {quoted(text)}"] if len(parts) < 2 else [f'{keyword} ""', *map(quoted, parts)]
+
+
+def _marked_fuzzy(entry: Entry, source: str, newline: str) -> list[Edit]:
+    if "fuzzy" in entry.flags:
+        return []
+    start, end = entry.comments
+    if flags := re.search(r"(?m)^#,", source[start:end]):
+        return [Edit(start + flags.end(), start + flags.end(), " fuzzy,")]
+    at = start + previous.start() if (previous := re.search(r"(?m)^#\|", source[start:end])) else end
+    return [Edit(at, at, f"#, fuzzy{newline}")]
+
+
+def _header_edits(header: Entry | None, fields: dict[str, str], newline: str) -> list[Edit]:
+    text = before = header.forms[0] if header else ""
+    for name, value in fields.items():
+        if header_field(header, name).lower() != value.lower():
+            lines = [line for line in text.splitlines() if not line.lower().startswith(f"{name.lower()}:")]
+            text = "".join(f"{line}\n" for line in [*lines, f"{name}: {value}"])
+    written = newline.join(_lines("msgstr", text))
+    if header is None:
+        return [Edit(0, 0, f'msgid ""{newline}{written}{newline}{newline}')]
+    return [] if text == before else [Edit(*header.forms_at, written)]

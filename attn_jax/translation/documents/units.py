@@ -1,0 +1,142 @@
+"""A paragraph, cue, cell or message: prose with markup in it, as one text to translate."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count, takewhile
+from typing import Any
+
+from attn_jax.errors import UserError
+from attn_jax.translation.documents.job import Job
+from attn_jax.translation.sentences.carried import CARRIED, MOST_IN_A_TEXT, Use, character
+
+_SPLIT_AT_MARKUP = re.compile(f"({CARRIED.pattern})")
+
+
+@dataclass(eq=False)
+class Piece:
+    raw: str  # as the file has it
+    use: Use | None = None  # None for prose
+    text: str = ""  # the prose, without the file's escapes
+    name: Any = None  # what a pair shares
+    partner: "Piece | None" = None
+    moved: str | None = None  # what stands for `raw` among other words, if that differs
+    may_stand_alone: bool = False
+
+
+class Unit:
+    """Whatever the model writes, each piece of markup comes back once, and pairs nest as they did."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self._unclosed: dict[Any, list[Piece]] = {}
+
+    def prose(self, text: str, raw: str | None = None) -> None:
+        self.pieces.append(Piece(text if raw is None else raw, text=text))
+
+    def word(self, raw: str) -> None:
+        self.pieces.append(Piece(raw, Use.WORD))
+
+    def lone(self, raw: str) -> None:
+        self.pieces.append(Piece(raw, Use.LONE))
+
+    def line_break(self, raw: str) -> None:
+        self.pieces.append(Piece(raw, Use.BREAK))
+
+    def opens(self, name: Any, raw: str, *, may_stand_alone: bool = False) -> None:
+        """Where a unit is nothing but pairs that `may_stand_alone`, as a menu's links are, each is a sentence."""
+        self.pieces.append(Piece(raw, Use.LONE, name=name, may_stand_alone=may_stand_alone))  # until it is closed
+        self._unclosed.setdefault(name, []).append(self.pieces[-1])
+
+    def closes(self, name: Any, raw: str, moved: str | None = None) -> None:
+        self.pieces.append(closing := Piece(raw, Use.LONE, name=name, moved=moved))
+        if self._unclosed.get(name):
+            closing.partner = opening = self._unclosed[name].pop()
+            opening.use, closing.use = Use.OPENS, Use.CLOSES
+
+    @property
+    def raw(self) -> str:
+        return "".join(piece.raw for piece in self.pieces)
+
+    def written(self, job: Job, place: str, escaped: Callable[[str], str]) -> str:
+        found = self.translated(job, place)
+        return self.raw if found is None else joined(found, escaped)
+
+    def translated(
+        self, job: Job, place: str, translate: Callable[[str, str], str] | None = None
+    ) -> list[Piece] | None:
+        """Its markup among new prose, or None if the translation is the text itself."""
+        if not any(character.isalpha() for piece in self.pieces for character in piece.text):
+            return None
+        text, markup = self._with_carried_markup(f"{job.name}, {place}")
+        core = text.strip()
+        if (translation := (translate or job.translate)(core, place)) == core:
+            return None
+        before, after = self._space_at_the_edge(self.pieces), self._space_at_the_edge(self.pieces[::-1])[::-1]
+        inner_before, _, inner_after = text.partition(core)
+        translation = (
+            inner_before[len(_text_of(before)) :] + translation + inner_after[: len(inner_after) - len(_text_of(after))]
+        )
+        found = [markup.get(part) or [Piece("", text=part)] for part in _SPLIT_AT_MARKUP.split(translation) if part]
+        return [*before, *(piece for pieces in found for piece in pieces), *after]
+
+    @staticmethod
+    def _space_at_the_edge(pieces: list[Piece]) -> list[Piece]:
+        """It stays as the file has it, with its line breaks."""
+        blank = takewhile(lambda piece: piece.use is None and not piece.text.strip(), pieces)
+        return [Piece(piece.raw, Use.LONE, piece.text) for piece in blank]
+
+    def _with_carried_markup(self, place: str) -> tuple[str, dict[str, list[Piece]]]:
+        alone, numbers = self._standing_alone(), count()
+        number_of: dict[Piece | None, int] = {}
+        parts: list[str] = []
+        markup: dict[str, list[Piece]] = {}
+        last_use = None
+        for piece in self._pieces_apart():
+            use = Use.BREAK if piece in alone else piece.use
+            if use is None:
+                parts.append(piece.text)
+            elif use == last_use and use not in (Use.OPENS, Use.CLOSES):
+                markup[parts[-1]].append(piece)
+            else:
+                number_of[piece] = number_of[piece.partner] if use == Use.CLOSES else next(numbers)
+                if number_of[piece] >= MOST_IN_A_TEXT:
+                    raise UserError(f"{place}: one paragraph has over {MOST_IN_A_TEXT:,} tags. Split it.")
+                parts.append(character(use, number_of[piece]))
+                markup[parts[-1]] = [piece]
+            last_use = use
+        return "".join(parts), markup
+
+    def _pieces_apart(self) -> list[Piece]:
+        """A character of the user's that is one of ours, as some fonts' symbols are, is carried like any word."""
+        pieces = []
+        for piece in self.pieces:
+            if piece.use is None:
+                parts = filter(None, _SPLIT_AT_MARKUP.split(piece.text))
+                pieces += [
+                    Piece("", text=part) if not CARRIED.match(part) else Piece(part, Use.WORD, part) for part in parts
+                ]
+            else:
+                pieces.append(piece)
+        return pieces
+
+    def _standing_alone(self) -> set[Piece | None]:
+        found: set[Piece | None] = set()
+        depth = 0
+        for piece in self.pieces:
+            if piece.use == Use.OPENS and piece.may_stand_alone:
+                depth += 1
+            elif piece.partner and piece.partner.may_stand_alone:
+                depth -= 1
+                found |= {piece, piece.partner}
+            elif not depth and any(map(str.isalpha, piece.text)):
+                return set()
+        return found
+
+
+def joined(pieces: list[Piece], escaped: Callable[[str], str]) -> str:
+    return "".join(escaped(piece.text) if piece.use is None else piece.moved or piece.raw for piece in pieces)
+
+
+def _text_of(pieces: list[Piece]) -> str:
+    return "".join(piece.text for piece in pieces)

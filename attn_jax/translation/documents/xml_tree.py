@@ -1,0 +1,109 @@
+"""XML as a tree whose elements know where they stand in the text, so that parts can be replaced and the rest kept."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from xml.parsers import expat
+from xml.sax.saxutils import escape, quoteattr
+
+from attn_jax.translation.documents.job import Job
+
+_START_TAG = re.compile(r"""<(?:[^>"']++|"[^"]*+"|'[^']*+')*+>""")
+_FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
+
+
+@dataclass(eq=False, slots=True)
+class Element:
+    tag: str  # with its prefix
+    attributes: dict[str, str]
+    start: int
+    inner_start: int
+    inner_end: int = 0
+    end: int = 0
+    children: list["Element"] = field(default_factory=list)
+    text: str = ""  # before its first child
+    tail: str = ""  # after its end
+
+    @property
+    def name(self) -> str:
+        return self.tag.rpartition(":")[2]
+
+    @property
+    def prefix(self) -> str:
+        return self.tag.removesuffix(self.name)
+
+    def child(self, name: str) -> "Element | None":
+        return next((child for child in self.children if child.name == name), None)
+
+    def outermost(self, *names: str) -> Iterator["Element"]:
+        """Of its descendants with these names."""
+        for child in self.children:
+            yield from [child] if child.name in names else child.outermost(*names)
+
+    def all_text(self) -> str:
+        return self.text + "".join(child.all_text() + child.tail for child in self.children)
+
+    def raw(self, source: str) -> str:
+        return source[self.start : self.end]
+
+    def start_tag(self, source: str, **changes: str) -> str:
+        """With these attributes set, where _ stands for -. It is never that of an empty element."""
+        tag = source[self.start : self.inner_start].removesuffix(">").removesuffix("/")
+        for keyword, value in changes.items():
+            name = keyword.replace("_", "-")
+            old = re.search(rf"""\s{name}\s*=\s*("[^"]*"|'[^']*')""", tag)
+            tag = (
+                f"{tag[: old.start(1)]}{quoteattr(value)}{tag[old.end() :]}"
+                if old
+                else f"{tag} {name}={quoteattr(value)}"
+            )
+        return tag + ">"
+
+
+def escaped(text: str) -> str:
+    return escape(_FORBIDDEN.sub("", text), {"\r": "&#13;"})
+
+
+def parsed(source: str, job: Job) -> Element:
+    """The root."""
+    content, parser = source.encode(), expat.ParserCreate("utf-8")
+    stack, at_byte, at = [Element("", {}, 0, 0)], 0, 0
+
+    def here() -> int:
+        nonlocal at_byte, at
+        at_byte, at = parser.CurrentByteIndex, at + len(content[at_byte : parser.CurrentByteIndex].decode())
+        return at
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        element = Element(tag, attributes, here(), _START_TAG.match(source, at).end())  # type: ignore[union-attr]
+        stack[-1].children.append(element)
+        stack.append(element)
+        job.check_depth(len(stack), at)
+
+    def end(_tag: str) -> None:
+        element = stack.pop()
+        if source[element.inner_start - 2] == "/":
+            element.inner_end = element.end = element.inner_start
+        else:
+            element.inner_end, element.end = here(), source.index(">", at) + 1
+
+    def text(data: str) -> None:
+        if stack[-1].children:
+            stack[-1].children[-1].tail += data
+        else:
+            stack[-1].text += data
+
+    def entity(name: str, *_: object) -> None:
+        raise job.refusal(at, f"the entity {name} is not loaded. Write its text out.")
+
+    parser.buffer_text, parser.buffer_size = True, 2**20
+    parser.StartElementHandler, parser.EndElementHandler, parser.CharacterDataHandler = start, end, text
+    parser.EntityDeclHandler = parser.SkippedEntityHandler = entity
+    try:
+        parser.Parse(content, True)
+    except expat.ExpatError as error:
+        offset = len(content[: max(0, parser.ErrorByteIndex)].decode(errors="ignore"))
+        raise job.refusal(
+            offset, f"not XML: {expat.ErrorString(error.code)}. Correct it, or export it again."
+        ) from None
+    return stack[0].children[0]

@@ -1,0 +1,70 @@
+"""Which numbers and codes of a source its translation lacks, and which it has in their place."""
+
+import re
+import unicodedata
+from collections import Counter
+from typing import NamedTuple
+
+_CODE = r"(?<![A-Za-z\d])\d*+[A-Za-z]++\d[A-Za-z\d]*+"  # DE811122233 and A320, but not 21st or 5km
+_IN_THOUSANDS = r"\d{1,3}(?:[ \u00a0\u202f]\d{3}(?!\d))++(?:[.,]\d++)?"
+_NUMBER = re.compile(rf"(?P<code>{_CODE})|{_IN_THOUSANDS}|\d++(?:[.,:'\u2019]\d++)*+")
+_BEFORE_THOUSANDS = re.compile(r"[.,'\u2019\s](?=\d{3}(?!\d))")
+_AFTERNOON = re.compile(r" ?p\.?m\b", re.IGNORECASE)
+_DIGITS = re.compile(r"\d+")
+
+
+class Changes(NamedTuple):
+    lost: list[tuple[int, int]]  # places in the source
+    stray: list[tuple[int, int]]  # and in the translation
+
+
+def changed_numbers(source: str, translation: str) -> Changes:
+    """1,500.5 may become 1 500,5, 3 pm may become 15, and the parts of a date or a time may change places."""
+    if not _DIGITS.search(source + translation):
+        return Changes([], [])
+    written: dict[tuple[str, ...], list[re.Match[str]]] = {}
+    for number in _NUMBER.finditer(translation):
+        written.setdefault(_value(number), []).append(number)
+    unmatched = []
+    for number in _NUMBER.finditer(source):
+        if same := next(filter(None, map(written.get, _forms(number))), None):
+            same.pop(0)
+        else:
+            unmatched.append(number)
+
+    stray = [number for numbers in written.values() for number in numbers]
+    parts, lost = Counter(part for number in stray for part in _parts(number)), []
+    for number in unmatched:
+        forms = (Counter(filter(None, map(_bare, form))) for form in _forms(number))
+        own = next((form for form in forms if form and form <= parts), None)
+        is_decimal = len(_value(number)) == 2 and ":" not in number[0]
+        if own and not is_decimal:
+            parts -= own
+        else:
+            lost.append(number.span())
+    return Changes(lost, sorted(number.span() for number in stray if any(parts[part] for part in _parts(number))))
+
+
+def _forms(number: re.Match[str]) -> list[tuple[str, ...]]:
+    first, *rest = value = _value(number)
+    if len(first) <= 2 and first.isdigit() and _AFTERNOON.match(number.string, number.end()):
+        return [value, (str(int(first) + 12), *rest)]
+    return [value]
+
+
+def _value(number: re.Match[str]) -> tuple[str, ...]:
+    return (number[0],) if number["code"] else tuple(_groups(_BEFORE_THOUSANDS.sub("", number[0])))
+
+
+def _parts(number: re.Match[str]) -> list[str]:
+    return list(filter(None, map(_bare, _value(number))))
+
+
+def _bare(group: str) -> str:
+    """The 05 of a date is 5, and the 00 of a time is nothing."""
+    return group.lstrip("0") if len(group) == 2 else group
+
+
+def _groups(text: str) -> list[str]:
+    """Its runs of digits, of whatever script."""
+    return ["".join(str(unicodedata.digit(digit)) for digit in run) for run in _DIGITS.findall(text)]

@@ -1,0 +1,143 @@
+"""Single sentences on their way through a model: the search, further tries, and putting back what was kept out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from attn_jax.config.schema import DecodeConfig
+from attn_jax.translation.sentences import alignment, placing
+from attn_jax.translation.sentences.engine import Engine, Hypothesis, Ids
+from attn_jax.translation.sentences.numbers import changed_numbers
+from attn_jax.translation.sentences.repeats import repeated
+from attn_jax.translation.sentences.spans import Kind
+from attn_jax.translation.sentences.splitting import Sentence
+from attn_jax.translation.sentences.words import ATTEMPTS, WORD, Shown, shown
+
+_ALIGNED_AT_ONCE = 1024
+_MOST_CHARACTERS_OF_A_TOKEN = 32
+
+
+@dataclass(eq=False)
+class Task:
+    sentence: Sentence
+    tag: str
+    name: str
+    source: Shown
+    hypotheses: list[Hypothesis] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)  # of those
+    results: dict[int, placing.Placed] = field(default_factory=dict)  # by rank, where something was put back
+    doubts: list[str] = field(default_factory=list)  # about the best
+    failure: str = ""  # if the best is cut off, or stuck
+
+    def text(self, rank: int, guard: placing.Guard = placing.Guard.NONE) -> str:
+        if rank not in self.results and not guard:
+            return self.texts[rank]
+        result = self.results.get(rank) or placing.Placed(self.unlinked(rank), [])
+        return result.text(guard) or self.sentence.text
+
+    def unlinked(self, rank: int) -> list[alignment.Word]:
+        return alignment.unlinked_words(self.texts[rank], len(WORD.findall(self.source.text)))
+
+    def missing(self) -> int:
+        return placing.missing(self.source, self.unlinked(0))
+
+
+class Worker:
+    def __init__(self, engine: Engine, decode: DecodeConfig, language: str, limit: int) -> None:
+        """`limit` is the most tokens of a sentence."""
+        self._engine, self._tokenizer = engine, engine.tokenizer
+        self._decode, self._language, self._limit = decode, language, limit
+
+    def task(self, sentence: Sentence, tag: str, name: str) -> Task:
+        return Task(sentence, tag, name, self._shown(sentence))
+
+    def fits(self, sentence: Sentence) -> bool:
+        if not sentence.spans and len(sentence.text) > self._limit * _MOST_CHARACTERS_OF_A_TOKEN:
+            return False
+        return self._is_within_limit(self._shown(sentence))
+
+    def search(self, tasks: list[Task]) -> None:
+        """Where the model did not copy each stand-in once, it gets others, and the best attempt is kept."""
+        self._search(tasks)
+        unlucky = [task for task in tasks if _has(task.source, Kind.KEPT) and task.missing()]
+        attempts = [
+            (task, replace(task, source=self._shown(task.sentence, attempt)))
+            for task in unlucky
+            for attempt in range(1, ATTEMPTS)
+        ]
+        attempts = [(task, other) for task, other in attempts if self._is_within_limit(other.source)]
+        self._search([other for _, other in attempts])
+        for task, other in attempts:
+            if other.missing() < task.missing():
+                task.source, task.hypotheses, task.texts = other.source, other.hypotheses, other.texts
+        for task in tasks if not self._decode.plain else ():
+            if stuck_on := repeated(task.source.text, task.texts[0]):
+                task.failure = f"the translation repeats itself: {stuck_on!r:.60}"
+            elif not task.hypotheses[0].has_ended:
+                task.failure = "the translation reached the length limit, and is cut off"
+
+    def put_back(self, tasks: list[Task]) -> None:
+        """Words are only linked where there is no other way to tell, as that takes another pass."""
+        to_link: list[tuple[Task, int, Shown]] = []
+        for task in tasks:
+            task.doubts = [task.failure] if task.failure else []
+            for rank, text in enumerate(task.texts):
+                source = placing.with_lost_numbers(task.source, text) if self._decode.keep_numbers else task.source
+                if rank == 0 and self._decode.warn:
+                    task.doubts += self._doubts(task)
+                if not (source.spans or source.in_capitals):
+                    continue
+                words = task.unlinked(rank)
+                if words and (_has(source, Kind.MARK) or placing.missing(source, words)):
+                    to_link.append((task, rank, source))
+                else:
+                    task.results[rank] = placing.placed(source, words)
+        for first in range(0, len(to_link), _ALIGNED_AT_ONCE):
+            self._link_and_place(to_link[first : first + _ALIGNED_AT_ONCE])
+
+    def _doubts(self, task: Task) -> Iterator[str]:
+        stand_ins = {span[:2] for span in task.source.spans}
+        if lost := [at for at in changed_numbers(task.source.text, task.texts[0]).lost if at not in stand_ins]:
+            numbers = ", ".join(task.source.text[start:end][:30] for start, end in lost[:5])
+            yield f"the model changed or left out {numbers}" + ", which was put back" * self._decode.keep_numbers
+        if _has(task.source, Kind.KEPT) and task.missing():
+            yield "a placeholder, link or term may be in the wrong place"
+
+    def _link_and_place(self, work: list[tuple[Task, int, Shown]]) -> None:
+        sources = self._encoded([task for task, _, _ in work])
+        targets = [task.hypotheses[rank].ids[: self._engine.positions - 1] for task, rank, _ in work]
+        frame = self._tokenizer.needed_frame()
+        for (task, rank, source), ids, target, attention in zip(
+            work, sources, targets, self._engine.attention(sources, targets), strict=True
+        ):
+            first = len(frame.source) + bool(task.tag)
+            forced = len(frame.target) if tuple(target[: len(frame.target)]) == frame.target else 0
+            own = attention[forced : len(target), first : len(ids)]
+            words = alignment.linked_words(source.text, ids[first:], target[forced:], own, self._tokenizer)
+            task.results[rank] = placing.placed(source, words)
+
+    def _shown(self, sentence: Sentence, attempt: int = 0) -> Shown:
+        return shown(sentence, self._tokenizer, self._language, self._decode.recase, attempt)
+
+    def _is_within_limit(self, source: Shown) -> bool:
+        return len(self._tokenizer.encode_one(source.text)) <= self._limit
+
+    def _encoded(self, tasks: list[Task]) -> list[Ids]:
+        sentences = self._tokenizer.encode([f"{task.tag} {task.source.text}" for task in tasks])
+        return [ids[: self._engine.positions - 1] for ids in sentences]
+
+    def _search(self, tasks: list[Task]) -> None:
+        """Equal sentences are searched once, unless each is to have a draw of its own."""
+        if not tasks:
+            return
+        keys = [
+            (tuple(ids), task.name * self._decode.sample) for task, ids in zip(tasks, self._encoded(tasks), strict=True)
+        ]
+        distinct = list(dict.fromkeys(keys))
+        searched = self._engine.search([list(ids) for ids, _ in distinct], [name for _, name in distinct])
+        found = dict(zip(distinct, searched, strict=True))
+        for task, key in zip(tasks, keys, strict=True):
+            task.hypotheses, task.texts = found[key], [self._tokenizer.decode(one.ids) for one in found[key]]
+
+
+def _has(source: Shown, kind: Kind) -> bool:
+    return any(span.kind == kind for span in source.spans)
