@@ -27,16 +27,16 @@ PEERS = {
 
 
 def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
+    from attn_jax.interop.opening import is_published, locate
     from attn_jax.model.inspection import forward_flops
-    from attn_jax.storage.weights import read_any
-    from benchmarks.harness.ours import one_device
+    from benchmarks.harness.ours import one_device, read_to_decode
 
-    if arguments.model and "transformers" in arguments.peers:
-        raise UserError("transformers is timed with random weights only. Name the others with --peers.")
+    if arguments.model and "transformers" in arguments.peers and not is_published(locate(arguments.model)):
+        raise UserError("transformers is timed with random or published weights. Name the others with --peers.")
     model, length = (
         (arguments.model, None) if arguments.model else (_random_model(work, arguments.length), arguments.length)
     )
-    saved = read_any(model)
+    saved = read_to_decode(model, work.config)
     work = work._replace(config=with_values(work.config, {"decode.beam_size": saved.config.decode.beam_size}))
     config, tokenizer, runtime = saved.config, saved.tokenizer, one_device(work.config)
     on_gpu = runtime.devices[0].platform == "gpu"
@@ -47,8 +47,9 @@ def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
         forward_flops(config.model, tokenizer.vocab_size, source_tokens, 0),
         forward_flops(config.model, tokenizer.vocab_size, 0, config.decode.beam_size),
     )
+    ids = [[*own, tokenizer.eos_id] for own in tokenizer.encode(sources)]
     peer_batch = arguments.peer_batch or (512 if on_gpu else 32)
-    job = DecodingJob(work, model, sources, length, peer_batch, on_gpu, runtime.precision, flops)
+    job = DecodingJob(work, model, sources, length, peer_batch, on_gpu, runtime.precision, flops, ids)
     _convert(saved, job, arguments.peers)
 
     contestants = {
@@ -103,7 +104,7 @@ def _convert(saved: "SavedModel", job: DecodingJob, peers: list[str]) -> None:
 
 if __name__ == "__main__":
     parser = workload.parser(__doc__, "base", list(PEERS), with_variants=True)
-    parser.add_argument("--model", type=Path, metavar="DIR", help="A trained one, with its own search settings.")
+    parser.add_argument("--model", metavar="MODEL", help="A trained or published one, with its own search settings.")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--lines", type=int, help="How many of the first lines (default: 500, or 3,003 on a GPU).")
     parser.add_argument("--length", type=int, default=30, help="Tokens in every output.")

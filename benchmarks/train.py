@@ -1,4 +1,7 @@
-"""Training speed: our real loop beside PyTorch's nn.Transformer, on the same sentences and model."""
+"""Training speed: our real loop beside PyTorch's nn.Transformer, on the same sentences and model.
+
+With train.init_from, a published model is fine-tuned, and the peers are transformers' own.
+"""
 
 import argparse
 

@@ -19,22 +19,23 @@ from attn_jax.cli.process import keep_freed_memory
 from attn_jax.cli.signals import heeding_signals
 from attn_jax.errors import UserError, explained
 
-_COMMANDS: dict[str, Callable[..., None]] = {
-    "train": train,
-    "eval": evaluate,
-    "translate": translate,
-    "serve": serve,
-    "score": score,
-    "compare": compare,
-    "runs": runs,
-    "rescore": rescore,
-    "attention": attention,
-    "corpus": corpus,
-    "prepare": prepare,
-    "info": info,
-    "save": save,
-    "import": import_model,
-    "export": export,
+# Each with the example that its help starts with.
+_COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
+    "train": (train, "demo --run runs/demo"),
+    "eval": (evaluate, "runs/demo --split valid"),
+    "translate": (translate, "google-t5/t5-small --target-lang de --input a.md --output a.de.md"),
+    "serve": (serve, "google-t5/t5-small --port 5000"),
+    "score": (score, "--hypothesis mine.de --reference test.de"),
+    "compare": (compare, "runs/first runs/second"),
+    "runs": (runs, "runs"),
+    "rescore": (rescore, "runs/demo --source a.en --target a.de"),
+    "attention": (attention, "runs/demo --source 'The child sees a dog.'"),
+    "corpus": (corpus, "pairs.xlsx --source-lang en --target-lang de"),
+    "prepare": (prepare, "wmt14_ende_base"),
+    "info": (info, "wmt14_ende_base --devices 8"),
+    "save": (save, "runs/demo --checkpoint last --output models/last"),
+    "import": (import_model, "google-t5/t5-small --target-lang de --output models/t5"),
+    "export": (export, "runs/demo --format ctranslate2 --output served"),
 }
 
 
@@ -48,7 +49,9 @@ def main(command: str | None = None) -> None:
         rich_markup_mode=None,
     )
     for name in [command] if command else _COMMANDS:
-        app.command(name)(_COMMANDS[name])
+        function, example = _COMMANDS[name]
+        text = f"\b\nExample: attn-jax {name} {example}\n\n{function.__doc__}"  # \b keeps its line whole
+        app.command(name, help=text, short_help=function.__doc__)(function)
     set_up_logging()
     if (command or "".join(sys.argv[1:2])) in ("train", "info"):  # info times training's step
         keep_freed_memory()  # here, as no thread has started yet

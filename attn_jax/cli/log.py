@@ -84,6 +84,7 @@ def set_up_logging() -> None:
     logger.setLevel(logging.INFO)
     for name in ("absl", "gcsfs"):  # Orbax and gcsfs log tracebacks of errors that they also raise
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # it quotes bytes of a request that it refuses
     sys.unraisablehook = _unless_from_a_failed_save
 
 

@@ -63,6 +63,21 @@ def attention_maps(translator: Translator, source: str, target: str | None = Non
     translator.engine.in_jax("attention weights")
     source_ids = _ids(translator, source, "source")
     target_ids = _ids(translator, translator.translate(source) if target is None else target, "target")
+    return _maps(translator, source_ids, target_ids)
+
+
+def maps_at(translator: Translator, text: str, cursor: int) -> AttentionMaps:
+    """Of the very pass by which `translate` does the sentence at this character of `text`."""
+    translator.engine.in_jax("attention weights")
+    if not (found := translator.pass_at(text, cursor)):
+        raise UserError("there is no sentence here for the model to read. Put the cursor in one.")
+    source_ids, target_ids = ([*ids, translator.tokenizer.eos_id] for ids in found)
+    if max(len(source_ids), len(target_ids)) > min(MAX_TOKENS, translator.model.config.position_limit):
+        raise UserError(f"this sentence is too long to show, at {len(source_ids):,} tokens. Choose a shorter one.")
+    return _maps(translator, source_ids, target_ids)
+
+
+def _maps(translator: Translator, source_ids: list[int], target_ids: list[int]) -> AttentionMaps:
     (source_row, source_real), (target_row, target_real) = _padded(source_ids), _padded(target_ids)
     model = translator.model.clone(backend="plain")  # no fused kernel gives its weights away
     with jax.set_mesh(None):  # the translator's weights are not on a caller's mesh

@@ -15,6 +15,7 @@ import regex
 from attn_jax.text.languages import UNSPACED_LETTERS
 
 _BYTE, _UNSPACED = re.compile("<0x([0-9A-F]{2})>"), regex.compile(f"[{UNSPACED_LETTERS}]")
+_CONTINUATION = re.compile("<0x[89AB].>")  # of a character in UTF-8
 _ROW_PIXELS, _HEADER_PIXELS, _MOST_PIXELS = 22, 310, 1000
 
 
@@ -55,12 +56,16 @@ def _labels(pieces: list[str]) -> dict[str, Any]:
 
 def _starts_a_word(piece: str, previous: str) -> bool:
     """Punctuation stands alone, and so do the pieces of a script without spaces."""
-    if previous == "▁":
+    if previous == "▁" or _CONTINUATION.fullmatch(piece):
         return False
-    if byte := _BYTE.fullmatch(piece):
-        return int(byte[1], 16) < 0x80  # the others spell letters
-    ends_a_word = not (_BYTE.fullmatch(previous) or _joins(previous[-1]))
-    return ends_a_word or not _joins(piece[0])
+    piece, previous = _as_text(piece), _as_text(previous)
+    return not (_joins(previous[-1]) and _joins(piece[0]))
+
+
+def _as_text(piece: str) -> str:
+    """A byte past ASCII is part of some letter."""
+    byte = _BYTE.fullmatch(piece)
+    return piece if not byte else chr(int(byte[1], 16)) if int(byte[1], 16) < 0x80 else "a"
 
 
 def _joins(character: str) -> bool:

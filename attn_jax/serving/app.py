@@ -1,56 +1,82 @@
 """The routes of the service, as an ASGI application."""
 
 import asyncio
+import copy
+import functools
 import hmac
-from collections.abc import Mapping
+import logging
+import traceback
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from importlib import resources
-from itertools import islice
-from typing import Any
+from importlib import metadata, resources
+from pathlib import PurePath
+from typing import Any, TypeVar
+from urllib.parse import quote
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from attn_jax.errors import UserError
-from attn_jax.serving.batching import Batcher, QueueFullError
+from attn_jax.serving.admission import SOON, Room, while_wanted
 from attn_jax.serving.directions import Direction, Directions
-from attn_jax.serving.requests import Fields, Limits, read_fields
-from attn_jax.translation.documents.html import Document
+from attn_jax.serving.downloads import MINUTES_KEPT, Downloads
+from attn_jax.serving.requests import Fields, Limits, read_fields, read_upload
+from attn_jax.serving.sharing import Client, Scheduler
+from attn_jax.serving.spec import spec
+from attn_jax.translation.documents.job import Job
+from attn_jax.translation.documents.kinds import KINDS, Document, kind_of
+from attn_jax.translation.documents.translating import unless_the_same
 from attn_jax.translation.translator import Translator
 
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; connect-src 'self'; img-src data:"
 )
-_SOON = {"Retry-After": "1"}
-_MOST_VIEWS_AT_ONCE = 4
+_MOST_VIEWS, _MOST_FILES = 4, 4  # at once
+_SHORT_CHARACTERS = 1000  # a request that has more needs a place in the backlog
+_BACKLOG = 20  # in requests of the largest size; a file may fill it
+_SUFFIXES = [suffix for kind in KINDS.values() for suffix in kind.suffixes]
 
 
 class Service:
     """Until `is_ready` is set, it lists its languages and shows its page, but answers all else with 503."""
 
-    def __init__(self, models: Mapping[str, Translator], limits: Limits, api_key: str | None = None) -> None:
+    def __init__(
+        self, models: Mapping[str, Translator], limits: Limits, api_key: str | None = None, origins: Sequence[str] = ()
+    ) -> None:
         self.directions, self.is_ready = Directions(models), False
         self._models, self._limits, self._api_key = models, limits, api_key
-        self._batchers = {
-            name: Batcher(partial(_quietly, model), limits.requests, model.engine.calls_at_once)
-            for name, model in models.items()
-        }
-        self._views, self._view_thread = asyncio.Semaphore(_MOST_VIEWS_AT_ONCE), ThreadPoolExecutor(1, "attention")
+        self._schedulers = {name: Scheduler(model.engine) for name, model in models.items()}
+        self._queues = {name: Room(limits.requests) for name in models}
+        self._backlog, self._views, self._files = (
+            Room(_BACKLOG * limits.characters),
+            Room(_MOST_VIEWS),
+            Room(_MOST_FILES),
+        )
+        self._threads, self._downloads = ThreadPoolExecutor(len(models) * limits.requests, "request"), Downloads()
+        self._translator = functools.lru_cache(256)(self._translator_for)
         routes = [
             Route("/", self._page),
-            Route("/health", self._health),
+            Route("/health", _guarded(self._health)),
             Route("/languages", self._languages, methods=["GET", "POST"]),
             Route("/frontend/settings", self._settings),
-            Route("/translate", self._translate, methods=["POST"]),
-            Route("/detect", self._detect, methods=["POST"]),
-            Route("/attention", self._attention, methods=["POST"]),
+            Route("/spec", lambda _: JSONResponse(spec(metadata.version("attn-jax")))),
+            Route("/translate", _guarded(self._translate), methods=["POST"]),
+            Route("/translate_file", _guarded(self._translate_file), methods=["POST"]),
+            Route("/download_file/{name}", _guarded(self._download), name="download"),
+            Route("/detect", _guarded(self._detect), methods=["POST"]),
+            Route("/attention", _guarded(self._attention), methods=["POST"]),
         ]
-        errors = (HTTPException, UserError, QueueFullError, ClientDisconnect, Exception)
-        self.app = Starlette(routes=routes, exception_handlers=dict.fromkeys(errors, _as_json))
+        cors = {"allow_methods": ["GET", "POST"], "allow_headers": ["*"], "expose_headers": ["Retry-After"]}
+        middleware = [Middleware(CORSMiddleware, allow_origins=origins, **cors)] if origins else []  # type: ignore[arg-type]
+        self.app = Starlette(routes=routes, middleware=middleware, exception_handlers={HTTPException: _as_json})
 
     def warm_up(self) -> None:
         for name in self._models:
@@ -69,21 +95,34 @@ class Service:
         return JSONResponse(self.directions.listed())
 
     async def _settings(self, _: Request) -> Response:
-        has_attention = all(
-            model.config.runtime.engine != "ctranslate2" and model.config.runtime.precision != "int8"
-            for model in self._models.values()
-        )
+        runtimes = [model.config.runtime for model in self._models.values()]
         return JSONResponse(
-            {"charLimit": self._limits.characters, "keyRequired": bool(self._api_key), "attention": has_attention}
+            {
+                "charLimit": self._limits.characters,
+                "frontendTimeout": 500,
+                "apiKeys": bool(self._api_key),
+                "keyRequired": bool(self._api_key),
+                "suggestions": False,
+                "filesTranslation": True,
+                "supportedFilesFormat": _SUFFIXES,
+                "language": self.directions.usual(),
+                "fileBytesLimit": self._limits.file_bytes,
+                "fileMinutesKept": MINUTES_KEPT,
+                "attention": all(x.engine != "ctranslate2" and x.precision != "int8" for x in runtimes),
+            }
         )
 
     async def _translate(self, request: Request) -> Response:
         fields = await self._admitted(request)
-        direction, detected = self._direction(fields)
         if fields.format == "html":
-            translations = await self._translate_html(direction, fields.texts)
+            pages = await asyncio.to_thread(lambda: [Document(text, "html", Job("q")) for text in fields.texts])
+            texts = list(dict.fromkeys(text for page in pages for text in page.places))
+            direction, detected = self._direction(fields, texts)
+            found = await self._translated_units(request, direction, texts)
+            translations = await asyncio.to_thread(lambda: [page.text_with(found) for page in pages])
         else:
-            translations = await self._translate_texts(direction, fields.texts)
+            direction, detected = self._direction(fields, fields.texts)
+            translations = await self._translated(request, direction, fields.texts)
 
         answers: dict[str, list[Any]] = {"translatedText": translations}
         if detected:
@@ -92,20 +131,24 @@ class Service:
             answers["alternatives"] = [[]] * len(translations)
         return JSONResponse({key: each[0] if isinstance(fields.q, str) else each for key, each in answers.items()})
 
-    async def _translate_texts(self, direction: Direction, texts: list[str]) -> list[str]:
-        found = await self._batchers[direction.model](
-            [f"{direction.tag} {text}" for text in texts], *_languages(direction)
-        )
-        return list(map(_spaced_like, texts, found))
+    async def _translate_file(self, request: Request) -> Response:
+        self._check_warm()
+        with self._files.taken():
+            fields, (name, content) = await read_upload(request, self._limits)
+            self._check_key(fields)
+            if not (kind := kind_of(name, PurePath(name).suffix.lower())):
+                raise UserError(f"the file's format is not supported. Send one of {' '.join(_SUFFIXES)}")
+            source = self.directions.usual()["source"]["code"] if fields.source == "auto" else fields.source
+            document = await asyncio.to_thread(Document, content, kind, Job(name, source, fields.target, fields.column))
+            if sum(map(len, texts := list(document.places))) > (most := _BACKLOG * self._limits.characters):
+                raise HTTPException(413, f"a file may have {most:,} characters to translate. Split it.")
+            found = await self._translated_units(request, self._direction(fields, texts)[0], texts)
+            result = await asyncio.to_thread(document.bytes_with, found)
+        link = request.url_for("download", name=self._downloads.add(result, name, fields.target or ""))
+        return JSONResponse({"translatedFileUrl": quote(str(link), safe=":/[]%")})
 
-    async def _translate_html(self, direction: Direction, texts: list[str]) -> list[str]:
-        decode = self._translator(direction).config.decode
-        if decode.plain or not decode.keep_markup:
-            setting = "decode.plain=true" if decode.plain else "decode.keep_markup=false"
-            raise UserError(f"this server runs with {setting}, so it cannot keep tags. Use format=text.")
-        documents = list(map(Document, texts))
-        found = iter(await self._translate_texts(direction, [text for one in documents for text in one.texts]))
-        return [one.with_texts(list(islice(found, len(one.texts)))) for one in documents]
+    async def _download(self, request: Request) -> Response:
+        return self._downloads.response(request.path_params["name"])
 
     async def _detect(self, request: Request) -> Response:
         fields = await self._admitted(request)
@@ -113,65 +156,97 @@ class Service:
 
     async def _attention(self, request: Request) -> Response:
         fields = await self._admitted(request)
-        direction, _ = self._direction(fields)
-        if self._views.locked():
-            raise QueueFullError
-        async with self._views:  # in a thread of its own, since it may compile
-            draw = partial(_attention_view, self._translator(direction), " ".join([direction.tag, *fields.texts]))
-            return JSONResponse({"html": await asyncio.get_running_loop().run_in_executor(self._view_thread, draw)})
+        if not (direction := self._direction(fields, fields.texts)[0]):
+            raise UserError("the text is in the target language already, so the model does not read it.")
+        text = _tagged(direction, " ".join(fields.texts))
+        draw = functools.partial(_attention_view, text=text, cursor=fields.cursor + len(_tagged(direction, "")))
+        with self._views.taken():
+            return JSONResponse({"html": await self._with_the_model(request, direction, draw)})
+
+    async def _translated_units(
+        self, request: Request, direction: Direction | None, texts: list[str]
+    ) -> dict[str, str]:
+        if direction and self._translator(direction).config.decode.plain:
+            raise UserError("this server runs with decode.plain=true, so it cannot keep markup. Use format=text.")
+        found = await self._translated(request, direction, texts, keep_markup=True)
+        return dict(zip(texts, map(unless_the_same, texts, found), strict=True))
+
+    async def _translated(
+        self, request: Request, direction: Direction | None, texts: list[str], **rules: Any
+    ) -> list[str]:
+        def translate(translator: Translator) -> list[str]:
+            # Without the warnings about single lines, which would put users' text in the log.
+            ranked = translator.n_best([_tagged(direction, text) for text in texts], 1, first_line=None, **rules)
+            return [best.text for [best] in ranked]
+
+        if not direction:
+            return texts
+        characters = sum(map(len, texts))
+        with self._backlog.taken(characters if characters > _SHORT_CHARACTERS else 0):
+            return await self._with_the_model(request, direction, translate)
+
+    async def _with_the_model(self, request: Request, direction: Direction, work: Callable[[Translator], T]) -> T:
+        translator: Any = copy.copy(self._translator(direction))
+        translator.engine = client = Client(self._schedulers[direction.model])
+        with self._queues[direction.model].taken():
+            return await while_wanted(request, client, self._threads, functools.partial(work, translator))
 
     async def _admitted(self, request: Request) -> Fields:
         self._check_warm()
         fields = await read_fields(request, self._limits)
-        if self._api_key and not hmac.compare_digest((fields.api_key or "").encode(), self._api_key.encode()):
-            raise HTTPException(403, "the API key is missing or wrong. Send it as api_key.")
+        self._check_key(fields)
         return fields
 
-    def _translator(self, direction: Direction) -> Translator:
-        return self._models[direction.model].towards(*_languages(direction))
+    def _check_key(self, fields: Fields) -> None:
+        if self._api_key and not hmac.compare_digest((fields.api_key or "").encode(), self._api_key.encode()):
+            raise HTTPException(403, "the API key is missing or wrong. Send it as api_key.")
 
     def _check_warm(self) -> None:
         if not self.is_ready:
-            raise HTTPException(503, "the server is warming up. Try again shortly.", _SOON)
+            raise HTTPException(503, "the server is warming up. Try again shortly.", SOON)
 
-    def _direction(self, fields: Fields) -> tuple[Direction, dict[str, Any] | None]:
+    def _translator_for(self, direction: Direction) -> Translator:
+        model = self._models[direction.model]
+        return model.towards(direction.source, direction.target) if direction.is_framed else model
+
+    def _direction(self, fields: Fields, texts: list[str]) -> tuple[Direction | None, dict[str, Any] | None]:
         """With the language that was detected, if the request left that to us."""
         if not fields.target:
             raise UserError(f"the request has no target. This server translates {self.directions}.")
         if fields.source != "auto":
             return self.directions.find(fields.source, fields.target), None
-        detected = self.directions.detect(" ".join(fields.texts), fields.target)[0]
+        detected = self.directions.detect(" ".join(texts), fields.target)[0]
         return self.directions.find(detected["language"], fields.target), detected
 
 
-def _languages(direction: Direction) -> tuple[str, ...]:
-    return (direction.source, direction.target) if direction.is_framed else ()
+def _tagged(direction: Direction | None, text: str) -> str:
+    return f"{direction.tag} {text}" if direction and direction.tag else text
 
 
-def _quietly(translator: Translator, texts: list[str], *languages: str) -> list[str]:
-    """Without the warnings about single lines, which would put users' text in the log."""
-    return [best.text for [best] in translator.towards(*languages).n_best(texts, 1, first_line=None)]
-
-
-def _spaced_like(source: str, translation: str) -> str:
-    """Clients send pieces of a page, and join what they get back."""
-    if not source.strip():
-        return source
-    return source[: len(source) - len(source.lstrip())] + translation + source[len(source.rstrip()) :]
-
-
-def _attention_view(translator: Translator, source: str) -> str:
+def _attention_view(translator: Translator, *, text: str, cursor: int) -> str:
     translator.engine.in_jax("attention weights")  # before the pictures import JAX
-    from attn_jax.pictures.maps import attention_maps
+    from attn_jax.pictures.maps import maps_at
 
-    return attention_maps(translator, source.strip(), _quietly(translator, [source])[0] or None).html()
+    return maps_at(translator, text, cursor).html()
+
+
+def _guarded(route: Callable[[Request], Awaitable[Response]]) -> Callable[[Request], Awaitable[Response]]:
+    """No exception reaches the server, which would log its message, and with it perhaps a user's text."""
+
+    async def answer(request: Request) -> Response:
+        try:
+            return await route(request)
+        except (HTTPException, UserError, ClientDisconnect) as error:
+            return _as_json(request, error)
+        except Exception as error:
+            frames = "".join(traceback.format_tb(error.__traceback__))
+            log.error("a request failed with %s, at:\n%s", type(error).__name__, frames)
+            return JSONResponse({"error": "the server failed; its log says where."}, 500)
+
+    return answer
 
 
 def _as_json(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-    if isinstance(error, QueueFullError):
-        return JSONResponse({"error": "too many requests are waiting. Try again shortly."}, 429, _SOON)
-    if isinstance(error, UserError | ClientDisconnect):
-        return JSONResponse({"error": str(error)}, 400)
-    return JSONResponse({"error": "the server failed; its log says why."}, 500)
+    return JSONResponse({"error": str(error)}, 400)

@@ -1,21 +1,21 @@
 """Which model serves which pair of languages, and which language a text is in."""
 
-import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from babel import Locale
-
 from attn_jax.errors import UserError
+from attn_jax.serving.codes import client_code, detected, name_of, serving
 from attn_jax.text.directions import language_tags, offered
-from attn_jax.text.framing import ANY, matching
-from attn_jax.text.languages import language_scores, shortest_code
+from attn_jax.text.framing import ANY
 from attn_jax.translation.translator import Translator
 
-_CHARACTERS_READ, _MOST_NAMED = 1000, 40
+_MOST_NAMED = 40
+_HEAD_START_OF_A_SOURCE, _OF_A_TARGET = 12, 6  # in nats
 
 
 class Direction(NamedTuple):
+    """In the model's own codes."""
+
     source: str
     target: str
     model: str
@@ -29,48 +29,47 @@ class Directions:
         self._targets: dict[str, list[str]] = {}
         for name, translator in models.items():
             for direction in _directions_of(name, translator):
-                other = self._all.setdefault((direction.source.lower(), direction.target.lower()), direction)
+                source, target = client_code(direction.source), client_code(direction.target)
+                other = self._all.setdefault((source, target), direction)
                 if other.model != name:
-                    raise UserError(
-                        f"{other.model} and {name} both translate {other.source} to {other.target}. Serve one of them."
-                    )
-                self._targets.setdefault(direction.source, []).append(direction.target)
+                    raise UserError(f"{other.model} and {name} both translate {source} to {target}. Serve one of them.")
+                if other is direction:
+                    self._targets.setdefault(source, []).append(target)
+        self._codes = sorted({code for pair in self._all for code in pair})
 
     def __str__(self) -> str:
         if len(self._all) > _MOST_NAMED:
             return f"{len(self._all):,} directions, which /languages lists"
-        return ", ".join(f"{one.source} to {one.target}" for one in self._all.values())
+        return ", ".join(f"{source} to {target}" for source, target in self._all)
 
     def first_of(self, model: str) -> Direction:
         return next(one for one in self._all.values() if one.model == model)
 
     def listed(self) -> list[dict[str, Any]]:
         """Every language, with those that it can be translated to."""
-        codes = sorted({*self._targets, *(code for targets in self._targets.values() for code in targets)})
-        return [{"code": code, "name": _name_of(code), "targets": self._targets.get(code, [])} for code in codes]
+        return [{"code": code, "name": name_of(code), "targets": self._targets.get(code, [])} for code in self._codes]
 
-    def find(self, source: str, target: str) -> Direction:
-        """By the very codes, or else by their languages: de-AT is served by de."""
-        if exact := self._all.get((source.lower(), target.lower())):
-            return exact
-        able = [code for code, targets in self._targets.items() if _is_same(code, source) and matching(target, targets)]
-        if found := matching(source, able):
-            return self._all[found.lower(), str(matching(target, self._targets[found])).lower()]
-        raise UserError(f"{source} to {target} is not supported. This server translates {self}.")
+    def usual(self) -> dict[str, dict[str, str]]:
+        """The direction that a client should offer first."""
+        first = zip(("source", "target"), next(iter(self._all)), strict=True)
+        return {role: {"code": code, "name": name_of(code)} for role, code in first}
+
+    def find(self, source: str, target: str) -> Direction | None:
+        """None if the text is in the target language already."""
+        if found := serving(source, self._sources_for(target)):
+            return self._all[found, str(serving(target, self._targets[found]))]
+        if serving(source, [client_code(target)]) and serving(target, self._codes):
+            return None
+        names = " to ".join(f"{name_of(client_code(code))} ({code})" for code in (source, target))
+        raise UserError(f"{names} is not supported. This server translates {self}.")
 
     def detect(self, text: str, target: str | None = None) -> list[dict[str, Any]]:
-        """The served languages, or those that can be translated to `target`, from the likeliest down."""
-        if target is None:
-            codes = [entry["code"] for entry in self.listed()]
-        else:
-            codes = list(dict.fromkeys(one.source for one in self._all.values() if _is_same(one.target, target)))
-        if not codes:
-            raise UserError(f"{target} is not supported as a target. This server translates {self}.")
-        found = language_scores(text[:_CHARACTERS_READ])
-        scores = {code: found.get(shortest_code(code), min(found.values())) for code in codes}
-        odds = {code: math.exp(score - max(scores.values())) for code, score in scores.items()}
-        ranked = sorted(odds, key=lambda code: -odds[code])
-        return [{"confidence": round(100 * odds[code] / sum(odds.values()), 1), "language": code} for code in ranked]
+        """From the likeliest language down. Those that can be translated, to `target` if it is given, come first."""
+        sources = self._sources_for(target) if target else self._targets
+        return detected(text, {x: _HEAD_START_OF_A_SOURCE if x in sources else _OF_A_TARGET for x in self._codes})
+
+    def _sources_for(self, target: str) -> list[str]:
+        return [code for code, targets in self._targets.items() if serving(target, targets)]
 
 
 def _directions_of(name: str, translator: Translator) -> list[Direction]:
@@ -91,11 +90,3 @@ def _directions_of(name: str, translator: Translator) -> list[Direction]:
     if not (tags := language_tags(config, tokenizer)):
         return [Direction(source, target or "", name)]
     return [Direction(a, b, name, tags[b]) for a, targets in directions.items() for b in targets if b in tags]
-
-
-def _is_same(first: str, second: str) -> bool:
-    return shortest_code(first) == shortest_code(second)
-
-
-def _name_of(code: str) -> str:
-    return Locale("en").languages.get(shortest_code(code), code)

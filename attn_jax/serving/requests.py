@@ -1,9 +1,12 @@
 """From the bytes of a request to its checked fields, within limits."""
 
+import asyncio
 import codecs
 from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import parse_qsl
 
 import pydantic
+from starlette.datastructures import UploadFile
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
@@ -11,7 +14,8 @@ from attn_jax.errors import UserError
 
 MOST_TEXTS = 1000
 _MOST_BYTES_OF_A_CHARACTER, _OTHER_BYTES = 12, 2**16  # an emoji, escaped for JSON or for a form
-_FORMS = ("application/x-www-form-urlencoded", "multipart/form-data")
+_SECONDS_TO_SEND = 120
+_JSON_OBJECT = pydantic.TypeAdapter(dict[str, Any])
 _EXPECTED = {"q": "a text or a list of texts", "format": "text or html", "alternatives": "a number from 0"}
 
 Code = Annotated[str, pydantic.Field(min_length=1, max_length=35)]
@@ -20,6 +24,7 @@ Code = Annotated[str, pydantic.Field(min_length=1, max_length=35)]
 class Limits(NamedTuple):
     characters: int  # in all the texts of one request
     requests: int  # that one model has not answered yet
+    file_bytes: int
 
 
 class Fields(pydantic.BaseModel):
@@ -29,52 +34,104 @@ class Fields(pydantic.BaseModel):
     format: Literal["text", "html"] | None = None
     alternatives: pydantic.NonNegativeInt | None = None
     api_key: str | None = None
+    column: str | None = None  # of a table that is uploaded
+    cursor: pydantic.NonNegativeInt = 0  # in the text whose attention is asked for
 
     @property
     def texts(self) -> list[str]:
         return [self.q] if isinstance(self.q, str) else self.q
 
 
+class Upload(NamedTuple):
+    name: str
+    content: bytes
+
+
 async def read_fields(request: Request, limits: Limits) -> Fields:
-    """From JSON or from a form."""
+    """From JSON, a form or the query string."""
     too_large = HTTPException(
         413, f"a request may have {limits.characters:,} characters, in {MOST_TEXTS:,} texts. Send it in parts."
     )
-    most_bytes, body = _MOST_BYTES_OF_A_CHARACTER * limits.characters + _OTHER_BYTES, bytearray()
-    if int(request.headers.get("content-length", 0)) > most_bytes:
-        raise too_large
-    async for chunk in request.stream():
-        body += chunk
-        if len(body) > most_bytes:
-            raise too_large
-
-    body = body.removeprefix(codecs.BOM_UTF8).lstrip()  # as a file that is sent with curl may begin
-    try:
-        # curl calls whatever it sends a form, unless it is told otherwise.
-        if request.headers.get("content-type", "").lower().startswith(_FORMS) and not body.startswith(b"{"):
-            fields = Fields.model_validate(await _form(request, bytes(body)))
-        else:
-            fields = Fields.model_validate_json(body)
-    except pydantic.ValidationError as failure:
-        raise UserError(_complaint(failure.errors()[0])) from None
+    body = await _body(request, _MOST_BYTES_OF_A_CHARACTER * limits.characters + _OTHER_BYTES, too_large)
+    fields = _checked(await _values(request, body))
     if len(fields.texts) > MOST_TEXTS or sum(map(len, fields.texts)) > limits.characters:
         raise too_large
     return fields
 
 
-async def _form(request: Request, body: bytes) -> dict[str, Any]:
+async def read_upload(request: Request, limits: Limits) -> tuple[Fields, Upload]:
+    too_large = HTTPException(413, f"a file may have {limits.file_bytes / 2**20:g} MiB. Split it.")
+    values = await _values(request, await _body(request, limits.file_bytes + _OTHER_BYTES, too_large))
+    if not isinstance(upload := values.get("file"), Upload):
+        raise UserError("the request has no file. Send a multipart form with file, source and target.")
+    if len(upload.content) > limits.file_bytes:
+        raise too_large
+    return _checked(values | {"q": [], "format": None}), upload
+
+
+async def _body(request: Request, most_bytes: int, too_large: HTTPException) -> bytes:
+    if int(request.headers.get("content-length", 0)) > most_bytes:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(_SECONDS_TO_SEND):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > most_bytes:
+                    raise too_large
+    except TimeoutError:
+        raise HTTPException(
+            408, f"the request did not arrive within {_SECONDS_TO_SEND} seconds. Send it again."
+        ) from None
+    return bytes(body)
+
+
+async def _values(request: Request, body: bytes) -> dict[str, Any]:
+    body = body.removeprefix(codecs.BOM_UTF8).lstrip()  # as a file that is sent with curl may begin
+    kind = request.headers.get("content-type", "").lower()
+    try:
+        values = _from_pairs(_url_encoded(request.scope["query_string"]))
+        if kind.startswith("multipart/"):
+            return values | _from_pairs(await _multipart(request, body))
+        # curl calls whatever it sends a form, unless it is told otherwise.
+        if body.startswith((b"{", b"[")) or (body and "json" in kind):
+            return values | _JSON_OBJECT.validate_json(body)
+        return values | _from_pairs(_url_encoded(body))
+    except ValueError:
+        raise UserError("the request should be a form or a JSON object, in UTF-8, with q, source and target.") from None
+
+
+def _url_encoded(content: bytes) -> list[tuple[str, Any]]:
+    return list(parse_qsl(content.decode(), keep_blank_values=True, errors="strict"))
+
+
+async def _multipart(request: Request, body: bytes) -> list[tuple[str, Any]]:
     async def replay() -> dict[str, Any]:
         return {"type": "http.request", "body": body}
 
-    options = {"max_files": 0, "max_fields": 2 * MOST_TEXTS, "max_part_size": len(body)}
-    form = await Request(request.scope, replay).form(**options)
-    texts = form.getlist("q")
-    return dict(request.query_params) | dict(form) | ({"q": texts} if len(texts) > 1 else {})
+    async with Request(request.scope, replay).form(
+        max_files=1, max_fields=2 * MOST_TEXTS, max_part_size=len(body)
+    ) as form:
+        return [
+            (name, Upload(value.filename or "", await value.read()) if isinstance(value, UploadFile) else value)
+            for name, value in form.multi_items()
+        ]
+
+
+def _from_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    texts = [value for name, value in pairs if name in ("q", "q[]")]
+    return dict(pairs) | ({"q": texts} if len(texts) > 1 or "q[]" in dict(pairs) else {})
+
+
+def _checked(values: dict[str, Any]) -> Fields:
+    """A field that is left empty is one that is left out."""
+    try:
+        return Fields.model_validate({name: x for name, x in values.items() if name == "q" or x not in ("", None)})
+    except pydantic.ValidationError as failure:
+        raise UserError(_complaint(failure.errors()[0])) from None
 
 
 def _complaint(error: Any) -> str:
-    if not error["loc"]:
-        return "the request should be a form, or a JSON object in UTF-8, with q, source and target."
     name = error["loc"][0]
     if error["type"] == "missing":
         return f"the request has no {name}. Send q, source and target."

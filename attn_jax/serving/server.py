@@ -28,6 +28,8 @@ def serve(
     api_key: str | None = None,
     max_characters: int = 50_000,
     max_queue: int = 256,
+    max_file_mb: int = 10,
+    allow_origins: Sequence[str] = (),
     should_stop: Callable[[], bool] = lambda: False,
     **options: Any,
 ) -> None:
@@ -49,7 +51,8 @@ def serve(
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             log.warning("anyone who can reach this machine can use the server. Set --api-key to prevent that.")
         models = {name: load(name, "runtime.engine=auto", *overrides, **options) for name in names}
-        service = Service(models, Limits(max_characters, max_queue), api_key and api_key.strip())
+        limits, origins = Limits(max_characters, max_queue, max_file_mb * 2**20), [x.rstrip("/") for x in allow_origins]
+        service = Service(models, limits, api_key and api_key.strip(), origins)
         log.info("%s", models[names[0]].runtime)
         _run(service, listener, f"http://{f'[{address}]' if ':' in address else address}:{port}", should_stop)
 

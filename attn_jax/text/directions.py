@@ -6,7 +6,7 @@ from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
 from attn_jax.errors import UserError
 from attn_jax.text.framing import ANY, matching
-from attn_jax.text.languages import is_known
+from attn_jax.text.languages import is_known, is_well_known
 from attn_jax.text.tokenizer import Tokenizer
 
 _MOST_NAMED = 12  # directions in a message
@@ -30,7 +30,8 @@ def language_tags(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
     """By their codes. Other tags name a domain or a style."""
     if config.decode.needs_tag is False:
         return {}
-    return {tag[2:-2]: tag for tag in tokenizer.tags if is_known(tag[2:-2])}
+    is_a_language = is_known if tokenizer.originals else is_well_known  # or med would be Melpa, and not medicine
+    return {tag[2:-2]: tag for tag in tokenizer.tags if is_a_language(tag[2:-2])}
 
 
 def with_direction(config: Config, tokenizer: Tokenizer, source_lang: str | None, target_lang: str | None) -> Config:

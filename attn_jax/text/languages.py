@@ -61,11 +61,17 @@ def is_code(word: str) -> bool:
     return len(word) == 2 and word in Locale("en").languages
 
 
-def is_known(code: str) -> bool:
+def is_well_known(code: str) -> bool:
+    """Whether it is one of the several hundred that have a name in CLDR."""
     from babel import Locale
+
+    return shortest_code(code) in Locale("en").languages
+
+
+def is_known(code: str) -> bool:
     from babel.core import get_global
 
-    return shortest_code(code) in Locale("en").languages or shortest_code(code) in get_global("likely_subtags")
+    return is_well_known(code) or shortest_code(code) in get_global("likely_subtags")
 
 
 def spoken_in(country: str) -> str | None:

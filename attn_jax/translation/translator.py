@@ -116,16 +116,14 @@ class Translator:
         if not 1 <= n <= MAX_N_BEST:
             raise UserError(f"the n-best size should be from 1 to {MAX_N_BEST}, but is {n}.")
         texts, (config, tokenizer) = as_texts(texts, "texts"), self._for_one_call(settings)
-        data, decode = config.data, config.decode
-        terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
-        own = self.engine.in_jax("decode.sample") if decode.sample else self.engine  # or draws would follow the batch
-        search = partial(own.search, decode, n, forced=_forced(tokenizer))
-        engine = Engine(tokenizer, own.positions, search, partial(own.attention, decode))
+        handling, decode = self._handling(config, tokenizer, n, glossary), config.decode
         width = "the n-best size" if n > decode.beam_size and not decode.sample else "decode.beam_size"
         with explaining_lack_of_memory(f"Lower decode.batch_tokens or {width}."):
-            return Handling(engine, data, decode, terms)(
-                texts, n, first_line or 1, on_doubt or (_warn if first_line else _ignore)
-            )
+            return handling(texts, n, first_line or 1, on_doubt or (_warn if first_line else _ignore))
+
+    def pass_at(self, text: str, cursor: int = 0) -> tuple[list[int], list[int]] | None:
+        """The ids that the model reads and writes, as `translate` runs it, for the sentence at this character."""
+        return self._handling(*self._for_one_call({}), 1, None).pass_at(text, cursor)
 
     def score(
         self,
@@ -230,6 +228,13 @@ class Translator:
         tag = next(iter(self.tokenizer.tags), "")
         text = "A" if decode.plain else "A first sentence. And a <b>second</b> one."
         self.n_best(f"{tag} {text}", 1, first_line=None, **settings)
+
+    def _handling(self, config: Config, tokenizer: Tokenizer, n: int, glossary: Terms) -> Handling:
+        data, decode = config.data, config.decode
+        terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
+        own = self.engine.in_jax("decode.sample") if decode.sample else self.engine  # or draws would follow the batch
+        search = partial(own.search, decode, n, forced=_forced(tokenizer))
+        return Handling(Engine(tokenizer, own.positions, search, partial(own.attention, decode)), data, decode, terms)
 
     def _for_one_call(self, settings: dict[str, Any]) -> tuple[Config, Tokenizer]:
         if "plain_eval" in settings:

@@ -3,8 +3,9 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from attn_jax.config.schema import SENTENCE_RULES
 from attn_jax.translation.translator import Translator
 from benchmarks.harness.turns import Report, Turn
 from benchmarks.harness.workload import Workload
@@ -21,13 +22,14 @@ class TrainingJob(NamedTuple):
 
 class DecodingJob(NamedTuple):
     workload: Workload
-    model: Path  # a saved model or a run
+    model: Path | str
     sources: list[str]
     length: int | None  # of every output, or None where the model ends them itself
     peer_batch: int
     on_gpu: bool
     precision: str
     flops: tuple[float, float]  # for all the sources, and for each output token
+    source_ids: list[list[int]]  # with EOS, for the peers
 
     def export(self, precision: str) -> Path:
         return self.workload.folder / f"ctranslate2-{precision}"
@@ -45,12 +47,19 @@ class DecodingJob(NamedTuple):
 
     def repeat_from_text_to_text(self, translator: Translator, report: Report) -> None:
         lengths: list[int] = []
-        to_text = translator.tokenizer.decode
-        translator.tokenizer.decode = lambda ids: lengths.append(len(ids)) or to_text(ids)  # type: ignore
+        search = translator.engine.search
+
+        def counted(*arguments: Any, **options: Any) -> Any:
+            found = search(*arguments, **options)
+            lengths.extend(len(best.ids) for best, *_ in found)
+            return found
+
+        translator.engine.search = counted  # type: ignore[method-assign]
 
         def translate(sources: list[str]) -> list[int]:
             lengths.clear()
-            translator.translate(sources, plain=True)  # whole lines, as the peers get them
+            no_rules: Any = dict.fromkeys(SENTENCE_RULES, False)
+            translator.translate(sources, **no_rules)  # whole lines, as the peers get them
             return lengths
 
         self.repeat(translate, report)

@@ -4,6 +4,7 @@ import dataclasses
 import os
 import time
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,8 +15,12 @@ from attn_jax.cli import process
 from attn_jax.config.schema import Config
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import Runtime, matrix_rate
+from attn_jax.interop.opening import open_model
 from attn_jax.model.inspection import training_flops
-from attn_jax.storage.weights import read_any
+from attn_jax.model.transformer import Transformer
+from attn_jax.storage.saved_model import SavedModel
+from attn_jax.text.directions import with_direction
+from attn_jax.text.tokenizer import framed_for
 from attn_jax.training.run import loop
 from attn_jax.translation.engines.jax_engine import JaxEngine
 from attn_jax.translation.translator import Translator
@@ -80,10 +85,17 @@ def training(job: TrainingJob, report: Report) -> int | None:
     return _peak_bytes(runtime.devices[0])
 
 
+def read_to_decode(name: Path | str, wanted: Config) -> SavedModel:
+    """A published model is set to the benchmark's languages."""
+    saved = open_model(name, None, Transformer)
+    config = with_direction(saved.config, saved.tokenizer, wanted.data.source_lang, wanted.data.target_lang)
+    return dataclasses.replace(saved, config=config, tokenizer=framed_for(saved.tokenizer, config))
+
+
 def decoding(job: DecodingJob, report: Report) -> int | None:
     """`Translator.translate`, from text to text, set up as `attn-jax translate` does it."""
     process.split_the_cpu_in_two()
-    saved, settings = read_any(job.model), job.workload.config.runtime
+    saved, settings = read_to_decode(job.model, job.workload.config), job.workload.config.runtime
     runtime = choose_runtime(settings, saved.config.model, jax.local_devices()[:1] if job.on_gpu else None)
     translator = Translator(JaxEngine(saved, runtime), saved.config, saved.origin)
     del saved  # as `load` does

@@ -1,18 +1,41 @@
 """The contestants that need no JAX, on batches sorted by length. The peers' outputs stay tokens."""
 
+import json
 import os
+from typing import Any
 
 import attn_jax
-from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from benchmarks.harness.jobs import DecodingJob
 from benchmarks.harness.turns import Report
 
 
 def transformers(job: DecodingJob, report: Report) -> int | None:
     import torch
+    from transformers import AutoModelForSeq2SeqLM
+
+    device, beams = "cuda" if job.on_gpu else "cpu", job.workload.config.decode.beam_size
+    model: Any = _random_marian(job) if job.length else AutoModelForSeq2SeqLM.from_pretrained(job.model)
+    model = model.to(device, getattr(torch, job.precision)).eval()
+    pad, eos = model.config.pad_token_id, model.config.eos_token_id
+
+    @torch.inference_mode()
+    def translate(_sources: list[str]) -> list[int]:
+        rows, lengths = [torch.tensor(ids) for ids in sorted(job.source_ids, key=len, reverse=True)], []
+        for first in range(0, len(rows), job.peer_batch):
+            batch = torch.nn.utils.rnn.pad_sequence(rows[first : first + job.peer_batch], True, pad).to(device)
+            options = {"min_new_tokens": job.length, "max_new_tokens": job.length or batch.shape[1] + 50}
+            found = model.generate(batch, attention_mask=batch != pad, num_beams=beams, early_stopping=True, **options)
+            lengths += [[*ids, eos].index(eos) for ids in found[:, 1:].tolist()]
+        return lengths
+
+    job.repeat(translate, report)
+    return torch.cuda.max_memory_allocated() if job.on_gpu else None
+
+
+def _random_marian(job: DecodingJob) -> Any:
     from transformers import MarianConfig, MarianMTModel
 
-    config, tokenizer, device = job.workload.config, job.workload.tokenizer(), "cuda" if job.on_gpu else "cpu"
+    config, tokenizer = job.workload.config, job.workload.tokenizer()
     pad, eos = 0, tokenizer.eos_id  # byte fallback leaves the unknown token's id free
     sizes = {"attention_heads": config.model.num_heads, "ffn_dim": config.model.d_ff}
     marian = MarianConfig(
@@ -28,20 +51,7 @@ def transformers(job: DecodingJob, report: Report) -> int | None:
         eos_token_id=eos,
         forced_eos_token_id=None,
     )
-    model = MarianMTModel(marian).to(device, getattr(torch, job.precision)).eval()
-
-    @torch.inference_mode()
-    def translate(sources: list[str]) -> list[int]:
-        rows = [torch.tensor([*ids, eos]) for ids in sorted(tokenizer.encode(sources), key=len, reverse=True)]
-        lengths = []
-        for first in range(0, len(rows), job.peer_batch):
-            batch = torch.nn.utils.rnn.pad_sequence(rows[first : first + job.peer_batch], batch_first=True).to(device)
-            options = {"num_beams": config.decode.beam_size, "min_new_tokens": job.length, "max_new_tokens": job.length}
-            lengths += [len(ids) - 1 for ids in model.generate(batch, attention_mask=batch != pad, **options).tolist()]
-        return lengths
-
-    job.repeat(translate, report)
-    return torch.cuda.max_memory_allocated() if job.on_gpu else None
+    return MarianMTModel(marian)
 
 
 def ctranslate2(job: DecodingJob, report: Report) -> None:
@@ -60,15 +70,16 @@ def _bare_ctranslate2(job: DecodingJob, report: Report, precision: str) -> None:
     import ctranslate2
 
     folder = job.export("int8" if precision == "int8" else "float32")
-    tokenizer = SentencePieceTokenizer.read(folder / "source.spm")
+    pieces = json.loads((folder / "shared_vocabulary.json").read_text("utf-8"))
+    adds_eos = json.loads((folder / "config.json").read_text("utf-8"))["add_source_eos"]
     # On a CPU, a batch on each core beats all cores on one batch.
     threads = {} if job.on_gpu else {"inter_threads": os.cpu_count() or 1, "intra_threads": 1}
     translator = ctranslate2.Translator(str(folder), "cuda" if job.on_gpu else "cpu", compute_type=precision, **threads)
     lengths = {"min_decoding_length": job.length, "max_decoding_length": job.length} if job.length else {}
 
-    def translate(sources: list[str]) -> list[int]:
+    def translate(_sources: list[str]) -> list[int]:
         found = translator.translate_batch(
-            [[tokenizer.pieces[token] for token in ids] for ids in tokenizer.encode(sources)],
+            [[pieces[token] for token in (ids[:-1] if adds_eos else ids)] for ids in job.source_ids],
             max_batch_size=job.peer_batch,
             beam_size=job.workload.config.decode.beam_size,
             **lengths,

@@ -60,6 +60,24 @@ class Model(nn.Module):
         return nn.functional.cross_entropy(logits, target.flatten(), label_smoothing=self.smoothing)
 
 
+class Published(nn.Module):
+    """The parent of a fine-tune, in transformers."""
+
+    def __init__(self, config: Config) -> None:
+        from transformers import AutoModelForSeq2SeqLM
+
+        super().__init__()
+        self.model = AutoModelForSeq2SeqLM.from_pretrained(str(config.train.init_from), dtype=torch.float32).train()
+        for module in self.model.modules():  # the same dropout as ours
+            if isinstance(getattr(module, "dropout", None), float) and "Attention" in type(module).__name__:
+                module.dropout = config.model.attention_dropout
+
+    def forward(self, source: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return self.model(
+            input_ids=source.clamp(min=0), attention_mask=source != PAD, labels=target, use_cache=False
+        ).loss
+
+
 def eager(job: TrainingJob, report: Report) -> int | None:
     return _train(job, report, use_compiler=False)
 
@@ -77,7 +95,7 @@ def _train(job: TrainingJob, report: Report, *, use_compiler: bool) -> int | Non
     vocab_size, train = job.workload.tokenizer().vocab_size, config.train
     torch.set_float32_matmul_precision("high" if job.on_gpu else "highest")  # as JAX does
     torch.set_flush_denormal(True)  # as XLA does
-    model = Model(config, vocab_size).to(device)
+    model = (Published(config) if train.init_from else Model(config, vocab_size)).to(device)
     weights = list(model.parameters())
     ema = [weight.detach().clone() for weight in weights] if train.ema_decay else []
     optimizer = torch.optim.Adam(weights, 1e-4, (train.adam_beta1, train.adam_beta2), train.adam_epsilon, fused=True)

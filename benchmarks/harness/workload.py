@@ -7,7 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from sentencepiece import sentencepiece_model_pb2
 
@@ -19,7 +19,7 @@ from attn_jax.config.schema import Config, CorpusConfig
 from attn_jax.corpus.selection import Selection, select
 from attn_jax.errors import UserError
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
-from attn_jax.text.tokenizer import SOURCE, Tokenizer
+from attn_jax.text.tokenizer import SOURCE, Tokenizer, framed_for
 from attn_jax.text.writing import check_outputs
 from benchmarks.harness import variants
 
@@ -31,18 +31,19 @@ class Workload(NamedTuple):
     config: Config  # names the corpus as `data.train`, and the tokenizer
     text: str  # what the sentences are, in words
     folder: Path  # for scratch files
+    parents_tokenizer: Tokenizer | None = None  # in a fine-tune
 
     def selection(self) -> Selection:
         return select(self.config.data)
 
     def data(self) -> TrainingData:
-        return prepare(self.config, is_resumed=True)  # which takes the settings as they are, and logs nothing
+        return prepare(self.config, self.parents_tokenizer, is_resumed=True)  # which takes the settings as they are
 
     def stream(self) -> BatchStream:
         return self.data().stream(self.config)
 
     def tokenizer(self) -> Tokenizer:
-        return SentencePieceTokenizer.read(Path(self.config.tokenizer.model or ""))
+        return self.parents_tokenizer or SentencePieceTokenizer.read(Path(self.config.tokenizer.model or ""))
 
 
 def parser(
@@ -93,7 +94,7 @@ def _workload(config: Config, folder: Path) -> Workload:
         selection = select(data)
 
     tokenizer = config.tokenizer
-    if not tokenizer.model:
+    if not (tokenizer.model or config.train.init_from):
         learned = dataclasses.replace(tokenizer, vocab_size=min(tokenizer.vocab_size, _MOST_LEARNED_PIECES))
         path = folder / "tokenizer.model"
         path.write_bytes(_padded(trained_tokenizer(learned, selection), tokenizer.vocab_size))
@@ -104,7 +105,18 @@ def _workload(config: Config, folder: Path) -> Workload:
     train = dataclasses.replace(
         config.train, optimizer="adam", weight_decay=0.0, r_drop=0.0, subword_dropout=0.0, patience=None
     )  # as the peers have
-    return Workload(dataclasses.replace(config, data=data, tokenizer=tokenizer, train=train), text, folder)
+    config = dataclasses.replace(config, data=data, tokenizer=tokenizer, train=train)
+    return _as_a_fine_tune(config, text, folder) if train.init_from else Workload(config, text, folder)
+
+
+def _as_a_fine_tune(config: Config, text: str, folder: Path) -> Workload:
+    from attn_jax.model.transformer import Transformer
+    from attn_jax.storage.run_folder import RunFolder
+    from attn_jax.training.plan.own_parts import NONE_OF_THEM
+    from attn_jax.training.plan.settings import settle
+
+    settled: Any = settle(config, RunFolder(folder / "unused"), Transformer, NONE_OF_THEM)
+    return Workload(settled.config, text, folder, framed_for(settled.parent.saved.tokenizer, settled.config))
 
 
 def _padded(tokenizer: Tokenizer, size: int) -> bytes:

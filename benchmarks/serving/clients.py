@@ -1,4 +1,7 @@
-"""`attn-jax serve` under clients that each send one sentence after another, beside the same model on a whole file."""
+"""`attn-jax serve` under clients that each send one sentence after another, beside the same model on a whole file.
+
+Then a short request is timed beside long ones, after clients have hung up, and after a flood.
+"""
 
 import argparse
 import http.client
@@ -17,7 +20,6 @@ from typing import Any
 import numpy as np
 
 from attn_jax.cli.models import open_translator
-from attn_jax.cli.process import keep_freed_memory
 from attn_jax.corpus.formats import read_sentences
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError
@@ -26,7 +28,7 @@ from attn_jax.translation.translator import Translator
 from benchmarks.harness import results
 from benchmarks.harness.turns import memory_of
 
-_MEMORY_READINGS = 4
+_MEMORY_READINGS, _FLOOD_SECONDS, _LONG_CHARACTERS = 4, 15, 45_000
 
 
 def batch_speeds(translator: Translator, lines: list[str], rounds: int) -> list[float]:
@@ -67,14 +69,61 @@ def _client(address: str, bodies: Iterator[bytes], until: float) -> list[tuple[i
     return answers
 
 
+def _sent(address: str, body: bytes) -> http.client.HTTPConnection:
+    connection = http.client.HTTPConnection(address)
+    connection.request("POST", "/translate", body, {"Content-Type": "application/json"})
+    return connection
+
+
+def _answer(address: str, body: bytes) -> tuple[int, float]:
+    start = time.perf_counter()
+    with closing(_sent(address, body)) as connection:
+        return connection.getresponse().status, time.perf_counter() - start
+
+
+def _under_strain(address: str, process: int, bodies: list[bytes], long_body: bytes, rate: float) -> dict[str, Any]:
+    """Waits are over those of the same sentences on an idle server. `rate` is the requests a second that it carries."""
+
+    def waits() -> np.ndarray:
+        statuses, seconds = np.array([_answer(address, body) for body in bodies[:10]]).T
+        return np.where(statuses == 200, seconds, np.inf)
+
+    idle = waits()
+    long_ones = [_sent(address, long_body) for _ in range(4)]
+    found: dict[str, Any] = {"beside_4_long_median_and_most": np.percentile(waits() / idle, [50, 100]).tolist()}
+    for connection in [*long_ones, *(_sent(address, body) for body in islice(cycle(bodies), 600))]:
+        connection.close()
+    found["seconds_to_answer_after_600_left"] = _answer(address, bodies[0])[1]
+    found["then_median"] = float(np.median(waits() / idle))
+
+    with ThreadPoolExecutor(600) as threads:
+        flood = []
+        for body in islice(cycle(bodies), round(10 * rate * _FLOOD_SECONDS)):
+            flood.append(threads.submit(_answer, address, body))
+            time.sleep(1 / (10 * rate))
+        found["megabytes_in_a_flood"] = round(memory_of(process, "VmRSS") / 1e6)
+    statuses, seconds = np.array([one.result() for one in flood]).T
+    found["flood_200_429_other"] = [
+        int((statuses == 200).sum()),
+        int((statuses == 429).sum()),
+        int((~np.isin(statuses, (200, 429))).sum()),
+    ]
+    found["longest_429_seconds"] = float(seconds[statuses == 429].max(initial=0))
+    return found | {"after_it_median": float(np.median(waits() / idle))}
+
+
 def benchmark(arguments: argparse.Namespace) -> dict[str, Any]:
     translator = open_translator(
-        [arguments.model], ["runtime.engine=auto", *arguments.settings], None, None, (None, None)
+        [arguments.model], ["runtime.engine=auto", *arguments.settings], None, None, (None, arguments.target_lang)
     )
     data, clients, seconds = translator.config.data, arguments.clients, arguments.seconds
     lines = list(read_sentences(one_file(arguments.source), Request((Side("source", data.source_lang),))))
-    bodies = [json.dumps({"q": x, "source": data.source_lang, "target": data.target_lang}).encode() for x in lines]
-    _cold, *before = batch_speeds(translator, lines, 3)
+    languages = {"source": data.source_lang, "target": data.target_lang}
+    *bodies, long_body = (
+        json.dumps({"q": x} | languages).encode() for x in [*lines, " ".join(lines)[:_LONG_CHARACTERS]]
+    )
+    batch_speeds(translator, lines[:16], 1)
+    before = batch_speeds(translator, lines, 1)
 
     with _server([arguments.model, *arguments.settings]) as (address, process), ThreadPoolExecutor(clients) as threads:
         until, memory = time.perf_counter() + seconds, []
@@ -84,8 +133,9 @@ def benchmark(arguments: argparse.Namespace) -> dict[str, Any]:
             time.sleep(seconds / _MEMORY_READINGS)
             memory.append(round(memory_of(process, "VmRSS") / 1e6))
         statuses, waits = np.array([answer for client in running for answer in client.result()]).T
+        strain = _under_strain(address, process, bodies, long_body, len(waits) / seconds)
 
-    batch = float(np.median(before + batch_speeds(translator, lines, 2)))
+    batch = float(np.median(before + batch_speeds(translator, lines, 1)))
     median, slowest = np.percentile(waits, [50, 99]).tolist()
     return {
         "requests": len(waits),
@@ -97,7 +147,7 @@ def benchmark(arguments: argparse.Namespace) -> dict[str, Any]:
         "99th_percentile_seconds": slowest,
         "longest_seconds": float(waits.max()),
         "resident_megabytes": memory,
-    }
+    } | strain
 
 
 def main() -> None:
@@ -105,17 +155,17 @@ def main() -> None:
     parser.add_argument("model", help="A saved model or a run folder.")
     parser.add_argument("settings", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--source", type=Path, required=True, metavar="FILE", help="The sentences to send.")
+    parser.add_argument("--target-lang", metavar="CODE")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--seconds", type=float, default=120)
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_intermixed_args()
-    keep_freed_memory()
     try:
         summary = benchmark(arguments)
     except UserError as error:
         parser.exit(2, f"error: {error}\n")
     for name, value in summary.items():
-        print(f"{name.replace('_', ' '):<26}{np.round(value, 3)}")
+        print(f"{name.replace('_', ' '):<34}{np.round(value, 3)}")
     results.write_json(summary, arguments.json)
 
 

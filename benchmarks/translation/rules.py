@@ -8,10 +8,12 @@ import random
 import re
 import time
 from pathlib import Path
+from typing import Any
 
 import sacrebleu
 
 import attn_jax
+from attn_jax.config.schema import SENTENCE_RULES
 from attn_jax.corpus.formats import read_columns
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.text.archives import File
@@ -41,10 +43,8 @@ def main() -> None:
     columns = read_columns([File(Path(given.source)), File(Path(given.reference))], request)
     sources, references = (column[:: given.every] for column in columns)
 
-    rules_off = dict.fromkeys(
-        ("split_sentences", "copy_wordless", "keep_markup", "keep_numbers", "recase", "warn"), False
-    )
-    cases = {
+    rules_off = dict.fromkeys(SENTENCE_RULES, False)
+    cases: dict[str, tuple[list[str], Any]] = {
         "without the rules": (sources, rules_off),
         "with them": (sources, {}),
         "a pair of tags in each": (with_a_word_replaced(sources, "<b>@</b>"), {}),

@@ -79,7 +79,7 @@ def test_base_keeps_within_its_budget(tmp_path):
         ("demo model.activation_dropout=0.1 model.residual=concat model.position_merge=concat --gpus h100", 6),
         ("table3_e_learned model.attention_dropout=0.1 --gpus h100", 0),
         ("base model.kv_heads=2 --gpus h100", 6),
-        ("base model.positions=relative model.dense_bias=false train.freeze=[encoder] --gpus a100", 0),
+        ("base model.positions=relative model.dense_bias=false train.freeze=[encoder] --gpus a100", 5),
         ("table3_b_dk16 --gpus h100", 0),
         ("table3_a_heads1 --gpus h100", 0),  # too wide a head for cuDNN
     ],
@@ -103,6 +103,14 @@ def test_the_step_calls_cudnn_where_it_can_and_sums_over_devices(words, calls, t
 def test_the_search_compiles_and_its_devices_do_not_talk(words, calls, tmp_path):
     found = compiled(f"base {SHALLOW} {words} --devices 8 --programs search", tmp_path)
     assert (found["cudnn_calls"], "all-reduce" in found["kernels_by_kind"]) == (calls, False)
+
+
+@pytest.mark.slow
+@needs_cuda_build
+def test_t5_3b_fits_eight_a100s_of_40_gb_with_fused_attention(tmp_path):
+    found = compiled("benchmarks/devices/t5_3b.yaml --gpus a100-40gb --devices 8 --programs step", tmp_path)
+    assert found["cudnn_calls"] == 3 * 72  # forwards, again under remat, and backwards
+    assert found["arguments_gb"] + found["scratch_gb"] < 0.85 * 40
 
 
 @pytest.mark.slow

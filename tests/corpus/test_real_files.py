@@ -1,6 +1,7 @@
 """Files as translators, spreadsheets and benchmarks write them."""
 
 import json
+import re
 
 import pytest
 import sacrebleu
@@ -10,7 +11,7 @@ from attn_jax.batches.training_data import prepare
 from attn_jax.corpus.formats import read_rows, read_sentences
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError
-from attn_jax.text.archives import one_file
+from attn_jax.text.archives import File, one_file
 from tests.helpers import read_lines, write_lines
 
 PAIRS = [
@@ -141,7 +142,7 @@ def test_po(tmp_path):
         read(file, target="fr")
 
 
-@pytest.mark.parametrize("line", ["nonsense", 'msgstr "Hund', "msgstr Hund", 'msgstr "Hund" # ok', 'msgstr "a" "b"'])
+@pytest.mark.parametrize("line", ["nonsense", 'msgstr "Hund', "msgstr Hund"])
 def test_a_po_string_that_is_not_in_one_pair_of_quotes_is_refused(tmp_path, line):
     with pytest.raises(UserError, match="line 2: not a PO entry"):
         read(write_lines(tmp_path / "a.po", ['msgid "dog"', line]))
@@ -285,6 +286,44 @@ def test_targets_too_short_for_bleu_are_judged_by_the_loss(run_with, corpus, tmp
     assert "step 15" in attn_jax.load(tmp_path / "run").origin
 
 
+@pytest.mark.parametrize(
+    ("header", "forms"),
+    [
+        ("Plural-Forms: nplurals=INTEGER; plural=EXPRESSION;", 2),
+        ("PO-Revision-Date: 2020-01-01 10:00:00+0000", 2),
+        ("Plural-Forms: nplurals=2; plural=n != 1;", 3),
+    ],
+)
+def test_a_po_file_that_msgfmt_takes_is_read_in_its_own_charset(tmp_path, header, forms):
+    lines = ['msgid ""', rf'msgstr "{header}\nContent-Type: text/plain; charset=UTF-8\n"', 'msgid "Open"']
+    lines += ['msgid_plural "Opens"', *(f'msgstr[{at}] "Öff" "nen"' for at in range(forms))]
+    request = Request((Side("source", "en"), Side("target", "de")), "cp1252")
+    assert next(read_rows([File(write_lines(tmp_path / "a.po", lines))], request))[1] == ("Open", "Öffnen")
+
+
+def test_xliff_is_paired_by_sentence_and_only_finished_text_counts(tmp_path):
+    def marks(*texts):
+        return " ".join(f'<mrk mtype="seg" mid="{at}">{text}</mrk>' for at, text in enumerate(texts))
+
+    target = marks('Ein <mrk mtype="x-sdl-deleted">Auto</mrk><mrk mtype="x-sdl-added">Rad</mrk>.', "")
+    unit = (
+        f"<source>A bike. A dog.</source><seg-source>{marks('A bike.', 'A dog.')}</seg-source><target>{target}</target>"
+    )
+    first = f'<xliff><file source-language="en" target-language="de"><trans-unit>{unit}</trans-unit></file></xliff>'
+    assert read(write_lines(tmp_path / "a.sdlxliff", [first])) == [("A bike.", "Ein Rad."), ("A dog.", "")]
+    segment = '<segment state="initial"><source>A dog.</source><target>A dog.</target></segment>'
+    second = f'<xliff srcLang="en" trgLang="de"><unit>{segment}</unit></xliff>'
+    assert read(write_lines(tmp_path / "a.xlf", [second])) == [("A dog.", "")]
+
+
+def test_columns_of_language_names_say_which_text_is_which(tmp_path):
+    rows = ["English,German,A dog runs.,Ein Hund rennt.", "German,English,Es regnet sehr.,It rains hard."]
+    assert read(write_lines(tmp_path / "a.csv", rows)) == [
+        ("A dog runs.", "Ein Hund rennt."),
+        ("It rains hard.", "Es regnet sehr."),
+    ]
+
+
 def test_the_command_line_handles_text_and_shows_it_as_text(cli, finished_run, tmp_path):
     subtitles = ["1", "00:00:00,000 --> 00:00:02,500", "<i>A dog.</i>\tA {cat}.", "", "\x1b[2"]
     write_lines(tmp_path / "a.srt", subtitles)
@@ -293,7 +332,7 @@ def test_the_command_line_handles_text_and_shows_it_as_text(cli, finished_run, t
         1
     ].splitlines()
     assert [first, second, *rest] == subtitles[:2] + subtitles[3:]
-    assert third.startswith("<i>") and "Wauwau" in third.split("</i>\t")[0] and "{cat}" in third.split("</i>\t")[1]
+    assert re.fullmatch(r"<i>.*Wauwau.*</i>\t.*\{cat\}.*", third)
 
     ranked = cli("translate", finished_run, "--input", "a.srt", "--n-best", "2")[1]
     assert [line.count("\t") for line in ranked.splitlines()] == [2] * 10

@@ -91,7 +91,8 @@ def test_translation_keeps_its_rules_and_what_the_user_sets_stays(prose, tmp_pat
 @pytest.mark.parametrize(
     ("source", "target", "expected"),
     [
-        ("12+30", "42", ["copy_wordless"]),
+        ("12+30", "42", ["copy_wordless", "keep_numbers"]),
+        ("It has 42 legs.", "Es hat zweiundvierzig Beine.", ["keep_numbers"]),
         ("- 5 degrees", "Minus fünf Grad", ["copy_wordless"]),
         ("14-AUG-1965", "1965-08-14", ["recase"]),
         ("A DOG RUNS", "Ein Hund rennt", ["recase"]),

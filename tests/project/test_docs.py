@@ -121,12 +121,13 @@ def test_the_last_releases_examples_still_run(name, released, finished_run, tiny
 @pytest.mark.parametrize("manual", ["today's", "released"])
 def test_every_command_line_names_real_commands_flags_keys_and_presets(manual, request):
     app = typer.Typer(add_completion=False)
-    for name, command in _COMMANDS.items():
+    for name, (command, _) in _COMMANDS.items():
         app.command(name)(command)
     commands = typer.main.get_command(app).commands
     folder = request.getfixturevalue("released") if manual == "released" else ROOT
     text = "".join(page.read_text(encoding="utf-8") for page in [folder / "README.md", *folder.glob("docs/*.md")])
     shell = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.DOTALL | re.MULTILINE)).replace("\\\n", " ")
+    shell += "".join(f"attn-jax {name} {example}\n" for name, (_, example) in _COMMANDS.items())
     lines = re.findall(r"(?:attn-jax |python (?=\w+\.py))(\w+)(?:\.py)? ([^#\n]*)", shell)
     assert len(lines) > 50
     for name, words in lines:
@@ -171,3 +172,9 @@ def test_the_example_of_serving_an_export_runs(finished_run, cli, capsys):
     [code] = examples(ROOT / "docs/interop.md")
     exec(code, names := {})
     assert capsys.readouterr().out.strip() == "".join(names["result"].hypotheses[0]).replace("▁", " ").strip()
+
+
+@pytest.mark.parametrize("name", _COMMANDS)
+def test_a_commands_help_starts_with_an_example_and_fits_two_screens(name, cli):
+    lines = cli(name, "--help")[1].splitlines()
+    assert (lines[2].startswith(f"  Example: attn-jax {name} "), len(lines) <= 48) == (True, True)

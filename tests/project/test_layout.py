@@ -65,7 +65,7 @@ def test_no_modules_import_each_other_in_a_circle(package):
 
 def test_the_pure_packages_import_nothing_that_has_effects():
     allowed = ("jax", "flax", "numpy", "typing", "functools", "dataclasses", "collections", "math", "numbers")
-    allowed += ("attn_jax.config.schema", "attn_jax.errors")
+    allowed += ("fnmatch", "attn_jax.config.schema", "attn_jax.errors")
     pure = ("attn_jax.ops", "attn_jax.model", "attn_jax.decoding")
     for module, path in MODULES.items():
         if f"attn_jax.{module}".startswith(pure):

@@ -1,31 +1,27 @@
 """`attn-jax serve`, as a real process on loopback, and its parts."""
 
 import asyncio
-import html
 import http.client
 import json
-import random
 import re
-import shutil
 import signal
 import socket
-import threading
 import urllib.error
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from types import SimpleNamespace
 
-import lxml.html
 import pytest
 import requests
+from deep_translator import LibreTranslator
 from libretranslatepy import LibreTranslateAPI
+from starlette.exceptions import HTTPException
 
 import attn_jax
-from attn_jax.errors import UserError
-from attn_jax.serving.batching import Batcher, QueueFullError
+from attn_jax.serving.codes import client_code, detected, serving
 from attn_jax.serving.directions import Directions
+from attn_jax.serving.downloads import Downloads
 from attn_jax.text.framing import Framing
-from attn_jax.translation.documents.html import Document
 from tests.helpers import ended, process, read_lines, wait_until
 
 ENGINE = "runtime.engine=ctranslate2", "runtime.precision=float32"
@@ -33,13 +29,16 @@ FIELDS = {"source": "en", "target": "de", "api_key": "sésame"}
 # Each call of the model waits for a line on standard input, and says so.
 HELD = """
 import sys
-from attn_jax.serving import app
-translate = app._quietly
-def held(*arguments):
-    print("held\\n", end="", file=sys.stderr, flush=True)
-    sys.stdin.readline()
-    return translate(*arguments)
-app._quietly = held
+from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine as Engine
+search = Engine.search
+def held(*arguments, **options):
+    if Engine.is_warm:
+        print("held\\n", end="", file=sys.stderr, flush=True)
+        sys.stdin.readline()
+    return search(*arguments, **options)
+Engine.search, Engine.is_warm = held, False
+import attn_jax
+attn_jax.Translator.warm_up = lambda self: setattr(Engine, "is_warm", True)
 """
 
 
@@ -57,7 +56,18 @@ def served(*words, until="serving ", **options):
 
 @pytest.fixture(scope="module")
 def url(finished_run):
-    with served(finished_run, *ENGINE, "--api-key", FIELDS["api_key"], "--max-characters", 2000) as (url, _):
+    with served(
+        finished_run,
+        *ENGINE,
+        "--api-key",
+        FIELDS["api_key"],
+        "--max-characters",
+        2000,
+        "--max-file-mb",
+        1,
+        "--allow-origin",
+        "moz-extension://a",
+    ) as (url, _):
         yield url
 
 
@@ -109,7 +119,7 @@ def test_many_clients_each_get_their_own(url, translator, sources):
 
 
 def test_html_keeps_its_markup_and_its_text_stays_text(url):
-    page = '<p title="a > b">The <a href="/x?a=1&amp;b=2">child</a>\nsees &lt;script&gt; <code>a&lt;b</code>.</p><hr>'
+    page = '<p id="a > b">The <a href="/x?a=1&amp;b=2">child</a>\nsees &lt;script&gt; <code>a&lt;b</code>.</p><hr>'
     found = post(url, page, format="html").json()["translatedText"]
     assert sorted(re.findall("<[^<]*>", found)) == sorted(re.findall("<[^<]*>", page))
     assert ("&lt;script&gt;" in found, "<code>a&lt;b</code>" in found, "sees" in found) == (True, True, False)
@@ -190,126 +200,128 @@ def test_a_start_that_cannot_work_says_why(cli, finished_run):
             assert (status, words in log) == (2, True), log
 
 
-def test_requests_that_wait_share_a_call_and_one_fault_fails_one():
-    calls, go_on = [], threading.Event()
-
-    def translate(texts):
-        calls.append(texts)
-        go_on.wait()
-        if "bad" in texts:
-            raise UserError("bad")
-        return [text.upper() for text in texts]
-
-    async def clients():
-        batcher = Batcher(translate, 4)
-        tasks = [asyncio.create_task(batcher(["a"]))]
-        while not calls:
-            await asyncio.sleep(0.001)
-        tasks += [asyncio.create_task(batcher(texts)) for texts in (["b", "c"], ["bad"], ["d"], ["too many"])]
-        await asyncio.sleep(0)
-        go_on.set()
-        return [
-            type(x) if isinstance(x, Exception) else x for x in await asyncio.gather(*tasks, return_exceptions=True)
-        ]
-
-    assert asyncio.run(clients()) == [["A"], ["B", "C"], UserError, ["D"], QueueFullError]
-    assert calls[:2] == [["a"], ["b", "c", "bad", "d"]]
-
-
-def test_several_threads_share_the_waiting_requests_out():
-    both_are_running, sizes = threading.Barrier(2, timeout=60), []
-
-    def translate(texts):
-        sizes.append(len(texts))
-        both_are_running.wait()
-        return texts
-
-    async def clients():
-        batcher = Batcher(translate, 100, threads=2)
-        return await asyncio.gather(*(batcher([str(number)]) for number in range(6)))
-
-    assert (asyncio.run(clients()), sizes) == ([[str(number)] for number in range(6)], [3, 3])
-
-
 @pytest.mark.parametrize(
     ("tags", "needs_tag", "expected"),
     [
-        ([">>fra<<", ">>de<<"], True, "en to fra, en to de"),
+        ([">>fra<<", ">>de<<"], True, "en to fr, en to de"),
         ([">>de<<", ">>en<<"], True, "en to de, de to en"),
         ([">>bt<<"], False, "en to de"),
         ([">>formal<<"], True, "en to de"),
+        ([">>de<<", ">>med<<", ">>cmn_Hans<<", ">>cmn_Hant<<"], True, "en to de, en to zh-Hans, en to zh-Hant"),
     ],
 )
 def test_a_models_language_tags_are_its_directions(tags, needs_tag, expected):
     config = attn_jax.load_config("demo", f"decode.needs_tag={needs_tag}")
     directions = Directions(
-        {"model": SimpleNamespace(config=config, tokenizer=SimpleNamespace(tags=tags, framing=Framing()))}
+        {"model": SimpleNamespace(config=config, tokenizer=SimpleNamespace(tags=tags, framing=Framing(), originals={}))}
     )
     assert str(directions) == expected
     assert directions.find("EN", "de").tag == (">>de<<" if ">>de<<" in tags else "")
 
 
-def random_html(dice, depth=0):
-    words = ["dog", "a & b", "<i>", "x0_1", "<x0_0/>", "{x1_0}", '"so"', "é"]
-    parts = []
-    for _ in range(dice.randint(1, 4)):
-        tag = dice.choice(["div", "b", "span", "code", "img", "", ""] if depth < 3 else [""])
-        if tag == "img":
-            parts.append('<img alt="a > b">')
-        elif tag:
-            parts.append(f"<{tag} id='{dice.randint(0, 99)}'>{random_html(dice, depth + 1)}</{tag}>")
-        else:
-            parts.append(html.escape(dice.choice(words), quote=False))
-    return dice.choice(["", " "]).join(parts)
+@pytest.mark.parametrize(
+    ("wanted", "served_as"),
+    [("zh-TW", "zh-Hant"), ("zt", "zh-Hant"), ("zh", "zh-Hans"), ("no", "nb"), ("pt-br", "pt"), ("sr-Latn", None)],
+)
+def test_a_code_is_served_in_its_own_script_alone(wanted, served_as):
+    assert serving(wanted, map(client_code, ["zho_Hans", "zho_Hant", "nob_Latn", "por", "srp_Cyrl"])) == served_as
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_a_document_comes_back_whole_and_a_translation_cannot_add_markup(seed):
-    source = random_html(random.Random(seed))
-    document = Document(source)
-    assert document.with_texts(document.texts) == source
-
-    def elements(text):
-        return [(x.tag, dict(x.attrib)) for x in lxml.html.fragment_fromstring(text, create_parent=True).iter()]
-
-    assert elements(document.with_texts([f"<u onclick=1>{text}<!--" for text in document.texts])) == elements(source)
-
-
-@pytest.mark.parametrize("rest", ["<a " * 16_000, "<!-- b", "AT&T"], ids=["tags", "comment", "entity"])
-def test_what_never_closes_is_text(rest):
-    assert Document(f"<p>a {rest}").texts == [f"a {rest}".strip()]
+@pytest.mark.parametrize(
+    ("text", "code"),
+    [
+        ("Jeg vet ikke hva du mener med dette.", "nb"),
+        ("我們今天學習這個問題。", "zh-Hant"),
+        ("我们今天学习这个问题。", "zh-Hans"),
+    ],
+)
+def test_languages_are_detected_by_their_clients_codes(text, code):
+    assert detected(text, dict.fromkeys(["en", "nb", "zh-Hans", "zh-Hant"], 6))[0]["language"] == code
 
 
-def test_what_is_not_prose_is_not_translated():
-    source = (
-        "<!doctype html><title>One</title><style>a > b {}</style><!-- c --><p>Two\n  three<br/>Four "
-        '<span translate="no">Five <span>x</span></span><pre>a\n&lt;b</pre><script>if (a < b) {}'
+def test_text_in_the_target_language_comes_back_and_an_unserved_one_is_named(url):
+    german = "Zwei Kinder spielen heute Nachmittag im Garten hinter dem Haus."
+    answer = post(url, german, source="auto").json()
+    assert (answer["translatedText"], answer["detectedLanguage"]["language"]) == (german, "de")
+    assert post(url, german, source="de").json() == {"translatedText": german}
+    refusal = post(url, "Deux enfants jouent dans le jardin derrière la maison.", source="auto").json()["error"]
+    assert refusal.startswith("French (fr) to German (de) is not supported")
+
+
+def test_other_clients_ways_of_asking(url, translator, sources):
+    client = LibreTranslator("en", "de", api_key=FIELDS["api_key"], custom_url=f"{url}/")
+    assert client.translate(sources[0]) == translator.translate(sources[0])
+    raw = "source=en&target=de&format=&api_key=sésame&q=`café`".encode()  # as curl -d sends it
+    assert requests.post(f"{url}/translate", raw).json() == {"translatedText": "`café`"}
+    assert requests.get(f"{url}/spec").json()["info"]["title"] == "LibreTranslate"
+    settings = requests.get(f"{url}/frontend/settings").json()
+    assert (settings["apiKeys"], settings["language"]["target"]["code"]) == (True, "de")
+
+
+def test_only_an_allowed_origin_may_read_answers(url):
+    for origin, allowed in (("moz-extension://a", "moz-extension://a"), ("http://other.test", None)):
+        asking = {
+            "Origin": origin,
+            "Access-Control-Request-Method": "POST",
+            "Access-Control-Request-Headers": "content-type",
+        }
+        assert (
+            requests.options(f"{url}/translate", headers=asking).headers.get("Access-Control-Allow-Origin") == allowed
+        )
+
+
+def upload(url, name, content, **fields):
+    return requests.post(f"{url}/translate_file", FIELDS | fields, files={"file": (name, content)}, timeout=60)
+
+
+def test_a_file_comes_back_by_its_link(url, translator, sources):
+    link = upload(url, "../é b.md", f"# {sources[0]}\r\n\r\n    code\r\n").json()["translatedFileUrl"]
+    answer = requests.get(link)
+    assert answer.content.decode() == f"# {translator.translate(sources[0])}\r\n\r\n    code\r\n"
+    assert answer.headers["Content-Disposition"] == "attachment; filename*=UTF-8''%C3%A9_b.de.md"
+    assert requests.get(re.sub("[0-9a-f]{32}", "0" * 32, link)).status_code == 404
+    refused = {
+        (400, "format is not supported"): upload(url, "a.exe", "a"),
+        (400, "a.json, line 1: not JSON"): upload(url, "a.json", "{"),
+        (403, "API key"): upload(url, "a.txt", "a", api_key="no"),
+        (413, "may have 1 MiB"): upload(url, "a.txt", "a" * (2**20 + 1)),
+        (413, "40,000 characters"): upload(url, "a.txt", "a" * 40_001),
+    }
+    for (status, words), answer in refused.items():
+        assert (answer.status_code, words in answer.json()["error"]) == (status, True), answer.text
+
+
+def test_a_file_is_deleted_in_time():
+    async def fetch_twice():
+        name = (downloads := Downloads(seconds_kept=0)).add(b"text", "a.txt", "de")
+        assert downloads.response(name).body == b"text"
+        await asyncio.sleep(0.01)
+        downloads.response(name)
+
+    with pytest.raises(HTTPException, match="404"):
+        asyncio.run(fetch_twice())
+
+
+def test_a_client_that_hangs_up_frees_its_place(finished_run, sources):
+    with served(finished_run, *ENGINE, "--max-queue", 1, before=HELD, stdin=-1) as (url, child):
+        with closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
+            connection.request("POST", "/translate", json.dumps(FIELDS | {"q": sources[0]}))
+            read_until(child, "held")
+            assert post(url, "12").status_code == 429
+        wait_until(lambda: post(url, "12").status_code == 200, child)  # which needs no search, while that one is held
+
+
+def test_a_failure_puts_no_text_in_the_log(finished_run):
+    broken = (
+        "import attn_jax; T = attn_jax.Translator; T.warm_up = "
+        "lambda _: None; T.n_best = lambda _, q, *a, **k: {}[q[0]]"
     )
-    document = Document(source)
-    assert [re.sub(r"\{\w+\}", "_", text) for text in document.texts] == ["One", "Two three", "Four _"]
-    assert document.with_texts(document.texts) == source.replace("\n  ", " ")
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="chromium is not installed")
-def test_the_page_in_a_browser(finished_run, sources):
-    from playwright.sync_api import expect, sync_playwright
-
-    text, asked, errors = f"{sources[0]} <img src=x onerror=window.hacked=1>", [], []
-    with served(finished_run, "--api-key", "k") as (url, _), sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        page.on("request", lambda request: asked.append(request.url))
-        page.on("pageerror", errors.append)
-        page.goto(url)
-        page.fill("#text", text)
-        expect(page.locator("#problem")).to_contain_text("API key")
-        page.fill("#key", "k")
-        expect(page.locator("#translation")).to_have_text(attn_jax.load(finished_run).translate(text))
-        page.locator("#text").press("Control+Home")
-        page.click("#show")
-        expect(page.frame_locator("#view").locator("#keys")).to_contain_text(sources[0].split()[1], timeout=60_000)
-        assert (page.evaluate("window.hacked"), page.locator("img").count()) == (None, 0)
-    assert ([address for address in asked if not address.startswith(url)], errors) == ([], [])
+    with served(finished_run, *ENGINE, before=broken) as (url, child):
+        assert post(url, "my secret").status_code == 500
+        requests.post(f"{url}/translate", b"my secret", headers={"Content-Type": "multipart/form-data; boundary=x"})
+        child.send_signal(signal.SIGTERM)
+        _, log = ended(child)
+    assert ("failed with KeyError" in log, "secret" in log) == (True, False)
 
 
 def test_a_published_model_serves_each_of_its_directions(published, sources):

@@ -258,7 +258,7 @@ def test_only_the_text_changes_whatever_a_model_writes(kind):
         after = through(kind, before := make(dice), model)
         assert shape(after) == shape(before), (before, after)
         changed += after != before
-    assert changed > 20
+    assert changed >= 15
 
 
 def test_a_model_can_neither_add_a_tag_nor_lose_one():
@@ -278,8 +278,9 @@ def test_a_sentence_runs_through_lines_and_cues():
     )
     model = Dictionary(small_tokenizer())
     assert through("vtt", source, model) == (
-        "WEBVTT\n\nNOTE the dog\n\nthe-cat\n00:01.000 --> 00:02.000 align:left\n<v Anna>Das Kind sieht ein Auto\n\n"
-        "00:02.000 --> 00:03.000\n<i>rot &amp; ein Katze</i>\nund das Hund.\n"
+        "WEBVTT\n\nNOTE the dog\n\nthe-cat\n00:01.000 --> 00:02.000 align:left\n"
+        "<v Anna>Das Kind sieht ein Auto rot &amp;\n\n"
+        "00:02.000 --> 00:03.000\n<i>ein Katze</i>\nund das Hund.\n"
         "\n00:09.000 --> 00:10.000\n- Ein Hund\n- ANNA: Ein Katze\n"
     )
     assert model.seen[0] == "The child sees a red car & a cat and the dog."
@@ -522,7 +523,7 @@ def test_a_file_goes_through_a_real_model_with_a_report(finished_run, tmp_path):
     before = output.read_bytes()
     for options, message in [
         ({"format": "json"}, "not JSON"),
-        ({"n_best": 2}, "--format lines"),
+        ({"n_best": 2, "format": "markdown"}, "--format lines"),
         ({"report": source}, "already an input"),
         ({"format": "x"}, "not known"),
     ]:

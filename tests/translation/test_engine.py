@@ -59,7 +59,7 @@ def test_the_n_best_are_ranked_by_our_penalty(reference, exact, pairs, penalty):
     sources, eos_id = exact.tokenizer.encode(pairs[0]), exact.tokenizer.eos_id
     for source, found in zip(sources, exact.engine.search(decode, 4, sources, []), strict=True):
         ranks = []
-        for ids, score in found:
+        for ids, score, _ in found:
             target = [*ids, eos_id][: len(source) + 1 + decode.extra_length]
             rows = (np.pad(x, (0, 32 - len(x)))[None] for x in ([*source, eos_id], target, [1] * (len(source) + 1)))
             log_probs = all_log_probs(reference.model, reference.params, *rows)[0, np.arange(len(target)), target]

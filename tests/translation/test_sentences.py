@@ -385,7 +385,7 @@ def test_only_repeats_that_the_source_lacks_count():
     ("source", "answers", "expected"),
     [
         ("{name} is empty.", {"Tom is empty.": "Tom är tom."}, "{name} är tom."),
-        ("%d has two.", {"2 has two.": "2 hat 2.", "X has two.": "X hat 2."}, "%d hat 2."),
+        ("%d has two.", {"25 has two.": "25 hat 25.", "7 has two.": "7 hat 2."}, "%d hat 2."),
         ("{name} has 50% at 3.5 kg", {"Tom has 50% at 3.5 kg": "Tom 3,5 kg'da %50"}, "{name} 3,5 kg'da %50"),
         ("{name} has 3.5 kg", {"Tom has 3.5 kg": "Tom 3,5 kg'da <b>"}, "{name} 3,5 kg'da b"),
         ("A car has DE811122233.", {"A car has DE811122233.": "Ein Auto hat DES811223."}, "Ein Auto hat DE811122233."),

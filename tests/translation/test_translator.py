@@ -44,7 +44,9 @@ def log_probs(translator):
 def test_greedy_translation_is_the_argmax_of_the_full_pass(finished_run, sources, log_probs):
     greedy = attn_jax.load(finished_run, "decode.beam_size=1")
     tokenizer, eos = greedy.tokenizer, greedy.tokenizer.eos_id
-    for ids, [found] in zip(tokenizer.encode(sources), greedy.n_best(sources, 1), strict=True):
+    for ids, [found] in zip(
+        tokenizer.encode(sources), greedy.n_best(sources, 1, plain=True, min_length=1), strict=True
+    ):
         target, total = [], 0.0
         while eos not in target and len(target) < len(ids) + 1 + 4:
             scores = log_probs([*ids, eos], [*target, 0])[-1]
@@ -71,7 +73,7 @@ def test_a_sentence_is_translated_the_same_alone_and_among_others(translator, so
         [alone] = translator.n_best([line], 3)
         assert [x.text for x in found] == [x.text for x in alone]
         assert [x.score for x in found] == pytest.approx([x.score for x in alone], abs=1e-4)
-        assert bool(found[0].text) == bool(line.strip())
+        assert bool(found[0].text.strip()) == bool(line.strip())
     assert translator.translate(lines) == [best[0].text for best in together]
     assert translator.translate([]) == []
 
@@ -94,7 +96,7 @@ def test_a_very_long_line_is_translated_in_parts_with_a_warning(translator, sour
     assert [first, long, last] == [
         " ".join(n * translator.translate([x])) for x, n in ((sources[0], 1), (f"{part},", 256), (sources[1], 1))
     ]
-    assert "line 2 has 3328 tokens" in caplog.text
+    assert "line 2: a sentence has more than" in caplog.text
 
 
 def test_a_line_beyond_the_training_lengths_is_split_at_sentence_ends(finished_run, sources, caplog):
@@ -103,7 +105,7 @@ def test_a_line_beyond_the_training_lengths_is_split_at_sentence_ends(finished_r
     assert translator.translate(" ".join(sources[:5]), split_sentences=False) == " ".join(
         translator.translate(sources[:5])
     )
-    assert "more than decode.split_above=15; translating it in 5 parts" in caplog.text
+    assert "more than decode.split_above=15 tokens, so the text was translated in" in caplog.text
 
 
 def test_large_batches_whose_stragglers_get_a_larger_cache_give_the_same(translator, finished_run, corpus, monkeypatch):
@@ -186,7 +188,7 @@ def test_warming_up_leaves_the_first_call_of_pmap_alone(translator, monkeypatch)
 
     monkeypatch.setattr(OverRows, "start", start)
     monkeypatch.setattr(os, "cpu_count", lambda: 4)
-    translator.engine.warm_up(DecodeConfig(keep_markup=False), longest=100, forced=())
+    translator.engine.warm_up(DecodeConfig(plain=True), longest=100, forced=())
     assert events[:3] == ["began", "ended", "began"]
 
 

@@ -21,6 +21,11 @@ def serve(
     ] = None,
     max_characters: Annotated[int, typer.Option(metavar="N", min=1, help="In a request; more get 413.")] = 50_000,
     max_queue: Annotated[int, typer.Option(metavar="N", min=1, help="Open requests a model; more get 429.")] = 256,
+    max_file_mb: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Of an upload; more get 413.")] = 10,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="A site or extension that may call it from a browser, or *."),
+    ] = None,
     checkpoint: Checkpoint = None,
     factory: Factory = None,
 ) -> None:
@@ -35,7 +40,7 @@ def serve(
     for name in names:
         set_up_to_translate([name], ["runtime.engine=auto", *overrides], factory)
     never_wait_for_the_log()
-    limits = {"max_characters": max_characters, "max_queue": max_queue}
+    limits = {"max_characters": max_characters, "max_queue": max_queue, "max_file_mb": max_file_mb}
     loading = {"checkpoint": checkpoint, "model": factory_named(factory) if factory else None}
     options: dict[str, Any] = {"host": host, "port": port, "api_key": api_key, **limits, **loading}
-    attn_jax.serve(names, *overrides, should_stop=should_stop, **options)
+    attn_jax.serve(names, *overrides, allow_origins=allow_origin or (), should_stop=should_stop, **options)

@@ -13,6 +13,7 @@ _ENTRY = re.compile(
     rf"(?:msgctxt(?P<context>{_STRINGS})\s*+)?msgid(?P<id>{_STRINGS})\s*+(?:msgid_plural(?P<plural>{_STRINGS})\s*+)?"
     rf"(?P<forms>(?:\s*+msgstr(?:\s*\[\d+\])?{_STRINGS})++)"
 )
+_SOUND_LINES = re.compile(r"""(?:(?:msg\w+(?:\[\d+\])?)? *"(?:[^"\\\n]|\\.)*+" *\r?\n){0,1000}""")
 _ESCAPE = re.compile(r"(?:\\(?:[0-7]{1,3}|x[0-9A-Fa-f]{2}|[abfnrtv\"'\\]))+")
 
 
@@ -32,6 +33,7 @@ def entries(source: str, name: object) -> Iterator[Entry]:
     while (start := _COMMENTS.match(source, at).end()) < len(source):  # type: ignore[union-attr]
         line, counted = line + source.count("\n", counted, start), start
         if not (found := _ENTRY.match(source, start)):
+            line += _SOUND_LINES.match(source, start)[0].count("\n")  # type: ignore[index]
             raise UserError(f"{name}, line {line:,}: not a PO entry. Check it with msgfmt.")
         obsolete = [at + x.end() for x in re.finditer(r"(?m)^#~[^\r\n]*", source[at:start])]
         own_start = max([at, *obsolete])

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Container, Iterator
+from typing import Any
 
 import yaml
 
@@ -75,6 +76,7 @@ def _translated(text: str, job: Job, offset: int) -> str:
 def _yaml_edits(source: str, job: Job, offset: int, keys: Container[str] | None) -> Iterator[Edit]:
     """Nothing is built from the file, so its tags run no code and its aliases take no room."""
     depth, key, before = 0, "", None
+    token: Any
     for token in yaml.scan(source, yaml.SafeLoader):
         depth += isinstance(token, _OPENING) - isinstance(token, _CLOSING)
         start = token.start_mark.index

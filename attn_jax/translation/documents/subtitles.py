@@ -160,7 +160,7 @@ def _add(unit: Unit, raw: str, read: Callable[[str], str]) -> None:
 
 def _shared_out(text: str, lengths: list[int]) -> list[str]:
     """In parts of about these proportions, or in fewer if it has too few words. A cut after punctuation is better."""
-    text = " ".join(text.split())
+    text = re.sub(" +", " ", text).strip()
     cuts, parts, start = list(_CUT.finditer(text)), [], 0
     for done, share in enumerate(list(accumulate(lengths))[:-1], 1):
         if not cuts:

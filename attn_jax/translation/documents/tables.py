@@ -65,7 +65,7 @@ def rewritten_xlsx(content: bytes, job: Job) -> bytes:
     import openpyxl
 
     with office.opened(content, job, "Excel") as archive, warnings.catch_warnings(action="ignore"):
-        book = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)
+        book: Any = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)
         changed, first_rows = {}, None
         for sheet in book.worksheets:
             rows = [[cell or "" for cell in cells] for _, cells in sheet_rows(sheet)]

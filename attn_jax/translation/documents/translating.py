@@ -69,7 +69,7 @@ class Work(NamedTuple):
         else:
             content = source.read(MOST_BYTES + 1)
         document = Document(content, kind, self.job, self.encoding)
-        texts, translations = list(document.places), {}
+        texts, translations = list(document.places), dict[str, str]()
         with Progress("unit", len(texts)) as progress:
             for first in range(0, len(texts), _UNITS_AT_ONCE):
                 chunk = texts[first : first + _UNITS_AT_ONCE]
@@ -113,11 +113,11 @@ def unless_the_same(text: str, translation: str) -> str:
 
 
 def chosen_kind(source: Source, wanted: str | None, *, is_plain: bool, is_numbered: bool) -> str:
-    """One of `KINDS`, or "lines". A model that takes its input as it stands reads lines, whatever the name says."""
+    """One of `KINDS`, or "lines": that is the default for an n-best list, and for a model without rules."""
     if wanted not in (None, "lines", *KINDS):
         raise UserError(f"the format {wanted} is not known. Choose from lines, {', '.join(KINDS)}.")
     by_name = kind_of(str(source), source.suffix) if isinstance(source, File) and not wanted else None
-    kind = wanted or (by_name if by_name not in (None, "text") and not is_plain else None) or "lines"
+    kind = wanted or (by_name if by_name not in (None, "text") and not (is_plain or is_numbered) else None) or "lines"
     if kind != "lines" and is_plain:
         raise UserError(f"--format {kind} needs the rules that decode.plain=true turns off. Set it to false.")
     if kind != "lines" and is_numbered:

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -60,8 +61,10 @@ class CTranslate2Engine:
         count = min(cores, _MOST_WORKERS)
         self.runtime = Workers(count, cores // count, model.precision)
         self.calls_at_once = count  # that are worth making
+        # Large calls share these threads, which leaves a worker to spare for a small one that comes meanwhile.
+        self._threads = ThreadPoolExecutor(count, "ctranslate2")
         self._translator = ctranslate2.Translator(
-            str(model.folder), compute_type=model.precision, inter_threads=count, intra_threads=cores // count
+            str(model.folder), compute_type=model.precision, inter_threads=count + 1, intra_threads=cores // count
         )
         self._pieces, self._eos_id = model.tokenizer.pieces, model.tokenizer.eos_id
         self._ids = {piece: index for index, piece in enumerate(self._pieces)}
@@ -91,19 +94,19 @@ class CTranslate2Engine:
 
     def attention(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
         """Of each target's tokens to its source's. Only a search gives it, so one is forced to write the target."""
-        running: dict[int, Any] = {}
-        for members in self._batches(sources, (decode.batch_tokens or self.batch_tokens) * _USUAL_BEAMS):
-            started = self._translator.translate_batch(
+
+        def forced_search(members: list[int]) -> list[Any]:
+            return self._translator.translate_batch(
                 [self._as_pieces(sources[index] + self._source_end) for index in members],
                 [self._as_pieces([*targets[index], self._eos_id]) for index in members],
-                asynchronous=True,
                 beam_size=1,
                 max_input_length=0,
                 max_decoding_length=max(len(targets[index]) for index in members) + 1,
                 return_attention=True,
             )
-            running |= zip(members, started, strict=True)
-        return [np.array(running[index].result().attention[0]) for index in range(len(sources))]
+
+        results = self._in_batches(forced_search, sources, (decode.batch_tokens or self.batch_tokens) * 2)
+        return [np.array(result.attention[0]) for result in results]
 
     def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
         """Without the term for label smoothing, which only training needs."""
@@ -119,13 +122,11 @@ class CTranslate2Engine:
         limits = [min(len(ids) + 1 + decode.extra_length, most) for ids in sentences]
         batch_tokens = (decode.batch_tokens or self.batch_tokens) * _USUAL_BEAMS // max(_USUAL_BEAMS, beams)
 
-        running: dict[int, Any] = {}
-        for members in self._batches(sentences, batch_tokens):
+        def search(members: list[int]) -> list[Any]:
             longest = max(limits[index] for index in members)
-            started = self._translator.translate_batch(
+            return self._translator.translate_batch(
                 [self._as_pieces(sentences[index] + self._source_end) for index in members],
                 [self._as_pieces(forced)] * len(members) if forced else None,
-                asynchronous=True,
                 beam_size=beams,
                 num_hypotheses=beams,  # all of them, to be ranked by our own penalty
                 length_penalty=1,
@@ -137,10 +138,20 @@ class CTranslate2Engine:
                 return_scores=True,
                 return_end_token=True,
             )
-            running |= zip(members, started, strict=True)
-        found = [self._within(limits[at], ids, running[at].result(), forced) for at, ids in enumerate(sentences)]
+
+        results = self._in_batches(search, sentences, batch_tokens)
+        found = [self._within(*one, forced) for one in zip(limits, sentences, results, strict=True)]
         may_be_empty = decode.min_length is not None
         return [[one for one in own if may_be_empty or not self.tokenizer.is_blank(one.ids)] for own in found]
+
+    def _in_batches(self, run: Callable[[list[int]], list[Any]], sentences: list[Ids], batch_tokens: int) -> list[Any]:
+        """`run` is given the numbers of a batch's sentences. Its results come back in the order of `sentences`."""
+        batches, found = list(self._batches(sentences, batch_tokens)), dict[int, Any]()
+        for members, results in zip(
+            batches, (self._threads.map if len(batches) > 1 else map)(run, batches), strict=True
+        ):
+            found |= zip(members, results, strict=True)
+        return [found[index] for index in range(len(sentences))]
 
     def _batches(self, sentences: list[Ids], batch_tokens: int) -> Iterator[list[int]]:
         """The longest first, and small enough that every worker gets some."""

@@ -10,7 +10,7 @@ from attn_jax.config.schema import SENTENCE_RULES, DataConfig, DecodeConfig
 from attn_jax.errors import UserError
 from attn_jax.text.languages import shortest_code
 from attn_jax.text.tokenizer import check_text
-from attn_jax.translation.sentences.engine import Engine
+from attn_jax.translation.sentences.engine import Engine, Ids
 from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.language_tags import with_tags
 from attn_jax.translation.sentences.legibility import has_invisible, visible, with_unreadable
@@ -90,6 +90,17 @@ class Handling:
             for (_, source), text in zip(tagged, texts, strict=True)
         ]
 
+    def pass_at(self, source: str, cursor: int) -> tuple[Ids, Ids] | None:
+        """What the model reads and writes for the sentence at this character of `source`, if it has any."""
+        [(tag, rest)] = (
+            [("", source)] if self._decode.plain else with_tags([source], self._tokenizer, self._data, self._decode, 1)
+        )
+        task, cursor = _task_at(self._text(self._line(rest), tag, "1"), cursor - len(source) + len(rest))
+        if task:
+            self._worker.search([task])
+            task, _ = _task_at(self._with_failures_in_parts([_Text([task], ["", ""])])[0], cursor)
+        return (self._worker.encoded([task])[0], task.hypotheses[0].ids) if task else None
+
     def _line(self, text: str) -> Line:
         if self._decode.plain:
             terms = self._glossary.added_to([], text) if self._glossary else []
@@ -141,8 +152,24 @@ class Handling:
             inner = [self._space if gap in ("", " ") else gap for gap in text.gaps[1:-1]]
             after = [*(gap or " " * (guard == Guard.SPACES) for gap in inner), text.gaps[-1]]
             joined = text.gaps[0] + "".join(x.text(rank, guard) + gap for x, gap in zip(text.tasks, after, strict=True))
-            if not wanted or wanted == Counter(
-                x for x in protected_texts(joined) if x in wanted or not _PERCENTAGE.fullmatch(x)
-            ):
+            if not wanted or _has_just(wanted, source, joined):
                 break
         return Translation(joined, sum((task.hypotheses[rank].score for task in text.tasks), 0.0))
+
+
+def _task_at(text: _Text, cursor: int) -> tuple[Task | None, int]:
+    """With the cursor's place in it. Past the last sentence, it is that one."""
+    for task, before in zip(text.tasks, text.gaps, strict=False):
+        cursor -= len(before)
+        if cursor <= len(task.sentence.text) or task is text.tasks[-1]:
+            return task, cursor
+        cursor -= len(task.sentence.text)
+    return None, 0
+
+
+def _has_just(wanted: Counter[str], source: str, translation: str) -> bool:
+    """Whether it has this markup and no other, not even as part of a word."""
+    found = Counter(x for x in protected_texts(translation) if x in wanted or not _PERCENTAGE.fullmatch(x))
+    return found == wanted and all(
+        translation.count(x) == source.count(x) for x in wanted if len(x) > 2 and x in source
+    )

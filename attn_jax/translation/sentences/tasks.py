@@ -103,7 +103,7 @@ class Worker:
             yield "a placeholder, link or term may be in the wrong place"
 
     def _link_and_place(self, work: list[tuple[Task, int, Shown]]) -> None:
-        sources = self._encoded([task for task, _, _ in work])
+        sources = self.encoded([task for task, _, _ in work])
         targets = [task.hypotheses[rank].ids[: self._engine.positions - 1] for task, rank, _ in work]
         frame = self._tokenizer.needed_frame()
         for (task, rank, source), ids, target, attention in zip(
@@ -121,7 +121,7 @@ class Worker:
     def _is_within_limit(self, source: Shown) -> bool:
         return len(self._tokenizer.encode_one(source.text)) <= self._limit
 
-    def _encoded(self, tasks: list[Task]) -> list[Ids]:
+    def encoded(self, tasks: list[Task]) -> list[Ids]:
         sentences = self._tokenizer.encode([f"{task.tag} {task.source.text}" for task in tasks])
         return [ids[: self._engine.positions - 1] for ids in sentences]
 
@@ -130,7 +130,7 @@ class Worker:
         if not tasks:
             return
         keys = [
-            (tuple(ids), task.name * self._decode.sample) for task, ids in zip(tasks, self._encoded(tasks), strict=True)
+            (tuple(ids), task.name * self._decode.sample) for task, ids in zip(tasks, self.encoded(tasks), strict=True)
         ]
         distinct = list(dict.fromkeys(keys))
         searched = self._engine.search([list(ids) for ids, _ in distinct], [name for _, name in distinct])

@@ -1,8 +1,6 @@
 """Text as a row of words, and the form of a sentence that a model is shown."""
 
 import unicodedata
-from collections.abc import Iterator
-from itertools import cycle
 from typing import NamedTuple
 
 import regex
@@ -18,12 +16,14 @@ WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED_LETTERS}]]+|\p{{Regional_Indicator}
 # What a model is shown in place of placeholders. If it does not copy one kind, it gets the next.
 _NAMES = ("Tom", "Max", "Kim", "Bob", "Sam", "Ben", "Leo", "Eva", "Ali", "Jim")
 _CODES = ("X", "Y", "Z", "Q", "K", "V", "W", "J")
-_NUMBERS = ("7", "4", "5", "8", "3", "6", "9", "2")
-_STAND_INS = (_NAMES, _CODES, _NUMBERS)
-ATTEMPTS = len(_STAND_INS)
+_DIGITS = ("7", "4", "5", "8", "3", "6", "9", "2")
+_NUMBERS = ("25", "47", "36", "58", "64", "73")  # which a model does not spell out
+_FOR_WORDS, _FOR_COUNTS = (_NAMES, _CODES, _DIGITS), (_NUMBERS, _DIGITS, _CODES)
+ATTEMPTS = len(_FOR_WORDS)
 _COUNTS = regex.compile(
-    r"%[^A-Za-z]*(?:\(\w+\))?[^A-Za-z]*l*[dfiu]|\{\w*:[^{}]*[df]\}|\{+\s*(?:n|num|number|count)\s*\}+"
+    r"%[^A-Za-z]*(?:\(\w+\))?[^A-Za-z]*l*[dfiu]|\{\w*:[^{}]*[df]\}|.*[{(]\s*(?:n|num|number|\w*[cC]ount(?:er)?)\s*[})].*"
 )
+_ENGLISH_PLURAL = regex.compile(r" (?!does)[a-z]{2,}[^\Wsui]s\b")
 _OF_A_WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED_LETTERS}]]")
 _LONG_IN_LOWER_CASE = regex.compile(r"(?<![\w-])\p{Ll}{5}")
 
@@ -51,8 +51,8 @@ def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool,
         text = unicodedata.normalize("NFC", text)
         return _in_usual_case(text, tokenizer, in_capitals) if is_recased else text
 
-    names, numbers = _unused(_STAND_INS[attempt], sentence.text), _unused(_NUMBERS[::-1], sentence.text)
-    text, spans, expected = readable(prose[0]), [], []
+    taken = set(WORD.findall(sentence.text.casefold()))
+    text, spans, expected = readable(prose[0]), list[Span](), []
     last_stand_in_end = -1
     for span, after in zip(sentence.spans, map(readable, prose[1:]), strict=True):
         if span.kind == Kind.MARK:
@@ -66,7 +66,10 @@ def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool,
         elif span.text == AMPERSAND:
             word = wanted = "&"
         else:
-            word = wanted = next(numbers if attempt == 0 and _COUNTS.fullmatch(span.text) else names)
+            is_before_a_plural = language == "en" and text.strip() and _ENGLISH_PLURAL.match(after)
+            pool = (_FOR_COUNTS if is_before_a_plural or _COUNTS.fullmatch(span.text) else _FOR_WORDS)[attempt]
+            word = wanted = next((one for one in pool if one.casefold() not in taken), pool[len(spans) % len(pool)])
+            taken.add(word.casefold())
         if span.kind == Kind.KEPT and word != "&" and _OF_A_WORD.match(text[-1:]):
             text += " "  # only a tag stood between them
         elif span.kind == Kind.MARK and last_stand_in_end == len(text) and _OF_A_WORD.match(after[:1]):
@@ -76,11 +79,6 @@ def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool,
         expected.append(wanted)
         text += word + after
     return Shown(text[:1].upper()[:1] + text[1:] if is_recased else text, spans, expected, in_capitals)
-
-
-def _unused(stand_ins: tuple[str, ...], text: str) -> Iterator[str]:
-    words = set(WORD.findall(text.casefold()))
-    return cycle([word for word in stand_ins if word.casefold() not in words] or stand_ins)
 
 
 def is_in_capitals(text: str) -> bool:
