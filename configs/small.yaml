@@ -31,3 +31,4 @@ train:
 decode:
   length_penalty: length
   alpha: 1.0
+  early_stopping: true

@@ -51,6 +51,14 @@ def shorten_pythons_pauses() -> None:
     sys.setswitchinterval(0.0002)
 
 
+@functools.cache
+def before_the_first_update() -> None:
+    """What compiling has freed lies in pieces that are too small for a step to use, so it goes back."""
+    shorten_pythons_pauses()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def keep_freed_memory() -> None:
     """On the CPU, XLA allocates a step's scratch space at every call, and glibc would map and fault it in anew.
 

@@ -11,7 +11,7 @@ from attn_jax.decoding.penalty import PenaltyForm, length_penalty
 from attn_jax.decoding.stepping import Hypotheses, Step, Stragglers, check_room, forcing, run
 from attn_jax.ops.fast import gpu
 
-_BLOCK = 64
+_BLOCK_SIZES = (64, *range(32, 256))
 
 
 class _Sentences(NamedTuple):
@@ -122,16 +122,17 @@ def _best_continuations(
     Maxima are far cheaper than top-k, and the best `count` tokens lie in the `count` blocks with the best maxima.
     """
     batch, beams, vocab = next_log_probs.shape
-    padded = jnp.pad(next_log_probs, [(0, 0), (0, 0), (0, -vocab % _BLOCK)], constant_values=-jnp.inf)
-    blocks, per_beam = padded.reshape(batch, -1, _BLOCK), padded.shape[-1] // _BLOCK
+    size = next((size for size in _BLOCK_SIZES if vocab % size == 0), _BLOCK_SIZES[0])  # padding is a slow copy
+    padded = jnp.pad(next_log_probs, [(0, 0), (0, 0), (0, -vocab % size)], constant_values=-jnp.inf)
+    blocks, per_beam = padded.reshape(batch, -1, size), padded.shape[-1] // size
     blocks = gpu.cpu_barrier(blocks)  # or XLA writes them out once for each of the two uses below
     so_far = jnp.repeat(log_probs, per_beam, axis=1)
     _, chosen = jax.lax.top_k(so_far + blocks.max(-1), min(count, beams * per_beam))
 
     totals = _take(so_far, chosen)[:, :, None] + _take(blocks, chosen)
     best, index = jax.lax.top_k(totals.reshape(batch, -1), count)
-    block = _take(chosen, index // _BLOCK)
-    tokens = block % per_beam * _BLOCK + index % _BLOCK
+    block = _take(chosen, index // size)
+    tokens = block % per_beam * size + index % size
     return best, block // per_beam, jnp.minimum(tokens, vocab - 1)  # even a dead beam needs a real token
 
 

@@ -18,6 +18,7 @@ class TrainingJob(NamedTuple):
     steps: int
     on_gpu: bool
     precision: str
+    trains: bool = True
 
 
 class DecodingJob(NamedTuple):
@@ -30,6 +31,7 @@ class DecodingJob(NamedTuple):
     precision: str
     flops: tuple[float, float]  # for all the sources, and for each output token
     source_ids: list[list[int]]  # with EOS, for the peers
+    trains: bool = False
 
     def export(self, precision: str) -> Path:
         return self.workload.folder / f"ctranslate2-{precision}"

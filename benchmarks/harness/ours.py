@@ -49,12 +49,12 @@ def matrix_product(job: TrainingJob | DecodingJob, report: Report) -> None:
 def training(job: TrainingJob, report: Report) -> int | None:
     """The real loop, with its input pipeline and logging. Its `should_stop` hook does the timing."""
     config, tokenizer = job.workload.config, job.workload.tokenizer()
-    # One micro-batch, as the peers have.
+    # One micro-batch, as the peers have. A CPU finds that number by itself, as a run does.
     never = {
         "steps": 10**9,
         "checkpoint_every": 10**9,
         "average_every": None,
-        "micro_batches": config.train.micro_batches or 1,
+        "micro_batches": config.train.micro_batches or (1 if job.on_gpu else None),
     }
     config = dataclasses.replace(config, train=dataclasses.replace(config.train, **never))  # type: ignore[arg-type]
     runtime = training_runtime(config)
@@ -81,7 +81,13 @@ def training(job: TrainingJob, report: Report) -> int | None:
         jax.block_until_ready(jax.live_arrays())  # the next contestant gets an idle machine
         return not report(Turn(target, seconds, training_flops(config.model, tokenizer.vocab_size, source, target)))
 
-    loop.train(config, job.workload.folder / f"run-{os.getpid()}", should_stop=after_step, devices=runtime.devices)
+    loop.train(
+        config,
+        job.workload.folder / f"run-{os.getpid()}",
+        should_stop=after_step,
+        on_progress=process.before_the_first_update,
+        devices=runtime.devices,
+    )
     return _peak_bytes(runtime.devices[0])
 
 

@@ -68,7 +68,8 @@ def take_turns(contestants: Mapping[str, str], job: Any, rounds: int) -> dict[st
 
 
 def _work(function: str, job: Any, pipe: Connection) -> None:
-    keep_freed_memory()  # the command line's allocator settings, for everyone
+    if job.trains:
+        keep_freed_memory()  # as the command line does, for everyone
 
     def report(turn: Turn) -> bool:
         pipe.send(turn)

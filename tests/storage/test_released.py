@@ -32,7 +32,7 @@ def assert_resumes(cli, run, expected, *, loss_tolerance):
 def test_models_and_runs_open_with_the_same_scores(name):
     translator, expected = attn_jax.load(RELEASED / name), EXPECTED["models"][name]
     assert log_probabilities(translator) == pytest.approx(expected["log_probabilities"], rel=1e-5)
-    assert translator.translate(EXPECTED["sources"]) == expected["translations"]
+    assert translator.translate(EXPECTED["sources"], plain=True) == expected["translations"]
 
 
 def test_a_run_resumes_by_the_same_command_with_the_same_losses(cli, tmp_path):

@@ -270,6 +270,13 @@ def test_a_model_can_neither_add_a_tag_nor_lose_one():
         assert new == old, texts
 
 
+@pytest.mark.parametrize("kind", ["srt", "ass", "markdown", "yaml"])
+def test_lines_may_end_in_any_way(kind):
+    text = RANDOM[kind][0](random.Random(3))
+    for ending in ("\r\n", "\r"):
+        assert through(kind, text.replace("\n", ending)) == through(kind, text).replace("\n", ending)
+
+
 def test_a_sentence_runs_through_lines_and_cues():
     source = (
         "WEBVTT\n\nNOTE the dog\n\nthe-cat\n00:01.000 --> 00:02.000 align:left\n<v Anna>The child sees a red\n\n"
@@ -405,6 +412,7 @@ def test_catalogues_keep_their_keys_comments_and_styles():
             'The car,,\r\n,,\r\n\r\nid,Text,de\r\n007,"a\r\ndog","Ein\r\nHund"',
         ),
         ("csv", "English,de\n=a dog,x\n-5\n", None, "English,de,de (machine)\n=a dog,x,'=ein Hund\n-5,,-5\n"),
+        ("tsv", "id,en\n1,a dog\n", None, "id,en,de\n1,a dog,Ein Hund\n"),
         ("tsv", '1\t"A dog" runs\n2\ta cat\n', "2", '1\t"A dog" runs\t"""ein Hund"" rennt"\n2\ta cat\tEin Katze\n'),
     ],
 )

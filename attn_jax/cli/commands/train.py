@@ -12,7 +12,7 @@ from attn_jax.cli.arguments import ConfigName, Factory, Overrides
 from attn_jax.cli.commands.evaluate import print_evaluation
 from attn_jax.cli.log import never_silent, never_wait_for_the_log
 from attn_jax.cli.models import factory_named, loss_named
-from attn_jax.cli.process import set_up_jax, shorten_pythons_pauses, split_the_cpu_to_train
+from attn_jax.cli.process import before_the_first_update, set_up_jax, split_the_cpu_to_train
 from attn_jax.cli.signals import stop_request
 from attn_jax.errors import TRY_AGAIN, only_reporting
 
@@ -51,7 +51,7 @@ def train(
                     print_evaluation(folder, *tested, examples=4)
 
         def before_each_update() -> None:
-            shorten_pythons_pauses()
+            before_the_first_update()
             note_progress()
 
         make = factory_named(factory)  # after joining, as its module may start JAX's back end

@@ -97,9 +97,9 @@ def _cues(source: str) -> list[_Cue]:
 def _dialogues(source: str) -> list[_Cue]:
     """Of ASS. The text is the last field, and may be a drawing."""
     names, cues = ["layer", "start", "end", "style", "name", "", "", "", "", "text"], []
-    for line in re.finditer(r"(?m)^(Format|Dialogue):([^\r\n]*)", source):
+    for line in re.finditer(r"(?<![^\r\n])(Format|Dialogue):([^\r\n]*)", source):
         if line[1] == "Format":
-            names = [name.strip().lower() for name in line[2].split(",")]
+            names = [*(name.strip().lower() for name in line[2].split(",")[:-1]), "text"]
             continue
         fields = dict(zip(names, line[2].split(",", len(names) - 1), strict=False))
         if (text := fields.get("text")) and not re.search(r"\\p[1-9]", text):

@@ -57,7 +57,7 @@ def rewritten_csv(source: str, job: Job, delimiters: str = ",;\t") -> str:
 
 
 def rewritten_tsv(source: str, job: Job) -> str:
-    return rewritten_csv(source, job, "\t")
+    return rewritten_csv(source, job, "\t" if "\t" in source else "\t,;")
 
 
 def rewritten_xlsx(content: bytes, job: Job) -> bytes:

@@ -25,7 +25,8 @@ SEARCH_SETTINGS = (
     *("sample", "temperature", "top_k", "top_p"),
 )
 _FEWEST_ROWS_TO_THIN = 16  # a second loop doubles the time to compile, which a small batch never wins back
-_USUAL_EXTRA_LENGTH = 16
+_MANY_ROWS, _THEIR_EXTRA_STEPS = 128, 16  # an accelerator's batch, in which a round of stragglers costs more
+_WIDEST_SMALL_MODEL = 256
 _SHORTEST_ROW = 32
 _FEW_ROWS = 8
 _USUAL_BEAMS = 4
@@ -52,8 +53,14 @@ def search_batch_tokens(config: DecodeConfig, batch_tokens: int, n_best: int = 1
 
 
 def usual_batch_tokens(model: ModelConfig, runtime: Runtime) -> int:
-    """A model whose cache is larger than that of the paper's base model gets fewer, in powers of two."""
-    return (2048 if runtime.on_cpu else 16_384) // power_of_two(cache_growth(model))
+    """A CPU wants just enough rows for its products: they are then more alike in length, and end together.
+
+    A model whose cache is larger than that of the paper's base model gets fewer, in powers of two.
+    """
+    growth = power_of_two(cache_growth(model))
+    if not runtime.on_cpu:
+        return 16_384 // growth
+    return min(512 if model.d_model <= _WIDEST_SMALL_MODEL else 1024, 2048 // growth)
 
 
 def _beams(config: DecodeConfig, n_best: int) -> int:
@@ -86,7 +93,7 @@ def _search(
     stragglers = None
     if rows >= _FEWEST_ROWS_TO_THIN:
         # Each step reads the whole cache, and few translations come near their limit: only those get the room.
-        after = min(max_length, width + _USUAL_EXTRA_LENGTH)
+        after = min(max_length, width + (_THEIR_EXTRA_STEPS if rows >= _MANY_ROWS else 0))
         stragglers = Stragglers(rows // 4, after, functools.partial(_select, steps=max_length))
     steps = stragglers.after if stragglers else max_length
 
