@@ -1,1 +1,1 @@
-"""Speed and memory beside other implementations, as ratios from one run. See docs/performance.md."""
+"""Speed and memory beside other implementations, as ratios from one run. See docs/results.md."""

@@ -1,4 +1,4 @@
-"""The GPU rows of docs/performance.md, the most valuable first. Rows whose results are in the folder are skipped.
+"""Measurements on a GPU for docs/results.md, the most valuable first. Rows whose results are in the folder are skipped.
 
 It needs no network: unless data.train names some text, it makes up sentences of news lengths.
 """

@@ -124,7 +124,7 @@ def test_in_each_layout_every_gpu_has_one_task(slurm, layout, tmp_path):
 @pytest.fixture
 def submit(slurm, tiny_words, tmp_path):
     """The manual's script, with a tiny model in place of its own."""
-    script = re.search(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/hosts.md").read_text(), re.DOTALL)[1]
+    script = re.search(r"```sh\n(#!/bin/bash.*?)```", (ROOT / "docs/training.md").read_text(), re.DOTALL)[1]
     (tmp_path / ".venv").symlink_to(sys.prefix)
 
     def submit(*words):

@@ -178,7 +178,7 @@ def test_exported_files_have_the_modes_that_the_umask_gives(cli, finished_run, t
 def test_the_manuals_way_to_serve_keeps_a_tag_whole(cli, marian):
     cli("import", marian, "--output", "model")
     cli("export", "model", "--format", "ctranslate2", "--output", "served")
-    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/interop.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    code = re.search(r"```python\n(.*?)```", (ROOT / "docs/models.md").read_text(encoding="utf-8"), re.DOTALL)[1]
     exec(code.replace('"A dog runs."', '">>de<< The child sees a dog."'), names := {})
     tokenizer = read_any("model").tokenizer
     assert names["pieces"] == [

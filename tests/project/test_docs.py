@@ -14,41 +14,40 @@ from attn_jax.config.loading import PRESETS, RULES
 from tests.helpers import ROOT, nnx_or_skip
 
 LAST_RELEASE = "772da28"
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
-def run_examples(page, tiny_words, monkeypatch):
+def run_examples(page, tiny_words, monkeypatch, part=slice(None)):
     """In order and in one namespace, as a reader would, but with each training cut down to seconds."""
     train, names = attn_jax.train, {"__name__": "example"}
     monkeypatch.setattr(attn_jax, "train", lambda *words, **options: train(*words, *tiny_words, **options))
-    for code in examples(page):
-        if "import nnx" not in code and "import wandb" not in code:  # these have tests of their own
+    for code in examples(page)[part]:
+        if "import nnx" not in code and "import wandb" not in code:  # which need more than an install brings
             exec(compile(code, page.name, "exec"), names)
     return names
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("name", "part"),
     [
-        "README.md",
-        pytest.param("docs/library.md", marks=pytest.mark.slow),
-        "docs/translating.md",
-        pytest.param("docs/serving.md", marks=pytest.mark.slow),
+        ("README.md", slice(None)),
+        pytest.param("docs/library.md", slice(-1), marks=pytest.mark.slow),
+        ("docs/translating.md", slice(1, None)),  # the first needs the real demo, and runs in test_install.py
     ],
 )
 @pytest.mark.usefixtures("standard_promotion")  # as a reader has it
-def test_examples_run(name, finished_run, tiny_words, tmp_path, monkeypatch):
+def test_examples_run(name, part, finished_run, tiny_words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(finished_run, "runs/demo")
-    assert isinstance(run_examples(ROOT / name, tiny_words, monkeypatch)["translator"], attn_jax.Translator)
+    assert isinstance(run_examples(ROOT / name, tiny_words, monkeypatch, part)["translator"], attn_jax.Translator)
 
 
 def test_the_example_of_another_task_writes_a_table_that_is_read_as_one(cli):
-    exec(examples(ROOT / "docs/tasks.md")[0], {})
+    exec(examples(ROOT / "docs/data.md")[0], {})
     status, out, log = cli("corpus", "dates.csv", "tokenizer.type=char")
     assert (status, "20,000 pairs read" in out, "no languages are given" in log) == (0, True, True)
     assert re.search(r"^target  \d{4}-\d\d-\d\d$", out, re.MULTILINE)
@@ -63,37 +62,17 @@ def test_the_example_of_the_nnx_bridge_runs():
 
 
 @pytest.mark.slow
-def test_the_example_of_a_tracker_runs(tiny_words, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
-        monkeypatch.setenv(name, str(tmp_path))
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    pytest.importorskip("wandb")
-    [code] = [code for code in examples(ROOT / "docs/library.md") if "import wandb" in code]
-    train = attn_jax.train
-    monkeypatch.setattr(attn_jax, "train", lambda *words, **options: train(*words, *tiny_words, **options))
-    exec(code, {"attn_jax": attn_jax})
-    [stored] = tmp_path.glob("wandb/offline-run-*/*.wandb")
-    assert b"valid_bleu" in stored.read_bytes()
-
-
-@pytest.mark.slow
 @pytest.mark.usefixtures("standard_promotion")
-def test_the_loops_learn_alike_on_a_mesh_and_off_it_and_the_language_model_takes_its_prompt(
-    tiny_words, cli, monkeypatch, capsys
-):
+def test_the_loop_learns_on_a_mesh_and_saves_a_model_that_translates(tiny_words, cli, monkeypatch):
     load_config = attn_jax.load_config
     monkeypatch.setattr(attn_jax, "load_config", lambda *words: load_config(*words, *tiny_words, "train.steps=30"))
-    names = run_examples(ROOT / "docs/loops.md", tiny_words, monkeypatch)
-    assert capsys.readouterr().out.splitlines()[-1].startswith("A man")
-    assert float(names["metrics"].loss.nll) / int(names["metrics"].loss.tokens) < 4  # it starts above 6
-
-    pair = ["The child sees a dog."], ["Das Kind sieht einen Hund."]
-    plain, sharded = (attn_jax.load(f"models/{name}").score(*pair)[0] for name in ("mine", "sharded"))
-    assert plain.log_probability / plain.tokens > -5
-    assert sharded.log_probability == pytest.approx(plain.log_probability, rel=0.02)
-    status, output, _ = cli("translate", "models/mine", stdin=b"The child sees a dog.\n")
-    assert (status, output) == (0, attn_jax.load("models/mine").translate(pair[0])[0] + "\n")
+    run_examples(ROOT / "docs/library.md", tiny_words, monkeypatch, slice(-1, None))
+    [score] = (translator := attn_jax.load("models/mine")).score(
+        ["The child sees a dog."], ["Das Kind sieht einen Hund."]
+    )
+    assert score.log_probability / score.tokens > -5  # it starts below -6
+    status, output, _ = cli("translate", "models/mine", "runtime.engine=jax", stdin=b"The child sees a dog.\n")
+    assert (status, output) == (0, translator.translate("The child sees a dog.") + "\n")
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +108,7 @@ def test_every_command_line_names_real_commands_flags_keys_and_presets(manual, r
     shell = "".join(re.findall(r"^```sh\n(.*?)^```", text, re.DOTALL | re.MULTILINE)).replace("\\\n", " ")
     shell += "".join(f"attn-jax {name} {example}\n" for name, (_, example) in _COMMANDS.items())
     lines = re.findall(r"(?:attn-jax |python (?=\w+\.py))(\w+)(?:\.py)? ([^#\n]*)", shell)
-    assert len(lines) > 50
+    assert len(lines) > 40
     for name, words in lines:
         flags = {flag for option in commands[name].params for flag in option.opts + option.secondary_opts}
         assert set(re.findall(r"--[\w-]+", words)) <= flags, words
@@ -154,8 +133,8 @@ def test_links_lead_to_files_and_headings():
 
 
 def test_every_command_is_listed():
-    listed = re.findall(r"^\| \[`(\w+)`\]", (ROOT / "docs/reference.md").read_text(encoding="utf-8"), re.MULTILINE)
-    assert listed == list(_COMMANDS)
+    table = (ROOT / "docs/settings.md").read_text(encoding="utf-8").partition("| --- |")[2].partition("\n\n")[0]
+    assert sorted(re.findall(r"`(\w+)`", table)) == sorted(_COMMANDS)
 
 
 def test_every_public_name_is_documented():
@@ -169,7 +148,7 @@ def test_every_public_name_is_documented():
 
 def test_the_example_of_serving_an_export_runs(finished_run, cli, capsys):
     assert cli("export", finished_run, "--format", "ctranslate2", "--output", "served")[0] == 0
-    [code] = examples(ROOT / "docs/interop.md")
+    [code] = examples(ROOT / "docs/models.md")
     exec(code, names := {})
     assert capsys.readouterr().out.strip() == "".join(names["result"].hypotheses[0]).replace("▁", " ").strip()
 

@@ -45,7 +45,9 @@ def test_the_demo_from_a_wheel_learns_its_grammar(tmp_path, outside):
     german = "Wenn der Lehrer heute zweiundvierzig Bücher verkauft hat, sieht das Kind einen Hund.\n"
     assert call(command, "translate", "runs/demo", input=english, **outside).stdout == german
 
-    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/text.md").read_text(encoding="utf-8"), re.DOTALL)
+    example, _ = re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/translating.md").read_text(encoding="utf-8"), re.DOTALL
+    )
     call(command.with_name("python"), "-c", example, **outside)  # which asserts what it shows
 
 

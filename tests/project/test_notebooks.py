@@ -9,6 +9,8 @@ import pytest
 from nbclient import NotebookClient
 
 import attn_jax
+from attn_jax.errors import UserError
+from attn_jax.interop.opening import locate
 from tests.helpers import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -35,6 +37,11 @@ def execute(tmp_path, monkeypatch):
 @pytest.mark.slow
 @each_notebook
 def test_a_notebook_runs_and_draws_the_plots_that_it_stores(path, execute):
+    if path.name.startswith("5"):
+        try:
+            locate("google-t5/t5-small")
+        except UserError:
+            pytest.skip("the hub cannot be reached")
     notebook = nbformat.read(path, as_version=4)
     stored = plots(notebook)
     for cell in notebook.cells:

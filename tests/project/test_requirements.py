@@ -43,6 +43,6 @@ def test_no_extra_and_no_line_of_the_manual_brings_two_cudas():
 
 
 def test_colabs_recipe_upgrades_jaxs_plugin_along_with_jax():
-    recipe = (ROOT / "docs/hosts.md").read_text(encoding="utf-8").partition("## Colab")[2]
+    recipe = (ROOT / "docs/training.md").read_text(encoding="utf-8").partition("## Colab")[2]
     [install] = re.findall(r"^%pip install .*", recipe, re.MULTILINE)
     assert cudas_of(install) == {12}

@@ -95,7 +95,7 @@ class Inline:
             starts_a_line = piece.use == Use.BREAK
 
     def _parsed(self, text: str) -> list[Token]:
-        return parser("inline").inline.parse(text, parser("inline"), self.references, [])
+        return parser("inline").inline.parse(re.sub("\r\n?", "\n", text), parser("inline"), self.references, [])
 
     def _raw(self, start: int, end: int) -> str:
         return self.source[self.places[start] : self.places[end]]

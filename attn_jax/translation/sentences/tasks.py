@@ -1,5 +1,6 @@
 """Single sentences on their way through a model: the search, further tries, and putting back what was kept out."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
@@ -8,10 +9,11 @@ from attn_jax.translation.sentences import alignment, placing
 from attn_jax.translation.sentences.engine import Engine, Hypothesis, Ids
 from attn_jax.translation.sentences.numbers import changed_numbers
 from attn_jax.translation.sentences.repeats import repeated
-from attn_jax.translation.sentences.spans import Kind
+from attn_jax.translation.sentences.spans import Kind, Span
 from attn_jax.translation.sentences.splitting import Sentence
 from attn_jax.translation.sentences.words import ATTEMPTS, WORD, Shown, shown
 
+_SMALL_NUMBER = re.compile("[2-9]|1[0-2]")
 _ALIGNED_AT_ONCE = 1024
 _MOST_CHARACTERS_OF_A_TOKEN = 32
 
@@ -69,6 +71,8 @@ class Worker:
         for task, other in attempts:
             if other.missing() < task.missing():
                 task.source, task.hypotheses, task.texts = other.source, other.hypotheses, other.texts
+        if self._decode.keep_numbers:
+            self._try_with_numbers_kept(tasks)
         for task in tasks if not self._decode.plain else ():
             if stuck_on := repeated(task.source.text, task.texts[0]):
                 task.failure = f"the translation repeats itself: {stuck_on!r:.60}"
@@ -93,6 +97,24 @@ class Worker:
                     task.results[rank] = placing.placed(source, words)
         for first in range(0, len(to_link), _ALIGNED_AT_ONCE):
             self._link_and_place(to_link[first : first + _ALIGNED_AT_ONCE])
+
+    def _try_with_numbers_kept(self, tasks: list[Task]) -> None:
+        """A model spells out a small number, but copies its stand-in. That of 1 would bring a plural with it."""
+        attempts = []
+        for task in tasks:
+            text, spans = task.sentence
+            lost = [
+                Span(start, end, Kind.KEPT, text[start:end])
+                for start, end in changed_numbers(text, task.texts[0]).lost
+                if _SMALL_NUMBER.fullmatch(text, start, end) and not any(x.start < end and start < x.end for x in spans)
+            ]
+            if lost:
+                sentence = Sentence(text, sorted(spans + lost, key=lambda span: span.start))
+                attempts.append((task, replace(task, source=self._shown(sentence))))
+        self._search([other for _, other in attempts if self._is_within_limit(other.source)])
+        for task, other in attempts:
+            if other.texts is not task.texts and not other.missing():
+                task.source, task.hypotheses, task.texts = other.source, other.hypotheses, other.texts
 
     def _doubts(self, task: Task) -> Iterator[str]:
         stand_ins = {span[:2] for span in task.source.spans}

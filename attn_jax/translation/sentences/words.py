@@ -21,7 +21,7 @@ _NUMBERS = ("25", "47", "36", "58", "64", "73")  # which a model does not spell 
 _FOR_WORDS, _FOR_COUNTS = (_NAMES, _CODES, _DIGITS), (_NUMBERS, _DIGITS, _CODES)
 ATTEMPTS = len(_FOR_WORDS)
 _COUNTS = regex.compile(
-    r"%[^A-Za-z]*(?:\(\w+\))?[^A-Za-z]*l*[dfiu]|\{\w*:[^{}]*[df]\}|.*[{(]\s*(?:n|num|number|\w*[cC]ount(?:er)?)\s*[})].*"
+    r"\d+|%[^A-Za-z]*(?:\(\w+\))?[^A-Za-z]*l*[dfiu]|\{\w*:[^{}]*[df]\}|.*[{(]\s*(?:n|num|number|\w*[cC]ount(?:er)?)\s*[})].*"
 )
 _ENGLISH_PLURAL = regex.compile(r" (?!does)[a-z]{2,}[^\Wsui]s\b")
 _OF_A_WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED_LETTERS}]]")
