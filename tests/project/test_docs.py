@@ -155,5 +155,6 @@ def test_the_example_of_serving_an_export_runs(finished_run, cli, capsys):
 
 @pytest.mark.parametrize("name", _COMMANDS)
 def test_a_commands_help_starts_with_an_example_and_fits_two_screens(name, cli):
-    lines = cli(name, "--help")[1].splitlines()
-    assert (lines[2].startswith(f"  Example: attn-jax {name} "), len(lines) <= 48) == (True, True)
+    text = cli(name, "--help")[1]
+    assert text.split("\n\n")[1].startswith(f"  Example: attn-jax {name} ")  # after the line of usage
+    assert len(text.splitlines()) <= 48

@@ -79,14 +79,14 @@ def _yaml_edits(source: str, job: Job, offset: int, keys: Container[str] | None)
     token: Any
     for token in yaml.scan(source, yaml.SafeLoader):
         depth += isinstance(token, _OPENING) - isinstance(token, _CLOSING)
-        start = token.start_mark.index
+        start, end = token.start_mark.index, token.end_mark.index
         job.check_depth(depth, offset + start)
         if isinstance(token, yaml.ScalarToken) and isinstance(before, yaml.KeyToken):
             key = token.value
         elif isinstance(token, yaml.ScalarToken) and not isinstance(before, yaml.TagToken):
             is_wanted = (keys is None or key in keys) and (not token.plain or _is_a_string(token.value))
             if is_wanted and (translation := _translated(token.value, job, offset + start)) != token.value:
-                raw = source[start : token.end_mark.index]
+                raw = source[start:end]
                 yield Edit(offset + start, offset + start + len(raw.rstrip()), _scalar(translation, raw, token.style))
         before = before if isinstance(token, yaml.AnchorToken) else token
     for _ in yaml.parse(source, yaml.SafeLoader):  # the tokens may be sound, and their order not
