@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import functools
 import os
+import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -197,7 +198,8 @@ def _read_overrides(words: Sequence[str]) -> dict[str, _Setting]:
         if not equals:
             raise UserError(f"expected KEY=VALUE, such as decode.beam_size=4, but got {word}.")
         try:  # anything else stays as typed, so that a path may hold `#` or `: `
-            tree[key] = yaml.load(text, _Loader) if text.startswith(("[", "{")) or text == "null" else text
+            quoted = re.sub(r"(?<=[\[,])\s*(\*[\w/*.-]*)\s*(?=[,\]])", r'"\1"', text)  # a pattern, and no YAML alias
+            tree[key] = yaml.load(quoted, _Loader) if text.startswith(("[", "{")) or text == "null" else text
         except (yaml.YAMLError, RecursionError):
             raise UserError(f"{key}: cannot read {text}. Write lists as [a, b] and mappings as {{a: b}}.") from None
     return {key: _Setting(value, "") for key, value in flatten(tree)}

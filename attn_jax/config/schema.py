@@ -275,6 +275,7 @@ class DecodeConfig(_Settings):
     max_length: int | None = setting(None, ANY_TIME, INHERITED, ge=2)
     min_length: int | None = setting(None, ANY_TIME, INHERITED, ge=0)
     no_repeat_ngram: int | None = setting(None, ANY_TIME, INHERITED, ge=1, le=16)
+    ban_unknown: bool = setting(False, ANY_TIME, INHERITED)
     early_stopping: bool = setting(False, ANY_TIME, INHERITED)
     split_above: int | None = setting(None, ANY_TIME, OWN, BY_TEXT, ge=2)
     batch_tokens: int | None = setting(None, ANY_TIME, INHERITED, incidental=True, ge=1)

@@ -23,6 +23,7 @@ class _Sentences(NamedTuple):
     parents: Int[Array, "batch beams"]
     finished: Hypotheses
     ended: Int[Array, " batch"]  # beams so far
+    leader_has_ended: Bool[Array, " batch"]
 
 
 def beam_search(
@@ -46,7 +47,7 @@ def beam_search(
     A beam ends when its EOS is among a step's `beam_size` best continuations. A sentence's search goes on until no
     live beam could still enter its n best, or to its own entry of `limits`; other sentences never change its result.
     Beams that were cut off at the limit rank after all that ended. With `early_stopping`, it also ends once
-    `beam_size` beams have, as in transformers and CTranslate2.
+    `beam_size` beams have, if one of them was then the likeliest: a sure model's other beams soon end in nonsense.
 
     `step(state, tokens, parents)` returns `(log_probs, state)`: beam `i` is now what was beam `parents[:, i]`,
     followed by `tokens[:, i]`, and `log_probs` is [batch, beams, vocab]. The first call gets `start_id`.
@@ -78,7 +79,8 @@ def beam_search(
         # Log-probabilities only fall, so a beam can at best keep its own and get the largest penalty.
         could_win = log_probs[:, 0] / penalty_at(now.limits) > finished.scores[:, -1]
         ended = now.ended + (scores > -jnp.inf).sum(1, dtype=jnp.int32)
-        could_win = could_win & (ended < beam_size) if early_stopping else could_win
+        leader_has_ended = now.leader_has_ended | ends[:, 0]
+        could_win = could_win & ~(leader_has_ended & (ended >= beam_size)) if early_stopping else could_win
         after = _Sentences(
             active=now.active & could_win & (length < now.limits),
             limits=now.limits,
@@ -88,6 +90,7 @@ def beam_search(
             parents=parents,
             finished=finished,
             ended=ended,
+            leader_has_ended=leader_has_ended,
         )
         return after, state
 
@@ -105,6 +108,7 @@ def beam_search(
             jnp.full((batch, n_best), -jnp.inf, jnp.float32),
         ),
         ended=jnp.zeros(batch, jnp.int32),
+        leader_has_ended=jnp.zeros(batch, bool),
     )
     end = run(advance, start, state, stragglers)
 

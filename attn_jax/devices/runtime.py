@@ -136,7 +136,11 @@ class OverRows:
         """Sets the devices to work, and returns a function that waits for the result."""
         count = len(jax.tree.leaves(rows)[0])
         with jax.set_mesh(None):  # a caller's own mesh would clash with pmap's
-            running = self.compiled(shared, _split(rows, len(self.runtime.devices)))
+            parts = _split(rows, len(self.runtime.devices))
+            # Among several hosts, `jit` does not share NumPy's arrays out by itself.
+            running = self.compiled(
+                shared, jax.device_put(parts, self.runtime.sharded) if self.runtime.shards_state else parts
+            )
         return lambda: jax.tree.map(lambda x: np.concatenate(x)[:count], jax.device_get(running))
 
     def lower(self, shared: Any, rows: Any) -> Any:

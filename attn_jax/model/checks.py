@@ -47,7 +47,8 @@ def check_model(model: Transformer, *, seed: int = 0) -> None:
     if is_blind:
         failed.append(f"order matters (it ignores model.positions={model.config.positions})")
     if failed:
-        raise AssertionError(f"The model fails {', '.join(failed)}. Errors are shares of the largest value.")
+        advice = " A search calls `step`, so make the same change there." * (not errors["cached = full"] <= _TOLERANCE)
+        raise AssertionError(f"The model fails {', '.join(failed)}. Errors are shares of the largest value.{advice}")
 
 
 def _leak_from_the_future(apply: Callable[..., Any], tokens: Callable[..., np.ndarray], vocab_size: int) -> float:

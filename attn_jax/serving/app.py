@@ -5,6 +5,7 @@ import copy
 import functools
 import hmac
 import logging
+import re
 import traceback
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -249,4 +250,6 @@ def _guarded(route: Callable[[Request], Awaitable[Response]]) -> Callable[[Reque
 def _as_json(_: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         return JSONResponse({"error": error.detail}, error.status_code, error.headers)
-    return JSONResponse({"error": str(error)}, 400)
+    words = re.sub(r"[,.] (?:or|For [^.,]*,) give --format lines[^.]*\.", ".", str(error))  # a client has no flags
+    words = words.replace("with --column", "as column")
+    return JSONResponse({"error": words}, 400)

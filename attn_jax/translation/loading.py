@@ -93,7 +93,8 @@ def engine_for(names: Sequence[Name], overrides: Sequence[str], *, has_own_model
     stored = stored_settings(as_path(names[0])) or Config()
     decode = override(stored, [x for x in overrides if str(x).startswith(_DECISIVE)], allowed=CHANGEABLE).decode
     # Under so strong a penalty, long beams win well after CTranslate2's search has stopped.
-    if decode.sample or (decode.alpha > 1 and not decode.early_stopping):
+    is_asked_for = any(str(word).startswith("decode.early_stopping=") for word in overrides)
+    if decode.sample or (not decode.early_stopping and (decode.alpha > 1 or is_asked_for)):
         return "jax"
     try:
         check_expressible(stored.model, "ctranslate2")

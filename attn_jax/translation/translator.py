@@ -207,7 +207,7 @@ class Translator:
             work.whole(file, output, kind)
         if report is not None:
             write_lines(work.review.lines, report)
-            log.info("%s lists what to look at: %d in all", report, len(work.review.lines))
+            log.info("places to check, in %s: %d", report, len(work.review.lines))
 
     def score_file(
         self, source: Name, target: Name | None, output: Name | None, *, encoding: str | None = None
@@ -233,8 +233,12 @@ class Translator:
         data, decode = config.data, config.decode
         terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
         own = self.engine.in_jax("decode.sample") if decode.sample else self.engine  # or draws would follow the batch
-        search = partial(own.search, decode, n, forced=_forced(tokenizer))
-        return Handling(Engine(tokenizer, own.positions, search, partial(own.attention, decode)), data, decode, terms)
+        search, known_only = (
+            partial(own.search, settings, n, forced=_forced(tokenizer))
+            for settings in (decode, dataclasses.replace(decode, ban_unknown=True))
+        )
+        engine = Engine(tokenizer, own.positions, search, partial(own.attention, decode), known_only)
+        return Handling(engine, data, decode, terms)
 
     def _for_one_call(self, settings: dict[str, Any]) -> tuple[Config, Tokenizer]:
         if "plain_eval" in settings:

@@ -146,3 +146,11 @@ def test_steps_can_be_left_open_only_under_a_budget():
     assert load_config("demo", "train.steps=null", "train.minutes=1").train.steps is None
     with pytest.raises(UserError, match="without an end"):
         load_config("demo", "train.steps=null")
+
+
+def test_a_pattern_in_a_list_needs_no_quotes():
+    assert load_config("demo", "train.freeze=[embedding,*kernel, */bias]").train.freeze == (
+        "embedding",
+        "*kernel",
+        "*/bias",
+    )

@@ -169,10 +169,19 @@ def test_with_early_stopping_a_search_ends_once_as_many_beams_have_ended_as_it_h
     tables = random_tables(seed)
     results = run(beam_search, tables, beam_size=2, alpha=2.0, early_stopping=True)
     for table, limit, found in zip(tables, LIMITS, results, strict=True):
-        alive, ended = [()], []
-        while len(alive[0]) < limit and len(ended) < 2:
+        alive, ended, leader_has_ended = [()], [], False
+        while len(alive[0]) < limit and not (len(ended) >= 2 and leader_has_ended):
             grown = sorted(((*beam, t) for beam in alive for t in range(VOCAB)), key=lambda x: -log_prob(table, x))
             ended += [tokens for tokens in grown[:2] if tokens[-1] == EOS]
             alive = [tokens for tokens in grown if tokens[-1] != EOS][:2]
         scores = {tokens: log_prob(table, tokens) / ((5 + len(tokens)) / 6) ** 2 for tokens in ended or alive[:1]}
         assert_same(found, [max(scores.items(), key=lambda pair: pair[1])])
+
+
+def test_stopping_early_waits_for_the_likeliest_beam():
+    def step(position, tokens, parents):  # sure of six tokens 2 and then EOS; any other beam ends at once
+        sure = jnp.where(position < 6, jnp.array([1e-9, 1e-3, 0.999]), jnp.array([1e-9, 0.999, 1e-3]))
+        return jnp.broadcast_to(jnp.log(sure), (*tokens.shape, 3)), position + 1
+
+    found = beam_search(step, jnp.int32(0), jnp.array([10]), max_length=10, eos_id=1, beam_size=2, early_stopping=True)
+    assert found.tokens[0, 0, : found.lengths[0, 0]].tolist() == [2] * 6 + [1]

@@ -65,7 +65,7 @@ def test_two_hosts_that_shard_their_state_do_the_same(two_hosts, finished_run, t
     for before, expected in ((STOP_HOST_1_AT_STEP_6, (75, 143)), ("", (0, 0))):
         with two_hosts("runtime.shard_state=true", before=before) as hosts:
             statuses, logs = zip(*map(ended, hosts), strict=True)
-        assert statuses == expected, logs
+        assert statuses == expected, "\n".join(logs)
     for name in ("loss", "tokens", "valid_loss"):
         assert read_metrics(tmp_path / "run", name) == pytest.approx(read_metrics(finished_run, name), rel=2e-3)
 

@@ -72,7 +72,7 @@ def test_both_engines_write_and_score_what_transformers_does(published, text, na
     totals = torch.where(batch["labels"] == theirs.tokenizer.pad_token_id, 0, log_probs).sum(1).tolist()
     for engine in ("runtime.engine=jax", CTRANSLATE2):
         ours = load(published(name), name, engine)
-        assert ours.translate(text[0], beam_size=1) == expected, engine
+        assert ours.translate(text[0], beam_size=1, split_sentences=False) == expected, engine
         assert [pair.log_probability for pair in ours.score(*text)] == pytest.approx(totals, rel=1e-3), engine
 
 

@@ -13,6 +13,7 @@ import huggingface_hub
 import numpy as np
 import pytest
 
+import attn_jax
 from attn_jax.errors import UserError
 from attn_jax.interop.hub import is_hub_name
 from attn_jax.interop.opening import open_model
@@ -162,3 +163,14 @@ def test_the_real_t5_small_translates_without_pytorch():
     if done.returncode == 75 or "HF_HUB_OFFLINE is set" in done.stderr:
         pytest.skip("the hub cannot be reached")
     assert done.stdout == "Das Haus ist wunderbar.\n", done.stderr  # as in transformers' manual
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["jax", "ctranslate2"])
+def test_a_letter_that_the_real_t5_small_lacks_is_not_just_lost(engine):
+    try:
+        translator = attn_jax.load("google-t5/t5-small", f"runtime.engine={engine}", target_lang="fr")
+    except UserError:
+        pytest.skip("the hub cannot be reached")
+    assert translator.translate("translate English to French: Are you sure?", plain=True).startswith("tes-vous")
+    assert not translator.translate("Are you sure?").startswith("tes-vous")

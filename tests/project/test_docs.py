@@ -24,7 +24,12 @@ def examples(page):
 def run_examples(page, tiny_words, monkeypatch, part=slice(None)):
     """In order and in one namespace, as a reader would, but with each training cut down to seconds."""
     train, names = attn_jax.train, {"__name__": "example"}
-    monkeypatch.setattr(attn_jax, "train", lambda *words, **options: train(*words, *tiny_words, **options))
+
+    def briefly(*words, **options):
+        of_ours = ("train.learning_rate", "train.warmup_steps") if "optimizer" in options else ()
+        return train(*words, *(word for word in tiny_words if not word.startswith(of_ours)), **options)
+
+    monkeypatch.setattr(attn_jax, "train", briefly)
     for code in examples(page)[part]:
         if "import nnx" not in code and "import wandb" not in code:  # which need more than an install brings
             exec(compile(code, page.name, "exec"), names)

@@ -52,6 +52,7 @@ def through(kind, content, model=None, *, target="de", column=None, encoding=Non
             "---\ntitle: A dog\nlayout: car\n---\nA cat\n===\n",
             "---\ntitle: Ein Hund\nlayout: car\n---\nEin Katze\n===\n",
         ),
+        ('!!! note "A cat"\n    A dog\n', '!!! note "A cat"\n    Ein Hund\n'),
         ("A dog[^1] sees <kbd>the</kbd> $a+car$  \nA cat", "Ein Hund[^1] sieht <kbd>the</kbd> $a+car$  \nEin Katze"),
         ('<p align="car">A dog <img alt="a cat"></p>\n', '<p align="car">Ein Hund <img alt="Ein Katze"></p>\n'),
         ("A \\*dog\\* and <https://a.org/the>\r\n", "Ein \\*Hund\\* und <https://a.org/the>\r\n"),
@@ -377,6 +378,23 @@ def test_xliff_2():
     assert [(x.get("state"), "".join(x.find("target").itertext())) for x in root.iter("segment")] == [
         ("translated", "Ein Hund"),
         (None, "Mieze"),
+    ]
+
+
+def test_a_singular_is_shown_as_one_and_a_label_without_its_access_key():
+    messages = {
+        "a_one": "{{count}} dog",
+        "b": "{n, plural, one {# cat} other {# cats}}",
+        "c": "Red &Car",
+        "d": "R&D runs",
+    }
+    result = json.loads(through("json", json.dumps(messages), model := Dictionary(small_tokenizer())))
+    assert {"1 dog", "1 cat", "25 cats", "Red Car"} <= set(model.seen)
+    assert list(result.values()) == [
+        "{{count}} Hund",
+        "{n, plural, one {# Katze} other {# cats}}",
+        "&Rot Auto",
+        "R&D rennt",
     ]
 
 

@@ -264,3 +264,9 @@ def test_under_auto_jax_steps_in_for_what_only_it_can_do(finished_run, reference
     ours = attn_jax.load(finished_run, "runtime.engine=auto", "decode.alpha=1")
     assert "CTranslate2" in str(ours.runtime)
     assert ours.translate("A dog.", sample=True) == reference.translate("A dog.", sample=True)
+
+
+def test_stopping_early_is_the_same_in_both_engines_and_auto_heeds_a_wish_not_to(reference, exact, pairs, finished_run):
+    settings = {"early_stopping": True, "alpha": 0.6, "plain": True, "extra_length": 20}
+    assert exact.translate(pairs[0], **settings) == reference.translate(pairs[0], **settings)
+    assert engine_for([finished_run], ["runtime.engine=auto", "decode.early_stopping=false"]) == "jax"

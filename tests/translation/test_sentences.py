@@ -114,6 +114,7 @@ class Vandal:
         ("The <b>{name}</b> has {width}px.", "Das <b>{name}</b> hat {width}px."),
         ("See https://example.org/a?b=1. A dog runs.", "Siehe https://example.org/a?b=1. Ein Hund rennt."),
         ("\tA dog\t12\ta cat.......... 7\n", "\tEin Hund\t12\tEin Katze.......... 7\n"),
+        ("  --red     the dog runs", "  --red     Das Hund rennt"),
         ("[the dog runs]", "[Das Hund rennt]"),
         ("<i>\u266a A dog runs \u266a</i>", "<i>\u266a Ein Hund rennt \u266a</i>"),
         ("A dog &amp; a cat see [X17X].", "Ein Hund &amp; ein Katze siehe [X17X]."),

@@ -114,7 +114,8 @@ class Validator:
         if mark.best_step:
             log.info("%s, and %.2f at its best (step %s)", before, scores[mark.best_step], f"{mark.best_step:,}")
         else:
-            log.warning("%s, and no later step beat that. Try a lower train.learning_rate, or more pairs.", before)
+            advice = "Try more steps, more pairs or another train.learning_rate. --checkpoint last has the last weights"
+            log.warning("%s, and no later step beat that. %s.", before, advice)
 
     def score(self, weights: Params) -> float:
         """Higher is better."""

@@ -29,7 +29,7 @@ def rewritten_json(source: str, job: Job) -> str:
         if token[2]:
             keys[-1] = token[1][1:]
         elif token[1] and not any(key.startswith(_FOR_PROGRAMS) for key in keys):
-            strings.append(token)
+            strings.append((token, keys[-1].removesuffix('"')))
         elif not token[1]:
             keys = [*keys, ""] if token[0] in "[{" else keys[:-1] or [""]
             job.check_depth(len(keys), token.start())
@@ -41,9 +41,9 @@ def rewritten_json(source: str, job: Job) -> str:
         ) from None
 
     edits, escapes_all = [], source.isascii() and "\\u" in source
-    for token in strings:
+    for token, key in strings:
         text = json.loads(token[1])
-        if (translation := _translated(text, job, token.start())) != text:
+        if (translation := _translated(text, key, job, token.start())) != text:
             edits.append(Edit(*token.span(1), json.dumps(translation, ensure_ascii=escapes_all)))
     return edited(source, edits)
 
@@ -68,9 +68,13 @@ def front_matter_edits(source: str, job: Job, offset: int, keys: Container[str])
         return []
 
 
-def _translated(text: str, job: Job, offset: int) -> str:
+def _translated(text: str, key: str, job: Job, offset: int) -> str:
     is_prose = not _IDENTIFIER.fullmatch(text[:200]) and not re.search("[\ud800-\udfff]", text)
-    return messages.translated(text, job.place(offset), job) if is_prose else text
+    return (
+        messages.translated(text, job.place(offset), job, is_singular=key.rpartition("_")[2] == "one")
+        if is_prose
+        else text
+    )
 
 
 def _yaml_edits(source: str, job: Job, offset: int, keys: Container[str] | None) -> Iterator[Edit]:
@@ -85,7 +89,7 @@ def _yaml_edits(source: str, job: Job, offset: int, keys: Container[str] | None)
             key = token.value
         elif isinstance(token, yaml.ScalarToken) and not isinstance(before, yaml.TagToken):
             is_wanted = (keys is None or key in keys) and (not token.plain or _is_a_string(token.value))
-            if is_wanted and (translation := _translated(token.value, job, offset + start)) != token.value:
+            if is_wanted and (translation := _translated(token.value, key, job, offset + start)) != token.value:
                 raw = source[start:end]
                 yield Edit(offset + start, offset + start + len(raw.rstrip()), _scalar(translation, raw, token.style))
         before = before if isinstance(token, yaml.AnchorToken) else token

@@ -21,7 +21,8 @@ from attn_jax.translation.sentences.carried import Use
 _BREAK = re.compile(r"[ \t]*\\?\n[ \t]*")
 # What common extensions add: a task's box, an alert, a footnote, a heading's id, a fence of colons, and mathematics.
 _EXTENSION = re.compile(
-    r"(^\[[ xX]\](?= )|^\[!\w+\]|^(?::::+|!!!) ?\w*|\[\^[^\s\[\]]+\]:?|\{[#.:][^{}]*\}$)|(\$(?=\S)[^$]*[^\s$]\$(?!\d))"
+    r"(^\[[ xX]\](?= )|^\[!\w+\]|^:::+ ?\w*|^(?:!!!|\?\?\?).*|\[\^[^\s\[\]]+\]:?"
+    r"|\{[#.:][^{}]*\}$)|(\$(?=\S)[^$]*[^\s$]\$(?!\d))"
 )
 _OPENS_A_LINE = re.compile(r":::|\[\^[^\s\[\]]+\]:")
 _TITLE = re.compile(r"""(?<=\s)(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\((?:[^()\\]|\\.)*+\))(?=\s*\)?\s*$)""")
@@ -123,6 +124,10 @@ class Inline:
                 unit.lone(self._image(token, start, end))
             elif token.type == "link_open":
                 links.append((token, end))
+                if str(token.attrs["href"]).startswith("#") and self.job.translations:
+                    self.job.doubt(
+                        self._place, self.content, f"the heading of {token.attrs['href']} may have another name now"
+                    )
                 unit.opens("link", raw, may_stand_alone=True)
             elif token.type == "link_close":
                 opening, label_start = links.pop()

@@ -24,16 +24,18 @@ def rewritten(source: str, job: Job) -> str:
     is_ours = not stated or shortest_code(stated) == shortest_code(language)
     if not is_ours and any(any(entry.forms) for entry in found if entry.id):
         raise UserError(
-            f"{job.name} holds translations into {stated}, not {language}. Give that --target-lang, or a template."
+            f"{job.name} holds translations into {stated}, not {language}. Give --target-lang {stated}, or a .pot file."
         )
     has_its_rule = is_ours and (stated or any(any(entry.forms) for entry in found if entry.id))
     rule, count, form_of = _plural_rule(header_field(header, "Plural-Forms") if has_its_rule else "", language, job)
 
     edits = []
-    for entry in (entry for entry in found if entry.id and not all(entry.forms)):
+    for entry in (entry for entry in found if entry.id not in ("", "translator-credits") and not all(entry.forms)):
+        if any(entry.forms):  # marking it fuzzy would turn a person's form off
+            job.doubt(f"line {entry.line}", entry.id, "it is left as it is, with only some of its plural forms")
+            continue
         sources = [entry.id] if entry.plural is None else _sources_of_the_forms(entry, count, form_of)
-        theirs = [*entry.forms, *[""] * count]
-        forms = [theirs[index] or _translated(text, entry, job) for index, text in enumerate(sources)]
+        forms = [_translated(text, entry, job) for text in sources]
         if all(forms):
             names = ["msgstr"] if entry.plural is None else [f"msgstr[{index}]" for index in range(count)]
             lines = [line for name, form in zip(names, forms, strict=True) for line in _lines(name, form)]
@@ -48,7 +50,7 @@ def rewritten(source: str, job: Job) -> str:
 
 
 def _translated(text: str, entry: Entry, job: Job) -> str:
-    translation = messages.translated(text, f"line {entry.line}", job)
+    translation = messages.translated(text, f"line {entry.line}", job, is_singular=entry.plural not in (None, text))
     is_a_format = any(flag.endswith("-format") and not flag.startswith("no-") for flag in entry.flags)
     if is_a_format and translation.count("%") != text.count("%"):
         job.doubt(f"line {entry.line}", text, "it is left empty, since its translation would break its format")

@@ -82,6 +82,7 @@ class Work(NamedTuple):
         for place, text, reason in document.doubts:
             self.review.add(place, text, text, [reason])
         write_bytes(result, output)
+        log.info("distinct texts translated: %s", f"{len(texts):,}")
 
     def _translated_lines(self, lines: Iterator[str], is_numbered: bool, shows_progress: bool) -> Iterator[list[str]]:
         done = 0

@@ -27,7 +27,7 @@ def rewritten(source: str, job: Job) -> str:
         if shortest_code(stated) != shortest_code(language):
             if stated and any(_is_translated(segment) for segment in segments):
                 raise UserError(
-                    f"{job.name} holds translations into {stated}, not {language}. Give that --target-lang."
+                    f"{job.name} holds translations into {stated}, not {language}. Give --target-lang {stated}."
                 )
             edits.append(Edit(part.start, part.inner_start, part.start_tag(source, **{attribute: language})))
         edits += [edit for segment in segments for edit in _filled(segment, source, job, is_version_2=is_version_2)]

@@ -129,12 +129,13 @@ class CTranslate2Engine:
                 [self._as_pieces(forced)] * len(members) if forced else None,
                 beam_size=beams,
                 num_hypotheses=beams,  # all of them, to be ranked by our own penalty
-                length_penalty=1,
+                length_penalty=0,  # with any other, it may stop before its likeliest beam has ended
                 max_input_length=0,
                 max_decoding_length=longest,
                 min_decoding_length=min(longest, (decode.min_length or 0) if banned is None else len(forced) + 1),
                 no_repeat_ngram_size=decode.no_repeat_ngram or 0,
                 suppress_sequences=[self._as_pieces([index]) for index in banned or ()] or None,
+                disable_unk=decode.ban_unknown,
                 return_scores=True,
                 return_end_token=True,
             )
@@ -165,10 +166,10 @@ class CTranslate2Engine:
     def _within(self, limit: int, source: Ids, result: Any, forced: Sequence[int]) -> list[_Found]:
         """CTranslate2 has one limit for a whole batch, so what runs past a sentence's own is cut back here."""
         found = []
-        for pieces, mean_log_prob in zip(result.hypotheses, result.scores, strict=True):
+        for pieces, log_prob in zip(result.hypotheses, result.scores, strict=True):
             ids = [self._ids[piece] for piece in pieces]
             if len(ids) <= limit:
-                found.append(_Found(ids, mean_log_prob * len(ids)))
+                found.append(_Found(ids, log_prob))
             elif all(other.ids != ids[:limit] for other in found):
                 found.append(self._rescored(source, ids[:limit], forced))
         return found

@@ -45,7 +45,10 @@ class JaxEngine:
         )
         pad_id = self.tokenizer.pad_id
         banned = None if pad_id is None else np.arange(self.tokenizer.vocab_size) == pad_id
-        self._masks = runtime.replicate((self.tokenizer.blank_ids, banned))
+        with_unknown = np.isin(
+            np.arange(self.tokenizer.vocab_size), [self.tokenizer.unk_id, -1 if pad_id is None else pad_id]
+        )
+        self._blank, *self._banned = runtime.replicate((self.tokenizer.blank_ids, banned, with_unknown))
 
     def in_jax(self, _wanted: str) -> Self:
         return self
@@ -99,7 +102,7 @@ class JaxEngine:
         what_is_compiled = DecodeConfig(**{name: getattr(decode, name) for name in jax_search.SEARCH_SETTINGS})
         search = jax_search.compiled_search(models, self.runtime, what_is_compiled, self.tokenizer.eos_id, n)
         first_ids = self.runtime.replicate(np.array(forced, np.int32)) if forced else None
-        return search, jax_search.Weights(params, *self._masks, first_ids)
+        return search, jax_search.Weights(params, self._blank, self._banned[decode.ban_unknown], first_ids)
 
     def _search(
         self, decode: DecodeConfig, sentences: list[Ids], n: int, seeds: Sequence[int], forced: Sequence[int]

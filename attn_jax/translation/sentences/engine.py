@@ -23,3 +23,4 @@ class Engine(NamedTuple):
     attention: Callable[
         [list[Ids], list[Ids]], list[np.ndarray]
     ]  # given sources and targets: [target, source] for each
+    search_without_unknown: Callable[[list[Ids], list[str]], list[list[Hypothesis]]] | None = None

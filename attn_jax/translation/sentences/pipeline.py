@@ -75,8 +75,7 @@ class Handling:
             self._text(self._line(text), tag, str(number)) for number, (tag, text) in enumerate(tagged, first_line)
         ]
         self._worker.search([task for text in texts for task in text.tasks])
-        if not self._decode.sample:
-            texts = self._with_failures_in_parts(texts)
+        texts = self._with_failures_in_parts(texts)
         self._worker.put_back([task for text in texts for task in text.tasks])
 
         for number, text in enumerate(texts, first_line):
@@ -116,7 +115,8 @@ class Handling:
 
     def _with_failures_in_parts(self, texts: list[_Text]) -> list[_Text]:
         """A sentence that was cut off or got stuck is tried in halves, which take its place if neither fails."""
-        failed = [task for text in texts for task in text.tasks if task.failure]
+        may_cut = self._split.by_sentence and not self._decode.sample
+        failed = [task for text in texts for task in text.tasks if task.failure and may_cut]
         halves = {x: self._text(self._split(*x.sentence, in_parts=True), x.tag, x.name) for x in failed}
         halves = {task: parts for task, parts in halves.items() if len(parts.tasks) > 1}
         self._worker.search([half for parts in halves.values() for half in parts.tasks])

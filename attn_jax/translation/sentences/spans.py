@@ -47,6 +47,7 @@ _PATTERNS = {
     Kind.BREAK: [
         r"[\n\r\t\u2028\u2029]",
         r"\.(?: ?\.){3,}+|[-=_\u00b7\u2026]{4,}+",  # leader dots and rules
+        r" {3,}+",  # between columns
         r"\\[nrtN]",  # an escape, as in resource files and subtitles
         r"(?m:^(?:\d[\d:.,]++ ++--> ++\d|WEBVTT\b)[^\n\r]*+)",  # a subtitle's time codes, with their settings
         rf"{_NO_COMPARISON}(?i:</?(?:{_BLOCKS}){_ATTRIBUTES}/?>)",
@@ -55,6 +56,7 @@ _PATTERNS = {
         rf"(?i:<(?P<literal>code|kbd|pre|script|style){_ATTRIBUTES}>(?s:(?!<(?P=literal)).)*?</(?P=literal)>)",
         r"``(?:[^`\n]++|`(?!`)){1,50}+``|(?<![\w:])(?::[\w-]++){1,2}:`[^`\n]++`",  # reStructuredText's code
         r"(?<![`\w])`[^`\n]++`(?:(?<!>`)__?)?(?![`\w])",
+        r"(?<!\S)--[a-z][\w=-]++",  # a program's option
         r"\[[A-Z]++[\d_][A-Z\d_]*+\]",  # as Weblate's [X17X]
         rf"<(?:[a-z]++://|[\w.+-]++@){_IN_LINK}++>(?!`_)",
         rf"(?<![A-Za-z0-9])(?i:[a-z][a-z0-9]{{1,15}}://|mailto:|www\.){_LINK_REST}",
@@ -82,7 +84,7 @@ _PATTERNS = {
 }
 _SPAN = regex.compile("|".join(f"(?P<{kind.name}>{'|'.join(patterns)})" for kind, patterns in _PATTERNS.items()))
 _MAY_HAVE_SPANS = re.compile(
-    r"[\n\r\t<{\[\]%$@#&:/\\`_=\xa9\xae\xb7\u2026-\U0010ffff]|\w\.\w|\. ?\.|--|WEBVTT"
+    r"[\n\r\t<{\[\]%$@#&:/\\`_=\xa9\xae\xb7\u2026-\U0010ffff]|\w\.\w|\. ?\.|--|   |WEBVTT"
 )  # is faster
 _CARRIED_KINDS = {Use.WORD: Kind.KEPT, Use.BREAK: Kind.BREAK}
 _TAG_NAME = re.compile(r"[<\[](/?)([\w:.-]+)")

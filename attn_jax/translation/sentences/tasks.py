@@ -1,8 +1,9 @@
 """Single sentences on their way through a model: the search, further tries, and putting back what was kept out."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from attn_jax.config.schema import DecodeConfig
 from attn_jax.translation.sentences import alignment, placing
@@ -155,10 +156,17 @@ class Worker:
             (tuple(ids), task.name * self._decode.sample) for task, ids in zip(tasks, self.encoded(tasks), strict=True)
         ]
         distinct = list(dict.fromkeys(keys))
-        searched = self._engine.search([list(ids) for ids, _ in distinct], [name for _, name in distinct])
-        found = dict(zip(distinct, searched, strict=True))
+        found = _searched(self._engine.search, distinct)
+        # The unknown token is a letter lost: T5 would write "tes-vous" for "Êtes-vous".
+        with_a_gap = [key for key in distinct if self._tokenizer.unk_id in found[key][0].ids]
+        if with_a_gap and self._engine.search_without_unknown and not self._decode.plain:
+            found |= _searched(self._engine.search_without_unknown, with_a_gap)
         for task, key in zip(tasks, keys, strict=True):
             task.hypotheses, task.texts = found[key], [self._tokenizer.decode(one.ids) for one in found[key]]
+
+
+def _searched(search: Callable[..., Any], keys: list[tuple[tuple[int, ...], str]]) -> dict[Any, list[Hypothesis]]:
+    return dict(zip(keys, search([list(ids) for ids, _ in keys], [name for _, name in keys]), strict=True))
 
 
 def _has(source: Shown, kind: Kind) -> bool:

@@ -19,6 +19,8 @@ _CODES = ("X", "Y", "Z", "Q", "K", "V", "W", "J")
 _DIGITS = ("7", "4", "5", "8", "3", "6", "9", "2")
 _NUMBERS = ("25", "47", "36", "58", "64", "73")  # which a model does not spell out
 _FOR_WORDS, _FOR_COUNTS = (_NAMES, _CODES, _DIGITS), (_NUMBERS, _DIGITS, _CODES)
+ONE = "{:one}"  # a placeholder for a count that is known to be 1
+_FOR_ONE = (("1",), ("1",), _DIGITS)
 ATTEMPTS = len(_FOR_WORDS)
 _COUNTS = regex.compile(
     r"\d+|%[^A-Za-z]*(?:\(\w+\))?[^A-Za-z]*l*[dfiu]|\{\w*:[^{}]*[df]\}|.*[{(]\s*(?:n|num|number|\w*[cC]ount(?:er)?)\s*[})].*"
@@ -67,7 +69,8 @@ def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool,
             word = wanted = "&"
         else:
             is_before_a_plural = language == "en" and text.strip() and _ENGLISH_PLURAL.match(after)
-            pool = (_FOR_COUNTS if is_before_a_plural or _COUNTS.fullmatch(span.text) else _FOR_WORDS)[attempt]
+            usual = _FOR_COUNTS if is_before_a_plural or is_a_count(span.text) else _FOR_WORDS
+            pool = (_FOR_ONE if span.text == ONE else usual)[attempt]
             word = wanted = next((one for one in pool if one.casefold() not in taken), pool[len(spans) % len(pool)])
             taken.add(word.casefold())
         if span.kind == Kind.KEPT and word != "&" and _OF_A_WORD.match(text[-1:]):
@@ -79,6 +82,10 @@ def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool,
         expected.append(wanted)
         text += word + after
     return Shown(text[:1].upper()[:1] + text[1:] if is_recased else text, spans, expected, in_capitals)
+
+
+def is_a_count(placeholder: str) -> bool:
+    return bool(_COUNTS.fullmatch(placeholder))
 
 
 def is_in_capitals(text: str) -> bool:
