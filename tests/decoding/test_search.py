@@ -173,6 +173,7 @@ def test_with_early_stopping_a_search_ends_once_as_many_beams_have_ended_as_it_h
         while len(alive[0]) < limit and not (len(ended) >= 2 and leader_has_ended):
             grown = sorted(((*beam, t) for beam in alive for t in range(VOCAB)), key=lambda x: -log_prob(table, x))
             ended += [tokens for tokens in grown[:2] if tokens[-1] == EOS]
+            leader_has_ended |= grown[0][-1] == EOS
             alive = [tokens for tokens in grown if tokens[-1] != EOS][:2]
         scores = {tokens: log_prob(table, tokens) / ((5 + len(tokens)) / 6) ** 2 for tokens in ended or alive[:1]}
         assert_same(found, [max(scores.items(), key=lambda pair: pair[1])])
