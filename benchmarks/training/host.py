@@ -32,7 +32,7 @@ class Clock:
         self.idle: list[float] = []
         self._step_seconds, self._busy_until = step_seconds, 0.0
 
-    def make_update(self, _model: Any, _config: Any, runtime: Runtime, _loss: Any) -> Callable[..., Any]:
+    def make_update(self, _model: Any, _config: Any, runtime: Runtime, *_own_parts: Any) -> Callable[..., Any]:
         compiled = runtime.training_step(_empty_step)
 
         def update(state: Any, batch: Any, _vote: bool) -> Any:

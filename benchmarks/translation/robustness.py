@@ -41,8 +41,8 @@ class Trials:
         engine = self.translator.engine
         searching, search = [], engine.search
 
-        def timed(*arguments: Any) -> Any:
-            began, found = time.perf_counter(), search(*arguments)
+        def timed(*arguments: Any, **options: Any) -> Any:
+            began, found = time.perf_counter(), search(*arguments, **options)
             searching.append(time.perf_counter() - began)
             return found
 
