@@ -249,7 +249,7 @@ def test_no_thread_of_training_maps_large_blocks_afresh():
                 threading.Thread(target=lambda: (allocate(), time.sleep(1))).start()
                 time.sleep(0.1)
 
-        cli._COMMANDS["train"] = probe
+        cli._COMMANDS["train"] = probe, ""
         cli.main("train")
     """
     assert (

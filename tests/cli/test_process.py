@@ -81,7 +81,7 @@ def probe():
     len(b"x" * 2**27)
     print(megabytes() - before > 64)
 
-cli._COMMANDS["{command}"], sys.argv = probe, ["attn-jax", "{command}"]
+cli._COMMANDS["{command}"], sys.argv = (probe, ""), ["attn-jax", "{command}"]
 cli.main()
 """
     assert python(code, JAX_PLATFORMS="cpu")[0] == f"{keeps}\n"

@@ -49,4 +49,7 @@ def test_the_output_never_replaces_redirected_input(finished_run, tmp_path):
 def test_line_numbers_run_on_across_chunks(cli, finished_run, monkeypatch, most):
     monkeypatch.setattr("attn_jax.text.reading._MOST_LINES", most)
     _, out, log = cli("translate", finished_run, "--n-best", 1, stdin=b"\n\n\n\n" + b"sees " * 20)
-    assert ([line.split("\t")[0] for line in out.splitlines()], "line 5 has 20 tokens" in log) == (list("12345"), True)
+    assert ([line.split("\t")[0] for line in out.splitlines()], "line 5: a sentence has more" in log) == (
+        list("12345"),
+        True,
+    )

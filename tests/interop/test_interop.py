@@ -29,7 +29,13 @@ from attn_jax.storage.weights import read_any
 from tests.helpers import ROOT, read_lines, read_metrics, write_lines
 from tests.published import sentencepiece_model
 
-GREEDY = "decode.beam_size=1", "decode.max_length=12", "decode.extra_length=50", "decode.split_sentences=false"
+GREEDY = (
+    "decode.beam_size=1",
+    "decode.max_length=12",
+    "decode.extra_length=50",
+    "decode.split_sentences=false",
+    "decode.needs_tag=false",
+)
 # What the published OPUS-MT models set, apart from their sizes.
 OPUS_MT = {"activation_function": "swish", "scale_embedding": True, "eos_token_id": 0, "forced_eos_token_id": 0}
 

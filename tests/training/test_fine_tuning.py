@@ -86,7 +86,10 @@ def test_lora_resumes_exactly_without_its_parent_and_exports_as_a_plain_model(pu
     sources = read_lines(corpus / "test.en")
     expected = Theirs(tmp_path / "exported", "t5").translate(sources, num_beams=1)
     for engine in ("jax", "ctranslate2"):
-        assert attn_jax.load("whole", f"runtime.engine={engine}").translate(sources, beam_size=1) == expected
+        assert (
+            attn_jax.load("whole", f"runtime.engine={engine}").translate(sources, beam_size=1, split_sentences=False)
+            == expected
+        )
 
     (tmp_path / "whole/frozen.npz").write_bytes(b"torn")
     with pytest.raises(UserError, match=r"frozen\.npz is missing or damaged"):

@@ -109,7 +109,8 @@ def test_a_line_beyond_the_training_lengths_is_split_at_sentence_ends(finished_r
 
 
 def test_large_batches_whose_stragglers_get_a_larger_cache_give_the_same(translator, finished_run, corpus, monkeypatch):
-    monkeypatch.setattr(search, "_USUAL_EXTRA_LENGTH", -28)  # so the first cache is full after 4 of about 10 steps
+    monkeypatch.setattr(search, "_MANY_ROWS", 0)
+    monkeypatch.setattr(search, "_THEIR_EXTRA_STEPS", -28)  # so the first cache is full after 4 of about 10 steps
     sources = list(read_lines(corpus / "train.en"))[:60]
     found = attn_jax.load(finished_run, "decode.batch_tokens=512").n_best(sources, 3)
     for thinned, whole in zip(found, translator.n_best(sources, 3), strict=True):
