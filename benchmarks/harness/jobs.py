@@ -60,7 +60,8 @@ class DecodingJob(NamedTuple):
 
         def translate(sources: list[str]) -> list[int]:
             lengths.clear()
-            no_rules: Any = dict.fromkeys(SENTENCE_RULES, False)
+            # A published model still needs its prefix, which `plain` would leave out.
+            no_rules: Any = {"plain": True} if self.length else dict.fromkeys(SENTENCE_RULES, False)
             translator.translate(sources, **no_rules)  # whole lines, as the peers get them
             return lengths
 
