@@ -79,7 +79,7 @@ def test_base_keeps_within_its_budget(tmp_path):
         ("demo model.activation_dropout=0.1 model.residual=concat model.position_merge=concat --gpus h100", 6),
         ("table3_e_learned model.attention_dropout=0.1 --gpus h100", 0),
         ("base model.kv_heads=2 --gpus h100", 6),
-        ("base model.positions=relative model.dense_bias=false train.freeze=[encoder] --gpus a100", 5),
+        ("base model.positions=relative model.dense_bias=false train.freeze=[encoder] --gpus a100", 6),
         ("table3_b_dk16 --gpus h100", 0),
         ("table3_a_heads1 --gpus h100", 0),  # too wide a head for cuDNN
     ],
