@@ -14,7 +14,7 @@ from attn_jax.files.cache import cached
 from attn_jax.files.manifests import read_manifest, write_manifest
 from attn_jax.progress import Progress
 from attn_jax.text.languages import Role
-from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.text.tokenizer import JSON, Tokenizer
 
 FORMAT_VERSION = 1
 _SIDES: tuple[Role, Role] = ("source", "target")
@@ -69,6 +69,7 @@ def open_store(corpora: Sequence[Corpus], tokenizer: Tokenizer, cache: Path) -> 
 def _cached_folder(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> Path:
     inputs = [FORMAT_VERSION, corpus.fingerprint, tokenizer.fingerprint]
     inputs += [tokenizer.frame] if any(tokenizer.needed_frame()) else []
+    inputs += ["control tokens are text"] if JSON in tokenizer.files else []  # stores from before that are not used
     return cached(cache, "tokens", inputs, lambda folder: _write(corpus, tokenizer, folder))
 
 

@@ -20,7 +20,7 @@ def open_translator(
     languages: tuple[str | None, str | None],
     **use: bool,
 ) -> Any:
-    set_up_to_translate(models, overrides, factory, **use)
+    set_up_to_translate(models, overrides, factory, is_directed=any(languages), **use)
     options = {"source_lang": languages[0], "target_lang": languages[1]}
     return attn_jax.load(
         models, *overrides, checkpoint=checkpoint, model=factory_named(factory) if factory else None, **options
@@ -28,13 +28,19 @@ def open_translator(
 
 
 def set_up_to_translate(
-    models: list[str], overrides: list[str], factory: str | None, *, searches: bool = True, evaluates: bool = False
+    models: list[str],
+    overrides: list[str],
+    factory: str | None,
+    *,
+    searches: bool = True,
+    evaluates: bool = False,
+    is_directed: bool = False,
 ) -> None:
     from attn_jax.translation.loading import engine_for
 
     if not evaluates and any(word.startswith("decode.plain_eval=") for word in overrides):
         raise UserError("decode.plain_eval is for eval. For the bare model here, set decode.plain=true.")
-    if engine_for(models, overrides, has_own_model=bool(factory)) == "jax":
+    if engine_for(models, overrides, has_own_model=bool(factory), is_directed=is_directed) == "jax":
         set_up_jax()
         if searches:
             split_the_cpu_in_two()

@@ -33,6 +33,7 @@ _CORPUS_FORMS = "a prefix such as data/train, a file, {source: FILE, target: FIL
 _FORMS = {
     **dict.fromkeys(CORPUS_KEYS, _CORPUS_FORMS),
     **dict.fromkeys(("data.source_lang", "data.target_lang"), "a language code, such as de or pt-BR"),
+    "decode.early_stopping": "true, false, count or estimate",
     "train.profile": "a first and a last step, as in [10,12]",
     "cluster.coordinator": "slurm, mpi, tpu, alone or HOST:PORT",
 }

@@ -263,7 +263,7 @@ class TrainConfig(_Settings):
 
 
 # The `decode.*` switches of the rules around a search. `decode.plain` overrules them all.
-SENTENCE_RULES = ("split_sentences", "copy_wordless", "keep_markup", "keep_numbers", "recase", "warn")
+SENTENCE_RULES = ("split_sentences", "copy_wordless", "keep_markup", "keep_numbers", "recase")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -272,11 +272,14 @@ class DecodeConfig(_Settings):
     length_penalty: Literal["wu", "length"] = setting("wu", ANY_TIME, INHERITED)
     alpha: float = setting(0.6, ANY_TIME, INHERITED, ge=0, le=10)
     extra_length: int = setting(50, ANY_TIME, INHERITED, BY_TEXT, ge=0, le=8192)
-    max_length: int | None = setting(None, ANY_TIME, INHERITED, ge=2)
-    min_length: int | None = setting(None, ANY_TIME, INHERITED, ge=0)
-    no_repeat_ngram: int | None = setting(None, ANY_TIME, INHERITED, ge=1, le=16)
+    max_length: int | None = setting(None, ANY_TIME, INHERITED, BY_TEXT, ge=2)
+    min_length: int | None = setting(None, ANY_TIME, INHERITED, BY_TEXT, ge=0)
+    no_repeat_ngram: int | None = setting(None, ANY_TIME, INHERITED, BY_TEXT, ge=1, le=16)
+    repetition_penalty: float = setting(1.0, ANY_TIME, INHERITED, BY_TEXT, gt=0)
+    renormalize: bool = setting(False, ANY_TIME, INHERITED)
     ban_unknown: bool = setting(False, ANY_TIME, INHERITED)
-    early_stopping: bool = setting(False, ANY_TIME, INHERITED)
+    early_stopping: bool | Literal["count", "estimate"] = setting(False, ANY_TIME, INHERITED)
+    cut_off: Literal["last", "scored", "closed"] = setting("last", ANY_TIME, INHERITED)
     split_above: int | None = setting(None, ANY_TIME, OWN, BY_TEXT, ge=2)
     batch_tokens: int | None = setting(None, ANY_TIME, INHERITED, incidental=True, ge=1)
 

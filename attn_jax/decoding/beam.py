@@ -1,7 +1,7 @@
 """Section 6.1: beam search with a length penalty."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ class _Sentences(NamedTuple):
     last: Int[Array, "batch beams"]
     parents: Int[Array, "batch beams"]
     finished: Hypotheses
-    ended: Int[Array, " batch"]  # beams so far
+    is_cut_off: Bool[Array, " batch"]
     leader_has_ended: Bool[Array, " batch"]
 
 
@@ -38,7 +38,8 @@ def beam_search(
     start_id: int = 0,
     alpha: float = 0.6,
     penalty: PenaltyForm = "wu",
-    early_stopping: bool = False,
+    early_stopping: bool | Literal["count", "estimate"] = False,
+    cut_off: Literal["last", "scored", "closed"] = "last",
     stragglers: Stragglers | None = None,
     prefix: Int[Array, "batch _"] | None = None,
 ) -> Hypotheses:
@@ -46,8 +47,12 @@ def beam_search(
 
     A beam ends when its EOS is among a step's `beam_size` best continuations. A sentence's search goes on until no
     live beam could still enter its n best, or to its own entry of `limits`; other sentences never change its result.
-    Beams that were cut off at the limit rank after all that ended. With `early_stopping`, it also ends once
-    `beam_size` beams have, if one of them was then the likeliest: a sure model's other beams soon end in nonsense.
+    With `early_stopping`, it also ends once `beam_size` beams have, if one of them was then the likeliest: a sure
+    model's other beams soon end in nonsense. Published models use transformers' two rules. "count" ends as soon as
+    `beam_size` beams have. "estimate" goes on while a live beam, if it ended now, would be among the best `beam_size`.
+
+    Beams that were `cut_off` at the limit rank "last", after all that ended. In transformers they compete: "scored" as
+    they stand, or "closed" by one more token, an EOS that costs nothing and is not returned.
 
     `step(state, tokens, parents)` returns `(log_probs, state)`: beam `i` is now what was beam `parents[:, i]`,
     followed by `tokens[:, i]`, and `log_probs` is [batch, beams, vocab]. The first call gets `start_id`.
@@ -59,6 +64,8 @@ def beam_search(
     step, state, stragglers = forcing(prefix, step, state, stragglers)
     batch, limits = len(limits), jnp.minimum(limits, max_length)
     penalty_at = partial(length_penalty, alpha=alpha, form=penalty)
+    kept = max(n_best, beam_size) if early_stopping else n_best  # the early rules look at so many that have ended
+    closing = int(cut_off == "closed")
 
     def advance(position: Int[Array, ""], now: _Sentences, state: Any) -> tuple[_Sentences, Any]:
         next_log_probs, state = step(state, now.last, now.parents)
@@ -71,25 +78,28 @@ def beam_search(
         ends = active & (last == eos_id) & (jnp.arange(last.shape[1]) < beam_size)
         scores = jnp.where(ends, log_probs / penalty_at(length), -jnp.inf)
         finished = _join(now.finished, Hypotheses(tokens, jnp.full_like(last, length), scores))
-        finished = _take(finished, jax.lax.top_k(finished.scores, n_best)[1])
+        finished = _take(finished, jax.lax.top_k(finished.scores, kept)[1])
 
         log_probs, alive = jax.lax.top_k(jnp.where(last == eos_id, -jnp.inf, log_probs), beam_size)
         tokens, last, parents = _take((tokens, last, parents), alive)
 
         # Log-probabilities only fall, so a beam can at best keep its own and get the largest penalty.
-        could_win = log_probs[:, 0] / penalty_at(now.limits) > finished.scores[:, -1]
-        ended = now.ended + (scores > -jnp.inf).sum(1, dtype=jnp.int32)
+        goes_on = now.active & (log_probs[:, 0] / penalty_at(now.limits + closing) > finished.scores[:, n_best - 1])
         leader_has_ended = now.leader_has_ended | ends[:, 0]
-        could_win = could_win & ~(leader_has_ended & (ended >= beam_size)) if early_stopping else could_win
+        if early_stopping == "estimate":
+            goes_on &= log_probs[:, 0] / penalty_at(length) > finished.scores[:, -1]
+        elif early_stopping:
+            goes_on &= ~((finished.scores[:, -1] > -jnp.inf) & (leader_has_ended | (early_stopping == "count")))
+        is_cut_off = (goes_on if closing else now.active) & (length == now.limits)
         after = _Sentences(
-            active=now.active & could_win & (length < now.limits),
+            active=goes_on & (length < now.limits),
             limits=now.limits,
             tokens=jnp.where(active[:, :, None], tokens, now.tokens),
             log_probs=jnp.where(active, log_probs, now.log_probs),
             last=last,
             parents=parents,
             finished=finished,
-            ended=ended,
+            is_cut_off=now.is_cut_off | is_cut_off,
             leader_has_ended=leader_has_ended,
         )
         return after, state
@@ -103,19 +113,20 @@ def beam_search(
         last=jnp.full_like(beams, start_id),
         parents=beams,
         finished=Hypotheses(
-            jnp.zeros((batch, n_best, max_length), jnp.int32),
-            jnp.zeros((batch, n_best), jnp.int32),
-            jnp.full((batch, n_best), -jnp.inf, jnp.float32),
+            jnp.zeros((batch, kept, max_length), jnp.int32),
+            jnp.zeros((batch, kept), jnp.int32),
+            jnp.full((batch, kept), -jnp.inf, jnp.float32),
         ),
-        ended=jnp.zeros(batch, jnp.int32),
+        is_cut_off=jnp.zeros(batch, bool),
         leader_has_ended=jnp.zeros(batch, bool),
     )
     end = run(advance, start, state, stragglers)
 
-    # A sentence that stopped before its limit has no gap left in `finished` that these could fill.
     lengths = jnp.broadcast_to(limits[:, None], beams.shape)
-    found = _join(end.finished, Hypotheses(end.tokens, lengths, end.log_probs / penalty_at(jnp.maximum(lengths, 1))))
-    return _take(found, jnp.argsort(found.scores == -jnp.inf, axis=1, stable=True)[:, :n_best])
+    scores = jnp.where(end.is_cut_off[:, None], end.log_probs / penalty_at(jnp.maximum(lengths, 1) + closing), -jnp.inf)
+    found = _join(end.finished, Hypotheses(end.tokens, lengths, scores))
+    order = found.scores == -jnp.inf if cut_off == "last" else -found.scores
+    return _take(found, jnp.argsort(order, axis=1, stable=True)[:, :n_best])
 
 
 def _best_continuations(

@@ -92,7 +92,9 @@ class Runtime:
         """`store`, for arrays that are never written to. A CPU's devices then share one copy."""
 
         def aligned(x: Any) -> Any:  # JAX copies a host's array unless it is aligned as its own are
-            return np.asarray(jax.device_put(x.copy(), self.devices[0])) if isinstance(x, np.ndarray) else x
+            if not isinstance(x, np.ndarray):
+                return x
+            return np.asarray(jax.device_put(np.require(x, requirements="C"), self.devices[0]))
 
         return self.store(jax.tree.map(aligned, tree) if self.on_cpu and not self.shards_state else tree)
 

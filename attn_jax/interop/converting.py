@@ -14,7 +14,6 @@ from attn_jax.interop.to_ctranslate2 import export_ctranslate2
 from attn_jax.interop.to_huggingface import export_huggingface
 from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.saved_model import SavedModel, with_custom_parts, write_model
-from attn_jax.storage.trained_on import past_of
 from attn_jax.text.directions import with_direction
 
 log = logging.getLogger(__name__)
@@ -64,8 +63,7 @@ def save_checkpoint(
     """Saves any checkpoint of a run, or an average, as a model that stands alone. `overrides` are `decode.*` words."""
     folder, saved = _new_folder(output), read_to_convert(path, checkpoint, model)
     saved = dataclasses.replace(saved, config=override(saved.config, overrides, allowed=("decode.",)))
-    trained_on = past_of(path).trained_on
-    write_model(folder, saved, trained_on=trained_on if len(trained_on) else None)
+    write_model(folder, saved)
     log.info("saved %s as %s", saved.origin, folder)
 
 

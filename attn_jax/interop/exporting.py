@@ -1,14 +1,20 @@
 """What the converters share."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from attn_jax.config.loading import as_typed
-from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.config.loading import as_flat_dict, as_typed
+from attn_jax.config.schema import SENTENCE_RULES, Config, ModelConfig
 from attn_jax.errors import UserError
 from attn_jax.text.tokenizer import JSON, SOURCE, TARGET, Tokenizer
 
+# What transformers' files have no place for. An export has them in config.json, as in attn_jax_target_lang.
+_OUR_SETTINGS = (
+    *("data.source_lang", "data.target_lang", "data.is_translation", "data.tokenized"),
+    *(f"decode.{name}" for name in ("plain", "split_above", "extra_length", "needs_tag", *SENTENCE_RULES)),
+)
 POSITIONS = 1024  # the fewest rows of an exported table of sinusoids
 _IN_BOTH: dict[str, tuple[Any, ...]] = {
     "residual": ("add",),
@@ -27,6 +33,17 @@ _IN_MARIAN: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("scale_attention", "dense_bias", "tie_output"), (True,)),
     **dict.fromkeys(("embedding_norm", "scale_output"), (False,)),
 }
+
+
+def import_ctranslate2() -> Any:
+    """Its compiled library does not load on every system."""
+    try:
+        import ctranslate2
+    except (ImportError, OSError) as error:
+        raise UserError(
+            f"CTranslate2 cannot be loaded here ({error}). Install a build of it that suits this system."
+        ) from None
+    return ctranslate2
 
 
 def exported_positions(config: Config) -> int:
@@ -53,6 +70,19 @@ def check_expressible(model: ModelConfig, format_name: str, *, has_a_family: boo
                 f"{format_name} cannot express model.{key}={size}: its heads have the size d_model / num_heads. "
                 f"Train with model.{key}=null."
             )
+
+
+def settings_to_export(config: Config) -> dict[str, Any]:
+    values = as_flat_dict(config)
+    return {_their_key(key): values[key] for key in _OUR_SETTINGS}
+
+
+def settings_of_an_export(theirs: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: theirs[_their_key(key)] for key in _OUR_SETTINGS if theirs.get(_their_key(key)) is not None}
+
+
+def _their_key(key: str) -> str:
+    return f"attn_jax_{key.partition('.')[2]}"
 
 
 def write_sentencepiece(tokenizer: Tokenizer, folder: Path) -> None:

@@ -1,47 +1,70 @@
-"""transformers' generation settings as our `decode.*` settings."""
+"""transformers' generation settings as our `decode.*` settings. Each one is carried out or refused."""
 
-import logging
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from attn_jax.config.schema import DecodeConfig
-
-log = logging.getLogger(__name__)
+from attn_jax.errors import UserError
+from attn_jax.interop.their_files import Theirs
 
 SPLIT_ABOVE = 200  # their training lengths are not recorded, but they learned from single sentences
+TRANSLATION_TASK = re.compile(r"translation_(\w+?)_to_(\w+)")
 _EXTRA_FOR_A_TRANSLATION, _EXTRA_FOR_A_PROMPT = 100, 200
-_NOT_OFFERED = {"repetition_penalty": 1, "encoder_no_repeat_ngram_size": 0, "num_beam_groups": 1, "bad_words_ids": None}
+_FOR_TRANSLATION = {"data.is_translation": True, "decode.plain": False, "decode.extra_length": _EXTRA_FOR_A_TRANSLATION}
+_TRANSLATORS = ("marian", "pegasus", "m2m_100")  # by `model_type`; the others take prompts
+
+# Settings that would change the text, and that we lack. Each has the value at which it does nothing.
+_NOT_OFFERED: dict[str, Any] = {
+    **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), 1),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha", "token_healing"), 0),
+    **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
+    **dict.fromkeys(("force_words_ids", "constraints", "forced_decoder_ids", "exponential_decay_length_penalty")),
+    **dict.fromkeys(("dola_layers", "max_time", "watermarking_config")),
+}
+_NOT_IN_SAMPLING = {"num_beams": 1, "typical_p": 1, "min_p": 0, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_EOS_KEYS = ("eos_token_id", "forced_eos_token_id")
+_NUMBERS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_beams")
 
 
-def beam_settings(search: Mapping[str, Any]) -> dict[str, Any]:
-    alpha = 1.0 if search.get("length_penalty") is None else search["length_penalty"]
-    return {"decode.beam_size": search.get("num_beams") or 1, "decode.length_penalty": "length", "decode.alpha": alpha}
-
-
-def for_prompts(search: Mapping[str, Any]) -> dict[str, Any]:
-    """Each line goes to the model as it stands, and the answer's length does not follow from its own."""
-    if ignored := [key for key, neutral in _NOT_OFFERED.items() if search.get(key) not in (None, neutral)]:
-        log.warning("this model's generation settings have %s, which attn-jax does not offer", " and ".join(ignored))
-    settings = _settings(search)
+def search_settings(theirs: Theirs, *, translating: bool = False) -> dict[str, Any]:
+    """The model's own search. One that takes prompts, as T5 does, may have another for `translating`."""
+    if theirs.get("model_type") in _TRANSLATORS:
+        return _settings(theirs, theirs.search) | _FOR_TRANSLATION
+    if translating:
+        search = theirs.search | {"max_length": None}
+        for name, task in (theirs.get("task_specific_params") or {}).items():
+            search |= task if TRANSLATION_TASK.fullmatch(name) else {}
+        return _settings(theirs, search) | _FOR_TRANSLATION
+    # Each line goes to the model as it stands, and the answer's length does not follow from its own.
+    settings = _settings(theirs, theirs.search)
     extra_length = min(settings["decode.max_length"] or _EXTRA_FOR_A_PROMPT, 8192)
     return settings | {"data.is_translation": False, "decode.plain": True, "decode.extra_length": extra_length}
 
 
-def for_translation(search: Mapping[str, Any]) -> dict[str, Any]:
-    own = {"data.is_translation": True, "decode.plain": False, "decode.extra_length": _EXTRA_FOR_A_TRANSLATION}
-    return _settings(search) | own
+def check_first_token(theirs: Theirs, allowed: list[int]) -> None:
+    """Refuses a forced first token that is none of those with which the family begins a target."""
+    if theirs.search.get("forced_bos_token_id") not in (None, *allowed):
+        raise _refusal(theirs, theirs.search, "forced_bos_token_id")
 
 
-def _settings(search: Mapping[str, Any]) -> dict[str, Any]:
+def _settings(theirs: Theirs, search: Mapping[str, Any]) -> dict[str, Any]:
     """Their lengths count the decoder's start token, and a forced EOS takes the last place."""
+    _check_offered(theirs, search)
     most = search.get("max_new_tokens") or (search.get("max_length") or 1) - 1
-    most -= most > 2 and search.get("forced_eos_token_id") is not None
-    is_sampled = bool(search.get("do_sample"))
-    return beam_settings(search) | {
-        "decode.max_length": most or None,
+    is_closed = most > 2 and search.get("forced_eos_token_id") is not None
+    is_sampled, stopping = bool(search.get("do_sample")), search.get("early_stopping")
+    return {
+        "decode.beam_size": search.get("num_beams") or 1,
+        "decode.length_penalty": "length",
+        "decode.alpha": 1.0 if search.get("length_penalty") is None else search["length_penalty"],
+        "decode.max_length": most - is_closed or None,
         "decode.min_length": search.get("min_new_tokens") or (search.get("min_length") or 1) - 1,
         "decode.no_repeat_ngram": search.get("no_repeat_ngram_size") or None,
-        "decode.early_stopping": search.get("early_stopping") != "never",
+        "decode.repetition_penalty": search.get("repetition_penalty") or 1.0,
+        "decode.renormalize": bool(search.get("renormalize_logits")),
+        "decode.early_stopping": False if stopping == "never" else "count" if stopping else "estimate",
+        "decode.cut_off": "closed" if is_closed else "scored",
         "decode.split_above": SPLIT_ABOVE,
         "decode.sample": is_sampled,
         "decode.temperature": (is_sampled and search.get("temperature")) or 1.0,
@@ -50,19 +73,47 @@ def _settings(search: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+def _check_offered(theirs: Theirs, search: Mapping[str, Any]) -> None:
+    neutral = _NOT_OFFERED | (_NOT_IN_SAMPLING if search.get("do_sample") else {})
+    allowed: dict[str, list[Any]] = {key: [value, []] for key, value in neutral.items()}
+    if theirs.get("model_type") in ("marian", "pegasus"):  # which never write their padding token here
+        allowed["bad_words_ids"].append([[theirs.get("pad_token_id")]])
+    allowed |= {key: [theirs.get("eos_token_id"), [theirs.get("eos_token_id")]] for key in _EOS_KEYS}
+    if (start_id := theirs.get("decoder_start_token_id")) is not None:
+        allowed["decoder_start_token_id"] = [start_id]
+    for key, values in allowed.items():
+        if search.get(key) is not None and search[key] not in values:
+            raise _refusal(theirs, search, key)
+    for key in _NUMBERS:
+        if not isinstance(search.get(key), int | None):
+            raise UserError(f"{theirs.search_path}: {key} should be a whole number, but is {search[key]!r:.60}.")
+
+
+def _refusal(theirs: Theirs, search: Mapping[str, Any], key: str) -> UserError:
+    path = theirs.search_path if key in theirs.search else theirs.path
+    return UserError(
+        f"{path} has {key}={search[key]!s:.60}, which attn-jax does not offer. To run the model without it, "
+        "copy the folder and delete that key."
+    )
+
+
 def as_generation(decode: DecodeConfig, *, has_forced_eos: bool) -> dict[str, Any]:
-    """The other way, for an export."""
+    """The other way, for an export. Our own rules for stopping become transformers' default, which is the nearest."""
     search: dict[str, Any] = {
         "max_length": 1 + has_forced_eos + (decode.max_length or 510),
         "min_length": 1 + (decode.min_length or 0),
         "no_repeat_ngram_size": decode.no_repeat_ngram or 0,
+        "repetition_penalty": decode.repetition_penalty,
+        "renormalize_logits": decode.renormalize,
     }
     if decode.sample:
         return search | {
             "do_sample": True,
             "temperature": decode.temperature,
-            "top_k": decode.top_k,
+            "top_k": decode.top_k or 0,
             "top_p": decode.top_p,
         }
-    beams = {"num_beams": decode.beam_size, "length_penalty": decode.alpha, "early_stopping": decode.early_stopping}
+    is_never = decode.early_stopping is False and decode.cut_off != "last"
+    stopping = "never" if is_never else decode.early_stopping == "count"
+    beams = {"num_beams": decode.beam_size, "length_penalty": decode.alpha, "early_stopping": stopping}
     return search | beams if decode.beam_size > 1 else search

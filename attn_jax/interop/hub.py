@@ -9,16 +9,18 @@ from pathlib import Path
 
 from attn_jax.errors import TemporaryError, UserError
 from attn_jax.files.paths import Name
-from attn_jax.interop.their_files import WEIGHT_FILES, weight_files
+from attn_jax.interop.generation import search_settings
+from attn_jax.interop.their_files import WEIGHT_FILES, Theirs, check_no_adapter, weight_files
 
 log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"(?!(?:runs|models)/)(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)  # OWNER/MODEL@REVISION
 _TOKENIZERS = ("tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "source.spm", "vocab.json")
-_SMALL_FILES = (
-    "generation_config.json",
+_SETTINGS = ("generation_config.json", "adapter_config.json")
+_BESIDE_A_TOKENIZER = (
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "merges.txt",
     "target.spm",
 )
@@ -32,24 +34,34 @@ def is_hub_name(name: Name) -> bool:
 def fetched(name: str, check: Callable[[Path], None]) -> Path:
     """The model's folder. `check` sees its config.json before anything large is fetched.
 
-    Unless the name has a revision, a model that is whole in the cache is used without asking the hub.
+    A model that is whole in the cache is used without asking the hub, unless the name has a branch or a tag.
     """
     import huggingface_hub as hub
 
     repository, _, revision = name.partition("@")
+    whole = None
     try:
-        known = None if revision else hub.try_to_load_from_cache(repository, "config.json")
-        if isinstance(known, str) and _is_whole(Path(known).parent):
-            return Path(known).parent
-        folder = Path(hub.hf_hub_download(repository, "config.json", revision=revision or None)).parent
-        check(folder)
+        known = hub.try_to_load_from_cache(repository, "config.json", revision=revision or None)
+        whole = Path(known).parent if isinstance(known, str) and _is_whole(Path(known).parent) else None
+        if whole and (revision in ("", whole.name) or hub.constants.HF_HUB_OFFLINE):
+            return whole
+        # All is fetched by its commit. Asking by the branch moves the cache's branch too, so that comes last.
+        url = hub.hf_hub_url(repository, "config.json", revision=revision or None)
+        commit = hub.get_hf_file_metadata(url).commit_hash
+        folder = Path(hub.hf_hub_download(repository, "config.json", revision=commit)).parent
+        whole = None  # the hub answers, so an older copy is not what was asked for
         if not _is_whole(folder):
+            check(folder)
             log.info("downloading %s", name)
             _fetch_the_rest(repository, folder)
+        hub.hf_hub_download(repository, "config.json", revision=revision or None)
     except UserError:
         raise
     except Exception as error:  # the HTTP library's own errors come through too, and differ by version
-        raise _explained(name, error) from None
+        if not (isinstance(problem := _explained(name, error), TemporaryError) and whole):
+            raise problem from None
+        log.warning("the hub cannot be reached, so %s is the copy in its cache", name)
+        return whole
     return folder
 
 
@@ -70,7 +82,11 @@ def _fetch_the_rest(repository: str, folder: Path) -> None:
                 raise
         return (folder / file).exists()
 
-    for file in (*_SMALL_FILES, *_TOKENIZERS):
+    for file in _SETTINGS:
+        fetch(file)
+    check_no_adapter(folder)
+    search_settings(Theirs(folder))  # refuses a search that is not offered
+    for file in (*_BESIDE_A_TOKENIZER, *_TOKENIZERS):
         fetch(file)
     if not any((folder / file).exists() for file in _TOKENIZERS):
         raise UserError(f"{repository} has no tokenizer. Give a folder with both the model and its tokenizer.")

@@ -1,14 +1,14 @@
 """Which of a published model's tensors are which of our weights. One table serves reading and writing."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from attn_jax.config.schema import ModelConfig
 from attn_jax.errors import UserError
-from attn_jax.interop.their_files import Tensors
+from attn_jax.interop.tensors import Tensors, aligned_empty
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import Params, Transformer
 
@@ -43,15 +43,20 @@ def attention(ours: str, theirs: str, config: ModelConfig, *, out: str) -> Itera
 
 
 def as_ours(tensors: Tensors, links: Iterable[Link], model: Transformer, name: object) -> Params:
-    """Where it can, a weight is a view of its tensor, so the model is not held twice."""
+    """Each tensor is dropped once its weight is made, so the model is not held twice."""
     shapes, ours = flatten_dict(param_shapes(model), sep="/"), {}
     for link in links:
         is_kernel = link.ours.endswith("kernel")
         rows, *others = shapes[link.ours].shape[:: -1 if is_kernel else 1]
         shape = (rows // len(link.theirs) + link.unused_rows, *others)
         parts = [checked(tensors, key, shape, name)[link.unused_rows :] for key in link.theirs]
-        weight = np.concatenate(parts) if len(parts) > 1 else parts[0]
-        ours[link.ours] = _reordered(weight.T if is_kernel else weight, link, model.config, np.argsort)
+        weight = parts[0]
+        if is_kernel or len(parts) > 1:
+            weight = np.concatenate([x.T for x in parts], -1, aligned_empty(shapes[link.ours].shape))
+        if _is_reordered(link, model.config):
+            order = np.argsort(in_halves(model.config))
+            weight = weight.take(order, link.model_axis, aligned_empty(weight.shape), "clip")  # "raise" would copy
+        ours[link.ours] = weight
         for key in link.theirs:
             del tensors[key]
     if model.config.output_bias:
@@ -63,7 +68,8 @@ def as_theirs(params: Params, links: Iterable[Link], config: ModelConfig) -> Ten
     """All but the output bias."""
     ours, tensors = flatten_dict(params, sep="/"), Tensors()
     for link in links:
-        weight = _reordered(np.asarray(ours[link.ours]), link, config, np.asarray)
+        weight = np.asarray(ours[link.ours])
+        weight = weight.take(in_halves(config), link.model_axis) if _is_reordered(link, config) else weight
         weight = weight.T if link.ours.endswith("kernel") else weight
         weight = np.pad(weight, [(link.unused_rows, 0), (0, 0)]) if link.unused_rows else weight
         tensors |= dict(zip(link.theirs, map(np.ascontiguousarray, np.split(weight, len(link.theirs))), strict=True))
@@ -84,7 +90,5 @@ def in_halves(config: ModelConfig) -> np.ndarray:
     return np.r_[0 : config.d_model : 2, 1 : config.d_model : 2]
 
 
-def _reordered(weight: np.ndarray, link: Link, config: ModelConfig, direction: Callable[..., Any]) -> np.ndarray:
-    if config.positions != "sinusoidal" or link.model_axis is None:
-        return weight
-    return weight.take(direction(in_halves(config)), link.model_axis)
+def _is_reordered(link: Link, config: ModelConfig) -> bool:
+    return config.positions == "sinusoidal" and link.model_axis is not None

@@ -13,10 +13,12 @@ from attn_jax.config.schema import Config, DataConfig, ModelConfig
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.devices.machine import usable_memory
 from attn_jax.errors import UserError
+from attn_jax.interop.exporting import settings_of_an_export
 from attn_jax.interop.families import bart, m2m100, marian, t5
-from attn_jax.interop.generation import for_prompts, for_translation
+from attn_jax.interop.generation import search_settings
 from attn_jax.interop.links import OUTPUT, OUTPUT_BIAS, as_ours
-from attn_jax.interop.their_files import Tensors, Theirs, read_tensors
+from attn_jax.interop.tensors import Tensors, read_tensors
+from attn_jax.interop.their_files import WEIGHT_FILES, Theirs, check_no_adapter
 from attn_jax.model.inspection import custom_parts, forward_flops
 from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.saved_model import SavedModel, build_model, misfits
@@ -30,11 +32,15 @@ def read_published(folder: Path, name: str, factory: ModelFactory = Transformer)
     start_back_ends()
     theirs = Theirs(folder)
     family, sizes = checked_architecture(theirs)
-    tokenizer, tensors = family.tokenizer(theirs), _with_one_embedding(read_tensors(folder), family.PREFIX, name)
+    check_no_adapter(folder)
+    tokenizer, settings = family.tokenizer(theirs), search_settings(theirs)
+    tensors = _with_one_embedding(read_tensors(folder), family.PREFIX, name)
     if family is marian:
-        settings = marian.own_settings(theirs, tensors, sizes, name)
-    else:
-        settings = (for_translation if tokenizer.framing.language_ids else for_prompts)(theirs.search)
+        settings |= marian.own_settings(theirs, tensors, sizes, name)
+    for code, index in tokenizer.framing.language_ids.items():  # a model that was tuned for one language forces it
+        if index == theirs.search.get("forced_bos_token_id"):
+            settings["data.target_lang"] = code
+    settings |= settings_of_an_export(theirs)
     by_the_tensors = {"tie_output": OUTPUT not in tensors, "output_bias": bool(np.any(tensors.get(OUTPUT_BIAS)))}
     config = _config(dataclasses.asdict(sizes) | by_the_tensors, settings, theirs)
 
@@ -56,6 +62,10 @@ def checked_architecture(theirs: Theirs) -> tuple[Any, ModelConfig]:
         raise theirs.refusal("architectures", "attn-jax runs models that turn one text into another")
     if theirs.get("quantization_config"):
         raise theirs.refusal("quantization_config", "attn-jax reads weights that are not quantised")
+    if theirs.get("auto_map"):
+        raise theirs.refusal("auto_map", "attn-jax runs no code that comes with a model")
+    if theirs.get("transformers_weights"):
+        raise theirs.refusal("transformers_weights", f"attn-jax reads {' or '.join(WEIGHT_FILES)}")
     family, vocab_size = FAMILIES[theirs["model_type"]], theirs["vocab_size"]
     sizes = _config(family.model_settings(theirs), {}, theirs).model
     if not isinstance(vocab_size, int) or sizes.start_id not in range(vocab_size):
@@ -90,7 +100,7 @@ def _with_one_embedding(tensors: Tensors, prefix: str, name: str) -> Tensors:
     first, *copies = present
     tensors[names[0]] = embedding = tensors.pop(first)
     for key in copies:
-        if np.array_equal(tensors[key], embedding):
+        if tensors[key] is embedding:
             del tensors[key]
         elif key != OUTPUT:
             raise UserError(f"{name}: {key} differs from {first}. Give a model whose two sides share their embeddings.")

@@ -5,14 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from attn_jax.errors import UserError
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # each may be in shards, which NAME.index.json lists
-_AGAIN = "Fetch or save the model again."
-
-Tensors = dict[str, np.ndarray]
+AGAIN = "Fetch or save the model again."
 
 
 class Theirs(dict[str, Any]):
@@ -33,9 +29,15 @@ class Theirs(dict[str, Any]):
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
 
     @property
-    def search(self) -> dict[str, Any]:
+    def search_path(self) -> Path:
         """Older models have their generation settings in config.json."""
-        return self | self.json("generation_config.json")
+        return path if (path := self.folder / "generation_config.json").exists() else self.path
+
+    @property
+    def search(self) -> dict[str, Any]:
+        """The generation settings, with the special ids in config.json that they leave out."""
+        ids = {key: self[key] for key in ("decoder_start_token_id", "eos_token_id") if key in self}
+        return ids | {key: value for key, value in read_json(self.search_path).items() if value is not None}
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -44,13 +46,22 @@ def read_json(path: Path) -> dict[str, Any]:
             return content
     except (json.JSONDecodeError, UnicodeError, RecursionError):
         pass
-    raise UserError(f"{path} is damaged. {_AGAIN}")
+    raise UserError(f"{path} is damaged. {AGAIN}")
 
 
 def read_file(path: Path) -> bytes:
     if not path.is_file():
         raise UserError(f"{path} is missing. Give a folder with both the model and its tokenizer.")
     return path.read_bytes()
+
+
+def check_no_adapter(folder: Path) -> None:
+    """transformers would apply one that lies beside the weights."""
+    if (path := folder / "adapter_config.json").exists():
+        raise UserError(
+            f"{path} describes an adapter, which attn-jax does not apply. Merge it with PEFT's merge_and_unload, "
+            "and save the result in a new folder."
+        )
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -61,30 +72,6 @@ def weight_files(folder: Path) -> list[Path]:
         if (index := folder / f"{name}.index.json").exists():
             shards = read_json(index).get("weight_map")
             if not (isinstance(shards, dict) and all(re.fullmatch(r"\w[\w.-]*", str(x)) for x in shards.values())):
-                raise UserError(f"{index} is damaged, or names files in another folder. {_AGAIN}")
+                raise UserError(f"{index} has no weight_map, or names files in another folder. {AGAIN}")
             return [folder / shard for shard in sorted(set(shards.values()))]
     return []
-
-
-def read_tensors(folder: Path) -> Tensors:
-    """As float32."""
-    from attn_jax.interop.torch_files import read_torch_file  # it brings NumPy's bfloat16, which is slow to import
-
-    if not (files := weight_files(folder)):
-        raise UserError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}. Save the model with transformers.")
-    tensors: Tensors = {}
-    for file in files:
-        if not file.is_file():
-            raise UserError(f"{file} is missing. {_AGAIN}")
-        tensors |= read_torch_file(file) if file.suffix == ".bin" else _read_safetensors(file)
-    return tensors
-
-
-def _read_safetensors(path: Path) -> Tensors:
-    import safetensors
-
-    try:  # not mapped, as those pages would count beside the arrays
-        with safetensors.safe_open(path, "numpy", backend="pread") as file:
-            return {key: file.get_tensor(key).astype(np.float32, copy=False) for key in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, TypeError, AttributeError):
-        raise UserError(f"{path} is damaged, or its numbers are quantised. {_AGAIN}") from None

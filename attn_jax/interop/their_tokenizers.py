@@ -3,44 +3,106 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from attn_jax.errors import UserError
-from attn_jax.interop.their_files import Theirs, read_file
+from attn_jax.interop.their_files import AGAIN, Theirs, read_file, read_json
 from attn_jax.text.framing import Framing
-from attn_jax.text.json_tokenizer import JsonTokenizer, library_tokenizer
+from attn_jax.text.json_tokenizer import JsonTokenizer, tokenizers_library
 from attn_jax.text.sentencepieces import SentencePieceTokenizer, pieces_of, processor_of
-from attn_jax.text.tokenizer import JSON, SOURCE, VOCABULARY, Tokenizer
+from attn_jax.text.tokenizer import JSON, SOURCE, VOCABULARY, Tokenizer, is_control
 
-_ORIGINALS = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+_CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
+_ORIGINALS = ("config.json", "generation_config.json", _CONFIG, _SPECIAL, _ADDED)
+_NOT_OFFERED = ("legacy_behaviour", "separate_vocabs", "sp_model_kwargs", "split_special_tokens", "auto_map")
+_OPTIONS_OF_A_TOKEN = ("lstrip", "rstrip", "single_word", "normalized", "special")
 
 
-def from_json(theirs: Theirs, content: bytes, unknown: str = "<unk>") -> Tokenizer:
+def tokenizer_settings(theirs: Theirs) -> dict[str, Any]:
+    """Its tokenizer_config.json, which must ask for nothing that we lack."""
+    settings = theirs.json(_CONFIG)
+    for key in _NOT_OFFERED:
+        if settings.get(key):
+            raise UserError(f"{theirs.folder / _CONFIG} has {key}, which attn-jax does not offer. Give another model.")
+    return settings
+
+
+def added_tokens(theirs: Theirs) -> dict[int, dict[str, Any]]:
+    """By their ids: the tokens that were added to its vocabulary, each with its `content` and its options."""
     try:
-        library = library_tokenizer(content)
-    except Exception:  # the library raises no narrower kind
-        raise UserError(f"{theirs.folder / JSON} is damaged. Fetch or save the model again.") from None
+        found = {int(index): {"content": piece} for piece, index in theirs.json(_ADDED).items()}
+        listed = tokenizer_settings(theirs).get("added_tokens_decoder") or {}
+        found |= {int(index): token | {"content": token["content"] + ""} for index, token in listed.items()}
+    except UserError:
+        raise
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise UserError(f"{theirs.folder}: {_ADDED} or {_CONFIG} lists a token without its id. {AGAIN}") from None
+    return dict(sorted(found.items()))
+
+
+def read_library(theirs: Theirs) -> Any:
+    """Its tokenizer.json, as an object of the `tokenizers` library."""
+    tokenizers, path = tokenizers_library(), theirs.folder / JSON
+    try:
+        return tokenizers.Tokenizer.from_buffer(read_file(path))
+    except UserError:
+        raise
+    except ValueError as error:
+        read_json(path)  # says so if the file is damaged
+        raise UserError(f"tokenizers {tokenizers.__version__} cannot read {path} ({error}). {AGAIN}") from None
+
+
+def from_library(theirs: Theirs, library: Any) -> Tokenizer:
+    for index, token in added_tokens(theirs).items():
+        if library.token_to_id(token["content"]) is None or index not in library.get_added_tokens_decoder():
+            options = {key: bool(token[key]) for key in _OPTIONS_OF_A_TOKEN if key in token}
+            library.add_tokens([tokenizers_library().AddedToken(token["content"], **options)])
     # BART's <mask> may lie past the last row.
     ids = {
         piece: index
         for piece, index in library.get_vocab().items()
         if piece != "<mask>" or index < theirs["vocab_size"]
     }
-    return JsonTokenizer({JSON: content, VOCABULARY: _vocabulary(theirs, ids, unknown)})
+    return JsonTokenizer({JSON: library.to_str().encode(), VOCABULARY: _vocabulary(theirs, ids)})
 
 
-def from_sentencepiece(theirs: Theirs, name: str, ids: Mapping[str, int] | None = None, *kept: str) -> Tokenizer:
-    """Without `ids`, they are the SentencePiece model's own. `kept` names further JSON files of the maker's."""
+def check_template(theirs: Theirs, library: Any, classes: str, start: list[int]) -> None:
+    """transformers' `classes` for a family put `start` and EOS around each text. Any other goes by tokenizer.json."""
+    name = tokenizer_settings(theirs).get("tokenizer_class") or theirs.get("tokenizer_class")
+    if name and not re.fullmatch(f"({classes})Tokenizer(Fast)?", str(name)):
+        expected = [*start, *library.encode("a", add_special_tokens=False).ids, theirs["eos_token_id"]]
+        if library.encode("a").ids != expected:
+            raise UserError(
+                f"{theirs.folder} has tokenizer_class={name}, which puts other special tokens around a text than "
+                "its family does. Give another model."
+            )
+
+
+def from_sentencepiece(
+    theirs: Theirs, name: str, ids: Mapping[str, int] | None = None, *kept: str, sentinels: int = 0
+) -> Tokenizer:
+    """Without `ids`, they are the SentencePiece model's own, and then T5's `sentinels`, which count down.
+
+    `kept` names further JSON files of the maker's.
+    """
     content = read_file(theirs.folder / name)
     try:
         processor = processor_of(content)
     except RuntimeError:
-        raise UserError(f"{theirs.folder / name} is damaged. Fetch or save the model again.") from None
+        raise UserError(f"{theirs.folder / name} is damaged. {AGAIN}") from None
     pieces = pieces_of(processor)
-    ids = ids or {piece: index for index, piece in enumerate(pieces)}
-    text = {piece for index, piece in enumerate(pieces) if not processor.is_control(index)}
-    special = [index for piece, index in ids.items() if piece not in text and re.fullmatch(r"<.+>|__.+__", piece)]
-    hidden = special + sorted(set(range(theirs["vocab_size"])) - set(ids.values()))
-    return SentencePieceTokenizer({SOURCE: content, VOCABULARY: _vocabulary(theirs, ids, "<unk>", kept, hidden)})
+    extra = [] if "▁<extra_id_0>" in pieces else [f"<extra_id_{number}>" for number in reversed(range(sentinels))]
+    ids = ids or {
+        piece: index for index, piece in enumerate([*pieces, *extra][: max(len(pieces), theirs["vocab_size"])])
+    }
+    added = {token["content"]: index for index, token in added_tokens(theirs).items()}
+    ids = {**ids, **added}
+    hidden = [ids[piece] for piece in ids if is_control(piece)] + sorted(
+        set(range(theirs["vocab_size"])) - set(ids.values())
+    )
+    whole = [piece for piece in dict.fromkeys([*extra, *added]) if piece in ids and not is_control(piece)]
+    vocabulary = _vocabulary(theirs, ids, kept, hidden_ids=hidden, added=whole)
+    return SentencePieceTokenizer({SOURCE: content, VOCABULARY: vocabulary})
 
 
 def with_framing(tokenizer: Tokenizer, framing: Framing) -> Tokenizer:
@@ -57,15 +119,12 @@ def pieces_by_id(theirs: Theirs, ids: Mapping[str, int], unknown: str, name: str
     return [pieces.get(index, f"<unused{index}>") for index in range(size)]
 
 
-def _vocabulary(
-    theirs: Theirs, ids: Mapping[str, int], unknown: str, kept: Sequence[str] = (), hidden: Sequence[int] = ()
-) -> bytes:
+def _vocabulary(theirs: Theirs, ids: Mapping[str, int], kept: Sequence[str] = (), **others: Any) -> bytes:
     vocabulary = {
-        "pieces": pieces_by_id(theirs, ids, unknown),
+        "pieces": pieces_by_id(theirs, ids, "<unk>"),
         "eos_id": theirs["eos_token_id"],
-        "unk_id": ids[unknown],
+        "unk_id": ids["<unk>"],
         "pad_id": None,  # transformers lets these models write it
-        "hidden_ids": hidden,
         "originals": {name: content for name in (*_ORIGINALS, *kept) if (content := theirs.json(name))},
     }
-    return json.dumps(vocabulary).encode()
+    return json.dumps(vocabulary | others).encode()

@@ -6,7 +6,13 @@ from typing import Any
 import numpy as np
 
 from attn_jax.config.schema import ModelConfig
-from attn_jax.interop.exporting import check_expressible, exported_positions, write_sentencepiece, write_their_tokenizer
+from attn_jax.interop.exporting import (
+    check_expressible,
+    exported_positions,
+    import_ctranslate2,
+    write_sentencepiece,
+    write_their_tokenizer,
+)
 from attn_jax.interop.published import family_of
 from attn_jax.model.variants import FIXED_TABLES
 from attn_jax.storage.saved_model import SavedModel
@@ -17,8 +23,7 @@ _ACTIVATIONS = {"swiglu": "SWISH", "geglu": "GELUTanh", "gelu_tanh": "GELUTanh"}
 
 def export_ctranslate2(saved: SavedModel, folder: Path, quantization: str = "float32") -> None:
     """A published family's tokenizer adds the source's EOS in transformers, so there CTranslate2 does not."""
-    import ctranslate2.specs as specs
-
+    specs = import_ctranslate2().specs
     model, tokenizer, params, family = saved.config.model, saved.tokenizer, saved.params, family_of(saved.tokenizer)
     check_expressible(model, "ctranslate2")
     options = {

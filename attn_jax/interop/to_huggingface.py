@@ -12,19 +12,26 @@ import numpy as np
 import safetensors.numpy
 
 from attn_jax.config.schema import Config
-from attn_jax.interop.exporting import POSITIONS, check_expressible, write_sentencepiece, write_their_tokenizer
+from attn_jax.interop.exporting import (
+    POSITIONS,
+    check_expressible,
+    settings_to_export,
+    write_sentencepiece,
+    write_their_tokenizer,
+)
 from attn_jax.interop.families import marian
 from attn_jax.interop.families.marian import EMBEDDING, POSITION_TABLES, position_table
 from attn_jax.interop.generation import as_generation
 from attn_jax.interop.links import OUTPUT, OUTPUT_BIAS, as_theirs
 from attn_jax.interop.published import family_of
-from attn_jax.interop.their_files import Tensors
+from attn_jax.interop.tensors import Tensors
 from attn_jax.storage.saved_model import SavedModel
 from attn_jax.text.tokenizer import framed_for
 
 log = logging.getLogger(__name__)
 
 _CLASSES = {"post": ("marian", "MarianMTModel"), "pre": ("pegasus", "PegasusForConditionalGeneration")}
+_SPECIAL_IDS = [f"{name}_token_id" for name in ("bos", "eos", "pad", "decoder_start", "forced_bos", "forced_eos")]
 _PAD_LOGIT = -30.0  # takes no probability from real tokens, and adds little to a smoothed loss
 
 
@@ -33,6 +40,7 @@ def export_huggingface(saved: SavedModel, folder: Path) -> None:
     check_expressible(saved.config.model, "huggingface", has_a_family=family is not None)
     tensors, files = _as_published(saved, folder, family) if family else _as_marian(saved, folder)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    files["config.json"] |= settings_to_export(saved.config)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
@@ -48,10 +56,9 @@ def _as_published(saved: SavedModel, folder: Path, family: Any) -> tuple[Tensors
     theirs["decoder_layers" if "decoder_layers" in theirs else "num_decoder_layers"] = model.decoder_layers
     theirs["vocab_size"] = saved.tokenizer.vocab_size
     theirs |= {key: "float32" for key in ("dtype", "torch_dtype") if key in theirs}
-    search = {key: theirs[key] for key in theirs if key.endswith("_token_id")} | originals.get(
-        "generation_config.json", {}
-    )
-    search = {key: value for key, value in search.items() if key.endswith("_token_id")}
+    search = {
+        key: x for key, x in (theirs | originals.get("generation_config.json", {})).items() if key in _SPECIAL_IDS
+    }
     search |= as_generation(saved.config.decode, has_forced_eos=search.get("forced_eos_token_id") is not None)
     if (frame := framed_for(saved.tokenizer, saved.config).frame) and frame.is_forced:
         search["forced_bos_token_id"] = frame.target[0]
@@ -108,18 +115,14 @@ def _architecture(config: Config) -> dict[str, Any]:
         "dropout": model.dropout,
         "scale_embedding": model.scale_embeddings,
         "forced_eos_token_id": None,
-        # transformers ignores these. CTranslate2's converter reads the first two, and our import the last.
+        # transformers ignores these, but CTranslate2's converter reads them.
         "normalize_before": model.norm == "pre",
         "normalize_embedding": False,
-        "attn_jax_split_above": config.decode.split_above,
     }
 
 
 def _search(config: Config) -> dict[str, Any]:
     decode = config.decode
-    search = {"max_length": 1 + (decode.max_length or 511), "min_length": 2, "renormalize_logits": True}
-    if decode.beam_size == 1:
-        return search
-    if decode.length_penalty == "wu":
+    if decode.beam_size > 1 and decode.length_penalty == "wu":
         log.info("transformers lacks the paper's length penalty, so its beams will rank by length^%g", decode.alpha)
-    return search | {"num_beams": decode.beam_size, "length_penalty": decode.alpha}
+    return as_generation(decode, has_forced_eos=False) | ({"min_length": 2} if decode.min_length is None else {})

@@ -4,11 +4,13 @@ Such a file is a pickle, which may name any function to be called. So it is neve
 as data, and any but those that lay out tensors are refused.
 """
 
+import functools
 import math
 import pickletools
 import struct
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -40,6 +42,19 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "torch._utils _rebuild_tensor_v2": lambda *fields: _Tensor(*fields[:4]),
     "torch._utils _rebuild_parameter": lambda tensor, *_: tensor,
 }
+
+
+class Stored(NamedTuple):
+    """A tensor in a file."""
+
+    shape: tuple[int, ...]
+    read: Callable[[slice], np.ndarray]  # gives those of its rows
+
+
+class _Storage(NamedTuple):
+    start: int  # in the file, in bytes
+    size: int  # in numbers
+    dtype: np.dtype
 
 
 class _Tensor(NamedTuple):
@@ -86,47 +101,77 @@ def _combine(name: str, items: list[Any], stack: list[Any], dtypes: dict[str, np
         stack.append(_STAND_INS[items[0]](*items[1]))
 
 
-def read_torch_file(path: Path) -> dict[str, np.ndarray]:
-    """Its tensors by name, as float32."""
+@contextmanager
+def open_torch_file(path: Path) -> Iterator[dict[str, Stored]]:
+    """Its tensors by name, apart from single numbers."""
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
         try:
             tensors, storages = _read_zip(file) if is_zip else _read_stream(file)
-            return {name: _values(tensor, storages[tensor.storage]) for name, tensor in tensors.items()}
-        except Exception as error:  # a pickle that is not what it should be can raise nearly anything
+            if any(x.start + x.size * x.dtype.itemsize > path.stat().st_size for x in storages.values()):
+                raise ValueError("the file is cut short")
+            found = {name: _stored(file, x, storages[x.storage]) for name, x in tensors.items() if x.shape}
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            AttributeError,
+            EOFError,
+            struct.error,
+            zipfile.BadZipFile,
+        ) as error:
             raise UserError(f"{path} is damaged, or holds more than tensors. Save the model as safetensors.") from error
+        yield found
 
 
-def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, np.ndarray]]:
+def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]:
     """The format since PyTorch 1.6."""
     with zipfile.ZipFile(file) as archive:
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
             raise ValueError("PyTorch compresses nothing, and a small file must not unpack to a huge one")
+        if archive.testzip():
+            raise ValueError("a checksum is wrong")
         dtypes: dict[str, np.dtype] = {}
         folder = archive.namelist()[0].partition("/")[0]
         with archive.open(f"{folder}/data.pkl") as pickled:
             tensors = _parsed(pickled, dtypes)
-        return tensors, {
-            key: np.frombuffer(archive.read(f"{folder}/data/{key}"), dtype) for key, dtype in dtypes.items()
-        }
+        storages = {}
+        for key, dtype in dtypes.items():
+            member = archive.getinfo(f"{folder}/data/{key}")
+            file.seek(member.header_offset + 26)  # a member's header ends with two lengths, and so many bytes follow
+            skipped = sum(struct.unpack("<HH", file.read(4)))
+            storages[key] = _Storage(file.tell() + skipped, member.file_size // dtype.itemsize, dtype)
+        return tensors, storages
 
 
-def _read_stream(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, np.ndarray]]:
+def _read_stream(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]:
     """The older one, which most OPUS-MT models have: five pickles, then each storage behind its length."""
     dtypes: dict[str, np.dtype] = {}
     _magic, _version, _system, tensors, keys = (_parsed(file, dtypes) for _ in range(5))
     storages = {}
     for key in keys:
-        [count] = struct.unpack("<q", file.read(8))
-        storages[key] = np.frombuffer(file.read(count * dtypes[key].itemsize), dtypes[key], count)
+        [size] = struct.unpack("<I4x", file.read(8))
+        storages[key] = _Storage(file.tell(), size, dtypes[key])
+        file.seek(size * dtypes[key].itemsize, 1)
     return tensors, storages
 
 
-def _values(tensor: _Tensor, storage: np.ndarray) -> np.ndarray:
-    if math.prod(tensor.shape) > len(storage):
+def _stored(file: IO[bytes], tensor: _Tensor, storage: _Storage) -> Stored:
+    if not all(isinstance(x, int) and x >= 0 for x in (tensor.offset, *tensor.shape, *tensor.strides)):
+        raise ValueError("a size is no count")
+    if max(math.prod(tensor.shape), tensor.offset + _extent(tensor.shape, tensor.strides)) > storage.size:
         raise ValueError("more values than are stored")
-    size = storage.itemsize
-    strides = [stride * size for stride in tensor.strides]
-    # Unlike `as_strided`, this checks that the view stays within the storage.
-    return np.ndarray(tensor.shape, storage.dtype, storage.view(np.uint8), tensor.offset * size, strides).astype("f4")
+    return Stored(tuple(tensor.shape), functools.partial(_rows, file, tensor, storage))
+
+
+def _rows(file: IO[bytes], tensor: _Tensor, storage: _Storage, rows: slice) -> np.ndarray:
+    shape, size = (rows.stop - rows.start, *tensor.shape[1:]), storage.dtype.itemsize
+    file.seek(storage.start + size * (tensor.offset + rows.start * tensor.strides[0]))
+    content = file.read(size * _extent(shape, tensor.strides))
+    return np.ndarray(shape, storage.dtype, content, 0, [stride * size for stride in tensor.strides])
+
+
+def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """How many numbers lie from a tensor's first to its last."""
+    return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True)) if all(shape) else 0

@@ -25,7 +25,7 @@ def split(params: Params, train: TrainConfig, key: PRNGKeyArray, new: Collection
     if not train.has_frozen_weights:
         return params, None
     weights = flatten_dict(params, sep="/")
-    named = _named_by(train.freeze or (), list(weights))
+    named = named_by(train.freeze or (), list(weights))
     frozen = {name: x for name, x in weights.items() if name in named or (train.lora_rank and name not in new)}
     trained = {name: x for name, x in weights.items() if name not in frozen}
     for index, name in enumerate(sorted(frozen)):
@@ -54,7 +54,7 @@ def merged(trained: Params, frozen: Params) -> Params:
     return unflatten_dict(weights)
 
 
-def _named_by(patterns: Sequence[str], names: list[str]) -> set[str]:
+def named_by(patterns: Sequence[str], names: list[str]) -> set[str]:
     """A pattern names a weight, or a module with all that is in it. A stack's positions count as part of it."""
     found: set[str] = set()
     for pattern in patterns:

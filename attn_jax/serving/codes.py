@@ -7,10 +7,9 @@ from typing import Any
 
 from babel import Locale
 
-from attn_jax.text.languages import Variety, language_scores, shortest_code, variety
+from attn_jax.text.languages import Variety, language_scores, standard_code, variety
 
 _OLD_CODES = {"zt": "zh-Hant", "pb": "pt-BR"}  # LibreTranslate's own
-_SAME_LANGUAGE = {"no": "nb"}
 _CHARACTERS_READ = 1000
 
 
@@ -18,7 +17,7 @@ _CHARACTERS_READ = 1000
 def client_code(code: str) -> str:
     """de for deu_Latn, zh-Hans for cmn_Hans, zh-Hant for zh-TW, and pt-BR for pt_BR."""
     code = _OLD_CODES.get(code.lower(), code)
-    language, words = _language(code), code.lower().replace("_", "-").split("-")[1:]
+    language, words = _language(code), standard_code(code)[1:]
     own, usual = variety(language, words), variety(language, [])
     if not (own and usual):
         return code
@@ -60,7 +59,7 @@ def detected(text: str, head_starts: Mapping[str, float]) -> list[dict[str, Any]
 
 
 def _language(code: str) -> str:
-    return _SAME_LANGUAGE.get(language := shortest_code(code), language)
+    return "tl" if (language := standard_code(code)[0]) == "fil" else language  # as LibreTranslate has it
 
 
 @functools.lru_cache(maxsize=4096)

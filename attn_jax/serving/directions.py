@@ -21,6 +21,7 @@ class Direction(NamedTuple):
     model: str
     tag: str = ""  # what a model of several languages needs in front of each text, if anything
     is_framed: bool = False  # or whether it must be told the languages
+    takes_any_source: bool = False  # as a model of a group of languages does
 
 
 class Directions:
@@ -60,6 +61,9 @@ class Directions:
             return self._all[found, str(serving(target, self._targets[found]))]
         if serving(source, [client_code(target)]) and serving(target, self._codes):
             return None
+        for (_, code), direction in self._all.items():
+            if direction.takes_any_source and serving(target, [code]):
+                return direction
         names = " to ".join(f"{name_of(client_code(code))} ({code})" for code in (source, target))
         raise UserError(f"{names} is not supported. This server translates {self}.")
 
@@ -88,5 +92,10 @@ def _directions_of(name: str, translator: Translator) -> list[Direction]:
     if not source or not (target or directions):
         raise UserError(f"{name} does not name its languages. Import it again, with --source-lang and --target-lang.")
     if not (tags := language_tags(config, tokenizer)):
-        return [Direction(source, target or "", name)]
-    return [Direction(a, b, name, tags[b]) for a, targets in directions.items() for b in targets if b in tags]
+        return [Direction(source, target or "", name, takes_any_source=ANY in directions)]
+    return [
+        Direction(source if a == ANY else a, b, name, tags[b], takes_any_source=a == ANY)
+        for a, targets in directions.items()
+        for b in targets
+        if b in tags
+    ]

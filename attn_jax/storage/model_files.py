@@ -7,7 +7,7 @@ from attn_jax.text.json_tokenizer import JsonTokenizer
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import JSON, SOURCE, TOKENIZER_FILES, Tokenizer, fingerprint_of
 
-MODEL_VERSION = 2  # of the format
+MODEL_VERSION = 3  # of the format
 MANIFEST, WEIGHTS, TRAINED_ON = "model.json", "weights.npz", "trained_on.npy"
 FILES = (MANIFEST, WEIGHTS, *TOKENIZER_FILES, TRAINED_ON)
 

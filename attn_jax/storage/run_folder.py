@@ -21,7 +21,7 @@ from attn_jax.text.tokenizer import TOKENIZER_FILES, Tokenizer
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 STEP_MANIFEST = "step.json"
 
 

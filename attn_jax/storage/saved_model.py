@@ -21,7 +21,6 @@ from attn_jax.model.inspection import changed_field, custom_fields, custom_parts
 from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.model_files import MANIFEST, MODEL_VERSION, WEIGHTS, read_tokenizer
-from attn_jax.storage.trained_on import write_trained_on
 from attn_jax.text.tokenizer import Tokenizer
 
 _DATA_KEYS = ("source_lang", "target_lang", "is_translation", "max_length", "tokenized")
@@ -93,9 +92,7 @@ def with_own_runtime(config: Config, model: Transformer) -> Config:
 
 
 @retried
-def write_model(
-    folder: AnyPath, saved: SavedModel, *, step: int | None = None, trained_on: np.ndarray | None = None
-) -> None:
+def write_model(folder: AnyPath, saved: SavedModel, *, step: int | None = None) -> None:
     """Of the settings, it keeps those that translating needs. `step` is how far the run that it ends had come."""
     everything = as_dict(saved.config)
     settings = {
@@ -108,8 +105,6 @@ def write_model(
             (partial / name).write_bytes(file)
         weights = flatten_dict(saved.params, sep="/")
         np.savez(partial / WEIGHTS, **weights)
-        if trained_on is not None:
-            write_trained_on(partial, trained_on)
         content = {
             "settings": settings,
             "origin": saved.origin,

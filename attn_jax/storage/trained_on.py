@@ -1,4 +1,7 @@
-"""Which sources a model has trained on, as the sorted keys of `corpus/index.py`, so that none passes for a test."""
+"""Which sources a model has trained on, as the sorted keys of `corpus/index.py`, so that none passes for a test.
+
+The keys let a reader test whether a sentence was trained on. So they stay in the run, and go into no saved model.
+"""
 
 import hashlib
 import io
@@ -30,7 +33,8 @@ def write_trained_on(folder: AnyPath, keys: np.ndarray) -> None:
 
 
 def read_trained_on(folder: AnyPath) -> np.ndarray | None:
-    """None for a model that was imported, or saved from Python, and for the formats that kept no such record."""
+    """Of a run, or of the model in it. None where there is no record; only format 2 of a saved model had its own."""
+    folder = folder if exists(folder / TRAINED_ON) else _run_of(folder).path
     if not exists(folder / TRAINED_ON):
         return None
     try:
@@ -42,7 +46,7 @@ def read_trained_on(folder: AnyPath) -> np.ndarray | None:
 def past_of(name: Name) -> Past:
     """Of a saved model or a run. Without a record, it goes by what the run's folder and corpus still show."""
     path = model_path(name)
-    run, keys = RunFolder(path.parent if path.name == "model" else path), read_trained_on(path)
+    run, keys = _run_of(path), read_trained_on(path)
     held_out = _held_out_of(run)
     if keys is not None:
         return Past(keys, held_out, is_on_record=True)
@@ -62,6 +66,10 @@ def count_trained_on(source_keys: np.ndarray, trained_on: np.ndarray) -> tuple[i
     distinct = np.unique(source_keys)
     count = int(is_among(distinct, trained_on).sum())
     return count, len(distinct), count > _CHANCE_SHARE * len(distinct)
+
+
+def _run_of(folder: AnyPath) -> RunFolder:
+    return RunFolder(folder.parent if folder.name == "model" else folder)
 
 
 def _held_out_of(run: RunFolder) -> dict[str, list[Pair]]:

@@ -7,7 +7,7 @@ from attn_jax.config.schema import Config
 from attn_jax.errors import UserError
 from attn_jax.text.framing import ANY, matching
 from attn_jax.text.languages import is_known, is_well_known
-from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.text.tokenizer import VOCABULARY, Tokenizer
 
 _MOST_NAMED = 12  # directions in a message
 
@@ -18,7 +18,7 @@ def offered(config: Config, tokenizer: Tokenizer) -> dict[str, list[str]]:
     found = {code: framing.targets(code) for code in framing.sources}
     if config.data.is_translation is False:
         return found
-    for code in language_tags(config, tokenizer):
+    for code in () if ANY in found else language_tags(config, tokenizer):
         # A model that was trained both ways has its source language among its tags.
         found.setdefault((target if matching(source, [code]) else source) or ANY, []).append(code)
     if source and target and not matching(target, found.get(matching(source, found) or ANY, ())):
@@ -30,7 +30,7 @@ def language_tags(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
     """By their codes. Other tags name a domain or a style."""
     if config.decode.needs_tag is False:
         return {}
-    is_a_language = is_known if tokenizer.originals else is_well_known  # or med would be Melpa, and not medicine
+    is_a_language = is_known if VOCABULARY in tokenizer.files else is_well_known  # a user's med is medicine, not Melpa
     return {tag[2:-2]: tag for tag in tokenizer.tags if is_a_language(tag[2:-2])}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from attn_jax.text.languages import shortest_code, variety
+from attn_jax.text.languages import primary_language, standard_code, variety
 
 ANY = "*"  # for the source language, where only the target's is named
 
@@ -47,10 +47,17 @@ def matching(wanted: str | None, codes: Iterable[str]) -> str | None:
     """The one of a model's `codes` that `wanted` stands for: deu_Latn for de, and zho_Hant for zh-TW."""
     if not wanted:
         return None
-    same = [code for code in codes if shortest_code(code) == shortest_code(wanted)]
+    asked = standard_code(wanted)
+    same = [code for code in codes if standard_code(code)[0] == asked[0]]
 
-    def merit(code: str) -> tuple[bool, bool, int]:
-        ours, theirs = (variety(x, x.lower().replace("_", "-").split("-")[1:]) for x in (wanted, code))
-        return ours == theirs, bool(ours and theirs and ours.script == theirs.script), -len(code)
+    def merit(code: str) -> tuple[bool | int, ...]:
+        offered = standard_code(code)
+        ours, theirs = (variety(language, words) for language, *words in (asked, offered))
+        has_its_script = bool(ours and theirs and ours.script == theirs.script)
+        names_its_script = has_its_script and any(len(word) == 4 for word in offered[1:])
+        is_spelled_alike = code.startswith(primary_language(wanted))  # tw and ak are aliases, but NLLB has both
+        is_as_specific = offered == asked and len(asked) > 1
+        has_no_region = all(len(word) == 4 for word in offered[1:])
+        return is_as_specific, ours == theirs, has_its_script, names_its_script, has_no_region, is_spelled_alike
 
     return wanted if wanted in same else same[0] if len(same) == 1 else max(same, key=merit, default=None)

@@ -13,6 +13,8 @@ Role = Literal["source", "target"]  # the two sides of a pair
 UNSPACED_LETTERS = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 # Headers are written in these languages' names for languages, or in each language's own.
 _HEADER_LANGUAGES = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "tr", "zh", "ja")
+# Codes in published models that CLDR has no alias for: OPUS-MT's Brazilian, and NLLB's choices within a macrolanguage.
+_MORE_ALIASES = {"pob": "pt_BR", "pbt": "ps", "quy": "qu", "fuv": "ff"}
 _QUOTES = regex.compile(r"[\"`<>\p{Pi}\p{Pf}\p{Ps}\p{Pe}]|(?<!\w)'|'(?!\w)")
 _BETWEEN_SENTENCES = regex.compile(r"[\"'\p{Pf}\p{Pe}]*(?:\p{Pi}(?=\s))?(?:\s+[\p{Pf}]\s)?\s*")
 
@@ -45,6 +47,22 @@ def shortest_code(code: str) -> str:
     """The language's code of two letters, if it has one: zh for cmn, zho and zh-Hans."""
     language = primary_language(code)
     return language if len(language) <= 2 else _aliases().get(language, language)
+
+
+def standard_code(code: str) -> list[str]:
+    """Its language, in one spelling for all its codes, and then its script and region if it has any.
+
+    tl, tgl and fil all give ["fil"], no and nob give ["nb"], and pob gives ["pt", "br"].
+    """
+    language, *words = code.lower().replace("_", "-").split("-")
+    language, *implied = _full_aliases().get(language, language).lower().split("_")
+    return ["nb" if language == "no" else language, *(words or implied)]
+
+
+def is_a_group(code: str) -> bool:
+    """Whether it stands for several languages, as OPUS-MT's mul, roa, ROMANCE, sh and en_el_es do."""
+    language, *words = code.lower().replace("_", "-").split("-")
+    return language in ("mul", "sh", "hbs") or not is_known(language) or variety(language, words) is None
 
 
 def language_scores(text: str) -> dict[str, float]:
@@ -137,6 +155,11 @@ def _qualifiers() -> dict[str, tuple[str, str]]:
 
 @functools.cache
 def _aliases() -> dict[str, str]:
+    return {alias: primary_language(code) for alias, code in _full_aliases().items()}
+
+
+@functools.cache
+def _full_aliases() -> dict[str, str]:
     from babel.core import get_global
 
-    return {alias: primary_language(code) for alias, code in get_global("language_aliases").items()}
+    return {**get_global("language_aliases"), **_MORE_ALIASES}

@@ -1,6 +1,7 @@
 """The tokenizer of our own models, and of published ones that come with SentencePiece models."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Self
 
@@ -27,6 +28,9 @@ class SentencePieceTokenizer(Tokenizer):
             vocabulary["pad_id"] = source.pad_id() if source.pad_id() >= 0 else None
         super().__init__(files, vocabulary)
         self._hidden = {self.eos_id, self.unk_id, self.pad_id, *vocabulary.get("hidden_ids", ())}
+        # Sentinels and other tokens that were added to the model's own. Each is read whole, the longest first.
+        self._added = sorted(vocabulary.get("added", ()), key=len, reverse=True)
+        self._at_added = re.compile(f"({'|'.join(map(re.escape, self._added))})")
 
     @classmethod
     def read(cls, path: AnyPath) -> Self:
@@ -44,15 +48,12 @@ class SentencePieceTokenizer(Tokenizer):
     def encode_one(self, text: str) -> list[int]:
         if self._table is None:
             return self._models["source"].encode(normalize(text))
-        pieces = self._models["source"].encode(normalize(text), out_type=str)
-        return [self._table.get(piece, self.unk_id) for piece in pieces]
+        return [self._table.get(piece, self.unk_id) for piece in self._pieces_in(normalize(text), "source")]
 
     def unknown_text(self, texts: Sequence[str], role: Role) -> list[str]:
         known = self._table or set(self.pieces)
         bare = [text.removeprefix(self.leading_tag(text)) for text in map(normalize, texts)]
-        return [
-            piece for pieces in self._models[role].encode(bare, out_type=str) for piece in pieces if piece not in known
-        ]
+        return [piece for pieces in self._pieces_in_each(bare, role) for piece in pieces if piece not in known]
 
     def known_share(self, role: Role) -> float:
         """Of the pieces that this side's text can be cut into, those that have an id."""
@@ -62,13 +63,24 @@ class SentencePieceTokenizer(Tokenizer):
     def _encode(self, texts: list[str], role: Role) -> list[list[int]]:
         if self._table is None:
             return self._models[role].encode(texts, out_type=int)
-        pieces = self._models[role].encode(texts, out_type=str)
-        return [[self._table.get(piece, self.unk_id) for piece in sentence] for sentence in pieces]
+        return [[self._table.get(piece, self.unk_id) for piece in x] for x in self._pieces_in_each(texts, role)]
+
+    def _pieces_in_each(self, texts: list[str], role: Role) -> list[list[str]]:
+        if self._added and any(map(self._at_added.search, texts)):
+            return [self._pieces_in(text, role) for text in texts]
+        return self._models[role].encode(texts, out_type=str)
+
+    def _pieces_in(self, text: str, role: Role) -> list[str]:
+        pieces: list[str] = []
+        for place, part in enumerate(self._at_added.split(text) if self._added else [text]):
+            pieces += [part] if place % 2 else self._models[role].encode(part, out_type=str)
+        return pieces
 
     def _text(self, ids: list[int]) -> str:
         if self._table is None:
             return self._models["target"].decode(ids) if ids else ""
         pieces = [self.pieces[index] for index in ids if index not in self._hidden]
+        pieces = [f"▁{piece}" if piece in self._added else piece for piece in pieces]
         # A piece that only the source's model has comes back as it is.
         return self._models["target"].decode_pieces(pieces).replace("▁", " ") if pieces else ""
 

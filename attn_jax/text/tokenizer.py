@@ -21,6 +21,7 @@ from attn_jax.text.languages import Role
 SOURCE, TARGET, JSON, VOCABULARY = "tokenizer.model", "target.model", "tokenizer.json", "vocabulary.json"
 TOKENIZER_FILES = (SOURCE, TARGET, JSON, VOCABULARY)
 TAG = re.compile(r">>\S+?<<")
+LANGUAGE_TOKEN = re.compile(r"__[a-z]{2,3}__|[a-z]{3}_[A-Z][a-z]{3}")  # M2M-100's and NLLB's
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -132,6 +133,11 @@ class Tokenizer(abc.ABC):
 
 def framed_for(tokenizer: Tokenizer, config: Config) -> Tokenizer:
     return tokenizer.framed(config.data.source_lang, config.data.target_lang, plain=config.decode.plain)
+
+
+def is_control(piece: str) -> bool:
+    """Whether a published model's token frames a text. Such a token is never read from text, nor written to it."""
+    return piece in ("<s>", "</s>", "<pad>", "<unk>") or bool(LANGUAGE_TOKEN.fullmatch(piece))
 
 
 def fingerprint_of(files: Mapping[str, bytes]) -> str:

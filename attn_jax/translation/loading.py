@@ -6,18 +6,22 @@ Engines are imported where they are chosen, so that one without JAX starts witho
 import logging
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from attn_jax.config.loading import override
+from attn_jax.config.loading import from_flat_dict, override, with_values
 from attn_jax.config.schema import Config
 from attn_jax.devices.machine import has_an_accelerator
 from attn_jax.errors import CacheError, UserError, explaining_lack_of_memory
 from attn_jax.files.paths import Name, as_path
-from attn_jax.interop.exporting import check_expressible
+from attn_jax.interop.exporting import check_expressible, import_ctranslate2
+from attn_jax.interop.generation import search_settings
+from attn_jax.interop.opening import is_published, locate
+from attn_jax.interop.their_files import Theirs
 from attn_jax.storage.run_folder import stored_settings
 from attn_jax.text.directions import with_direction
 from attn_jax.text.tokenizer import Tokenizer
-from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine, obstacle, refusal
+from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine, obstacle, refusal, unmatched_setting
 from attn_jax.translation.engines.ctranslate2_models import converted
 from attn_jax.translation.translator import CHANGEABLE, Translator
 
@@ -25,8 +29,6 @@ if TYPE_CHECKING:
     from attn_jax.model.transformer import ModelFactory
 
 log = logging.getLogger(__name__)
-
-_DECISIVE = ("decode.sample=", "decode.alpha=", "decode.early_stopping=")
 
 
 def load(
@@ -62,7 +64,8 @@ def load(
         with explaining_lack_of_memory("Choose a smaller model, or use the CPU with JAX_PLATFORMS=cpu."):
             return Translator(JaxEngine(saved, devices, others), saved.config, saved.origin, names, overrides)
 
-    if engine_for(names, overrides, has_own_model=model is not None) == "jax":
+    is_directed = bool(source_lang or target_lang)
+    if engine_for(names, overrides, has_own_model=model is not None, is_directed=is_directed, explains=True) == "jax":
         return in_jax()
     if what := obstacle(runtime, models=len(names)):
         raise refusal(what)
@@ -76,13 +79,22 @@ def load(
             raise
         log.warning("%s Until then, JAX translates, which is slower.", error)
         return in_jax()
-    if config.decode.sample:
-        engine.in_jax("decode.sample")
+    engine.for_search(config.decode)  # refuses now what it cannot do
     return Translator(engine, config, found.origin, names, overrides)
 
 
-def engine_for(names: Sequence[Name], overrides: Sequence[str], *, has_own_model: bool = False) -> str:
-    """What `runtime.engine=auto` stands for: on a CPU, CTranslate2 if it can do what is asked, and otherwise JAX."""
+def engine_for(
+    names: Sequence[Name],
+    overrides: Sequence[str],
+    *,
+    has_own_model: bool = False,
+    is_directed: bool = False,
+    explains: bool = False,
+) -> str:
+    """What `runtime.engine=auto` stands for: on a CPU, CTranslate2 if it can do what is asked, and otherwise JAX.
+
+    A published model that `is_directed` to a language may have other search settings than for a prompt.
+    """
     runtime = _settings_in(overrides).runtime
     if runtime.engine != "auto":
         return runtime.engine
@@ -90,15 +102,27 @@ def engine_for(names: Sequence[Name], overrides: Sequence[str], *, has_own_model
         return "ctranslate2"
     if has_an_accelerator() or has_own_model or obstacle(runtime, models=len(names)):
         return "jax"
-    stored = stored_settings(as_path(names[0])) or Config()
-    decode = override(stored, [x for x in overrides if str(x).startswith(_DECISIVE)], allowed=CHANGEABLE).decode
-    # Under so strong a penalty, long beams win well after CTranslate2's search has stopped.
-    is_asked_for = any(str(word).startswith("decode.early_stopping=") for word in overrides)
-    if decode.sample or (not decode.early_stopping and (decode.alpha > 1 or is_asked_for)):
+    if is_published(names[0]):
+        theirs = Theirs(Path(locate(names[0])))
+        stored = from_flat_dict(search_settings(theirs, translating=is_directed), theirs.path)
+    else:
+        stored = stored_settings(as_path(names[0])) or Config()
+    words = [str(word) for word in overrides if str(word).startswith("decode.")]
+    decode = override(with_values(stored, {"decode.plain": False}), words, allowed=CHANGEABLE).decode
+    asks_for_a_full_search = not decode.early_stopping and any(x.startswith("decode.early_stopping=") for x in words)
+    if setting := unmatched_setting(decode) or "decode.early_stopping=false" * asks_for_a_full_search:
+        if explains:
+            log.info("JAX translates, as CTranslate2 cannot do %s", setting)
         return "jax"
     try:
         check_expressible(stored.model, "ctranslate2")
     except UserError:
+        return "jax"
+    try:
+        import_ctranslate2()
+    except UserError as error:
+        if explains:
+            log.warning("%s Until then, JAX translates, which is slower.", error)
         return "jax"
     return "ctranslate2"
 

@@ -10,6 +10,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
+from attn_jax.batches.token_store import Sentences, TokenPairs
 from attn_jax.config.loading import override, with_decoding
 from attn_jax.config.schema import Config
 from attn_jax.corpus.formats.sides import Request, Side
@@ -18,12 +19,14 @@ from attn_jax.errors import UserError, explaining_lack_of_memory
 from attn_jax.files.paths import Name
 from attn_jax.text.archives import File, one_file
 from attn_jax.text.directions import described, offered, with_direction
+from attn_jax.text.languages import shortest_code
 from attn_jax.text.tokenizer import Tokenizer, framed_for
 from attn_jax.text.writing import check_outputs, write_chunks, write_lines
 from attn_jax.translation.documents.scored_files import scored_lines
 from attn_jax.translation.pairs import encode_pairs
-from attn_jax.translation.sentences.engine import Engine
+from attn_jax.translation.sentences.engine import Engine, Ids
 from attn_jax.translation.sentences.glossary import Glossary
+from attn_jax.translation.sentences.lost_letters import lacking_letters
 from attn_jax.translation.sentences.pipeline import Handling, OnDoubt, Translation, as_texts, longest_sentence
 
 if TYPE_CHECKING:
@@ -224,7 +227,10 @@ class Translator:
         decode, added = config.decode, bool(tokenizer.tags) + len(tokenizer.needed_frame().source)
         longest = longest_sentence(config.data, decode, self.engine.positions) + added
         with explaining_lack_of_memory("Lower decode.batch_tokens or decode.beam_size."):
-            self.engine.warm_up(decode, min(longest, self.engine.positions - 1), _forced(tokenizer))
+            self.engine.for_search(decode).warm_up(decode, min(longest, self.engine.positions - 1), _forced(tokenizer))
+        if not decode.plain and lacking_letters(tokenizer, shortest_code(config.data.target_lang or "")):
+            for length in {min(2**power, self.engine.positions) - 1 for power in range((2 * longest).bit_length() + 1)}:
+                self._log_probabilities([[0]], [[0] * length])
         tag = next(iter(self.tokenizer.tags), "")
         text = "A" if decode.plain else "A first sentence. And a <b>second</b> one."
         self.n_best(f"{tag} {text}", 1, first_line=None, **settings)
@@ -232,13 +238,19 @@ class Translator:
     def _handling(self, config: Config, tokenizer: Tokenizer, n: int, glossary: Terms) -> Handling:
         data, decode = config.data, config.decode
         terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
-        own = self.engine.in_jax("decode.sample") if decode.sample else self.engine  # or draws would follow the batch
+        own = self.engine.for_search(decode)
         search, known_only = (
             partial(own.search, settings, n, forced=_forced(tokenizer))
             for settings in (decode, dataclasses.replace(decode, ban_unknown=True))
         )
-        engine = Engine(tokenizer, own.positions, search, partial(own.attention, decode), known_only)
+        engine = Engine(
+            tokenizer, own.positions, search, partial(own.attention, decode), known_only, self._log_probabilities
+        )
         return Handling(engine, data, decode, terms)
+
+    def _log_probabilities(self, sources: list[Ids], targets: list[Ids]) -> np.ndarray:
+        pairs = TokenPairs(Sentences.of(sources), Sentences.of(targets))
+        return self.engine.likelihoods(pairs, self.engine.batch_tokens).log_probability
 
     def _for_one_call(self, settings: dict[str, Any]) -> tuple[Config, Tokenizer]:
         if "plain_eval" in settings:

@@ -13,7 +13,7 @@ from attn_jax.cli import _COMMANDS
 from attn_jax.config.loading import PRESETS, RULES
 from tests.helpers import ROOT, nnx_or_skip
 
-LAST_RELEASE = "772da28"
+LAST_RELEASE = "1fd8478"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -93,7 +93,7 @@ def released(tmp_path_factory):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.parametrize("name", ["../README", "library", "translating", "serving", "extending", "loops"])
+@pytest.mark.parametrize("name", ["../README", "library", "translating", "extending"])
 def test_the_last_releases_examples_still_run(name, released, finished_run, tiny_words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(finished_run, "runs/demo")

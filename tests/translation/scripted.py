@@ -82,7 +82,7 @@ class Script(Dictionary):
 
 
 def handled(model, texts, glossary=None, n=1, languages=("en", "de"), doubts=None, **settings):
-    engine = Engine(model.tokenizer, 512, model.search, model.attention)
+    engine = Engine(model.tokenizer, 512, model.search, model.attention, model.search, None)
     data = DataConfig(source_lang=languages[0], target_lang=languages[1])
     terms = Glossary.of(glossary, *languages) if glossary else None
     handling = Handling(engine, data, DecodeConfig(**{"needs_tag": False} | settings), terms)

@@ -6,15 +6,16 @@ from typing import Any
 from attn_jax.config.schema import ModelConfig
 from attn_jax.errors import UserError
 from attn_jax.interop import their_tokenizers
+from attn_jax.interop.generation import check_first_token
 from attn_jax.interop.links import OUTPUT, Link, attention, dense, norm
-from attn_jax.interop.their_files import Theirs, read_file
+from attn_jax.interop.their_files import AGAIN, Theirs, read_json
 from attn_jax.text.framing import Framing
+from attn_jax.text.json_tokenizer import tokenizers_library
 from attn_jax.text.tokenizer import JSON, Tokenizer
 
 PREFIX = "model."
 TUNING = {"train.learning_rate": 3e-5, "train.label_smoothing": 0.1}  # as its makers fine-tuned it
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "swish": "swish", "silu": "swish"}
-_SPECIAL = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
 
 
 def model_settings(theirs: Theirs) -> dict[str, Any]:
@@ -64,19 +65,25 @@ def links(config: ModelConfig) -> Iterator[Link]:
 def tokenizer(theirs: Theirs) -> Tokenizer:
     """Byte-level BPE. Both sides begin with <s>."""
     has_json = (theirs.folder / JSON).exists() or not (theirs.folder / "merges.txt").exists()
-    found = their_tokenizers.from_json(theirs, read_file(theirs.folder / JSON) if has_json else _from_merges(theirs))
+    library = their_tokenizers.read_library(theirs) if has_json else _from_merges(theirs)
+    if their_tokenizers.tokenizer_settings(theirs).get("add_prefix_space"):
+        library.pre_tokenizer = tokenizers_library().pre_tokenizers.ByteLevel(add_prefix_space=True)
     start = theirs.get("bos_token_id") or 0
+    their_tokenizers.check_template(theirs, library, "Bart|Roberta", [start])
+    check_first_token(theirs, [start])
     framing = Framing([start], forces_start=theirs.search.get("forced_bos_token_id") == start)
-    return their_tokenizers.with_framing(found, framing)
+    return their_tokenizers.with_framing(their_tokenizers.from_library(theirs, library), framing)
 
 
-def _from_merges(theirs: Theirs) -> bytes:
-    """The tokenizer.json that an older model's two files stand for."""
-    import tokenizers
-
+def _from_merges(theirs: Theirs) -> Any:
+    """The tokenizer that an older model's two files stand for."""
+    tokenizers, paths = tokenizers_library(), [theirs.folder / name for name in ("vocab.json", "merges.txt")]
+    read_json(paths[0])  # says so if the file is missing or damaged
     try:
-        made = tokenizers.ByteLevelBPETokenizer(str(theirs.folder / "vocab.json"), str(theirs.folder / "merges.txt"))
-    except Exception:  # the library raises no narrower kind
-        raise UserError(f"{theirs.folder}: vocab.json or merges.txt is damaged. Fetch the model again.") from None
-    made.add_special_tokens(_SPECIAL)
-    return made.to_str().encode()
+        library = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*map(str, paths)))
+    except Exception as error:  # the library raises no narrower kind
+        raise UserError(f"tokenizers cannot read {paths[1]} with its vocab.json ({error}). {AGAIN}") from None
+    library.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    library.decoder = tokenizers.decoders.ByteLevel()
+    library.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", tokenizers.AddedToken("<mask>", lstrip=True)])
+    return library

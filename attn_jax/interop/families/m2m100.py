@@ -1,14 +1,14 @@
 """M2M-100 (Fan et al., 2021) and NLLB (NLLB Team, 2022). A token before each side names its language."""
 
-import re
 from typing import Any
 
 from attn_jax.errors import UserError
 from attn_jax.interop import their_tokenizers
 from attn_jax.interop.families import bart
-from attn_jax.interop.their_files import Theirs, read_file
+from attn_jax.interop.generation import check_first_token
+from attn_jax.interop.their_files import Theirs
 from attn_jax.text.framing import Framing
-from attn_jax.text.tokenizer import JSON, Tokenizer
+from attn_jax.text.tokenizer import LANGUAGE_TOKEN, Tokenizer
 
 PREFIX, SENTENCEPIECE = "model.", "sentencepiece.bpe.model"
 links, TUNING = bart.links, bart.TUNING
@@ -34,9 +34,9 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
         ids |= {f"__{code}__": len(ids) + place for place, code in enumerate(codes)}
         found = their_tokenizers.from_sentencepiece(theirs, SENTENCEPIECE, ids, "vocab.json")
     else:
-        found = their_tokenizers.from_json(theirs, read_file(theirs.folder / JSON))
-    is_a_language = re.compile(r"__[a-z]{2,3}__|[a-z]{3}_[A-Z][a-z]{3}").fullmatch
-    languages = {piece.strip("_"): index for index, piece in enumerate(found.pieces) if is_a_language(piece)}
+        found = their_tokenizers.from_library(theirs, their_tokenizers.read_library(theirs))
+    languages = {piece.strip("_"): index for index, piece in enumerate(found.pieces) if LANGUAGE_TOKEN.fullmatch(piece)}
     if not languages:
         raise UserError(f"{theirs.folder}: its tokenizer names no languages. Save it again with transformers.")
+    check_first_token(theirs, list(languages.values()))
     return their_tokenizers.with_framing(found, Framing(language_ids=languages))

@@ -10,14 +10,16 @@ import numpy as np
 from attn_jax.config.schema import ModelConfig
 from attn_jax.errors import UserError
 from attn_jax.interop.families import bart
-from attn_jax.interop.generation import SPLIT_ABOVE, beam_settings
+from attn_jax.interop.generation import check_first_token
 from attn_jax.interop.links import OUTPUT, checked, in_halves
-from attn_jax.interop.their_files import Tensors, Theirs, read_file, read_json
-from attn_jax.interop.their_tokenizers import pieces_by_id
+from attn_jax.interop.tensors import Tensors
+from attn_jax.interop.their_files import Theirs, read_file, read_json
+from attn_jax.interop.their_tokenizers import added_tokens, pieces_by_id, tokenizer_settings
 from attn_jax.ops.positions import sinusoids
-from attn_jax.text.languages import Role, shortest_code
+from attn_jax.text.framing import ANY, Framing
+from attn_jax.text.languages import Role, is_a_group, is_known, shortest_code
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
-from attn_jax.text.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer
+from attn_jax.text.tokenizer import SOURCE, TAG, TARGET, VOCABULARY, Tokenizer, is_control
 
 log = logging.getLogger(__name__)
 
@@ -38,17 +40,23 @@ def model_settings(theirs: Theirs) -> dict[str, Any]:
 
 
 def tokenizer(theirs: Theirs) -> Tokenizer:
-    folder, settings = theirs.folder, theirs.json("tokenizer_config.json")
-    if settings.get("separate_vocabs"):
-        raise UserError(f"{folder} has separate_vocabs, but both sides must share one vocabulary. Give another model.")
+    check_first_token(theirs, [])
+    folder, settings = theirs.folder, tokenizer_settings(theirs)
     ids, unknown = read_json(folder / "vocab.json"), settings.get("unk_token") or "<unk>"
     unknown = str(unknown.get("content") if isinstance(unknown, dict) else unknown)
-    vocabulary = {
+    added = {token["content"]: index for index, token in added_tokens(theirs).items()}
+    ids |= added
+    vocabulary: dict[str, Any] = {
         "pieces": pieces_by_id(theirs, ids, unknown, "vocab.json"),
         "eos_id": theirs["eos_token_id"],
         "unk_id": ids[unknown],
         "pad_id": None if theirs.get("pad_token_id") == theirs["eos_token_id"] else theirs.get("pad_token_id"),
+        "added": [piece for piece in added if not (is_control(piece) or piece == unknown or TAG.fullmatch(piece))],
     }
+    source, target = (_language(settings.get(key)) for key in ("source_lang", "target_lang"))
+    if settings.get("source_lang") and (source is None or is_a_group(source)):  # its files do not list the members
+        codes = [piece[2:-2] for piece in ids if TAG.fullmatch(piece) and is_known(piece[2:-2])]
+        vocabulary["framing"] = Framing(prefixes={ANY: {code: [] for code in [*codes, target] if code}})._asdict()
     files = {SOURCE: read_file(folder / "source.spm"), TARGET: read_file(folder / "target.spm")}
     try:
         found = SentencePieceTokenizer(files | {VOCABULARY: json.dumps(vocabulary).encode()})
@@ -64,21 +72,19 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
 
 
 def own_settings(theirs: Theirs, tensors: Tensors, model: ModelConfig, name: str) -> dict[str, Any]:
-    """Its languages, its search, and what only its tensors show. Of those, it drops an output matrix."""
+    """Its languages, and what only its tensors show. Of those, it drops an output matrix."""
     for key in set(POSITION_TABLES) & set(tensors):
         table = position_table(len(tensors[key]), model)
         if not np.allclose(checked(tensors, key, table.shape, name), table, atol=0.01):
             raise UserError(f"{name}: {key} does not hold sinusoids. Give a model with static positions.")
     if tensors.pop(OUTPUT, None) is not None:  # some were saved from before their weights were tied
         log.warning("%s: ignoring a stale %s, since config.json ties it to the embeddings", name, OUTPUT)
-    tokenizer, search = theirs.json("tokenizer_config.json"), theirs.search
+    tokenizer = tokenizer_settings(theirs)
     embedding = checked(tensors, EMBEDDING, (theirs["vocab_size"], model.d_model), name)
     return {
         **{f"data.{key}": _language(tokenizer.get(key)) for key in ("source_lang", "target_lang")},
         # Marian itself starts from zeros. Training in transformers moves that row, since the output shares it.
         "model.start_id": model.start_id if embedding[model.start_id].any() else None,
-        **beam_settings(search),
-        "decode.split_above": theirs.get("attn_jax_split_above") or SPLIT_ABOVE,
     }
 
 

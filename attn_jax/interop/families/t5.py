@@ -7,9 +7,9 @@ from typing import Any
 
 from attn_jax.config.schema import ModelConfig
 from attn_jax.interop import their_tokenizers
-from attn_jax.interop.generation import for_translation
+from attn_jax.interop.generation import TRANSLATION_TASK, check_first_token, search_settings
 from attn_jax.interop.links import OUTPUT, Link, attention, dense, norm
-from attn_jax.interop.their_files import Theirs, read_file
+from attn_jax.interop.their_files import Theirs
 from attn_jax.text.framing import ANY, Framing
 from attn_jax.text.languages import is_known
 from attn_jax.text.tokenizer import JSON, Tokenizer
@@ -17,12 +17,11 @@ from attn_jax.text.tokenizer import JSON, Tokenizer
 PREFIX, SENTENCEPIECE = "", "spiece.model"
 # Its weights are many times as large as others', and it never met smoothed labels.
 TUNING = {"train.learning_rate": 3e-4, "train.label_smoothing": 0.0}
-_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gated-gelu": "geglu", "gated-silu": "swiglu"}
+_ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "silu": "swish"}
+_GATED = {"gelu_new": "geglu", "silu": "swiglu"}
 
 
 def model_settings(theirs: Theirs) -> dict[str, Any]:
-    if (activation := theirs.get("feed_forward_proj", "gated-gelu" if _is_mt5(theirs) else "relu")) not in _ACTIVATIONS:
-        raise theirs.refusal("feed_forward_proj", f"the activations are {', '.join(_ACTIVATIONS)}")
     # transformers 5 calls every T5 tied, and says by the first key what the second said before.
     is_scaled = theirs.get("scale_decoder_outputs", theirs.get("tie_word_embeddings", True)) and not _is_mt5(theirs)
     return {
@@ -40,7 +39,7 @@ def model_settings(theirs: Theirs) -> dict[str, Any]:
         "positions": "relative",
         "relative_buckets": theirs.get("relative_attention_num_buckets", 32),
         "relative_distance": theirs.get("relative_attention_max_distance", 128),
-        "activation": _ACTIVATIONS[activation],
+        "activation": _activation(theirs),
         "dense_bias": False,
         "scale_output": is_scaled,
         "start_id": theirs.search.get("decoder_start_token_id") or 0,
@@ -75,20 +74,34 @@ def links(config: ModelConfig) -> Iterator[Link]:
 
 def tokenizer(theirs: Theirs) -> Tokenizer:
     """A prefix names the direction: T5's are among its tasks, and MADLAD's are pieces such as <2de>."""
+    check_first_token(theirs, [])
     if (theirs.folder / JSON).exists():
-        found = their_tokenizers.from_json(theirs, read_file(theirs.folder / JSON))
+        library = their_tokenizers.read_library(theirs)
+        their_tokenizers.check_template(theirs, library, "M?T5", [])
+        found = their_tokenizers.from_library(theirs, library)
     else:
-        found = their_tokenizers.from_sentencepiece(theirs, SENTENCEPIECE)
+        sentinels = their_tokenizers.tokenizer_settings(theirs).get("extra_ids", 100)
+        found = their_tokenizers.from_sentencepiece(theirs, SENTENCEPIECE, sentinels=sentinels)
     prefixes: dict[str, dict[str, list[int]]] = {}
-    search = theirs.search | {"max_length": None}
     for name, task in (theirs.get("task_specific_params") or {}).items():
-        if (languages := re.fullmatch(r"translation_(\w+?)_to_(\w+)", name)) and task.get("prefix"):
+        if (languages := TRANSLATION_TASK.fullmatch(name)) and task.get("prefix"):
             prefixes.setdefault(languages[1], {})[languages[2]] = found.encode_one(task["prefix"])
-            search |= task
     for piece in found.pieces:
         if (language := re.fullmatch(r"<2(\w+)>", piece)) and is_known(language[1]):
             prefixes.setdefault(ANY, {})[language[1]] = found.encode_one(piece)
-    return their_tokenizers.with_framing(found, Framing(prefixes=prefixes, translating=for_translation(search)))
+    framing = Framing(prefixes=prefixes, translating=search_settings(theirs, translating=True))
+    return their_tokenizers.with_framing(found, framing)
+
+
+def _activation(theirs: Theirs) -> str:
+    """`feed_forward_proj` implies the other two keys, which overrule it."""
+    implied = str(theirs.get("feed_forward_proj", "gated-gelu" if _is_mt5(theirs) else "relu"))
+    name = theirs.get("dense_act_fn", "gelu_new" if implied == "gated-gelu" else implied.removeprefix("gated-"))
+    choices = _GATED if theirs.get("is_gated_act", implied.startswith("gated-")) else _ACTIVATIONS
+    if name not in choices:
+        key = "dense_act_fn" if "dense_act_fn" in theirs else "feed_forward_proj"
+        raise theirs.refusal(key, f"the activations are {', '.join(_ACTIVATIONS)} or, gated, {' and '.join(_GATED)}")
+    return choices[name]
 
 
 def _is_mt5(theirs: Theirs) -> bool:

@@ -12,6 +12,7 @@ from attn_jax.config.schema import Config
 from attn_jax.errors import UserError
 from attn_jax.model.inspection import param_shapes
 from attn_jax.model.transformer import Params, Transformer
+from attn_jax.model.tuning import named_by
 from attn_jax.storage.saved_model import SavedModel
 from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.training.step import fresh_params
@@ -36,6 +37,11 @@ def first_weights(
         old = parent.tokenizer.pieces
         rows = [at if old[at : at + 1] == [piece] else tokenizer.unk_id for at, piece in enumerate(tokenizer.pieces)]
         changed = set(_BY_TOKEN) & set(theirs)
+        if frozen := sorted(changed & named_by(config.train.freeze or (), list(shapes)) - {"bias"}):
+            raise UserError(
+                f"train.freeze has {frozen[0]}, so the characters that tokenizer.add_characters adds could not be "
+                "learned. Leave out one of the two."
+            )
         theirs |= {key: np.asarray(theirs[key])[rows] for key in changed}
 
     for key in sorted(set(theirs) & set(shapes)):

@@ -103,6 +103,10 @@ def _suited_to(parent: SavedModel, config: Config) -> Config:
     values: dict[str, Any] = {}
     if family := family_of(parent.tokenizer):
         values = {"model.dropout": parent.config.model.dropout, "train.optimizer": "adam", **family.TUNING}
+    # Fine-tuning makes a model sure of itself, and transformers' rules may then stop before the likeliest beam ends.
+    if isinstance(config.decode.early_stopping, str):
+        values["decode.early_stopping"] = True
+    values["decode.cut_off"] = "last"
     if config.train.lora_rank:
         values["train.learning_rate"] = _FASTER_WITH_LORA * values.get("train.learning_rate", peak_rate(config))
     return with_values(config, {key: x for key, x in values.items() if key not in sources_of(config).given})

@@ -5,9 +5,11 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from attn_jax.batches.training_data import TrainingData
-from attn_jax.config.loading import sources_of, with_values
-from attn_jax.config.schema import Config, DataConfig
+from attn_jax.config.loading import as_typed, sources_of, with_values
+from attn_jax.config.schema import Config, DataConfig, DecodeConfig
 from attn_jax.corpus.index import Pair
 from attn_jax.text.languages import sentence_ends
 from attn_jax.translation.sentences.numbers import changed_numbers
@@ -47,7 +49,32 @@ def with_what_the_text_shows(config: Config, data: TrainingData, parent: Config 
     # The paper's limit suits translation in subwords, where a target that far outgrows its source is misaligned.
     if "decode.extra_length" not in given and (not config.data.is_translation or data.tokenizer.has_only_characters):
         values["decode.extra_length"] = max(decode.extra_length, data.most_extra_tokens())
+    for key, value in _loosened_limits(decode, data).items() if parent else ():
+        if key not in given:
+            log.info("the parent's search would rule out training targets, so %s=%s", key, as_typed(value))
+            values[key] = value
     return with_values(config, values)
+
+
+def _loosened_limits(decode: DecodeConfig, data: TrainingData) -> dict[str, Any]:
+    """Those of a parent's limits on its output that the new targets break, with values that allow them."""
+    side, kept, values = data.tokens.target, np.flatnonzero(data.text.kept), dict[str, Any]()
+    shortest, longest = int(side.lengths[kept].min()), int(side.lengths[kept].max())
+    if (decode.min_length or 0) > shortest:
+        values["decode.min_length"] = shortest
+    if decode.max_length and decode.max_length <= longest:
+        values["decode.max_length"] = longest + 1
+    targets = side.lists(kept[:: max(1, len(kept) // _SAMPLE_PAIRS)])
+
+    def are_repeated(size: int) -> bool:
+        runs = ([tuple(ids[at : at + size]) for at in range(len(ids) + 1 - size)] for ids in targets)
+        return sum(len(set(own)) < len(own) for own in runs) > _LEAST_SHARE * len(targets)
+
+    if decode.no_repeat_ngram and are_repeated(decode.no_repeat_ngram):
+        values["decode.no_repeat_ngram"] = None
+    if decode.repetition_penalty > 1 and are_repeated(1):
+        values["decode.repetition_penalty"] = 1.0
+    return values
 
 
 def contradicted_rules(pairs: Sequence[Pair], data: DataConfig) -> list[str]:

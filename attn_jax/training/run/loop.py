@@ -21,7 +21,6 @@ from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.history import History, MetricsLog, OnRecord
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.storage.saved_model import SavedModel, write_model
-from attn_jax.storage.trained_on import read_trained_on
 from attn_jax.storage.weights import RunWeights
 from attn_jax.training.compiled import following
 from attn_jax.training.plan.budget import Planner
@@ -230,5 +229,5 @@ def _write_model(job: Job, step: int) -> None:
     params, origin = RunWeights(job.run, param_shapes(job.model)).choose(job.config.train.final_weights)
     saved = SavedModel(job.config, job.tokenizer, job.model, params, origin)
     job.run.check_claim()
-    write_model(job.run.model, saved, step=step, trained_on=read_trained_on(job.run.path))
+    write_model(job.run.model, saved, step=step)
     log.info("saved %s as %s", origin, job.run.model)

@@ -31,11 +31,7 @@ from attn_jax.translation.translator import Translator
 log = logging.getLogger(__name__)
 
 _NO_SAMPLING: dict[str, Any] = {"sample": False, "temperature": 1.0, "top_k": None, "top_p": None}
-_SHAPES_THE_OUTPUT = (
-    *("beam_size", "length_penalty", "alpha", "extra_length", "max_length", "split_above"),
-    *("min_length", "no_repeat_ngram", "early_stopping"),
-    *("plain", "plain_eval", "split_sentences", "copy_wordless", "keep_markup", "keep_numbers", "recase"),
-)
+_LEAVES_THE_OUTPUT_ALONE = ("batch_tokens", "warn", "seed")  # of the `decode.*` settings
 _RANKS = {
     "metric": ("metric", 1),
     "loss": ("loss", -1),
@@ -49,8 +45,9 @@ def measure_of(config: Config) -> str:
     """The settings that a validation's score depends on. Scores are comparable where these are equal."""
     if config.train.best_by == "loss":
         return f"the loss with train.label_smoothing={config.train.label_smoothing}"
-    decode = _decoding(config)
-    search = " ".join(f"decode.{name}={as_typed(getattr(decode, name))}" for name in _SHAPES_THE_OUTPUT)
+    decode, usual = dataclasses.asdict(_decoding(config)), dataclasses.asdict(DecodeConfig())
+    changed = [key for key in decode if decode[key] != usual[key] and key not in _LEAVES_THE_OUTPUT_ALONE]
+    search = " ".join(f"decode.{key}={as_typed(decode[key])}" for key in changed) or "the paper's search"
     name = config.train.custom_metric if config.train.best_by == "metric" else config.train.best_by
     return f"{name} with {search}"
 

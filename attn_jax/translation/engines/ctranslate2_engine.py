@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from attn_jax.batches.token_store import TokenPairs
+from attn_jax.config.loading import as_typed
 from attn_jax.config.schema import DecodeConfig, RuntimeConfig
 from attn_jax.decoding.penalty import length_penalty
 from attn_jax.devices.machine import usable_cores
 from attn_jax.errors import UserError
+from attn_jax.interop.exporting import import_ctranslate2
 from attn_jax.translation.engines.batch_sizes import cache_growth, scored_at_once
 from attn_jax.translation.engines.ctranslate2_models import Converted
 from attn_jax.translation.pairs import Likelihoods
 from attn_jax.translation.sentences.engine import Hypothesis, Ids
 
 _BATCH_TOKENS, _USUAL_BEAMS = 1024, 4
+_SLIGHTEST_PENALTY = 1e-9
 _FEWEST_TO_SHARE = 8  # sentences; smaller batches waste more than a second worker gains
 _MOST_WORKERS = 8  # a batch on each core is the fastest way, but leaves one sentence with one core
 
@@ -45,6 +48,21 @@ def obstacle(runtime: RuntimeConfig, *, models: int) -> str:
     return "" if runtime.attention == "auto" else f"runtime.attention={runtime.attention}"
 
 
+def unmatched_setting(decode: DecodeConfig) -> str:
+    """The setting under which CTranslate2's search would give other texts than JAX's, or "" if there is none."""
+    differs = {"sample": decode.sample, "repetition_penalty": decode.repetition_penalty != 1}
+    if decode.beam_size > 1:
+        differs |= {
+            "alpha": decode.alpha > 1,  # long beams then win well after its search has stopped
+            "min_length": bool(decode.min_length),  # it shares a banned token's probability out among the others
+            "no_repeat_ngram": bool(decode.no_repeat_ngram),
+            "ban_unknown": decode.ban_unknown,
+            "early_stopping": decode.early_stopping == "estimate",
+            "cut_off": decode.cut_off != ("scored" if decode.early_stopping == "count" else "last"),
+        }
+    return next((f"decode.{name}={as_typed(getattr(decode, name))}" for name in differs if differs[name]), "")
+
+
 def refusal(what: str) -> UserError:
     return UserError(f"runtime.engine=ctranslate2 does not offer {what}. Use runtime.engine=jax for that.")
 
@@ -52,8 +70,6 @@ def refusal(what: str) -> UserError:
 class CTranslate2Engine:
     def __init__(self, model: Converted, decode: DecodeConfig, jax_engine: Callable[[], Any] | None = None) -> None:
         """`jax_engine` opens the same model in JAX, for what CTranslate2 cannot do."""
-        import ctranslate2
-
         self._jax_engine = jax_engine and functools.cache(jax_engine)
         self.tokenizer, self.positions = model.tokenizer, model.positions
         self.batch_tokens = decode.batch_tokens or _BATCH_TOKENS // cache_growth(model.config.model)
@@ -63,7 +79,7 @@ class CTranslate2Engine:
         self.calls_at_once = count  # that are worth making
         # Large calls share these threads, which leaves a worker to spare for a small one that comes meanwhile.
         self._threads = ThreadPoolExecutor(count, "ctranslate2")
-        self._translator = ctranslate2.Translator(
+        self._translator = import_ctranslate2().Translator(
             str(model.folder), compute_type=model.precision, inter_threads=count + 1, intra_threads=cores // count
         )
         self._pieces, self._eos_id = model.tokenizer.pieces, model.tokenizer.eos_id
@@ -74,6 +90,11 @@ class CTranslate2Engine:
         if self._jax_engine is None:
             raise refusal(wanted)
         return self._jax_engine()
+
+    def for_search(self, decode: DecodeConfig) -> Any:
+        """The engine that searches under these settings. A user who named this one gets its nearest search."""
+        setting = unmatched_setting(decode)
+        return self.in_jax(setting) if decode.sample or (setting and self._jax_engine) else self
 
     def warm_up(self, _decode: DecodeConfig, _longest: int, _forced: Sequence[int]) -> None:
         """Nothing is compiled."""
@@ -121,6 +142,8 @@ class CTranslate2Engine:
         beams, most = max(decode.beam_size, n), min(decode.max_length or self.positions, self.positions)
         limits = [min(len(ids) + 1 + decode.extra_length, most) for ids in sentences]
         batch_tokens = (decode.batch_tokens or self.batch_tokens) * _USUAL_BEAMS // max(_USUAL_BEAMS, beams)
+        # Without a penalty it waits for its likeliest beam to end. With any other, it stops by their count.
+        penalty = max(decode.alpha, _SLIGHTEST_PENALTY) if decode.early_stopping == "count" and beams > 1 else 0
 
         def search(members: list[int]) -> list[Any]:
             longest = max(limits[index] for index in members)
@@ -129,7 +152,8 @@ class CTranslate2Engine:
                 [self._as_pieces(forced)] * len(members) if forced else None,
                 beam_size=beams,
                 num_hypotheses=beams,  # all of them, to be ranked by our own penalty
-                length_penalty=0,  # with any other, it may stop before its likeliest beam has ended
+                length_penalty=penalty,
+                repetition_penalty=decode.repetition_penalty,
                 max_input_length=0,
                 max_decoding_length=longest,
                 min_decoding_length=min(longest, (decode.min_length or 0) if banned is None else len(forced) + 1),
@@ -141,7 +165,7 @@ class CTranslate2Engine:
             )
 
         results = self._in_batches(search, sentences, batch_tokens)
-        found = [self._within(*one, forced) for one in zip(limits, sentences, results, strict=True)]
+        found = [self._within(*one, forced, penalty) for one in zip(limits, sentences, results, strict=True)]
         may_be_empty = decode.min_length is not None
         return [[one for one in own if may_be_empty or not self.tokenizer.is_blank(one.ids)] for own in found]
 
@@ -163,13 +187,13 @@ class CTranslate2Engine:
             yield order[done : done + size]
             done += size
 
-    def _within(self, limit: int, source: Ids, result: Any, forced: Sequence[int]) -> list[_Found]:
+    def _within(self, limit: int, source: Ids, result: Any, forced: Sequence[int], penalty: float) -> list[_Found]:
         """CTranslate2 has one limit for a whole batch, so what runs past a sentence's own is cut back here."""
         found = []
-        for pieces, log_prob in zip(result.hypotheses, result.scores, strict=True):
+        for pieces, score in zip(result.hypotheses, result.scores, strict=True):
             ids = [self._ids[piece] for piece in pieces]
             if len(ids) <= limit:
-                found.append(_Found(ids, log_prob))
+                found.append(_Found(ids, score * len(ids) ** penalty))
             elif all(other.ids != ids[:limit] for other in found):
                 found.append(self._rescored(source, ids[:limit], forced))
         return found
@@ -179,14 +203,14 @@ class CTranslate2Engine:
         return _Found(ids, self._scored([source], [without_eos], 0)[0][len(forced) : len(ids)].sum())
 
     def _ranked(self, found: list[_Found], decode: DecodeConfig, n: int) -> list[Hypothesis]:
-        """Those that were cut off come after all that ended. An unused place has the score -inf."""
+        """Best first. An unused place has the score -inf."""
         penalties = length_penalty(np.array([len(one.ids) for one in found]), decode.alpha, decode.length_penalty)
         scores = np.array([one.log_probability for one in found]) / penalties
         ranked = [
             Hypothesis([index for index in ids if index != self._eos_id], float(score), ids[-1] == self._eos_id)
             for (ids, _), score in zip(found, scores, strict=True)
         ]
-        ranked.sort(key=lambda one: (not one.has_ended, -one.score))
+        ranked.sort(key=lambda one: (decode.cut_off == "last" and not one.has_ended, -one.score))
         return ranked[:n] + [Hypothesis([], -np.inf)] * (n - len(ranked))
 
     def _scored(self, sources: list[Ids], targets: list[Ids], batch_tokens: int) -> list[np.ndarray]:

@@ -17,7 +17,7 @@ from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached, entry_for, evict, in_use
 from attn_jax.files.manifests import read_manifest, write_manifest
 from attn_jax.files.paths import AnyPath, Name, read_bytes, resolved
-from attn_jax.interop.exporting import exported_positions
+from attn_jax.interop.exporting import exported_positions, import_ctranslate2
 from attn_jax.interop.opening import is_published, locate
 from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.model_files import FILES, read_tokenizer
@@ -27,7 +27,7 @@ from attn_jax.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # also part of the cache's key
-_EXPORT = 2  # goes up when a model is converted otherwise than before, so that it is converted again
+_EXPORT = 3  # goes up when a model is converted otherwise than before, so that it is converted again
 _KIND, _MANIFEST = "ctranslate2", "converted.json"
 _MOST_BYTES = 2**32  # of all copies together
 _MOST_OF_ONE_MODEL = 4  # copies, which differ in their checkpoint or their precision
@@ -48,6 +48,7 @@ class Converted(NamedTuple):
 @contextmanager
 def converted(name: Name, checkpoint: str | int | None, factory: Any, precision: str) -> Iterator[Converted]:
     """Its folder must be read within the block. After that, another process may remove it from the cache."""
+    import_ctranslate2()
     version, path = importlib.metadata.version("ctranslate2"), locate(name)
     source, identity = str(resolved(path)), _identity_of(path)
 
@@ -104,9 +105,8 @@ def _unwanted(copies: list[Path], *, opened: Path, source: str, identity: dict[s
 
 def _identity_of(path: AnyPath) -> dict[str, int]:
     """Checksums of all that decides which weights a folder stands for."""
-    if isinstance(path, Path) and is_published(path):  # its weights may be gigabytes, so they go by size and time
-        stats = {file.name: file.stat() for file in Path(path).iterdir() if file.is_file()}
-        return {name: zlib.crc32(f"{stat.st_size} {stat.st_mtime_ns}".encode()) for name, stat in sorted(stats.items())}
+    if isinstance(path, Path) and is_published(path):
+        return {file.name: _stamp_of(file) for file in sorted(Path(path).iterdir()) if file.is_file()}
     run = RunFolder(path)
     names = [run.manifest.name, *FILES, *(f"{run.model.name}/{name}" for name in FILES)]
     for folder in (run.checkpoints, run.snapshots):  # a step's manifest holds the checksums of its arrays
@@ -116,3 +116,9 @@ def _identity_of(path: AnyPath) -> dict[str, int]:
         with suppress(FileNotFoundError, NotADirectoryError):
             found[name] = zlib.crc32(read_bytes(path / name))
     return found
+
+
+def _stamp_of(file: Path) -> int:
+    """Published weights may be gigabytes, so they are not read. No copy keeps a ctime, and any write changes it."""
+    stat = file.stat()
+    return zlib.crc32(ascii((file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())

@@ -43,14 +43,11 @@ class JaxEngine:
         self.batch_tokens = saved.config.decode.batch_tokens or jax_search.usual_batch_tokens(
             self.model.config, runtime
         )
-        pad_id = self.tokenizer.pad_id
-        banned = None if pad_id is None else np.arange(self.tokenizer.vocab_size) == pad_id
-        with_unknown = np.isin(
-            np.arange(self.tokenizer.vocab_size), [self.tokenizer.unk_id, -1 if pad_id is None else pad_id]
-        )
-        self._blank, *self._banned = runtime.replicate((self.tokenizer.blank_ids, banned, with_unknown))
 
     def in_jax(self, _wanted: str) -> Self:
+        return self
+
+    def for_search(self, _decode: DecodeConfig) -> Self:
         return self
 
     def search(
@@ -101,8 +98,14 @@ class JaxEngine:
         models, params = self._members()
         what_is_compiled = DecodeConfig(**{name: getattr(decode, name) for name in jax_search.SEARCH_SETTINGS})
         search = jax_search.compiled_search(models, self.runtime, what_is_compiled, self.tokenizer.eos_id, n)
-        first_ids = self.runtime.replicate(np.array(forced, np.int32)) if forced else None
-        return search, jax_search.Weights(params, self._blank, self._banned[decode.ban_unknown], first_ids)
+        first_ids = np.array(forced, np.int32) if forced else None
+        pad_id, unk_id = self.tokenizer.pad_id, self.tokenizer.unk_id
+        banned_ids = [pad_id] * (pad_id is not None) + [unk_id] * decode.ban_unknown
+        banned = np.isin(np.arange(self.tokenizer.vocab_size), np.array(banned_ids)) if banned_ids else None
+        blank = self.tokenizer.blank_ids.copy()
+        blank[unk_id] = False  # it stands for a letter
+        arrays = self.runtime.replicate((blank, banned, first_ids))
+        return search, jax_search.Weights(params, *arrays)
 
     def _search(
         self, decode: DecodeConfig, sentences: list[Ids], n: int, seeds: Sequence[int], forced: Sequence[int]

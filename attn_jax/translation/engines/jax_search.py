@@ -21,7 +21,7 @@ from attn_jax.translation.engines.batch_sizes import cache_growth
 # Of the `decode.*` settings, those that a compiled search depends on.
 SEARCH_SETTINGS = (
     *("beam_size", "length_penalty", "alpha", "extra_length", "max_length"),
-    *("min_length", "no_repeat_ngram", "early_stopping"),
+    *("min_length", "no_repeat_ngram", "repetition_penalty", "renormalize", "early_stopping", "cut_off"),
     *("sample", "temperature", "top_k", "top_p"),
 )
 _FEWEST_ROWS_TO_THIN = 16  # a second loop doubles the time to compile, which a small batch never wins back
@@ -35,7 +35,7 @@ _USUAL_BEAMS = 4
 class Weights(NamedTuple):
     params: tuple[Params, ...]  # one for each model of an ensemble
     blank: Any  # for each id, whether it decodes to nothing visible
-    banned: Any  # and whether it is never to be written; None spares a pass over the logits
+    banned: Any  # and whether it is never to be written; None spares a pass over the vocabulary
     forced: Any = None  # the ids that every output begins with, such as its language's
 
 
@@ -105,9 +105,10 @@ def _search(
         model.apply({"params": own}, sources.tokens, segments, beams, steps, method="start")
         for model, own in zip(models, params, strict=True)
     ]
+    has_history = config.no_repeat_ngram or config.repetition_penalty != 1
     return _algorithm(config, beams, n_best, sources.seeds)(
         _step_function(models, weights._replace(params=params), config, eos_id),
-        (caches, jnp.full((rows, beams, max_length + 1), -1, jnp.int32) if config.no_repeat_ngram else None),
+        (caches, jnp.full((rows, beams, max_length + 1), -1, jnp.int32) if has_history else None),
         limits,
         max_length=max_length,
         eos_id=eos_id,
@@ -125,7 +126,9 @@ def _algorithm(config: DecodeConfig, beams: int, n_best: int, seeds: Array) -> C
         )
     if beams == 1:
         return greedy_search
-    return functools.partial(beam_search, beam_size=beams, n_best=n_best, early_stopping=config.early_stopping)
+    return functools.partial(
+        beam_search, beam_size=beams, n_best=n_best, early_stopping=config.early_stopping, cut_off=config.cut_off
+    )
 
 
 def _select(state: Any, rows: Array, steps: int) -> Any:
@@ -134,8 +137,9 @@ def _select(state: Any, rows: Array, steps: int) -> Any:
 
 
 def _step_function(models: tuple[Transformer, ...], weights: Weights, config: DecodeConfig, eos_id: int) -> Step:
-    """Its state is each model's cache and, if repeats are banned, each beam's tokens so far."""
+    """Its state is each model's cache and, if repeats are banned or penalised, each beam's tokens so far."""
     ids, first = jnp.arange(len(weights.blank)), 0 if weights.forced is None else len(weights.forced)
+    start_id = -1 if models[0].config.start_id is None else models[0].config.start_id
 
     def step(state: Any, tokens: Int[Array, "batch beams"], parents: Int[Array, "batch beams"]) -> Any:
         caches, history = state
@@ -144,25 +148,40 @@ def _step_function(models: tuple[Transformer, ...], weights: Weights, config: De
             model.apply({"params": params}, tokens, cache.reorder(parents), method="step")
             for model, params, cache in zip(models, weights.params, caches, strict=True)
         ]
-        logits = [x if weights.banned is None else jnp.where(weights.banned, -jnp.inf, x) for x, _ in stepped]
+        logits = [x for x, _ in stepped]
+        if history is not None:
+            history = jnp.take_along_axis(history, parents[:, :, None], axis=1)
+            history = history.at[:, :, position].set(jnp.where(position > 0, tokens, start_id))
+        if config.repetition_penalty != 1 and tokens.shape[1] == 1:  # transformers penalises one path's logits
+            logits = [_penalised(x, history, config.repetition_penalty) for x in logits]
         log_probs = mean_probability(list(map(jax.nn.log_softmax, logits)))
+        if config.repetition_penalty != 1 and tokens.shape[1] > 1:  # and beams' log-probabilities
+            log_probs = _penalised(log_probs, history, config.repetition_penalty)
 
         if config.min_length is None:  # so it cannot end at once, and after a bare space something visible follows
             banned = (position == first) & (ids == eos_id)
             banned |= ((position == first + 1) & weights.blank[tokens])[:, :, None] & weights.blank
         else:
             banned = (position < config.min_length) & (ids == eos_id)
-        log_probs = jnp.where(banned, -jnp.inf, log_probs)
+        log_probs = jnp.where(banned if weights.banned is None else banned | weights.banned, -jnp.inf, log_probs)
         if config.no_repeat_ngram:
-            history = jnp.take_along_axis(history, parents[:, :, None], axis=1)
-            history = history.at[:, :, position].set(jnp.where(position > 0, tokens, -1))
-            log_probs = _without_repeats(log_probs, history, position, config.no_repeat_ngram)
+            log_probs = _without_repeats(log_probs, history.at[:, :, 0].set(-1), position, config.no_repeat_ngram)
+        if config.renormalize:
+            log_probs = jax.nn.log_softmax(log_probs)
         if first:  # at no cost to the score
             only_the_forced = jnp.where(ids == weights.forced[jnp.minimum(position, first - 1)], 0, -jnp.inf)
             log_probs = jnp.where(position < first, only_the_forced, log_probs)
         return log_probs, ([cache for _, cache in stepped], history)
 
     return step
+
+
+def _penalised(scores: Array, history: Array, penalty: float) -> Array:
+    """Lowers the score of each token in `history` by the factor `penalty` (Keskar et al., 2019)."""
+    batch, beams, vocab = scores.shape
+    where = jnp.arange(batch)[:, None, None], jnp.arange(beams)[:, None], jnp.where(history >= 0, history, vocab)
+    is_repeated = jnp.zeros(scores.shape, bool).at[where].set(True, mode="drop")
+    return jnp.where(is_repeated, jnp.where(scores < 0, scores * penalty, scores / penalty), scores)
 
 
 def _without_repeats(log_probs: Array, history: Array, newest: Array, size: int) -> Array:

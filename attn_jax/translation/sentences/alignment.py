@@ -43,10 +43,9 @@ def unlinked_words(translation: str, source_words: int) -> list[Word]:
 
 
 def linked_words(
-    source: str, source_ids: list[int], ids: list[int], attention: np.ndarray, tokenizer: Tokenizer
+    source: str, source_ids: list[int], translation: str, ids: list[int], attention: np.ndarray, tokenizer: Tokenizer
 ) -> list[Word]:
-    """The words of the translation `ids`. `attention` is [ids, source_ids]."""
-    translation = tokenizer.decode(ids)
+    """The words of `translation`, which `ids` spell. `attention` is [ids, source_ids]."""
     sources, targets = (
         _overlaps(source, tokenizer.byte_counts(source_ids)),
         _overlaps(translation, tokenizer.byte_counts(ids)),

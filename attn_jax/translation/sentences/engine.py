@@ -23,4 +23,5 @@ class Engine(NamedTuple):
     attention: Callable[
         [list[Ids], list[Ids]], list[np.ndarray]
     ]  # given sources and targets: [target, source] for each
-    search_without_unknown: Callable[[list[Ids], list[str]], list[list[Hypothesis]]] | None = None
+    search_without_unknown: Callable[[list[Ids], list[str]], list[list[Hypothesis]]]
+    log_probabilities: Callable[[list[Ids], list[Ids]], np.ndarray]  # of each target, given its source

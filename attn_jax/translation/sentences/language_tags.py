@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from attn_jax.config.schema import DataConfig, DecodeConfig
 from attn_jax.errors import UserError
-from attn_jax.text.languages import is_well_known, shortest_code
+from attn_jax.text.framing import matching
+from attn_jax.text.languages import is_well_known
 from attn_jax.text.tokenizer import TAG, Tokenizer
 
 
@@ -31,8 +32,6 @@ def with_tags(
 def _usual_tag(known: list[str], target_lang: str, is_needed: bool | None) -> str:
     if is_needed is False:
         return ""
-    if f">>{target_lang}<<" in known:
-        return f">>{target_lang}<<"
-    fitting = [tag for tag in known if shortest_code(tag[2:-2]) == shortest_code(target_lang)]
-    fitting = fitting or (known if is_needed else [])
-    return fitting[0] if len(fitting) == 1 else ""
+    if code := matching(target_lang, [tag[2:-2] for tag in known]):
+        return f">>{code}<<"
+    return known[0] if is_needed and len(known) == 1 else ""

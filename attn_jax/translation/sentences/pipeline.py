@@ -59,10 +59,10 @@ class Handling:
         self._positions, self._tokenizer, self._glossary = engine.positions, engine.tokenizer, glossary
         self._data, self._decode = data, decode
         self._limit = longest_sentence(data, decode, engine.positions - len(engine.tokenizer.needed_frame().source))
-        language = shortest_code(data.source_lang or "")
-        self._worker = Worker(engine, decode, language, self._limit)
+        language, target_language = (shortest_code(code or "") for code in (data.source_lang, data.target_lang))
+        self._worker = Worker(engine, decode, language, target_language, self._limit)
         self._split = Splitter(language, decode.split_sentences is not False, decode.copy_wordless, self._worker.fits)
-        self._space = "" if shortest_code(data.target_lang or "") in _UNSPACED else " "
+        self._space = "" if target_language in _UNSPACED else " "
 
     def __call__(self, sources: Sequence[str], n: int, first_line: int, on_doubt: OnDoubt) -> list[list[Translation]]:
         """`n` translations of each text. A text's k-th is its sentences' k-th, end to end."""

@@ -8,6 +8,7 @@ from typing import Any
 from attn_jax.config.schema import DecodeConfig
 from attn_jax.translation.sentences import alignment, placing
 from attn_jax.translation.sentences.engine import Engine, Hypothesis, Ids
+from attn_jax.translation.sentences.lost_letters import restored
 from attn_jax.translation.sentences.numbers import changed_numbers
 from attn_jax.translation.sentences.repeats import repeated
 from attn_jax.translation.sentences.spans import Kind, Span
@@ -17,6 +18,8 @@ from attn_jax.translation.sentences.words import ATTEMPTS, WORD, Shown, shown
 _SMALL_NUMBER = re.compile("[2-9]|1[0-2]")
 _ALIGNED_AT_ONCE = 1024
 _MOST_CHARACTERS_OF_A_TOKEN = 32
+
+_Key = tuple[tuple[int, ...], str]  # a source's ids, and its name if it is to have a draw of its own
 
 
 @dataclass(eq=False)
@@ -30,6 +33,7 @@ class Task:
     results: dict[int, placing.Placed] = field(default_factory=dict)  # by rank, where something was put back
     doubts: list[str] = field(default_factory=list)  # about the best
     failure: str = ""  # if the best is cut off, or stuck
+    lost_letter: str = ""  # what became of the unknown token, if the best had one
 
     def text(self, rank: int, guard: placing.Guard = placing.Guard.NONE) -> str:
         if rank not in self.results and not guard:
@@ -40,15 +44,20 @@ class Task:
     def unlinked(self, rank: int) -> list[alignment.Word]:
         return alignment.unlinked_words(self.texts[rank], len(WORD.findall(self.source.text)))
 
+    def adopt(self, attempt: "Task") -> None:
+        self.source, self.hypotheses, self.texts = attempt.source, attempt.hypotheses, attempt.texts
+        self.lost_letter = attempt.lost_letter
+
     def missing(self) -> int:
         return placing.missing(self.source, self.unlinked(0))
 
 
 class Worker:
-    def __init__(self, engine: Engine, decode: DecodeConfig, language: str, limit: int) -> None:
+    def __init__(self, engine: Engine, decode: DecodeConfig, language: str, target_language: str, limit: int) -> None:
         """`limit` is the most tokens of a sentence."""
         self._engine, self._tokenizer = engine, engine.tokenizer
         self._decode, self._language, self._limit = decode, language, limit
+        self._target_language = target_language
 
     def task(self, sentence: Sentence, tag: str, name: str) -> Task:
         return Task(sentence, tag, name, self._shown(sentence))
@@ -71,14 +80,15 @@ class Worker:
         self._search([other for _, other in attempts])
         for task, other in attempts:
             if other.missing() < task.missing():
-                task.source, task.hypotheses, task.texts = other.source, other.hypotheses, other.texts
+                task.adopt(other)
         if self._decode.keep_numbers:
             self._try_with_numbers_kept(tasks)
-        for task in tasks if not self._decode.plain else ():
+        for task in tasks:
+            faults = [] if task.hypotheses[0].has_ended else ["reached the length limit, and is cut off"]
             if stuck_on := repeated(task.source.text, task.texts[0]):
-                task.failure = f"the translation repeats itself: {stuck_on!r:.60}"
-            elif not task.hypotheses[0].has_ended:
-                task.failure = "the translation reached the length limit, and is cut off"
+                faults.append(f"repeats itself: {stuck_on!r:.60}")
+            subject = "the answer" if self._decode.plain else "the translation"
+            task.failure = f"{subject} {'; it '.join(faults)}" if faults else ""
 
     def put_back(self, tasks: list[Task]) -> None:
         """Words are only linked where there is no other way to tell, as that takes another pass."""
@@ -115,9 +125,16 @@ class Worker:
         self._search([other for _, other in attempts if self._is_within_limit(other.source)])
         for task, other in attempts:
             if other.texts is not task.texts and not other.missing():
-                task.source, task.hypotheses, task.texts = other.source, other.hypotheses, other.texts
+                task.adopt(other)
 
     def _doubts(self, task: Task) -> Iterator[str]:
+        if self._tokenizer.unk_id in self._tokenizer.encode_one(task.source.text):
+            unknown = "".join(self._tokenizer.unknown_text([task.source.text], "source")).replace("▁", "")
+            yield f"the model cannot read {''.join(dict.fromkeys(unknown))!r:.60}, which is lost"
+        if task.lost_letter:
+            yield task.lost_letter
+        if self._decode.plain:  # an answer need not have its prompt's numbers
+            return
         stand_ins = {span[:2] for span in task.source.spans}
         if lost := [at for at in changed_numbers(task.source.text, task.texts[0]).lost if at not in stand_ins]:
             numbers = ", ".join(task.source.text[start:end][:30] for start, end in lost[:5])
@@ -135,7 +152,9 @@ class Worker:
             first = len(frame.source) + bool(task.tag)
             forced = len(frame.target) if tuple(target[: len(frame.target)]) == frame.target else 0
             own = attention[forced : len(target), first : len(ids)]
-            words = alignment.linked_words(source.text, ids[first:], target[forced:], own, self._tokenizer)
+            words = alignment.linked_words(
+                source.text, ids[first:], task.texts[rank], target[forced:], own, self._tokenizer
+            )
             task.results[rank] = placing.placed(source, words)
 
     def _shown(self, sentence: Sentence, attempt: int = 0) -> Shown:
@@ -157,15 +176,29 @@ class Worker:
         ]
         distinct = list(dict.fromkeys(keys))
         found = _searched(self._engine.search, distinct)
-        # The unknown token is a letter lost: T5 would write "tes-vous" for "Êtes-vous".
-        with_a_gap = [key for key in distinct if self._tokenizer.unk_id in found[key][0].ids]
-        if with_a_gap and self._engine.search_without_unknown and not self._decode.plain:
-            found |= _searched(self._engine.search_without_unknown, with_a_gap)
+        texts = {key: [self._tokenizer.decode(one.ids) for one in found[key]] for key in distinct}
+        notes = self._mend_lost_letters(found, texts)
         for task, key in zip(tasks, keys, strict=True):
-            task.hypotheses, task.texts = found[key], [self._tokenizer.decode(one.ids) for one in found[key]]
+            task.hypotheses, task.texts, task.lost_letter = found[key], list(texts[key]), notes.get(key, "")
+
+    def _mend_lost_letters(self, found: dict[_Key, list[Hypothesis]], texts: dict[_Key, list[str]]) -> dict[_Key, str]:
+        """The unknown token is a letter lost, as in T5's "tes-vous" for "Êtes-vous". Returns the doubts that remain."""
+        places = [(key, rank) for key in found for rank, x in enumerate(found[key]) if self._tokenizer.unk_id in x.ids]
+        lacks = "the model cannot write a character here"
+        if self._decode.plain:
+            return {key: f"{lacks}, and left it out" for key, rank in places if rank == 0}
+        pairs, notes, unmended = [(list(key[0]), found[key][rank].ids) for key, rank in places], {}, []
+        for (key, rank), result in zip(places, restored(pairs, self._engine, self._target_language), strict=True):
+            texts[key][rank] = result.text if result else texts[key][rank]
+            if rank == 0 and not (result and result.is_sure):
+                notes[key] = f"{lacks}, so it was guessed" if result else f"{lacks}, and chose other words"
+                unmended += [] if result else [key]
+        for key, others in _searched(self._engine.search_without_unknown, unmended).items() if unmended else ():
+            found[key], texts[key] = others, [self._tokenizer.decode(one.ids) for one in others]
+        return notes
 
 
-def _searched(search: Callable[..., Any], keys: list[tuple[tuple[int, ...], str]]) -> dict[Any, list[Hypothesis]]:
+def _searched(search: Callable[..., Any], keys: list[_Key]) -> dict[_Key, list[Hypothesis]]:
     return dict(zip(keys, search([list(ids) for ids, _ in keys], [name for _, name in keys]), strict=True))
 
 

@@ -1,0 +1,80 @@
+"""Reads a published model's tensors as float32, in little more memory than one copy of them takes."""
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import safetensors
+
+from attn_jax.errors import UserError
+from attn_jax.interop.their_files import AGAIN, WEIGHT_FILES, weight_files
+from attn_jax.interop.torch_files import Stored, open_torch_file
+
+Tensors = dict[str, np.ndarray]
+
+_BLOCK = 2**20  # numbers that are read at once
+_ALIGNMENT = 64  # bytes. On a CPU, JAX shares the memory of such an array, and copies any other
+_EMBEDDINGS = ("shared.weight", "embed_tokens.weight", "lm_head.weight")
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def read_tensors(folder: Path) -> Tensors:
+    """The embedding matrix may be stored under four names. Where those are equal, they are one array here."""
+    if not (files := weight_files(folder)):
+        raise UserError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}. Save the model with transformers.")
+    tensors: Tensors = {}
+    for file in files:
+        if not file.is_file():
+            raise UserError(f"{file} is missing. {AGAIN}")
+        with (open_torch_file if file.suffix == ".bin" else _open_safetensors)(file) as found:
+            for name, stored in found.items():
+                earlier = (x for key, x in tensors.items() if name.endswith(_EMBEDDINGS) and key.endswith(_EMBEDDINGS))
+                same = next((x for x in earlier if _is_equal(stored, x)), None)
+                tensors[name] = _whole(stored) if same is None else same
+    return tensors
+
+
+def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:
+    size = 4 * math.prod(shape)
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(np.float32).reshape(shape)
+
+
+def _whole(stored: Stored) -> np.ndarray:
+    array = aligned_empty(stored.shape)
+    for rows in _blocks(stored.shape):
+        array[rows] = stored.read(rows)
+    return array
+
+
+def _is_equal(stored: Stored, array: np.ndarray) -> bool:
+    return stored.shape == array.shape and all(np.array_equal(stored.read(x), array[x]) for x in _blocks(array.shape))
+
+
+def _blocks(shape: tuple[int, ...]) -> list[slice]:
+    step = max(1, _BLOCK // max(1, math.prod(shape[1:])))
+    return [slice(first, min(first + step, shape[0])) for first in range(0, shape[0], step)]
+
+
+@contextmanager
+def _open_safetensors(path: Path) -> Iterator[dict[str, Stored]]:
+    def read(name: str, rows: slice) -> np.ndarray:
+        with safetensors.safe_open(path, "numpy") as file:  # anew, since the pages that it maps count until it closes
+            return file.get_slice(name)[rows]
+
+    try:
+        with safetensors.safe_open(path, "numpy") as file:
+            layouts = {name: (x.get_dtype(), x.get_shape()) for name in file.keys() for x in [file.get_slice(name)]}  # noqa: SIM118
+    except safetensors.SafetensorError:
+        raise UserError(f"{path} is damaged. {AGAIN}") from None
+    for name, (dtype, _) in layouts.items():
+        if name.endswith(".weight") and dtype not in _FLOATS:
+            raise UserError(f"{path} has {name} in {dtype}. Give a model whose weights are not quantised.")
+    yield {
+        name: Stored(tuple(shape), functools.partial(read, name))
+        for name, (dtype, shape) in layouts.items()
+        if shape and dtype in _FLOATS
+    }

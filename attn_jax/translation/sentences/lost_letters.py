@@ -1,0 +1,77 @@
+"""Puts back a letter that a model's vocabulary lacks. T5 writes the unknown token for the Ö of Österreich.
+
+Each letter that could stand there is shown to the model in a spelling that it can read, and the likeliest wins.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.translation.sentences.engine import Engine, Ids
+
+# For the languages that T5 translates into: the letters that it lacks, each with the spelling that stands in for it.
+_AT_A_WORDS_START = {
+    "de": {"Ä": "ä", "Ö": "ö"},
+    "fr": {"À": "à", "Â": "â", "Ç": "ç", "Ê": "ê", "Î": "î", "Ô": "ô", "Œ": "Oe", "œ": "oe"},
+    "ro": {"Ă": "ă", "Ş": "ş", "Ţ": "ţ"},
+}
+_WITHIN_A_WORD = {"fr": {"œ": "oe", "ë": "e", "ï": "i"}}
+_CLEAR_LEAD = 1.0  # in nats, over the next likeliest letter
+
+
+class Restored(NamedTuple):
+    text: str
+    is_sure: bool
+
+
+class _Gap(NamedTuple):
+    place: int  # in the text
+    spellings: dict[str, str]  # by the letters that could stand there
+
+
+def lacking_letters(tokenizer: Tokenizer, language: str) -> set[str]:
+    letters = {*_AT_A_WORDS_START.get(language, ()), *_WITHIN_A_WORD.get(language, ())}
+    return {letter for letter in letters if tokenizer.unk_id in tokenizer.encode_one(letter)}
+
+
+def restored(pairs: list[tuple[Ids, Ids]], engine: Engine, language: str) -> list[Restored | None]:
+    """For each source and its translation: the text with a letter for each unknown token, or None if none fits."""
+    tokenizer = engine.tokenizer
+    if not (pairs and (lacking := lacking_letters(tokenizer, language)) and {"a", "o"} <= set(tokenizer.pieces)):
+        return [None] * len(pairs)
+    found = [_gaps(target, tokenizer, language, lacking) for _, target in pairs]
+    trials = [
+        (source, text[: gap.place] + spelling + text[gap.place + 1 :])
+        for (source, _), (text, gaps) in zip(pairs, found, strict=True)
+        for gap in gaps
+        for spelling in gap.spellings.values()
+    ]
+    targets = [ids[: engine.positions - 1] for ids in tokenizer.encode([text for _, text in trials], "target")]
+    scores = iter(engine.log_probabilities([source for source, _ in trials], targets) if trials else ())
+
+    results: list[Restored | None] = []
+    for text, gaps in found:
+        letters, is_sure = list(text), True
+        for gap in gaps:
+            own = list(itertools.islice(scores, len(gap.spellings)))
+            letters[gap.place] = list(gap.spellings)[np.argmax(own)]
+            is_sure &= len(own) > 1 and max(own) - sorted(own)[-2] >= _CLEAR_LEAD
+        results.append(Restored("".join(letters), bool(is_sure)) if gaps else None)
+    return results
+
+
+def _gaps(ids: Ids, tokenizer: Tokenizer, language: str, lacking: set[str]) -> tuple[str, list[_Gap]]:
+    """The text with an a for each unknown token, and those places. There are none unless a letter fits in each."""
+    text, other = (
+        tokenizer.decode([filler if index == tokenizer.unk_id else index for index in ids])
+        for filler in map(tokenizer.pieces.index, "ao")
+    )
+    gaps = []
+    for place in [at for at, (one, another) in enumerate(zip(text, other, strict=False)) if one != another]:
+        is_within, goes_on = text[:place][-1:].isalpha(), text[place + 1 : place + 2].isalpha()
+        spellings = (_WITHIN_A_WORD if is_within else _AT_A_WORDS_START).get(language, {})
+        may_stand_there = is_within or goes_on or "À" in spellings  # which is a word by itself
+        gaps.append(_Gap(place, {x: spellings[x] for x in spellings if x in lacking and may_stand_there}))
+    return text, gaps if all(gap.spellings for gap in gaps) else []
