@@ -8,7 +8,7 @@ import sacrebleu
 
 import attn_jax
 from attn_jax.batches.training_data import prepare
-from attn_jax.corpus.formats import read_rows, read_sentences
+from attn_jax.corpus.formats import read_rows, read_sentences, sides
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, one_file
@@ -359,3 +359,17 @@ def test_tokenised_text_is_scored_on_its_tokens_where_the_settings_say_so(cli, c
     for arguments in (["run"], ["run/model", "--source", "test.en", "--reference", "test.de"]):
         assert "tok:none" in cli("eval", *arguments)[1]
     assert "tok:13a" in cli("eval", "run", "--tokenize", "13a")[1]
+
+
+def test_the_work_on_a_header_grows_only_in_step_with_its_width(tmp_path, monkeypatch):
+    comparisons, fit, width = [], sides.fit, 500
+
+    class Counted(int):
+        def __gt__(self, other):
+            comparisons.append(other)
+            return int(self) > int(other)
+
+    monkeypatch.setattr(sides, "fit", lambda name, side: Counted(fit(name, side)))
+    header = ",".join([*(f"extra{n}" for n in range(width)), "en", "de"])
+    assert read(write_lines(tmp_path / "a.csv", [header, *rows("," * width + "{en},{de}")])) == PAIRS
+    assert width < len(comparisons) < 10 * width

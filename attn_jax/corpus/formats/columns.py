@@ -113,8 +113,10 @@ def _coded_columns(rows: list[list[str]]) -> tuple[tuple[int, int], ...]:
     """Where two columns give each row's languages, as in Tatoeba's files: `eng  deu  Hello.  Hallo.`"""
     columns = _filled_columns(rows, Counter(map(len, rows)).most_common(1)[0][0])
     codes = [at for at, cells in columns.items() if len(cells) == len(rows) and all(map(_names_a_language, cells))]
+    if len(codes) != 2 or len(rows) < 2:
+        return ()
     texts = [at for at, cells in columns.items() if at not in codes and _are_sentences(cells)]
-    return tuple(zip(codes, texts, strict=False)) if len(codes) == 2 <= len(texts) and len(rows) > 1 else ()
+    return tuple(zip(codes, texts, strict=False)) if len(texts) >= 2 else ()
 
 
 def _names_a_language(cell: str) -> bool:

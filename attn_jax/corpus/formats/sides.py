@@ -58,7 +58,8 @@ def find_names(names: tuple[str, ...], sides: tuple[Side, ...], file: str) -> tu
     found: list[int | None] = []
     for side in sides:
         fits = [fit(name, side) for name in names]
-        best = [index for index, value in enumerate(fits) if value == max(fits) > 0]
+        most = max(fits, default=0)
+        best = [index for index, value in enumerate(fits) if value == most > 0]
         if len(best) > 1:
             rivals = " and ".join(names[index] for index in best)
             raise UserError(f"{file}: {rivals} could each be the {side.role}. {how_to_name(side.role)}")
