@@ -18,7 +18,7 @@ from attn_jax.text.archives import COMPRESSIONS, File, files_at, one_file
 
 Split = Literal["train", "valid", "test"]
 _HASHED_BYTES = 2**25
-_READERS_VERSION = 3  # raise it when a table or a memory would give other rows
+_READERS_VERSION = 4  # raise it when a table or a memory would give other rows
 
 
 class Origin(NamedTuple):

@@ -373,3 +373,51 @@ def test_the_work_on_a_header_grows_only_in_step_with_its_width(tmp_path, monkey
     header = ",".join([*(f"extra{n}" for n in range(width)), "en", "de"])
     assert read(write_lines(tmp_path / "a.csv", [header, *rows("," * width + "{en},{de}")])) == PAIRS
     assert width < len(comparisons) < 10 * width
+
+
+@pytest.mark.parametrize(
+    ("unit", "target", "is_kept"),
+    [
+        *(("", f'state="needs-{x}"', False) for x in ("adaptation", "l10n", "review-l10n", "review-translation")),
+        *(("", f'state="{x}" state-qualifier="mt-suggestion"', True) for x in ("translated", "signed-off", "final")),
+        ("", 'state-qualifier="mt-suggestion"', False),
+        ("", 'state-qualifier="exact-match"', True),
+        ('state="translated" subState="mt:needs-review"', "", False),
+        ('state="reviewed" subState="mt:needs-review"', "", True),
+        ('xmlns:mq="MQXliff" mq:status="MachineTranslated"', "", False),
+        ('xmlns:mq="MQXliff" mq:status="ManuallyConfirmed"', "", True),
+        ('xmlns:m="mxlf" m:confirmed="0"', "", False),
+        ('xmlns:m="mxlf" m:confirmed="1"', "", True),
+    ],
+)
+def test_an_xliff_target_counts_only_once_it_is_finished(tmp_path, unit, target, is_kept):
+    pair = f"<source>Rain</source><target {target}>Regen</target>"
+    body = (
+        f"<unit><segment {unit}>{pair}</segment></unit>"
+        if "state" in unit
+        else f"<trans-unit {unit}>{pair}</trans-unit>"
+    )
+    file = written(tmp_path / "a.xlf", f'<xliff srcLang="en" trgLang="de"><file>{body}</file></xliff>')
+    assert read(file) == [("Rain", "Regen" * is_kept)]
+
+
+def test_trados_confirms_each_sentence_apart(tmp_path):
+    marks = '<mrk mtype="seg" mid="1">{}</mrk><mrk mtype="seg" mid="2">{}</mrk>'.format
+    states = '<seg-defs xmlns="sdl"><seg id="1" conf="Draft" origin="mt"/><seg id="2" conf="Translated"/></seg-defs>'
+    unit = f"<seg-source>{marks('Rain.', 'Snow.')}</seg-source><target>{marks('Regen.', 'Schnee.')}</target>{states}"
+    text = f'<xliff><file source-language="en" target-language="de"><trans-unit>{unit}</trans-unit></file></xliff>'
+    assert read(written(tmp_path / "a.sdlxliff", text)) == [("Rain.", ""), ("Snow.", "Schnee.")]
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        '<xliff version="1.2"><file source-language="en"><trans-unit><source>{}</source></trans-unit></file></xliff>',
+        '<xliff version="2.0" srcLang="en"><file><unit><segment><source>{}</source></segment></unit></file></xliff>',
+    ],
+)
+def test_our_own_translations_of_an_xliff_file_are_no_training_pairs(finished_run, tmp_path, template):
+    source, output = written(tmp_path / "in.xlf", template.format(ENGLISH[0])), tmp_path / "out.xlf"
+    attn_jax.load(finished_run).translate_file(source, output)
+    assert re.search(r"<target[^>]*>[^<]+</target>", output.read_text())
+    assert read(output) == [(ENGLISH[0], "")]

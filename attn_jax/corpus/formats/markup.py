@@ -28,7 +28,14 @@ _FORBIDDEN = re.compile(
     rb"&#(?:[xX]0*(?:1?[0-9A-Fa-f](?<![x0][9aAdD])|[Ff]{3}[EeFf])|0*(?:[0-8]|1[124-9]|2\d|3[01]));|[\x01-\x08\x0b\x0c\x0e-\x1f]"
 )
 _SPOILT = "\ufdd0"
-_UNTRANSLATED = ("new", "needs-translation", "initial")
+# The states of a target that nobody has confirmed: XLIFF's own, then those of Trados, memoQ and Phrase.
+_UNFINISHED = {
+    "state": re.compile("new|initial|(x-)?needs-.*"),
+    "conf": re.compile("Draft|Rejected.*"),
+    "status": re.compile("NotStarted|PartiallyEdited|PreTranslated|MachineTranslated|Rejected"),
+    "confirmed": re.compile("0|false"),
+}
+_SUGGESTED = re.compile(".*-suggestion|leveraged-mt|fuzzy-match|rejected-.*")
 
 
 def read_xml(file: File, request: Request) -> Iterator[Row]:
@@ -105,15 +112,26 @@ def _xliff_unit(unit: Any, file: File) -> Records:
     target_lang = stated.get("target-language") or stated.get("trgLang") or "target"
     for segment in unit.findall("{*}segment") or [unit]:
         source, target = segment.find("{*}source"), segment.find("{*}target")
-        is_translated = target is not None and target.get("state", segment.get("state")) not in _UNTRANSLATED
+        is_translated = target is not None and _is_finished(segment, target)
         pairs = [] if source is None else [(source, target)]
         if sentences := _sentences(segment.find("{*}seg-source")):  # as a tool has cut them, each done or not
             done = _sentences(target)
+            done |= {x.get("id"): None for x in segment.iterfind("{*}seg-defs/{*}seg") if done and not _is_finished(x)}
             pairs = [(mark, done.get(number)) for number, mark in sentences.items()] if done else pairs
         name = "target" if target_lang == source_lang else target_lang
         for original, translation in pairs:
             text = _text(translation, file) if is_translated and translation is not None else ""
             yield segment.sourceline, {source_lang: _text(original, file), name: text}
+
+
+def _is_finished(*elements: Any) -> bool:
+    """Whether the attributes of a segment and its target show no draft, machine's suggestion or pending review."""
+    stated = {name.rpartition("}")[2]: value for element in elements for name, value in element.attrib.items()}
+    if any(pattern.fullmatch(stated.get(name, "")) for name, pattern in _UNFINISHED.items()):
+        return False
+    if "state" not in stated:  # a qualifier says where the text came from, and stays after a person has accepted it
+        return not _SUGGESTED.fullmatch(stated.get("state-qualifier", ""))
+    return stated["state"] != "translated" or ":needs-" not in stated.get("subState", "")
 
 
 def _sentences(element: Any) -> dict[str, Any]:

@@ -92,7 +92,10 @@ def check_it_is_trained_as_asked(run: RunFolder, earlier: RunRecord, config: Con
 def check_same_data(run: RunFolder, earlier: RunRecord, fingerprints: dict[str, Any]) -> None:
     for key, fingerprint in fingerprints.items():
         if fingerprint != earlier.fingerprints.get(key):
-            raise UserError(f"{run.path} was trained with other data: {key} changed. Give the original {_REMEDY}")
+            raise UserError(
+                f"{run.path} was trained with other data: {key} changed, or is now read otherwise. "
+                f"Give the original {_REMEDY} There, train.init_from={run.path} carries its weights over."
+            )
 
 
 def _as_begun(config: Config, earlier: RunRecord) -> Config:
