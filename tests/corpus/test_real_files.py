@@ -421,3 +421,42 @@ def test_our_own_translations_of_an_xliff_file_are_no_training_pairs(finished_ru
     attn_jax.load(finished_run).translate_file(source, output)
     assert re.search(r"<target[^>]*>[^<]+</target>", output.read_text())
     assert read(output) == [(ENGLISH[0], "")]
+
+
+QUESTIONS = [("Who wrote it?", "Ann"), ("Name the longest river of Asia", "Yangtze"), ("Is it far?", "No")]
+
+
+@pytest.mark.parametrize(
+    ("first", "pairs", "languages", "is_header"),
+    [
+        (("question", "answer"), QUESTIONS, (None, None), True),
+        (("Frage", "Antwort"), [*QUESTIONS, ("Capital of Peru", "Lima")], (None, None), True),
+        (("raw_date", "iso"), [("3 May 1999", "1999-05-03"), ("01.02.2003", "2003-02-01")], (None, None), True),
+        (("before", "after"), PAIRS, ("en", "de"), True),
+        (("Why?", "Because"), QUESTIONS, (None, None), False),
+        (("teh", "the"), [("recieve", "receive"), ("alot", "a lot")], (None, None), False),
+        (("Introduction", "Einleitung"), PAIRS, ("en", "de"), False),
+        (("hello", "hallo"), [(en.lower(), de.lower()) for en, de in PAIRS], ("en", "de"), False),
+        (("save", "speichern"), [("Terms of use", "AGB"), ("Add to cart", "In den Korb")], ("en", "de"), False),
+    ],
+)
+def test_a_header_of_any_words_is_told_from_a_pair_by_the_rows_below(tmp_path, first, pairs, languages, is_header):
+    file = write_lines(tmp_path / "a.csv", map(",".join, [first, *pairs]))
+    assert read(file, source=languages[0], target=languages[1]) == (pairs if is_header else [first, *pairs])
+
+
+def test_such_a_header_over_three_columns_leaves_the_choice_to_the_user(tmp_path):
+    file = write_lines(tmp_path / "a.csv", ["question,passage,answer", *rows("{en},{fr},{de}")])
+    with pytest.raises(UserError, match=r"found question, passage, answer\. Choose with --source-column"):
+        read(file, source=None, target=None)
+
+
+def test_an_index_from_before_a_reader_changed_is_not_used(cli, tmp_path, monkeypatch):
+    write_lines(tmp_path / "qa.csv", map(",".join, [("question", "answer"), *QUESTIONS]))
+    with monkeypatch.context() as earlier_release:
+        earlier_release.setattr("attn_jax.corpus.origins._READERS_VERSION", 3)
+        earlier_release.setattr("attn_jax.corpus.formats.columns._stands_out", lambda *_: False)
+        assert cli("corpus", "qa.csv", "--pairs")[1].count("\n") == 4
+    _, out, log = cli("corpus", "qa.csv", "--pairs")
+    assert [tuple(json.loads(line).values()) for line in out.splitlines()] == QUESTIONS
+    assert "3 pairs read" in log

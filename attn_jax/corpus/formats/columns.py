@@ -27,6 +27,9 @@ Cells = list[str | None]  # None is a spreadsheet's error cell
 SAMPLE_ROWS = 200
 _TITLE_ROWS, _LONGEST_LANGUAGE = 20, 40
 _CODE = re.compile(r"[\W\d]+|[\w:/.#-]*(?:\d|\w[._/]\w|[a-z][A-Z])[\w:/.#-]*|\w+://\S+", re.ASCII)
+_NAME = re.compile(r"[^\W\d][\w.-]{0,29}(?<!\.)")
+_PROSE_OR_NUMBER = re.compile(r"[\W\d].*|.*[.!?\u3002\uff01\uff1f]\W?|(?:\S+\s+){4}.*", re.DOTALL)
+_SHARE_UNLIKE_A_NAME = 0.7
 
 
 class _Layout(NamedTuple):
@@ -70,6 +73,9 @@ def _layout(sample: list[list[str]], file: str, request: Request) -> _Layout:
     if at is not None:
         header, width = sample[at], len(sample[at])
         found = dict(zip(named, find_names(tuple(header), named, file), strict=True))
+        says_nothing = all(x is None for x in found.values()) and not any(map(_is_known_name, header))
+        if says_nothing and sum(map(bool, header)) == 2 and not any(side.column for side in named):
+            found = _by_position([header], width, named, set(numbered.values()), file)
     else:
         header, width = [], Counter(map(len, sample[first:])).most_common(1)[0][0]
         if width == 1:
@@ -106,7 +112,28 @@ def _header_row(sample: list[list[str]], first: int, named: tuple[Side, ...], is
             return index
     cells = [cell for cell in sample[first] if cell]
     names_a_side = any(fit(cell, side) > 2 and len(cell) > 3 for cell in cells for side in named)
-    return first if is_sure or names_a_side or any(map(is_heading, cells)) or sum(map(is_language, cells)) > 1 else None
+    if is_sure or names_a_side or any(map(is_heading, cells)) or sum(map(is_language, cells)) > 1:
+        return first
+    return first if _stands_out(sample[first], sample[first + 1 :], any(side.language for side in named)) else None
+
+
+def _is_known_name(cell: str) -> bool:
+    return is_heading(cell) or is_language(cell)
+
+
+def _stands_out(row: list[str], below: list[list[str]], has_languages: bool) -> bool:
+    """Whether `row` has only single words, and one of them stands above a column of sentences or numbers.
+
+    In a translation such a row may be a title, so there its words must also be in lower case, unlike that column.
+    """
+    if not all(_NAME.fullmatch(cell) and (cell[0].islower() or not has_languages) for cell in row if cell):
+        return False
+
+    def is_unlike_a_name(cell: str) -> bool:
+        return bool(_PROSE_OR_NUMBER.fullmatch(cell[:200])) and not (has_languages and cell[0].islower())
+
+    columns = (cells for at, cells in _filled_columns(below, len(row)).items() if row[at] and len(cells) > 1)
+    return any(sum(map(is_unlike_a_name, cells)) >= _SHARE_UNLIKE_A_NAME * len(cells) for cells in columns)
 
 
 def _coded_columns(rows: list[list[str]]) -> tuple[tuple[int, int], ...]:
