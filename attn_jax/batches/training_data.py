@@ -17,8 +17,10 @@ from attn_jax.batches.vocabulary import check_coverage, fitted_vocab_size, lost_
 from attn_jax.config.loading import sources_of
 from attn_jax.config.schema import Config
 from attn_jax.corpus.cleaning import Flaw, dropped_flaws
+from attn_jax.corpus.formats import UnusedOptionError
 from attn_jax.corpus.holding_out import Past
 from attn_jax.corpus.index import Pair
+from attn_jax.corpus.origins import check_reading_options
 from attn_jax.corpus.selection import Selection, open_all, select
 from attn_jax.corpus.task import as_the_corpora_show
 from attn_jax.errors import UserError
@@ -155,6 +157,12 @@ def prepare(
     """
     check_settings(config)
     tokenizer = tokenizer or own_tokenizer(config)
+    try:
+        check_reading_options(config.data, "train", "valid", "test")
+    except UnusedOptionError as error:
+        if not is_resumed:
+            raise
+        log.warning("%s This run goes on with the text that it began with.", error)
     corpora = open_all(config.data)
     if not is_resumed:
         config = as_the_corpora_show(config, corpora.train, corpora.valid + corpora.test)

@@ -10,7 +10,7 @@ from attn_jax.config.schema import CorpusConfig, DataConfig
 from attn_jax.corpus import synthetic, tfds
 from attn_jax.corpus.datasets import DATASETS
 from attn_jax.corpus.downloads import downloaded
-from attn_jax.corpus.formats import is_plain_side, read_rows
+from attn_jax.corpus.formats import UnusedOptionError, check_options, is_plain_side, read_rows
 from attn_jax.corpus.formats.sides import Request, Row, Side
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root
@@ -60,10 +60,8 @@ def with_absolute_paths(config: DataConfig) -> DataConfig:
 
 def locate(spec: CorpusConfig, config: DataConfig, key: str) -> Origin:
     """The corpus as it lies there, from `data.source_lang` to `data.target_lang`, whether or not it is reversed."""
-    languages = [config.source_lang or "", config.target_lang or ""]
-    sides = Side("source", languages[0], spec.source_column), Side("target", languages[1], spec.target_column)
-    request = Request(sides, spec.encoding or config.encoding, spec.header, spec.delimiter, spec.sheet)
-    request = request._replace(tsv_quotes_are_text=config.tsv_quotes_are_text)
+    request = _request(spec, config)
+    sides = request.sides
     if spec.tfds:
         files = tfds.exported(spec.tfds, spec.split or "", sides, config)
         return Origin(f"{spec.tfds}, split {spec.split}", files, Request(sides))
@@ -77,6 +75,26 @@ def locate(spec: CorpusConfig, config: DataConfig, key: str) -> Origin:
         if not file.path.is_file():
             raise UserError(f"{key}: {file} is a pipe or a device, which cannot be read twice. Save it as a file.")
     return Origin(" and ".join(map(str, files)), files, request)
+
+
+def check_reading_options(config: DataConfig, *splits: Split) -> None:
+    """Refuses a key of a corpus that its files have no use for. It reads and downloads nothing."""
+    for split in splits:
+        for spec in specs(config, split):
+            files = [] if spec.dataset or spec.tfds else locate(spec, config, f"data.{split}").files
+            if spec.tfds and tfds.has_features(spec.tfds, config):
+                spec = dataclasses.replace(spec, source_column=None, target_column=None)
+            try:
+                check_options(files, _request(spec, config))
+            except UnusedOptionError as error:
+                raise UnusedOptionError(f"data.{split}: {error}") from None
+
+
+def _request(spec: CorpusConfig, config: DataConfig) -> Request:
+    source = Side("source", config.source_lang or "", spec.source_column)
+    target = Side("target", config.target_lang or "", spec.target_column)
+    request = Request((source, target), spec.encoding or config.encoding, spec.header, spec.delimiter, spec.sheet)
+    return request._replace(tsv_quotes_are_text=config.tsv_quotes_are_text)
 
 
 def _at_path(path: str, languages: list[str], key: str) -> list[File]:

@@ -47,6 +47,11 @@ def exported(name: str, split: str, sides: tuple[Side, ...], config: DataConfig)
     return [File(folder / "source"), File(folder / "target")]
 
 
+def has_features(name: str, config: DataConfig) -> bool:
+    """Whether columns can be chosen in it. WMT's archives, which are read unless the set is prepared, have none."""
+    return not name.startswith("wmt") or bool(_prepared_files(name, config.dir))
+
+
 def _prepared_files(name: str, data_dir: str | None) -> list[tuple[str, int, int]]:
     """Their names, sizes and times, which change when the set is prepared anew. It spares importing the library."""
     root = Path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()

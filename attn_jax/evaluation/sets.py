@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,7 @@ from attn_jax.config.schema import DataConfig
 from attn_jax.corpus.formats import read_columns
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.corpus.index import keys_among, open_corpora, read_pairs
+from attn_jax.corpus.origins import check_reading_options, specs
 from attn_jax.errors import UserError
 from attn_jax.files.paths import Name, as_path, exists
 from attn_jax.storage.model_files import model_path
@@ -46,6 +48,8 @@ def evaluation_set(
     """
     if bool(source) != bool(references):
         raise UserError("--source and --reference go together. Give both, or neither to use the run's own data.")
+    if any(columns) and not source:
+        raise UserError("--source-column and --target-column are for --source and --reference. Give those too.")
     run = RunFolder(as_path(translator.paths[0]))  # a saved model names no data, but its run folder does
     config, own = run.read().config if exists(run.manifest) else translator.config, translator.config.data
     config = with_values(config, {"data.source_lang": own.source_lang, "data.target_lang": own.target_lang})
@@ -57,6 +61,9 @@ def evaluation_set(
         sources, *wanted = read_columns(files, request, as_written=True)
         return EvaluationSet(" and ".join(map(str, files[:2])), [file.path for file in files], sources, wanted, data)
 
+    if specs(data, split) != specs(config.data, split):  # the run's own sets are read as in its training
+        data = replace(data, encoding=encoding or data.encoding)
+        check_reading_options(data, split)
     if corpora := open_corpora(data, split):
         name, pairs = "; ".join(corpus.name for corpus in corpora), read_pairs(corpora, as_written=True)
         paths = [file.path for corpus in corpora for file in corpus.origin.files]

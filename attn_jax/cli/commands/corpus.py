@@ -48,8 +48,11 @@ def corpus(
     if len(files) > 2 or not (files or settings.data.train):
         raise UserError("give one file with both sides, a prefix, or the source's file and the target's.")
     where: dict[str, Any] = dict(zip(("path",) if len(files) == 1 else ("source", "target"), files, strict=False))
-    columns = {"source_column": source_column, "target_column": target_column}
-    spec = where and where | columns | {"header": header, "delimiter": delimiter, "sheet": sheet}
+    how = {"source_column": source_column, "target_column": target_column}
+    options = how | {"header": header, "delimiter": delimiter, "sheet": sheet}
+    if not files and (key := next((key for key, value in options.items() if value is not None), None)):
+        raise UserError(f"--{key.replace('_', '-')} needs a FILE. Give one, or set {key} in data.train's long form.")
+    spec = where and where | options
     given = {"source_lang": source_lang, "target_lang": target_lang, "encoding": encoding, "train": spec}
     settings = with_values(settings, {f"data.{key}": value for key, value in given.items() if value})
     data = attn_jax.prepare_run(settings)

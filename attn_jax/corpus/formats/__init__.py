@@ -32,6 +32,10 @@ _READERS: dict[str, Callable[[File, Request], Iterator[Row]]] = {
 }
 
 
+class UnusedOptionError(UserError):
+    """A reading option was given for a file that has no use for it."""
+
+
 def read_rows(files: Sequence[File], request: Request) -> Iterator[Row]:
     """The sides of `request`, in NFC, from one file that has them all or from a file each."""
     return (
@@ -59,6 +63,7 @@ def rows_as_written(files: Sequence[File], request: Request) -> Iterator[Row]:
 
 def read_columns(files: Sequence[File], request: Request, *, as_written: bool = False) -> list[list[str]]:
     """Each side whole and in memory, as befits a test set."""
+    check_options(files, request)
     rows = list(every_row((rows_as_written if as_written else read_rows)(files, request), files[0]))
     if not rows:
         raise UserError(f"{files[0]} is empty. It should have one sentence a line.")
@@ -67,12 +72,41 @@ def read_columns(files: Sequence[File], request: Request, *, as_written: bool = 
 
 def read_sentences(file: File, request: Request) -> Iterator[str]:
     """Text to translate: the source side of a corpus or a test set, or else the file's lines, whatever they hold."""
-    if file.suffix in _TEXT_TABLES:
+    check_options([file], request)
+    if file.suffix in _TEXT_TABLES and not request.sides[0].column:
         with closing(_read_lines(file, request.encoding)) as lines:
             header = re.split("[\t,;]", next(lines, "")[:2000])
         if len(header) < 2 or not any(fit(cell, request.sides[0]) for cell in header):
             return _read_lines(file, request.encoding)
     return (text for (text,) in every_row(rows_as_written([file], request), file))
+
+
+def check_options(files: Sequence[File], request: Request) -> None:
+    """Refuses a column, header, delimiter or sheet that none of the files it is given for has any use for."""
+    is_one_table = len(files) < len(request.sides)
+    usable = [_options_of(file, is_one_table) for file in files] or [set()]
+    name = " and ".join(map(str, dict.fromkeys(files))) or "a data set"
+    for side in request.sides:
+        own = [x for x, other in zip(usable, request.sides, strict=False) if other == side or is_one_table]
+        is_its_language = side.column and side.language and side.column.casefold() == side.language.casefold()
+        if side.column and not is_its_language and not any("column" in options for options in own):
+            raise UnusedOptionError(
+                f"the {side.role} column {side.column} cannot be chosen in {name}: it is not read by columns. "
+                "Leave that out, and choose the text by its language or its file."
+            )
+    for option in ("header", "delimiter", "sheet"):
+        if getattr(request, option) and not any(option in options for options in usable):
+            raise UnusedOptionError(
+                f"there is no {option} in {name}. Leave out --{option}, or `{option}` in the settings."
+            )
+
+
+def _options_of(file: File, is_one_table: bool) -> set[str]:
+    if file.suffix in _TEXT_TABLES or (is_one_table and is_plain_side(file)):
+        return {"column", "header", "delimiter"}
+    if file.suffix in (".xlsx", *_OLD_WORKBOOKS):
+        return {"column", "header", "sheet"}
+    return set() if is_plain_side(file) or sgml.is_sgml(file) else {"column"}
 
 
 def is_plain_side(file: File) -> bool:
