@@ -17,6 +17,7 @@ from attn_jax.batches.vocabulary import check_coverage, fitted_vocab_size, lost_
 from attn_jax.config.loading import sources_of
 from attn_jax.config.schema import Config
 from attn_jax.corpus.cleaning import Flaw, dropped_flaws
+from attn_jax.corpus.directions import check_directions
 from attn_jax.corpus.formats import UnusedOptionError
 from attn_jax.corpus.holding_out import Past
 from attn_jax.corpus.index import Pair
@@ -172,12 +173,14 @@ def prepare(
         if config.train.fit and "tokenizer.vocab_size" not in sources_of(config).given:
             settings = dataclasses.replace(settings, vocab_size=fitted_vocab_size(text))
         tokenizer = trained_tokenizer(settings, text)
+        check_directions(config, corpora, tokenizer)
     else:
         if config.tokenizer.add_characters and not is_resumed and (lost := lost_characters(tokenizer, text)):
             log.info("adding %d characters to the vocabulary: %.200s", len(lost), " ".join(lost))
             tokenizer = with_characters(tokenizer, lost)
         tokenizer = framed_for(tokenizer, config)
         if not is_resumed:
+            check_directions(config, corpora, tokenizer)
             check_coverage(tokenizer, text, can_add=not config.tokenizer.add_characters)
     tokens = open_store(text.corpora, tokenizer, cache_root(config.data.cache_dir))
     longer_side = np.maximum(tokens.source.lengths, tokens.target.lengths)

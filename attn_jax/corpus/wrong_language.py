@@ -2,6 +2,8 @@
 
 import json
 import logging
+from collections import Counter
+from collections.abc import Sequence
 from itertools import islice
 from pathlib import Path
 
@@ -11,6 +13,7 @@ from attn_jax.config.schema import DataConfig
 from attn_jax.corpus.index import Corpus, Pair
 from attn_jax.files.cache import cache_root, cached
 from attn_jax.progress import Progress
+from attn_jax.text.appearance import sample_of
 from attn_jax.text.languages import shortest_code
 
 log = logging.getLogger(__name__)
@@ -49,6 +52,17 @@ def shows_in(sample: list[Pair], languages: list[str]) -> bool:
     """Whether enough of these pairs have such a side that it is worth looking through them all."""
     judged = _judged(sample, languages)
     return sum(_intruder(pair, judged) is not None for pair in sample) > _NEGLIGIBLE_SHARE * len(sample)
+
+
+def evident_language(texts: Sequence[str], stated: str) -> str | None:
+    """The other language that most of these are clearly in, if the identifier knows the `stated` one."""
+    import py3langid
+
+    if (code := shortest_code(stated)) not in dict(py3langid.rank("a")):
+        return None
+    found = Counter(_other_language(text, code) for text in sample_of(texts))
+    language, count = found.most_common(1)[0]
+    return language if 2 * count > found.total() else None
 
 
 def _languages(corpus: Corpus, config: DataConfig) -> list[str]:
