@@ -16,6 +16,7 @@ from attn_jax.files.paths import Name, as_path, exists
 from attn_jax.interop.hub import is_hub_name
 from attn_jax.storage.run_folder import RunFolder, stored_settings
 from attn_jax.text.archives import one_file
+from attn_jax.text.directions import offered
 from attn_jax.text.writing import check_outputs, write_json
 from attn_jax.translation.loading import load
 from attn_jax.translation.translator import Translator
@@ -94,7 +95,7 @@ def _loaded(names: list[str], factory: Any, **languages: Any) -> dict[str, Trans
     stored = {name: stored_settings(as_path(name)) for name in names}
     custom = [name for name, config in stored.items() if config and config.model.custom]
     loaded = {name: load(name, model=factory if name in custom else None) for name in names}
-    loaded = {name: x.towards(**languages) if x.tokenizer.framing.sources else x for name, x in loaded.items()}
+    loaded = {name: x.towards(**languages) if offered(x.config, x.tokenizer) else x for name, x in loaded.items()}
     directions = {name: (x.config.data.source_lang, x.config.data.target_lang) for name, x in loaded.items()}
     for name, (source, target) in directions.items():
         if (source, target) != directions[names[0]]:

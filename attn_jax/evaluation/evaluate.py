@@ -8,7 +8,7 @@ from typing import Any
 from attn_jax.config.loading import with_decoding
 from attn_jax.errors import UserError, only_reporting
 from attn_jax.evaluation.scores import Scorer, scorer_for
-from attn_jax.evaluation.sets import EvaluationSet, check_unseen, evaluation_set
+from attn_jax.evaluation.sets import EvaluationSet, check_unseen, evaluation_set, with_language_tags
 from attn_jax.evaluation.significance import bleu_by_length, paired_bootstrap
 from attn_jax.files.paths import Name, as_path
 from attn_jax.storage.run_folder import RunFolder
@@ -118,7 +118,10 @@ def translations_to_score(translator: Translator, sources: list[str], **settings
 
 
 def _perplexity(translator: Translator, test: EvaluationSet, settings: dict[str, Any]) -> float:
-    fit = translator.score(test.sources, test.references[0], name=test.name, **_for_the_search(settings))
+    decode = with_decoding(translator.config, _for_the_search(settings)).decode
+    is_plain = decode.plain or settings.get("plain_eval", decode.plain_eval)
+    sources = test.sources if is_plain else with_language_tags(translator, test.sources)  # as they are translated
+    fit = translator.score(sources, test.references[0], name=test.name, **_for_the_search(settings))
     fit = [one for one, reference in zip(fit, test.references[0], strict=True) if reference.strip()]
     return perplexity_of(-sum(x.log_probability for x in fit) / sum(x.tokens for x in fit))
 
