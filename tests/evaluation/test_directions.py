@@ -72,7 +72,7 @@ def test_a_direction_that_cannot_be_scored_is_refused(finished_run, tmp_path, co
 def test_a_fine_tune_of_t5_is_given_the_languages_of_its_prompt(published, corpus, tmp_path):
     english, german = read_lines(corpus / "test.en"), read_lines(corpus / "test.de")
     write_lines(table := tmp_path / "t.tsv", map("\t".join, zip(german, english, strict=True)))
-    words = f"train.init_from={published('t5')}", "data.source_lang=de", "data.target_lang=en", "train.patience=null"
+    words = f"train.init_from={published('t5')}", "data.source_lang=de", "data.target_lang=en"
     words += f"data.train={corpus}/valid", f"data.test={table}", "train.batch_tokens=256", "data.max_length=64"
     attn_jax.train("finetune", *words, "train.steps=1", run=tmp_path / "run")
     translator = attn_jax.load(tmp_path / "run")

@@ -7,6 +7,7 @@ import attn_jax
 from attn_jax.batches import training_data
 from attn_jax.errors import UserError
 from attn_jax.interop.opening import open_model
+from attn_jax.training.plan.settings import settle
 from tests.helpers import read_lines, write_lines
 from tests.published import PREFIXES
 
@@ -97,9 +98,29 @@ def test_a_reversed_validation_set_needs_its_tag(tiny_words, corpus):
 
 def test_a_run_that_began_with_such_a_corpus_resumes(published, corpus, tmp_path, monkeypatch):
     words = f"train.init_from={published('t5')}", "data.source_lang=en", "data.target_lang=de", "data.hold_out=0"
-    words += f"data.train=[{corpus}/valid, {{path: {corpus}/test, reverse: true}}]", "train.patience=null"
+    words += f"data.train=[{corpus}/valid, {{path: {corpus}/test, reverse: true}}]"
     words += "train.batch_tokens=256", "data.max_length=64", "train.log_every=1"
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(training_data, "check_directions", lambda *_: None)
         attn_jax.train("finetune", *words, "train.steps=1", run=tmp_path)
     assert attn_jax.train("finetune", *words, "train.steps=2", run=tmp_path).curve("loss")[0].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("words", [["data.hold_out=0"], []], ids=["by the settings", "too few pairs"])
+def test_a_presets_patience_gives_way_where_there_is_no_validation(finished_run, tmp_path, words):
+    table = write_lines(tmp_path / "new.tsv", ["A cat.\tEine Katze.", "A cow.\tEine Kuh."])
+    words = "finetune", f"train.init_from={finished_run}", f"data.train={table}", "train.batch_tokens=256", *words
+    for steps in (1, 2):  # the second resumes
+        history = attn_jax.train(*words, f"train.steps={steps}", "train.log_every=1", run=tmp_path / "run")
+    assert history.curve("loss")[0].tolist() == [1, 2]
+    with pytest.raises(UserError, match=r"train\.patience needs a validation set"):
+        attn_jax.train(*words, "train.patience=2", run=tmp_path / "other")
+
+
+@pytest.mark.parametrize(("key", "value"), [("patience", "3"), ("test_at_end", "true"), ("subword_dropout", "0.1")])
+def test_what_cannot_apply_is_refused_before_any_reading_if_it_was_typed(published, changed_presets, key, value):
+    words = "finetune", f"train.init_from={published('t5')}", "data.train=absent.tsv", "data.hold_out=0"
+    with pytest.raises(UserError, match=f"^train.{key} "):
+        attn_jax.train(*words, f"train.{key}={value}")
+    changed_presets("finetune", {"patience: 5": f"{key}: {value}"})
+    assert not getattr(settle(attn_jax.load_config(*words)).config.train, key)

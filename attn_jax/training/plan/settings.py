@@ -56,13 +56,35 @@ def settle(
         config, parent = read_parent(config, factory)
     elif config.train.lora_rank:
         raise UserError("train.lora_rank adapts a trained model. Name one in train.init_from.")
-    config = under_a_budget(config, asked, earlier, step)
+    config = _without_what_cannot_apply(under_a_budget(config, asked, earlier, step), parent, is_new=not earlier)
     model = build_model(factory, config.model, 1, "the run")
     config = with_own_runtime(with_custom_parts(config, model), model)
     if run and earlier:
         _check_same_code(run, earlier, config, factory)
         _check_changes(run, earlier.config, config)
     return Settled(config, parent, earlier, factory, own, asked)
+
+
+def giving_way(config: Config, key: str, off: Any, obstacle: str) -> Config:
+    """Switches off a setting that cannot apply, if a preset chose it, and refuses it if the user did."""
+    if as_flat_dict(config)[key] == off:
+        return config
+    if key in sources_of(config).given:
+        raise UserError(f"{key} {obstacle}, or set {key}={as_typed(off)}.")
+    return with_values(config, {key: off})
+
+
+def _without_what_cannot_apply(config: Config, parent: Parent | None, *, is_new: bool) -> Config:
+    """As far as that is known before the text is read."""
+    data = config.data
+    if not (data.valid or data.holds_out):
+        config = giving_way(config, "train.patience", None, "needs a validation set. Give data.valid")
+    if is_new and not (data.test or data.holds_out):
+        config = giving_way(config, "train.test_at_end", False, "needs a test set. Give data.test")
+    if parent and parent.saved.tokenizer.originals:
+        obstacle = "would break up a published model's prefixes and tags. Start from another model"
+        config = giving_way(config, "train.subword_dropout", 0, obstacle)
+    return config
 
 
 def as_asked(config: Config) -> dict[str, Any]:

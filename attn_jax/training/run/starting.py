@@ -43,7 +43,7 @@ from attn_jax.training.plan import fitting
 from attn_jax.training.plan.first_weights import first_weights
 from attn_jax.training.plan.own_code import model_code
 from attn_jax.training.plan.parents import Parent
-from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data
+from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data, giving_way
 from attn_jax.training.plan.sizing import fit_step, sharded_if_needed
 from attn_jax.training.plan.text_settings import with_what_the_text_shows
 from attn_jax.training.run.agreement import check_same_folder, check_same_settings, versions
@@ -126,10 +126,10 @@ def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData, dict[str, 
         _check_unseen_by_the_parent(data, parent)
     else:
         data = prepare(config, own)
-    if config.train.patience and not (data.text.valid or data.text.held_out):
+    if not (data.text.valid or data.text.held_out):
         unseen = " that the parent has not trained on" if parent else ""
-        why = f", and there are too few pairs{unseen} to hold one out" if config.data.holds_out else ""
-        raise UserError(f"train.patience needs a validation set{why}. Set data.valid, or train.patience=null.")
+        obstacle = f"needs a validation set, and there are too few pairs{unseen} to hold one out. Give data.valid"
+        data = data._replace(config=giving_way(data.config, "train.patience", None, obstacle))
     fingerprints = {
         "data.train": data.text_fingerprint[0],
         "data.valid": [corpus.fingerprint for corpus in data.text.valid],
