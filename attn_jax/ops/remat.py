@@ -11,17 +11,21 @@ from attn_jax.ops.meshes import varying_like
 
 
 def call_layer(layer: Any, *arrays: Array | None, train: bool, remat: bool) -> Array:
-    """`layer(*arrays, train=train)`. With `remat`, only its inputs are kept for the backward pass."""
-    if not remat or layer.is_initializing():
+    """`layer(*arrays, train=train)`. With `remat`, only its inputs are kept for the backward pass.
+
+    A caller that asks for "intermediates" wants the inner values kept, so then there is no `remat`.
+    """
+    if not remat or layer.is_initializing() or layer.is_mutable_collection("intermediates"):
         return layer(*arrays, train=train)
-    unbound, variables = layer.unbind()
+    (unbound, variables), mutable = layer.unbind(), layer.scope.mutable or ()
 
     def pure(variables: Any, rngs: Any, *arrays: Array | None) -> tuple[Array, Any]:
-        return unbound.apply(variables, *arrays, train=train, rngs=rngs, mutable="losses")
+        return unbound.apply(variables, *arrays, train=train, rngs=rngs, mutable=mutable)
 
     x, sown = rematerialised(pure)(variables, keys_of(layer), *arrays)
-    for name, losses in sown.get("losses", {}).items() if layer.is_mutable_collection("losses") else ():
-        layer.put_variable("losses", name, losses)
+    for collection, values in sown.items():
+        for name, value in values.items():
+            layer.put_variable(collection, name, value)
     return x
 
 

@@ -4,6 +4,7 @@ import io
 import json
 import re
 import shutil
+from functools import partial
 
 import jax
 import matplotlib
@@ -195,3 +196,14 @@ def test_the_view_in_a_browser(awkward, inline, tmp_path):
         view.locator("#queries li").first.hover()
         from_first_word = 100 * weights[1, :, :2].mean((0, 1))
         np.testing.assert_allclose(percentages("keys"), [from_first_word[:2].sum(), from_first_word[2]], atol=1)
+
+
+def test_remat_hides_no_weights_from_the_maps_or_from_the_placing_of_tags(translator, finished_run):
+    thrifty = attn_jax.load(finished_run, model=partial(attn_jax.Transformer, remat=True))
+    assert thrifty.model.remat
+    maps, expected = (attn_jax.attention_maps(x, SOURCE, TARGET) for x in (thrifty, translator))
+    for kind in ("encoder", "decoder", "cross"):
+        np.testing.assert_array_equal(getattr(maps, kind), getattr(expected, kind))
+    ids = translator.tokenizer.encode([SOURCE]), translator.tokenizer.encode([TARGET], "target")
+    [weights] = thrifty.engine.attention(thrifty.config.decode, *ids)
+    np.testing.assert_allclose(weights, expected.cross[0].mean(0)[:-1], atol=1e-5)
