@@ -31,7 +31,10 @@ def choose_runtime(
     # A CPU wants a chunk's logits to stay in its cache; an accelerator wants few, large products.
     chunk_tokens = config.loss_chunk_tokens or (512 if devices[0].platform == "cpu" else 8192)
     shards_state = bool(config.shard_state) and len(devices) > 1
-    return Runtime(devices, precision, attention, chunk_tokens, reason, shards_state=shards_state)
+    products = "highest" if config.precision == "float32" else None
+    return Runtime(
+        devices, precision, attention, chunk_tokens, reason, shards_state=shards_state, matmul_precision=products
+    )
 
 
 def _choose_precision(config: RuntimeConfig, device: Any, train: bool) -> str:

@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from attn_jax.devices.sharding import AXIS, HOSTS, ShardedStep, shardings_of
 from attn_jax.ops.backends import Backend, CpuTraining, Kernel
+from attn_jax.ops.precision import at_precision
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ class Runtime:
     attention_reason: str = ""
     hosts: int = 1  # that share each training step, each with as many devices
     shards_state: bool = False
+    matmul_precision: str | None = None  # "highest" where the user asks for float32; None is the device's default
 
     def __str__(self) -> str:
         reason = f" ({self.attention_reason})" if self.attention_reason else ""
@@ -44,6 +46,10 @@ class Runtime:
     @property
     def dtype(self) -> Any:
         return jnp.dtype("float32" if self.precision == "bfloat16_products" else self.precision)
+
+    def arithmetic_of(self, model: Any) -> dict[str, Any]:
+        """The fields to clone `model` with, so that it computes at this precision."""
+        return {"dtype": self.dtype, "matmul_precision": self.matmul_precision or model.matmul_precision}
 
     @property
     def cpu_operands(self) -> str | None:
@@ -112,6 +118,7 @@ class Runtime:
     def training_step(self, function: Callable[..., Any]) -> "TrainingStep":
         """Compiles `function(state, batch, plan, vote=0)` for the devices of all hosts. It must return the same on
         each (see `sum_over_devices`), and may reuse the memory of `state`."""
+        function = at_precision(self.matmul_precision, function)
         if self.shards_state:
             return TrainingStep(self, ShardedStep.of(function, self.mesh))
         options: dict[str, Any] = {"out_axes": None, "donate_argnums": (0,)}
@@ -199,7 +206,7 @@ def matrix_rate(runtime: Runtime) -> float:
     def seconds() -> float:
         start = time.perf_counter()
         for _ in range(repeats):
-            product = jnp.matmul(x, x, preferred_element_type=runtime.dtype)
+            product = jnp.matmul(x, x, precision=runtime.matmul_precision, preferred_element_type=runtime.dtype)
         product.block_until_ready()
         return time.perf_counter() - start
 

@@ -27,6 +27,7 @@ from attn_jax.ops.backends import Backend
 from attn_jax.ops.loss import Loss
 from attn_jax.ops.meshes import with_rows_like
 from attn_jax.ops.positions import Segments, segment_positions
+from attn_jax.ops.precision import at_precision
 from attn_jax.ops.r_drop import twice
 from attn_jax.ops.remat import call_layer
 
@@ -41,12 +42,14 @@ class Transformer(nn.Module):
     `target` is what is to be predicted: the model shifts it right itself. Segment ids number a row's sentences from 1,
     alike on both sides, and 0 marks padding. With `train=True`, pass `rngs={"dropout": key}`. Weights are float32, and
     `dtype` is that of the arithmetic. `remat` saves memory by working each layer out again in the backward pass.
+    `matmul_precision="highest"` keeps an accelerator from rounding the operands of float32 products in `apply`.
     The three classes make the parts of every layer.
     """
 
     config: ModelConfig
     vocab_size: int
     dtype: Any = field(default=jnp.float32, kw_only=True)
+    matmul_precision: str | None = field(default=None, kw_only=True)
     backend: Backend = field(default="auto", kw_only=True)
     remat: bool = field(default=False, kw_only=True)
     self_attention_cls: Callable[..., Any] = field(default=SelfAttention, kw_only=True)
@@ -138,6 +141,11 @@ class Transformer(nn.Module):
         x = self.decoder_input(self.embed.previous(previous, position), position, cache.steps, train=False)
         hidden, cache = self.decoder.step(x, cache)
         return self.embed.logits(hidden), cache
+
+    @nn.nowrap
+    def apply(self, *arguments: Any, **options: Any) -> Any:
+        """Flax's `apply`, at `matmul_precision`. That also holds for the products in a user's parts and methods."""
+        return at_precision(self.matmul_precision, super().apply)(*arguments, **options)
 
 
 class Block(Part):

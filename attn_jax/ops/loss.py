@@ -16,6 +16,7 @@ from attn_jax.ops.backends import Backend, CpuTraining
 from attn_jax.ops.fast import cpu, gpu
 from attn_jax.ops.layers import matmul
 from attn_jax.ops.meshes import left_to_the_compiler, sees_only_its_own_rows, varying_like
+from attn_jax.ops.precision import at_precision, present_precision
 
 
 class Loss(NamedTuple):
@@ -50,7 +51,7 @@ def smoothed_loss(
             in_chunks, tokens=targets.shape, chunks=math.ceil(targets.size / (chunk_tokens or targets.size))
         )
         arrays = chunked(hidden), embedding, bias, chunked(targets), chunked(real)
-        smoothed, nll = _summed(*varying_like(arrays, arrays), Output(smoothing, vocab, backend))
+        smoothed, nll = _summed(*varying_like(arrays, arrays), Output(smoothing, vocab, backend, present_precision()))
         # Smoothing adds the target's lead over the mean logit. Unless nll's gradient is asked for, this is never run.
         towards_target = embedding[targets] - embedding[:vocab].mean(0)
         lead = (hidden.astype(jnp.float32) * towards_target.astype(jnp.float32)).sum(-1)
@@ -125,6 +126,7 @@ class Output(NamedTuple):
     smoothing: float
     vocab_size: int
     backend: Backend
+    precision: str | None
 
 
 class Prediction(NamedTuple):
@@ -141,7 +143,7 @@ class Projection:
 
     def __init__(self, embedding: Array, bias: Array | None, dtype: Any, output: Output) -> None:
         self._table, self._bias = embedding.astype(dtype), bias
-        self._smoothing, self._vocab_size, self._backend = output
+        self._smoothing, self._vocab_size, self._backend, _ = output
         # The mean logit is linear in the hidden state, which saves a pass over the logits.
         self._mean_row = embedding[: self._vocab_size].mean(0, dtype=jnp.float32)
         self._mean_bias = 0 if bias is None else bias[: self._vocab_size].mean()
@@ -181,7 +183,7 @@ def _sums_and_gradients(
 
     zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding, bias))
     (smoothed, nll, d_embedding, d_bias), d_hidden = jax.lax.scan(
-        add_chunk, varying_like(zeros, hidden), (hidden, targets, real)
+        at_precision(output.precision, add_chunk), varying_like(zeros, hidden), (hidden, targets, real)
     )
     return (smoothed, nll), (d_hidden, d_embedding.astype(embedding.dtype), d_bias)
 

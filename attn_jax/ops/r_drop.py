@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int
 from attn_jax.ops.backends import Backend
 from attn_jax.ops.loss import Loss, Output, Projection, in_chunks, plain_smoothed_loss, with_gradient_of
 from attn_jax.ops.meshes import left_to_the_compiler, varying_like
+from attn_jax.ops.precision import at_precision, present_precision
 
 
 def twice(batch: Sequence[Array]) -> list[Array]:
@@ -42,7 +43,8 @@ def r_drop_loss(
         in_chunks, tokens=targets.shape, chunks=math.ceil(2 * targets.size / chunk_tokens) if chunk_tokens else 1
     )
     arrays = ([chunked(x) for x in hidden], embedding, bias), (chunked(targets), chunked(real))
-    smoothed, nll = _summed(*varying_like(arrays, arrays), weight, Output(smoothing, len(embedding), backend))
+    output = Output(smoothing, len(embedding), backend, present_precision())
+    smoothed, nll = _summed(*varying_like(arrays, arrays), weight, output)
     # Unless nll's gradient is asked for, this is never run.
     plain_nll = sum(plain_smoothed_loss(x, embedding, targets, real, bias=bias).nll for x in hidden) / 2
     return Loss(smoothed, with_gradient_of(nll, plain_nll), real.sum())
@@ -72,7 +74,7 @@ def _sums_and_gradients(inputs: Any, given: Any, weight: float, output: Output) 
 
     zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding, bias))
     (smoothed, nll, d_embedding, d_bias), d_passes = jax.lax.scan(
-        add_chunk, varying_like(zeros, passes), (passes, given)
+        at_precision(output.precision, add_chunk), varying_like(zeros, passes), (passes, given)
     )
     return (smoothed, nll), (d_passes, d_embedding, d_bias)
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from attn_jax.ops.meshes import varying_like
+from attn_jax.ops.precision import at_precision, present_precision
 
 
 def call_layer(layer: Any, *arrays: Array | None, train: bool, remat: bool) -> Array:
@@ -40,6 +41,7 @@ def rematerialised(function: Callable[..., Any]) -> Callable[..., Any]:
     The second pass waits for the incoming gradient, so the compiler can neither merge it with the first nor run it
     early. On an accelerator a barrier does that, as in `jax.checkpoint`.
     """
+    function = at_precision(present_precision(), function)
 
     def backward(arguments: tuple[Any, ...], cotangent: Any) -> Any:
         arguments, cotangent = jax.lax.platform_dependent(arguments, cotangent, cpu=_tied_by_value, default=_barrier)

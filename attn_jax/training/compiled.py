@@ -24,7 +24,7 @@ from attn_jax.training.step import Metrics, TrainState, initial_state, update_by
 def for_training(model: Transformer, config: Config, runtime: Runtime) -> Transformer:
     # Without remat, each device would keep all the weights that it has gathered, for the backward pass.
     remat = model.remat or config.runtime.remat or runtime.shards_state
-    return model.clone(dtype=runtime.dtype, backend=runtime.attention, remat=remat)
+    return model.clone(**runtime.arithmetic_of(model), backend=runtime.attention, remat=remat)
 
 
 def for_devices(state: TrainState, runtime: Runtime) -> TrainState:

@@ -35,7 +35,7 @@ class JaxEngine:
         self.tokenizer, self.runtime = saved.tokenizer, runtime
         # With sharded weights the compiler shares the work out, and it cannot look into cuDNN's kernels.
         backend = "xla" if runtime.shards_state and runtime.attention == "cudnn" else runtime.attention
-        models = [member.model.clone(dtype=runtime.dtype, backend=backend) for member in (saved, *others)]
+        models = [x.model.clone(**runtime.arithmetic_of(x.model), backend=backend) for x in (saved, *others)]
         self.model, self._other_models = models[0], tuple(models[1:])
         self.params = runtime.store_to_read(saved.params)
         self._other_params = runtime.store_to_read(tuple(other.params for other in others))
