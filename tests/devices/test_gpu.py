@@ -9,11 +9,11 @@ from attn_jax.batches.packing import Shape
 from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, ModelConfig, RuntimeConfig
 from attn_jax.devices.choice import choose_runtime
+from attn_jax.devices.cudnn_check import cudnn_fault
 from attn_jax.model.transformer import Transformer
 from attn_jax.ops.attention import attention, segment_mask
 from attn_jax.training.compiled import make_update
 from attn_jax.training.losses import token_loss
-from attn_jax.training.run.cudnn_check import cudnn_fault
 from attn_jax.training.step import initial_state, mean_gradient
 from tests.helpers import VOCAB, assert_trees_close, random_rows
 
@@ -60,6 +60,7 @@ def test_the_default_step_calls_cudnn_forwards_and_backwards():
 @pytest.mark.parametrize("positions", ["sinusoidal", "relative"])
 def test_cudnn_passes_the_check_that_a_run_starts_with(length, positions):
     assert cudnn_fault(ModelConfig(positions=positions), Shape(49, length)) == ""
+    assert cudnn_fault(ModelConfig(positions=positions), Shape(49, length), train=False) == ""
 
 
 def test_the_gpus_gradient_is_the_cpus():

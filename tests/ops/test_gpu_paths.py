@@ -9,19 +9,25 @@ import numpy as np
 import pytest
 from scipy.special import logsumexp
 
+import attn_jax
 from attn_jax.batches.packing import Shape
 from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, ModelConfig, RuntimeConfig, TrainConfig
+from attn_jax.devices import choice, cudnn_check
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.hosts import Hosts
 from attn_jax.errors import UserError
 from attn_jax.ops.attention import attention
 from attn_jax.ops.fast import cudnn, gpu
-from attn_jax.training.run import cudnn_check
 from attn_jax.training.step import initial_state, update
 from tests.helpers import assert_trees_close, random_rows, small_model
 
 XLA_ATTENTION = jax.nn.dot_product_attention
+
+
+def forget_checks():
+    cudnn_check._results.clear_cache()
+    cudnn_check._fault_on.cache_clear()
 
 
 @pytest.fixture
@@ -49,7 +55,7 @@ def fake_cudnn(monkeypatch):
             return faulty(q, k, v, bias, mask)
 
         monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
-        cudnn_check._results.clear_cache()
+        forget_checks()
 
     install()
     return install
@@ -165,3 +171,58 @@ def test_a_faulty_cudnn_gives_way_to_xla_with_a_warning(spoil, reason, fake_cudn
 def test_the_check_would_find_hoppers_fault_without_the_pairing(monkeypatch):
     monkeypatch.setattr(cudnn, "needs_pairing", lambda keys: False)
     assert checked().attention_reason == "cuDNN overflowed in the queries' gradient on rows of 64"
+
+
+SHORT, LONG = "The child sees a dog.", "The child sees a dog and " * 14
+
+
+@pytest.fixture
+def load_with_cudnn(finished_run, monkeypatch):
+    """Gives a translator whose cuDNN hands its output to `spoil` on rows of `shortest` or more."""
+
+    def load(spoil, shortest, *words):
+        def kernel(q, k, v, *, implementation, **options):
+            output = XLA_ATTENTION(q, k, v, **options)
+            return spoil(output) if implementation == "cudnn" and k.shape[1] >= shortest else output
+
+        monkeypatch.setattr(jax.nn, "dot_product_attention", kernel)
+        monkeypatch.setattr(cudnn, "needs_pairing", lambda keys: False)
+        monkeypatch.setattr(choice, "_choose_attention", lambda *_: ("cudnn", ""))
+        forget_checks()
+        return attn_jax.load(finished_run, *words)
+
+    return load
+
+
+USES = {
+    "search": lambda translator: translator.n_best(LONG, 1, plain=True, beam_size=1)[0][0].score,
+    "scoring": lambda translator: translator.score([SHORT], [LONG])[0].log_probability,
+    "tags": lambda translator: translator.engine.attention(None, [list(range(70))], [[5, 6]])[0],
+}
+
+
+@pytest.mark.parametrize(("use", "spoil"), [("search", refuse), ("scoring", jnp.negative), ("tags", refuse)])
+@pytest.mark.usefixtures("standard_promotion")
+def test_inference_gives_up_a_cudnn_that_fails_on_long_rows(finished_run, load_with_cudnn, use, spoil, caplog):
+    expected = USES[use](attn_jax.load(finished_run))
+    translator = load_with_cudnn(spoil, 128)
+    assert translator.model.backend == "cudnn"
+    np.testing.assert_array_equal(USES[use](translator), expected)
+    assert caplog.text.count("on rows of 128") == 1
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_loading_finds_a_broken_cudnn_and_refuses_it_if_it_was_named(load_with_cudnn):
+    translator = load_with_cudnn(jnp.negative, 1)
+    assert translator.model.backend == "xla"
+    assert "cuDNN got attention's output wrong" in str(translator.runtime)
+    with pytest.raises(UserError, match=r"runtime\.attention=cudnn cannot run"):
+        load_with_cudnn(jnp.negative, 1, "runtime.attention=cudnn")
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_sound_cudnn_is_kept_for_inference_and_tested_once_for_each_length(load_with_cudnn):
+    translator = load_with_cudnn(lambda output: output, 1)
+    for _ in range(2):
+        translator.score([SHORT], [SHORT])
+    assert (translator.model.backend, cudnn_check._fault_on.cache_info().misses) == ("cudnn", 2)  # 32 and 64

@@ -24,6 +24,7 @@ from attn_jax.corpus.index import Pair, read_pairs
 from attn_jax.corpus.origins import specs, with_absolute_paths
 from attn_jax.corpus.selection import Selection
 from attn_jax.devices.choice import choose_runtime
+from attn_jax.devices.cudnn_check import with_trusted_attention
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime, TrainingStep
 from attn_jax.devices.stacking import unstacked
@@ -47,7 +48,6 @@ from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_aske
 from attn_jax.training.plan.sizing import fit_step, sharded_if_needed
 from attn_jax.training.plan.text_settings import with_what_the_text_shows
 from attn_jax.training.run.agreement import check_same_folder, check_same_settings, versions
-from attn_jax.training.run.cudnn_check import with_trusted_attention
 from attn_jax.training.run.validation import Validator, measure_of
 from attn_jax.training.step import TrainState, initial_state
 

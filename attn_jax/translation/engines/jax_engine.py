@@ -3,7 +3,7 @@
 import dataclasses
 import os
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self
 
@@ -13,6 +13,7 @@ from attn_jax.batches.packing import Shape
 from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.schema import Config, DecodeConfig
 from attn_jax.devices.choice import choose_runtime
+from attn_jax.devices.cudnn_check import trusted_for_inference
 from attn_jax.devices.runtime import OverRows, Runtime
 from attn_jax.errors import UserError
 from attn_jax.files.paths import Name
@@ -37,6 +38,8 @@ class JaxEngine:
         backend = "xla" if runtime.shards_state and runtime.attention == "cudnn" else runtime.attention
         models = [x.model.clone(**runtime.arithmetic_of(x.model), backend=backend) for x in (saved, *others)]
         self.model, self._other_models = models[0], tuple(models[1:])
+        self._config = saved.config
+        self.check_attention([1])
         self.params = runtime.store_to_read(saved.params)
         self._other_params = runtime.store_to_read(tuple(other.params for other in others))
         self.positions = min(member.config.model.position_limit for member in (saved, *others))
@@ -50,10 +53,23 @@ class JaxEngine:
     def for_search(self, _decode: DecodeConfig) -> Self:
         return self
 
+    def check_attention(self, token_counts: Iterable[int]) -> None:
+        """Tests cuDNN once on each length of row that sentences of so many tokens get, and gives it up if it fails."""
+        if self.model.backend != "cudnn":
+            return
+        counts, models = set(token_counts), (self.model, *self._other_models)
+        lengths = [shape.length for shape in jax_search.all_shapes(max(counts, default=1) - 1, 1)]
+        lengths += map(jax_scoring.row_length_for, counts)
+        self.runtime = trusted_for_inference(self.runtime, self._config, [x.config for x in models], lengths)
+        if self.runtime.attention != "cudnn":
+            first, *others = (model.clone(backend=self.runtime.attention) for model in models)
+            self.model, self._other_models = first, tuple(others)
+
     def search(
         self, decode: DecodeConfig, n: int, sentences: list[Ids], names: list[str], forced: Sequence[int] = ()
     ) -> list[list[Hypothesis]]:
         """The `n` best of each sentence, or `n` draws, which follow from its name. Each begins with `forced`."""
+        self.check_attention(len(ids) + 1 for ids in sentences)
         if not decode.sample:
             return self._search(decode, sentences, n, [0] * len(sentences), forced)
         seeds = [zlib.crc32(f"{decode.seed} {name} {draw}".encode()) for name in names for draw in range(n)]
@@ -63,13 +79,16 @@ class JaxEngine:
     def attention(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
         """Of each target's tokens to its source's. Of an ensemble, it is the first model's."""
         with_eos = [[*ids, self.tokenizer.eos_id] for ids in sources]
+        self.check_attention(map(len, (*with_eos, *targets)))
         return jax_attention.cross_attention(self.model, self._members()[1][0], self.runtime, with_eos, targets)
 
     def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
+        self.check_attention([1 + max(int(side.lengths.max(initial=0)) for side in pairs)])
         return jax_scoring.likelihoods(self._scored(pairs, batch_tokens), pairs)
 
     def warm_up(self, decode: DecodeConfig, longest: int, forced: Sequence[int]) -> None:
         """Runs each shape of the search, and of the attention by which tags are placed, for sources up to `longest`."""
+        self.check_attention([longest + 1])
         search, weights = self._compiled(decode, 1, forced)
 
         def search_nothing(shape: Shape) -> None:
