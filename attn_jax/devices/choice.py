@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from attn_jax.config.schema import ModelConfig, RuntimeConfig
 from attn_jax.devices.accelerators import local_devices
 from attn_jax.devices.runtime import Runtime
+from attn_jax.devices.sharding import in_mesh_order
 from attn_jax.errors import UserError
 from attn_jax.ops.backends import Kernel
 
@@ -25,7 +26,7 @@ def choose_runtime(
         raise UserError(f"runtime.engine={config.engine} only translates and scores. Leave it out here.")
     if config.precision == "int8":
         raise UserError("runtime.precision=int8 needs runtime.engine=ctranslate2, which translates but cannot train.")
-    devices = tuple(devices or local_devices())
+    devices = tuple(devices or in_mesh_order(local_devices()))
     precision = _choose_precision(config, devices[0], train)
     attention, reason = _choose_attention(config, model, devices[0], precision, train)
     # A CPU wants a chunk's logits to stay in its cache; an accelerator wants few, large products.

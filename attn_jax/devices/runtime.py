@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from attn_jax.devices.sharding import AXIS, HOSTS, ShardedStep, shardings_of
+from attn_jax.devices.sharding import AXIS, HOSTS, ShardedStep, in_mesh_order, shardings_of
 from attn_jax.ops.backends import Backend, CpuTraining, Kernel
 from attn_jax.ops.precision import at_precision
 
@@ -79,10 +79,10 @@ class Runtime:
 
     @cached_property
     def mesh(self) -> Mesh:
-        """Of all hosts' devices."""
+        """Of all hosts' devices. A row is one host's, in the order that its own `devices` have."""
         if self.hosts == 1:
             return self.replicated.mesh  # type: ignore[return-value]
-        return Mesh(np.array([jax.local_devices(host) for host in range(self.hosts)]), (HOSTS, AXIS))
+        return Mesh(np.array([in_mesh_order(jax.local_devices(host)) for host in range(self.hosts)]), (HOSTS, AXIS))
 
     def shardings_of(self, tree: Any) -> Any:
         """Where each array of a state or of a model belongs: whole on each device, or in slices."""
@@ -125,7 +125,9 @@ class Runtime:
         if self.hosts == 1:  # which has nobody to tell of a vote
             compiled = jax.pmap(function, AXIS, in_axes=(None, 0, None), devices=self.devices, **options)
         else:
-            compiled = jax.pmap(function, AXIS, in_axes=(None, 0, None, 0), **options)
+            compiled = jax.pmap(
+                function, AXIS, in_axes=(None, 0, None, 0), devices=list(self.mesh.devices.flat), **options
+            )
         return TrainingStep(self, compiled)
 
     def place(self, batch: T, micro_batches: int = 1) -> T:

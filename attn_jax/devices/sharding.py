@@ -4,7 +4,7 @@ This is fully sharded data parallelism (Rajbhandari et al., 2020). The slices ar
 every host has a whole state between them, and saves it without the others.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
@@ -12,12 +12,20 @@ import jax
 import numpy as np
 from flax import struct
 from flax.core.meta import AxisMetadata
-from jax.experimental import multihost_utils
+from jax.experimental import mesh_utils, multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
 
 AXIS, HOSTS = "devices", "hosts"
+
+
+def in_mesh_order(devices: Sequence[Any]) -> list[Any]:
+    """As `jax.make_mesh` orders them along one axis: on a TPU, so that neighbours in the list share a link."""
+    try:
+        return list(mesh_utils.create_device_mesh((len(devices),), devices))
+    except (AssertionError, NotImplementedError):  # they form no block that JAX knows, and any order is as good
+        return list(devices)
 
 
 def split_axis(shape: tuple[int, ...], devices: int) -> int | None:

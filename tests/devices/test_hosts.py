@@ -9,6 +9,7 @@ import attn_jax
 from attn_jax.config.schema import ClusterConfig
 from attn_jax.devices.cluster import how_to_join
 from attn_jax.errors import UserError
+from tests.devices.test_order import REORDERED
 from tests.helpers import ENDLESS, ended, free_port, has_trained, process, read_metrics, steps_in, wait_until
 
 
@@ -66,6 +67,16 @@ def test_two_hosts_that_shard_their_state_do_the_same(two_hosts, finished_run, t
         with two_hosts("runtime.shard_state=true", before=before) as hosts:
             statuses, logs = zip(*map(ended, hosts), strict=True)
         assert statuses == expected, "\n".join(logs)
+    for name in ("loss", "tokens", "valid_loss"):
+        assert read_metrics(tmp_path / "run", name) == pytest.approx(read_metrics(finished_run, name), rel=2e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", ["false", "true"])
+def test_so_do_two_whose_devices_are_ordered_as_a_tpus_are(two_hosts, finished_run, tmp_path, shards):
+    with two_hosts(f"runtime.shard_state={shards}", before=REORDERED) as hosts:
+        statuses, logs = zip(*map(ended, hosts), strict=True)
+    assert statuses == (0, 0), "\n".join(logs)
     for name in ("loss", "tokens", "valid_loss"):
         assert read_metrics(tmp_path / "run", name) == pytest.approx(read_metrics(finished_run, name), rel=2e-3)
 
