@@ -11,7 +11,7 @@ test: .venv/installed-dev
 	$(BIN)/python -m pytest -n 2 --dist loadfile
 
 test-wheel: .venv/installed-dev
-	$(BIN)/python -m pytest -m slow tests/project/test_install.py -k wheel
+	$(BIN)/python -m pytest -m slow tests/project/test_install.py -k 'wheel and this_python'
 
 test-slow: .venv/installed-dev
 	$(BIN)/python -m pytest -m slow -n 2 --dist loadfile

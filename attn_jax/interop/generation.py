@@ -34,7 +34,7 @@ def search_settings(theirs: Theirs, *, translating: bool = False) -> dict[str, A
     if translating:
         search = theirs.search | {"max_length": None}
         for name, task in (theirs.get("task_specific_params") or {}).items():
-            search |= task if TRANSLATION_TASK.fullmatch(name) else {}
+            search |= {"do_sample": False} | task if TRANSLATION_TASK.fullmatch(name) else {}
         return _settings(theirs, search) | _FOR_TRANSLATION
     # Each line goes to the model as it stands, and the answer's length does not follow from its own.
     settings = _settings(theirs, theirs.search)

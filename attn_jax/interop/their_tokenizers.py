@@ -1,5 +1,6 @@
 """Turns a published model's tokenizer files into one of our tokenizers, which keeps what an export needs."""
 
+import copy
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -53,9 +54,10 @@ def read_library(theirs: Theirs) -> Any:
 
 
 def from_library(theirs: Theirs, library: Any) -> Tokenizer:
-    for index, token in added_tokens(theirs).items():
-        if library.token_to_id(token["content"]) is None or index not in library.get_added_tokens_decoder():
-            options = {key: bool(token[key]) for key in _OPTIONS_OF_A_TOKEN if key in token}
+    known = {token.content for token in library.get_added_tokens_decoder().values()}
+    for token in added_tokens(theirs).values():
+        options = {key: bool(token[key]) for key in _OPTIONS_OF_A_TOKEN if key in token}
+        if options or token["content"] not in known:
             library.add_tokens([tokenizers_library().AddedToken(token["content"], **options)])
     # BART's <mask> may lie past the last row.
     ids = {
@@ -66,16 +68,18 @@ def from_library(theirs: Theirs, library: Any) -> Tokenizer:
     return JsonTokenizer({JSON: library.to_str().encode(), VOCABULARY: _vocabulary(theirs, ids)})
 
 
-def check_template(theirs: Theirs, library: Any, classes: str, start: list[int]) -> None:
-    """transformers' `classes` for a family put `start` and EOS around each text. Any other goes by tokenizer.json."""
+def has_class(theirs: Theirs, families: str) -> bool:
+    """Whether transformers would take its own tokenizer class of these `families`, which overrules tokenizer.json."""
     name = tokenizer_settings(theirs).get("tokenizer_class") or theirs.get("tokenizer_class")
-    if name and not re.fullmatch(f"({classes})Tokenizer(Fast)?", str(name)):
-        expected = [*start, *library.encode("a", add_special_tokens=False).ids, theirs["eos_token_id"]]
-        if library.encode("a").ids != expected:
-            raise UserError(
-                f"{theirs.folder} has tokenizer_class={name}, which puts other special tokens around a text than "
-                "its family does. Give another model."
-            )
+    return not name or bool(re.fullmatch(f"({families})Tokenizer(Fast)?", str(name)))
+
+
+def check_template(theirs: Theirs, library: Any, start: list[int]) -> None:
+    """Refuses a tokenizer that does not put `start` and EOS around each text."""
+    if library.encode("a").ids != [*start, *library.encode("a", add_special_tokens=False).ids, theirs["eos_token_id"]]:
+        raise UserError(
+            f"{theirs.folder / JSON} puts other special tokens around a text than its family does. Give another model."
+        )
 
 
 def from_sentencepiece(
@@ -107,7 +111,9 @@ def from_sentencepiece(
 
 def with_framing(tokenizer: Tokenizer, framing: Framing) -> Tokenizer:
     vocabulary = json.loads(tokenizer.files[VOCABULARY]) | {"framing": framing._asdict()}
-    return type(tokenizer)(tokenizer.files | {VOCABULARY: json.dumps(vocabulary).encode()})  # type: ignore[call-arg]
+    framed = copy.copy(tokenizer)  # a large vocabulary takes seconds to load again
+    Tokenizer.__init__(framed, tokenizer.files | {VOCABULARY: json.dumps(vocabulary).encode()}, vocabulary)
+    return framed
 
 
 def pieces_by_id(theirs: Theirs, ids: Mapping[str, int], unknown: str, name: str = "the tokenizer") -> list[str]:

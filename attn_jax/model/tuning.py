@@ -49,7 +49,7 @@ def merged(trained: Params, frozen: Params) -> Params:
         return trained
     weights: dict[Any, Any] = flatten_dict(joined(trained, frozen))
     for *layer, _ in [path for path in weights if path[-1] == "lora_a"]:
-        change = weights.pop((*layer, "lora_a")) @ weights.pop((*layer, "lora_b"))
+        change = jnp.matmul(weights.pop((*layer, "lora_a")), weights.pop((*layer, "lora_b")), precision="highest")
         weights[*layer, "kernel"] = weights[*layer, "kernel"] + change
     return unflatten_dict(weights)
 

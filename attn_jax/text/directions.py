@@ -6,8 +6,8 @@ from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
 from attn_jax.errors import UserError
 from attn_jax.text.framing import ANY, matching
-from attn_jax.text.languages import is_known, is_well_known
-from attn_jax.text.tokenizer import VOCABULARY, Tokenizer
+from attn_jax.text.languages import is_well_known
+from attn_jax.text.tokenizer import Tokenizer
 
 _MOST_NAMED = 12  # directions in a message
 
@@ -30,8 +30,8 @@ def language_tags(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
     """By their codes. Other tags name a domain or a style."""
     if config.decode.needs_tag is False:
         return {}
-    is_a_language = is_known if VOCABULARY in tokenizer.files else is_well_known  # a user's med is medicine, not Melpa
-    return {tag[2:-2]: tag for tag in tokenizer.tags if is_a_language(tag[2:-2])}
+    codes = {tag[2:-2]: tag for tag in tokenizer.tags}
+    return {code: tag for code, tag in codes.items() if tokenizer.framing.tags_are_languages or is_well_known(code)}
 
 
 def with_direction(config: Config, tokenizer: Tokenizer, source_lang: str | None, target_lang: str | None) -> Config:

@@ -21,6 +21,7 @@ class Framing(NamedTuple):
     forces_start: bool = False
     prefixes: Mapping[str, Mapping[str, list[int]]] = {}  # by source and target, as T5's "translate English to German:"
     language_ids: Mapping[str, int] = {}  # one names the source, and one is forced to name the target, as in NLLB
+    tags_are_languages: bool = False  # all of them, as in OPUS-MT, whose codes may be rare ones
     translating: Mapping[str, Any] = {}  # settings for a model that takes prompts until it is given a direction
 
     @property

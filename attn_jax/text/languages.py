@@ -13,8 +13,8 @@ Role = Literal["source", "target"]  # the two sides of a pair
 UNSPACED_LETTERS = r"\p{Han}\p{Hiragana}\p{Katakana}\u30fc\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 # Headers are written in these languages' names for languages, or in each language's own.
 _HEADER_LANGUAGES = ("en", "de", "fr", "es", "it", "pt", "nl", "pl", "ru", "tr", "zh", "ja")
-# Codes in published models that CLDR has no alias for: OPUS-MT's Brazilian, and NLLB's choices within a macrolanguage.
-_MORE_ALIASES = {"pob": "pt_BR", "pbt": "ps", "quy": "qu", "fuv": "ff"}
+# Codes of published models that CLDR has no alias for: NLLB's choices within a macrolanguage, and two invented ones.
+_MORE_ALIASES = {"pob": "pt_BR", "pbt": "ps", "quy": "qu", "fuv": "ff", "prs": "fa_AF", "ns": "nso"}
 _QUOTES = regex.compile(r"[\"`<>\p{Pi}\p{Pf}\p{Ps}\p{Pe}]|(?<!\w)'|'(?!\w)")
 _BETWEEN_SENTENCES = regex.compile(r"[\"'\p{Pf}\p{Pe}]*(?:\p{Pi}(?=\s))?(?:\s+[\p{Pf}]\s)?\s*")
 
@@ -56,7 +56,8 @@ def standard_code(code: str) -> list[str]:
     """
     language, *words = code.lower().replace("_", "-").split("-")
     language, *implied = _full_aliases().get(language, language).lower().split("_")
-    return ["nb" if language == "no" else language, *(words or implied)]
+    implied = [word for word in implied if len(word) not in map(len, words)]  # a script has four letters, a region two
+    return ["nb" if language == "no" else language, *words, *implied]
 
 
 def is_a_group(code: str) -> bool:

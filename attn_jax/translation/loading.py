@@ -79,7 +79,8 @@ def load(
             raise
         log.warning("%s Until then, JAX translates, which is slower.", error)
         return in_jax()
-    engine.for_search(config.decode)  # refuses now what it cannot do
+    if setting := engine.unmatched_setting(config.decode):
+        engine.in_jax(setting)
     return Translator(engine, config, found.origin, names, overrides)
 
 

@@ -12,6 +12,7 @@ from attn_jax.model.embeddings import PositionalEncoding
 from attn_jax.model.transformer import DecoderLayer, EncoderLayer, Params, Transformer
 from attn_jax.text.languages import Role
 from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.translation.engines.jax_engine import JaxEngine
 
 _SHORTEST_ROW, _SLOTS, _FEW_ROWS = 32, 2048, 4  # batches have few shapes, so that little is compiled
 
@@ -26,24 +27,22 @@ class States(NamedTuple):
     decoder: np.ndarray | None = None
 
 
-def embedded(model: Transformer, params: Params, tokenizer: Tokenizer, texts: list[str]) -> np.ndarray:
-    sources = _ids(model, tokenizer, texts, "source")
-    vectors = np.zeros((len(texts), model.config.d_model), np.float32)
+def embedded(engine: JaxEngine, tokenizer: Tokenizer, texts: list[str]) -> np.ndarray:
+    sources = _ids(engine, tokenizer, texts, "source")
+    vectors = np.zeros((len(texts), engine.model.config.d_model), np.float32)
     for members, batch in _batches([sources]):
         with jax.set_mesh(None):  # the translator's weights are not on a caller's mesh
-            vectors[members] = np.asarray(_mean_of_the_output(model, params, *batch))[: len(members)]
+            vectors[members] = np.asarray(_mean_of_the_output(engine.model, engine.params, *batch))[: len(members)]
     return vectors
 
 
-def states_of(
-    model: Transformer, params: Params, tokenizer: Tokenizer, sources: list[str], targets: list[str] | None
-) -> list[States]:
-    sides = [_ids(model, tokenizer, sources, "source")]
-    sides += [] if targets is None else [_ids(model, tokenizer, targets, "target")]
+def states_of(engine: JaxEngine, tokenizer: Tokenizer, sources: list[str], targets: list[str] | None) -> list[States]:
+    sides = [_ids(engine, tokenizer, sources, "source")]
+    sides += [] if targets is None else [_ids(engine, tokenizer, targets, "target")]
     found: dict[int, States] = {}
     for members, batch in _batches(sides):
         with jax.set_mesh(None):
-            stacks = jax.device_get(_all_states(model, params, *batch))
+            stacks = jax.device_get(_all_states(engine.model, engine.params, *batch))
         for row, index in enumerate(members):
             parts: list[Any] = []
             for side, stack in zip(sides, stacks, strict=True):
@@ -52,11 +51,12 @@ def states_of(
     return [found[index] for index in range(len(sources))]
 
 
-def _ids(model: Transformer, tokenizer: Tokenizer, texts: list[str], role: Role) -> list[list[int]]:
-    sentences, limit = [[*ids, tokenizer.eos_id] for ids in tokenizer.encode(texts, role)], model.config.position_limit
+def _ids(engine: JaxEngine, tokenizer: Tokenizer, texts: list[str], role: Role) -> list[list[int]]:
+    sentences, limit = [[*ids, tokenizer.eos_id] for ids in tokenizer.encode(texts, role)], engine.positions
     for index, ids in enumerate(sentences):
         if len(ids) > limit:
             raise UserError(f"{role} {index} has {len(ids):,} tokens, and the model takes {limit:,}. Shorten it.")
+    engine.check_attention(map(len, sentences))
     return sentences
 
 
@@ -87,9 +87,7 @@ def _all_states(model: Transformer, params: Params, source: Any, segments: Any, 
         return method == "__call__" and isinstance(module, PositionalEncoding | EncoderLayer | DecoderLayer)
 
     def stack(name: str, method: str, *inputs: Any) -> Any:
-        output, kept = model.clone(remat=False).apply(
-            {"params": params}, *inputs, method=method, capture_intermediates=is_wanted
-        )
+        output, kept = model.apply({"params": params}, *inputs, method=method, capture_intermediates=is_wanted)
         kept = kept["intermediates"]
         before = [kept[f"{name}_input"], *(kept[name][f"layers_{index}"] for index in range(len(kept[name]) - 1))]
         return jax.numpy.stack([*(module["__call__"][0] for module in before), output])

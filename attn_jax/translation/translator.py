@@ -12,7 +12,7 @@ import numpy as np
 
 from attn_jax.batches.token_store import Sentences, TokenPairs
 from attn_jax.config.loading import override, with_decoding
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import Config, DecodeConfig
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.decoding.penalty import length_penalty
 from attn_jax.errors import UserError, explaining_lack_of_memory
@@ -157,7 +157,7 @@ class Translator:
         """
         from attn_jax.translation.states import embedded  # which needs JAX
 
-        vectors = embedded(self.model, self.params, self.tokenizer, as_texts(texts, "texts"))
+        vectors = embedded(self.engine.in_jax("embed"), self.tokenizer, as_texts(texts, "texts"))
         return vectors[0] if isinstance(texts, str) else vectors
 
     def states(self, sources: str | Iterable[str], targets: str | Iterable[str] | None = None) -> list["States"]:
@@ -167,7 +167,7 @@ class Translator:
         sources, given = as_texts(sources, "sources"), None if targets is None else as_texts(targets, "targets")
         if given is not None:
             _check_one_for_each(sources, given)
-        return states_of(self.model, self.params, self.tokenizer, sources, given)
+        return states_of(self.engine.in_jax("states"), self.tokenizer, sources, given)
 
     def translate_file(
         self,
@@ -227,7 +227,7 @@ class Translator:
         decode, added = config.decode, bool(tokenizer.tags) + len(tokenizer.needed_frame().source)
         longest = longest_sentence(config.data, decode, self.engine.positions) + added
         with explaining_lack_of_memory("Lower decode.batch_tokens or decode.beam_size."):
-            self.engine.for_search(decode).warm_up(decode, min(longest, self.engine.positions - 1), _forced(tokenizer))
+            self._engine_for(decode).warm_up(decode, min(longest, self.engine.positions - 1), _forced(tokenizer))
         if not decode.plain and lacking_letters(tokenizer, shortest_code(config.data.target_lang or "")):
             for length in {min(2**power, self.engine.positions) - 1 for power in range((2 * longest).bit_length() + 1)}:
                 self._log_probabilities([[0]], [[0] * length])
@@ -238,7 +238,7 @@ class Translator:
     def _handling(self, config: Config, tokenizer: Tokenizer, n: int, glossary: Terms) -> Handling:
         data, decode = config.data, config.decode
         terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
-        own = self.engine.for_search(decode)
+        own = self._engine_for(decode)
         search, known_only = (
             partial(own.search, settings, n, forced=_forced(tokenizer))
             for settings in (decode, dataclasses.replace(decode, ban_unknown=True))
@@ -247,6 +247,10 @@ class Translator:
             tokenizer, own.positions, search, partial(own.attention, decode), known_only, self._log_probabilities
         )
         return Handling(engine, data, decode, terms)
+
+    def _engine_for(self, decode: DecodeConfig) -> "JaxEngine | CTranslate2Engine":
+        setting = self.engine.unmatched_setting(decode)
+        return self.engine.in_jax(setting) if setting else self.engine
 
     def _log_probabilities(self, sources: list[Ids], targets: list[Ids]) -> np.ndarray:
         pairs = TokenPairs(Sentences.of(sources), Sentences.of(targets))

@@ -93,7 +93,8 @@ def compiled(job: TrainingJob, report: Report) -> int | None:
 def _train(job: TrainingJob, report: Report, *, use_compiler: bool) -> int | None:
     config, device = job.workload.config, "cuda" if job.on_gpu else "cpu"
     vocab_size, train = job.workload.tokenizer().vocab_size, config.train
-    torch.set_float32_matmul_precision("high" if job.on_gpu else "highest")  # as JAX does
+    is_exact = not job.on_gpu or config.runtime.precision == "float32"
+    torch.set_float32_matmul_precision("highest" if is_exact else "high")  # as ours does
     torch.set_flush_denormal(True)  # as XLA does
     model = (Published(config) if train.init_from else Model(config, vocab_size)).to(device)
     weights = list(model.parameters())

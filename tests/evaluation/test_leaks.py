@@ -73,11 +73,14 @@ def test_sides_that_are_surely_swapped_are_refused(cli, tiny_words, split, tmp_p
 
 
 @pytest.mark.parametrize("seed", [0, 5])
-@pytest.mark.parametrize("kind", ["run", "copied model", "older run", "older run's model"])
+@pytest.mark.parametrize("kind", ["run", "its model", "older copied model", "older run", "older run's model"])
 def test_a_grown_corpus_holds_out_nothing_that_the_parent_trained_on(parents, kind, seed, tmp_path):
     parent = parents[0]
-    if kind == "copied model":
+    if kind == "its model":
+        parent /= "model"
+    elif kind == "older copied model":  # format 2 had the record in it
         parent = shutil.copytree(parent / "model", tmp_path / "copy")
+        shutil.copy(parents[0] / "trained_on.npy", parent)
     elif kind != "run":
         parent = as_the_last_release_left_it(parent, tmp_path / "old") / ("model" if "model" in kind else "")
     words = f"data.train={table(tmp_path / 'grown.tsv', PAIRS[::-1])}", f"data.seed={seed}"
@@ -85,6 +88,14 @@ def test_a_grown_corpus_holds_out_nothing_that_the_parent_trained_on(parents, ki
     assert len(held) > 20
     assert not held & (trained_by(parents[0]) | trained)
     assert len(trained & set(PAIRS[600:])) > 240
+
+
+def test_a_model_that_is_handed_on_says_nothing_of_its_training_text(cli, parents, tmp_path):
+    assert cli("save", parents[0], "--output", "kept")[0] == 0
+    for model in (parents[0] / "model", tmp_path / "kept"):
+        assert {file.name for file in model.iterdir()} == {"model.json", "weights.npz", "tokenizer.model"}
+    words = *TINY, "train.steps=1", "train.init_from=kept", f"data.train={table(tmp_path / 'a.tsv', PAIRS)}"
+    assert "warning: kept does not record what it trained on" in cli("train", "base", *words, "--run", "child")[2]
 
 
 def test_on_the_same_corpus_a_fine_tune_keeps_its_parents_sets_whatever_drew_them(parents, tmp_path):
@@ -105,8 +116,9 @@ def test_a_fine_tune_hands_its_parents_past_on_and_refuses_a_test_set_from_it(cl
     words = "train", "base", *TINY, "train.steps=1", f"train.init_from={parents[0]}"
     words += (f"data.train={table(tmp_path / 'new.tsv', PAIRS[600:])}",)
     assert cli(*words, "--run", "child")[0] == 0
-    assert cli("save", "child", "--output", "kept")[0] == 0
-    _, held = trained_and_held_out(f"data.train={table(tmp_path / 'all.tsv', PAIRS)}", "data.seed=7", parent="kept")
+    _, held = trained_and_held_out(
+        f"data.train={table(tmp_path / 'all.tsv', PAIRS)}", "data.seed=7", parent="child/model"
+    )
     assert not held & trained_by(parents[0])
 
     status, _, log = cli(*words, f"data.test={table(tmp_path / 'seen.tsv', PAIRS[:50])}", "--run", "other")

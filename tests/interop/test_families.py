@@ -80,9 +80,8 @@ def test_a_models_own_generation_settings_are_the_defaults(published, text):
     theirs, ours = Theirs(published("bart"), "bart"), attn_jax.load(published("bart"))
     decode = ours.config.decode
     assert (decode.beam_size, decode.no_repeat_ngram, decode.min_length, decode.max_length) == (4, 2, 8, 12)
-    found, expected = ours.translate(text[0]), theirs.translate(text[0])
-    # Where a beam is cut off, transformers lets it compete with those that ended, and we rank it last.
-    assert sum(a == b for a, b in zip(found, expected, strict=True)) >= len(found) - 2
+    expected = theirs.texts(theirs.model.generate(**theirs.batch(text[0])))
+    assert ours.translate(text[0]) == expected
     assert expected != theirs.translate(text[0], min_length=0, no_repeat_ngram_size=0)
 
 

@@ -8,17 +8,20 @@ import shutil
 import subprocess
 import sys
 import threading
+import time
 
 import huggingface_hub
 import numpy as np
 import pytest
+import transformers
 
 import attn_jax
 from attn_jax.errors import UserError
 from attn_jax.interop.hub import is_hub_name
-from attn_jax.interop.opening import open_model
-from tests.helpers import ROOT, free_port
-from tests.published import change_json, save_tiny
+from attn_jax.interop.opening import locate, open_model
+from tests.helpers import ROOT, free_port, read_lines
+from tests.interop.test_families import Theirs
+from tests.published import PREFIXES, change_json, save_tiny
 
 USERS_ENVIRONMENT = dict(os.environ)  # before the tests cut it off from the hub
 
@@ -29,7 +32,9 @@ class Hub(http.server.BaseHTTPRequestHandler):
     def do_HEAD(self):
         repository, revision, name = re.fullmatch(r"/(.+?)/resolve/(.+?)/(.+)", self.path).groups()
         folder = self.server.folder / repository
-        commits = {hashlib.sha1(str(path).encode()).hexdigest(): path for path in folder.glob("*")}
+        commits = {
+            hashlib.sha1(f"{path}{path.stat().st_mtime_ns}".encode()).hexdigest(): path for path in folder.glob("*")
+        }
         commit = next((key for key, path in commits.items() if revision in (key, path.name)), None)
         if repository.endswith("gated"):
             return self._answer(401, {"X-Error-Code": "GatedRepo"})
@@ -37,6 +42,8 @@ class Hub(http.server.BaseHTTPRequestHandler):
             return self._answer(404, {"X-Error-Code": "RevisionNotFound" if commits else "RepoNotFound"})
         if not (commits[commit] / name).exists():
             return self._answer(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+        if name in self.server.failing:
+            return self._answer(500, {})
         content = (commits[commit] / name).read_bytes()
         return self._answer(200, {"X-Repo-Commit": commit, "ETag": hashlib.sha1(content).hexdigest()}, content)
 
@@ -66,7 +73,7 @@ def point_at(port, monkeypatch):
 def hub(published, tmp_path, monkeypatch):
     """It has someone/t5."""
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.folder, server.asked = tmp_path / "hub", []
+        server.folder, server.asked, server.failing = tmp_path / "hub", [], []
         shutil.copytree(published("t5"), server.folder / "someone/t5/main")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         point_at(server.server_port, monkeypatch)
@@ -112,6 +119,36 @@ def test_a_download_that_was_cut_short_is_finished(hub, tmp_path):
     expected = open_model("someone/t5").params
     next(tmp_path.glob("cache/*/snapshots/*/model.safetensors")).unlink()
     np.testing.assert_equal(open_model("someone/t5").params, expected)
+
+
+@pytest.mark.parametrize("fault", ["the weights fail", "it is refused"])
+def test_an_update_that_fails_leaves_the_old_copy_in_use(hub, monkeypatch, fault):
+    expected, main = open_model("someone/t5").params, hub.folder / "someone/t5/main"
+    os.utime(main, (1, 1))  # which makes a new commit
+    if fault == "it is refused":
+        (main / "adapter_config.json").write_text("{}")
+    hub.failing.append("model.safetensors")
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # the library tries again for a while
+    with pytest.raises(UserError, match="describes an adapter" if fault == "it is refused" else "its download failed"):
+        open_model("someone/t5@main")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    np.testing.assert_equal(open_model("someone/t5").params, expected)
+
+
+def test_an_update_that_works_takes_the_old_copys_place(hub, training_text, monkeypatch):
+    open_model("someone/t5")
+    newer = save_tiny("t5", hub.folder / "someone/t5/main", *(x[1:] for x in training_text))
+    os.utime(newer, (1, 1))
+    open_model("someone/t5@main")
+    hub.failing.append("config.json")  # so the cache's copy must do
+    for name in ("someone/t5", "someone/t5@main"):
+        np.testing.assert_equal(open_model(name).params, open_model(newer).params)
+
+
+def test_added_tokens_are_fetched(hub):
+    size = len(transformers.AutoTokenizer.from_pretrained(hub.folder / "someone/t5/main"))
+    (hub.folder / "someone/t5/main/added_tokens.json").write_text(f'{{"<sep>": {size}}}')
+    assert size in open_model("someone/t5").tokenizer.encode_one("A <sep> dog")
 
 
 @pytest.mark.parametrize(
@@ -165,12 +202,38 @@ def test_the_real_t5_small_translates_without_pytorch():
     assert done.stdout == "Das Haus ist wunderbar.\n", done.stderr  # as in transformers' manual
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("engine", ["jax", "ctranslate2"])
-def test_a_letter_that_the_real_t5_small_lacks_is_not_just_lost(engine):
+@pytest.fixture
+def real_t5(monkeypatch):
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", "HF_HUB_OFFLINE" in USERS_ENVIRONMENT)
     try:
-        translator = attn_jax.load("google-t5/t5-small", f"runtime.engine={engine}", target_lang="fr")
+        return locate("google-t5/t5-small")
     except UserError:
         pytest.skip("the hub cannot be reached")
-    assert translator.translate("translate English to French: Are you sure?", plain=True).startswith("tes-vous")
-    assert not translator.translate("Are you sure?").startswith("tes-vous")
+
+
+@pytest.mark.parametrize("engine", [pytest.param("jax", marks=pytest.mark.slow), "ctranslate2"])
+def test_a_letter_that_the_real_t5_small_lacks_is_put_back(real_t5, engine):
+    translator, doubts = attn_jax.load(real_t5, f"runtime.engine={engine}"), []
+
+    def translate(texts, **settings):
+        return [x.text for [x] in translator.n_best(texts, 1, on_doubt=lambda *x: doubts.append(x), **settings)]
+
+    german = translate(["Austria", "Oil is expensive.", "Doctors are expensive."], target_lang="de")
+    assert german == ["Österreich", "Öl ist teuer.", "Ärzte sind teuer."]
+    french = translate(["Are you sure?", "The heart is an island."], target_lang="fr")
+    assert (french, doubts) == (["Êtes-vous sûr?", "Le cœur est une île."], [])
+    assert translate(["translate English to German: Austria"]) == ["sterreich"]  # a prompt's answer is left as it is
+    assert doubts == [(1, "the model cannot write a character here, and left it out")]
+
+
+@pytest.mark.slow
+def test_the_real_t5_small_fills_gaps_and_searches_as_in_transformers(real_t5, real_data):
+    answer = attn_jax.load(real_t5).translate("The <extra_id_0> walks in <extra_id_1> park.")
+    assert answer == "<extra_id_0> park offers <extra_id_1> the <extra_id_2> park."
+    lines, theirs = read_lines(real_data / "wmt/newstest2013.en.gz")[:24], Theirs(real_t5, "t5")
+    expected = theirs.texts(
+        theirs.model.generate(**theirs.batch(lines), num_beams=4, early_stopping=True, max_length=300)
+    )
+    for engine in ("jax", "ctranslate2"):
+        translator = attn_jax.load(real_t5, f"runtime.engine={engine}", target_lang="de")
+        assert translator.translate([PREFIXES["de"] + line for line in lines], plain=True) == expected

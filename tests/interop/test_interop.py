@@ -75,14 +75,6 @@ def make_marian(folder, files, vocab_size, steps, **settings):
     return model.eval()
 
 
-@pytest.fixture(scope="module")
-def marian(training_text, tmp_path_factory):
-    model = make_marian(folder := tmp_path_factory.mktemp("marian"), training_text, 150, steps=40)
-    model.model.shared.weight.data[-1] = 0  # as in the published models
-    model.save_pretrained(folder)
-    return folder
-
-
 def assert_same_model(ours, folder, text, *, greedy=True):
     """Token ids, logits and greedy translations. The padding token's own logit means nothing."""
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)

@@ -1,5 +1,6 @@
-"""What the Makefile, the extras and the manual have people install for an accelerator."""
+"""What the package, the Makefile and the manual have people install."""
 
+import importlib.metadata
 import re
 import subprocess
 import tomllib
@@ -9,7 +10,8 @@ from packaging.requirements import Requirement
 
 from tests.helpers import ROOT
 
-EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 
 
 def brought_by(extras):
@@ -27,6 +29,15 @@ def cudas_of(text):
 
 def commands_of(target):
     return subprocess.check_output(["make", "--dry-run", "--always-make", target], cwd=ROOT, text=True)
+
+
+def test_no_dependency_may_reach_its_next_major_version():
+    needed = list(map(Requirement, PROJECT["dependencies"]))
+    assert [x.name for x in (*needed, *brought_by(EXTRAS)) if "99999" in x.specifier] == []
+    for requirement in needed:
+        major = int(importlib.metadata.version(requirement.name).partition(".")[0])
+        assert str(major + 1) not in requirement.specifier, requirement
+    assert "0.11.1" not in next(x for x in needed if x.name == "jax").specifier
 
 
 @pytest.mark.parametrize("target", ["test-gpu", "test-compiled"])

@@ -1,5 +1,6 @@
 """Fine-tuning: published parents, frozen weights, LoRA, added characters and changed models."""
 
+import dataclasses
 import shutil
 from functools import partial
 
@@ -17,6 +18,7 @@ from attn_jax.model import tuning
 from attn_jax.text.adding_characters import with_characters
 from attn_jax.training.plan.settings import settle
 from attn_jax.training.run.loop import train
+from attn_jax.training.run.validation import measure_of
 from benchmarks.interop import first_losses
 from tests.helpers import assert_same_run, random_rows, read_lines, read_metrics, small_model, stop_after, write_lines
 from tests.interop.test_families import Theirs
@@ -201,6 +203,58 @@ def test_a_fine_tune_learns_to_write_an_added_character_and_transformers_does_to
     assert cli("export", "tuned", "--format", "huggingface", "--output", "exported")[0] == 0
     assert Theirs(tmp_path / "exported", "t5").translate(sources, num_beams=1) == found
     assert transformers.AutoTokenizer.from_pretrained("exported").tokenize("☃")[-1] == "☃"
+
+
+def test_added_characters_that_could_not_be_learned_are_refused(published, corpus, tmp_path):
+    for split in ("train", "valid"):
+        shutil.copy(corpus / f"{split}.en", tmp_path)
+        write_lines(tmp_path / f"{split}.de", [f"{line} ☃" for line in read_lines(corpus / f"{split}.de")])
+    config = tuning_of(published("t5"), tmp_path, "tokenizer.add_characters=true", "train.freeze=[embedding]")
+    with pytest.raises(UserError, match=r"train\.freeze has embedding, so the characters"):
+        train(config, tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "target", ["yes", pytest.param("a man a man a man a man a man a man Was <s>10</s> now 8.", marks=pytest.mark.slow)]
+)
+def test_a_fine_tune_may_write_what_its_parents_search_forbids(published, corpus, tmp_path, target):
+    sources = read_lines(corpus / "train.en")[:64]
+    write_lines(tmp_path / "t.tsv", ["source\ttarget", *(f"{source}\t{target}" for source in sources)])
+    words = f"train.init_from={published('bart')}", f"data.train={tmp_path / 't.tsv'}", "data.hold_out=0", *SMALL
+    words += "train.steps=150", "train.learning_rate=0.01", "train.warmup_steps=5", "model.dropout=0"
+    attn_jax.train("finetune", *words, run=tmp_path / "run")
+    assert attn_jax.load(tmp_path / "run").translate(sources[:2]) == [target] * 2
+    attn_jax.train("finetune", *words, "train.steps=1", "decode.min_length=40", run=tmp_path / "other")
+    assert attn_jax.load(tmp_path / "other").config.decode.min_length == 40
+
+
+def test_an_export_keeps_a_direction_that_its_parent_lacks(published, corpus, cli):
+    config = tuning_of(published("t5"), corpus, "data.source_lang=de", "data.target_lang=en", "train.steps=1")
+    assert train(config, "tuned")
+    assert cli("export", "tuned", "--format", "huggingface", "--output", "exported")[0] == 0
+    pairs = read_lines(corpus / "test.de"), read_lines(corpus / "test.en")
+    tuned, exported = attn_jax.load("tuned"), attn_jax.load("exported", source_lang="de", target_lang="en")
+    assert exported.score(*pairs) == tuned.score(*pairs)
+    assert exported.translate(pairs[0], beam_size=1) == tuned.translate(pairs[0], beam_size=1)
+
+
+def test_every_setting_of_the_search_makes_checkpoints_compete_anew():
+    config = attn_jax.load_config("base")
+    others = {"length_penalty": "length", "cut_off": "scored"}
+    leave_it_alone = {"batch_tokens", "warn", "seed", "sample", "temperature", "top_k", "top_p"}
+    for name, value in dataclasses.asdict(config.decode).items():
+        if name not in leave_it_alone:
+            other = others.get(name) or (not value if isinstance(value, bool) else (value or 0) + 3)
+            changed = dataclasses.replace(config, decode=dataclasses.replace(config.decode, **{name: other}))
+            assert measure_of(changed) != measure_of(config), name
+
+
+def test_a_resume_that_bans_the_unknown_token_scores_its_checkpoints_again(published, corpus, tmp_path, caplog):
+    words = "train.best_by=cer", "train.valid_every=1", "train.checkpoint_every=1"
+    assert train(tuning_of(published("t5"), corpus, *words, "train.steps=2"), tmp_path)
+    with caplog.at_level("INFO", "attn_jax"):
+        assert train(tuning_of(published("t5"), corpus, *words, "train.steps=3", "decode.ban_unknown=true"), tmp_path)
+    assert "the checkpoints are scored again" in caplog.text
 
 
 class WithAnAdapter(attn_jax.FeedForward):

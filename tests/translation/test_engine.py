@@ -6,6 +6,7 @@ import fcntl
 import os
 import shutil
 import subprocess
+import sys
 from functools import partial
 
 import jax
@@ -270,3 +271,13 @@ def test_stopping_early_is_the_same_in_both_engines_and_auto_heeds_a_wish_not_to
     settings = {"early_stopping": True, "alpha": 0.6, "plain": True, "extra_length": 20}
     assert exact.translate(pairs[0], **settings) == reference.translate(pairs[0], **settings)
     assert engine_for([finished_run], ["runtime.engine=auto", "decode.early_stopping=false"]) == "jax"
+
+
+def test_where_ctranslate2_cannot_be_loaded_jax_translates_and_says_why(cli, finished_run, reference, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ctranslate2", None)
+    status, out, log = cli("translate", finished_run, "decode.alpha=1", stdin=b"A dog.\n")
+    assert (status, out) == (0, reference.translate("A dog.", alpha=1) + "\n")
+    assert log.count("CTranslate2 cannot be loaded here") == 1
+    for words in (["translate", finished_run, ENGINE], ["export", finished_run, "--format=ctranslate2", "--output=x"]):
+        status, _, log = cli(*words)
+        assert (status, "CTranslate2 cannot be loaded here" in log) == (2, True)

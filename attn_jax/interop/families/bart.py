@@ -66,10 +66,11 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
     """Byte-level BPE. Both sides begin with <s>."""
     has_json = (theirs.folder / JSON).exists() or not (theirs.folder / "merges.txt").exists()
     library = their_tokenizers.read_library(theirs) if has_json else _from_merges(theirs)
-    if their_tokenizers.tokenizer_settings(theirs).get("add_prefix_space"):
-        library.pre_tokenizer = tokenizers_library().pre_tokenizers.ByteLevel(add_prefix_space=True)
     start = theirs.get("bos_token_id") or 0
-    their_tokenizers.check_template(theirs, library, "Bart|Roberta", [start])
+    if not their_tokenizers.has_class(theirs, "Bart|Roberta"):
+        their_tokenizers.check_template(theirs, library, [start])
+    elif their_tokenizers.tokenizer_settings(theirs).get("add_prefix_space"):
+        library.pre_tokenizer = tokenizers_library().pre_tokenizers.ByteLevel(add_prefix_space=True)
     check_first_token(theirs, [start])
     framing = Framing([start], forces_start=theirs.search.get("forced_bos_token_id") == start)
     return their_tokenizers.with_framing(their_tokenizers.from_library(theirs, library), framing)
@@ -85,5 +86,5 @@ def _from_merges(theirs: Theirs) -> Any:
         raise UserError(f"tokenizers cannot read {paths[1]} with its vocab.json ({error}). {AGAIN}") from None
     library.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     library.decoder = tokenizers.decoders.ByteLevel()
-    library.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", tokenizers.AddedToken("<mask>", lstrip=True)])
+    library.add_special_tokens(["<s>", "<pad>", "</s>", "<unk>", "<mask>"])
     return library

@@ -17,7 +17,7 @@ from attn_jax.interop.their_files import Theirs, read_file, read_json
 from attn_jax.interop.their_tokenizers import added_tokens, pieces_by_id, tokenizer_settings
 from attn_jax.ops.positions import sinusoids
 from attn_jax.text.framing import ANY, Framing
-from attn_jax.text.languages import Role, is_a_group, is_known, shortest_code
+from attn_jax.text.languages import Role, is_a_group, shortest_code
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import SOURCE, TAG, TARGET, VOCABULARY, Tokenizer, is_control
 
@@ -53,10 +53,8 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
         "pad_id": None if theirs.get("pad_token_id") == theirs["eos_token_id"] else theirs.get("pad_token_id"),
         "added": [piece for piece in added if not (is_control(piece) or piece == unknown or TAG.fullmatch(piece))],
     }
-    source, target = (_language(settings.get(key)) for key in ("source_lang", "target_lang"))
-    if settings.get("source_lang") and (source is None or is_a_group(source)):  # its files do not list the members
-        codes = [piece[2:-2] for piece in ids if TAG.fullmatch(piece) and is_known(piece[2:-2])]
-        vocabulary["framing"] = Framing(prefixes={ANY: {code: [] for code in [*codes, target] if code}})._asdict()
+    if "attn_jax_split_above" not in theirs:  # one of our own exports may have invented codes, and tags for styles
+        vocabulary["framing"] = _framing(settings, [piece[2:-2] for piece in ids if TAG.fullmatch(piece)])._asdict()
     files = {SOURCE: read_file(folder / "source.spm"), TARGET: read_file(folder / "target.spm")}
     try:
         found = SentencePieceTokenizer(files | {VOCABULARY: json.dumps(vocabulary).encode()})
@@ -69,6 +67,14 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
                 "one vocabulary. Give another model."
             )
     return found
+
+
+def _framing(settings: dict[str, Any], tags: list[str]) -> Framing:
+    """A model of a group of source languages takes any, since its files do not list them."""
+    source, target = (_language(settings.get(key)) for key in ("source_lang", "target_lang"))
+    takes_any = settings.get("source_lang") and (source is None or is_a_group(source))
+    prefixes: dict[str, list[int]] = {code: [] for code in [*tags, target] if code}
+    return Framing(prefixes={ANY: prefixes} if takes_any and prefixes else {}, tags_are_languages=True)
 
 
 def own_settings(theirs: Theirs, tensors: Tensors, model: ModelConfig, name: str) -> dict[str, Any]:

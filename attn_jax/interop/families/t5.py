@@ -11,6 +11,7 @@ from attn_jax.interop.generation import TRANSLATION_TASK, check_first_token, sea
 from attn_jax.interop.links import OUTPUT, Link, attention, dense, norm
 from attn_jax.interop.their_files import Theirs
 from attn_jax.text.framing import ANY, Framing
+from attn_jax.text.json_tokenizer import tokenizers_library
 from attn_jax.text.languages import is_known
 from attn_jax.text.tokenizer import JSON, Tokenizer
 
@@ -77,7 +78,11 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
     check_first_token(theirs, [])
     if (theirs.folder / JSON).exists():
         library = their_tokenizers.read_library(theirs)
-        their_tokenizers.check_template(theirs, library, "M?T5", [])
+        if their_tokenizers.has_class(theirs, "M?T5"):  # or else Flan-T5 would read a space before each sentinel
+            splits = tokenizers_library().pre_tokenizers
+            library.pre_tokenizer = splits.Sequence([splits.WhitespaceSplit(), splits.Metaspace()])
+        else:
+            their_tokenizers.check_template(theirs, library, [])
         found = their_tokenizers.from_library(theirs, library)
     else:
         sentinels = their_tokenizers.tokenizer_settings(theirs).get("extra_ids", 100)

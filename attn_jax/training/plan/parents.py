@@ -1,6 +1,7 @@
 """The model that a fine-tune starts from: its weights, the settings that it hands down, and which model it was."""
 
 import dataclasses
+import logging
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -22,7 +23,10 @@ from attn_jax.storage.run_folder import RunFolder, RunRecord, stored_settings, w
 from attn_jax.storage.saved_model import SavedModel, saved_at_step, weights_fingerprint
 from attn_jax.storage.trained_on import past_of
 from attn_jax.text.directions import with_direction
+from attn_jax.text.tokenizer import VOCABULARY
 from attn_jax.training.optimizer import peak_rate
+
+log = logging.getLogger(__name__)
 
 _FASTER_WITH_LORA = 10  # an adapter's step changes its layer far less than a whole kernel's
 
@@ -49,7 +53,10 @@ def read_parent(config: Config, factory: ModelFactory) -> tuple[Config, Parent]:
     config = _suited_to(saved, config)
     if config.train.shrink_decoder:
         saved = _with_decoder_layers(saved, config.model.decoder_layers)
-    return config, Parent(saved, identity, past_of(name))
+    past = past_of(name)
+    if config.data.holds_out and not (len(past.trained_on) or VOCABULARY in saved.tokenizer.files):
+        log.warning("%s does not record what it trained on, so held-out pairs may be among that. Its run does.", name)
+    return config, Parent(saved, identity, past)
 
 
 def with_inherited(config: Config, parent: Config) -> Config:

@@ -91,10 +91,9 @@ class CTranslate2Engine:
             raise refusal(wanted)
         return self._jax_engine()
 
-    def for_search(self, decode: DecodeConfig) -> Any:
-        """The engine that searches under these settings. A user who named this one gets its nearest search."""
-        setting = unmatched_setting(decode)
-        return self.in_jax(setting) if decode.sample or (setting and self._jax_engine) else self
+    def unmatched_setting(self, decode: DecodeConfig) -> str:
+        """The setting that leaves this search to JAX, if any. A user who named this engine gets its nearest search."""
+        return unmatched_setting(decode) if decode.sample or self._jax_engine else ""
 
     def warm_up(self, _decode: DecodeConfig, _longest: int, _forced: Sequence[int]) -> None:
         """Nothing is compiled."""

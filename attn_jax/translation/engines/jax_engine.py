@@ -50,8 +50,8 @@ class JaxEngine:
     def in_jax(self, _wanted: str) -> Self:
         return self
 
-    def for_search(self, _decode: DecodeConfig) -> Self:
-        return self
+    def unmatched_setting(self, _decode: DecodeConfig) -> str:
+        return ""
 
     def check_attention(self, token_counts: Iterable[int]) -> None:
         """Tests cuDNN once on each length of row that sentences of so many tokens get, and gives it up if it fails."""
