@@ -65,7 +65,7 @@ def load(
             return Translator(JaxEngine(saved, devices, others), saved.config, saved.origin, names, overrides)
 
     is_directed = bool(source_lang or target_lang)
-    if engine_for(names, overrides, has_own_model=model is not None, is_directed=is_directed, explains=True) == "jax":
+    if engine_for(names, overrides, has_own_model=model is not None, is_directed=is_directed, warns=True) == "jax":
         return in_jax()
     if what := obstacle(runtime, models=len(names)):
         raise refusal(what)
@@ -90,7 +90,7 @@ def engine_for(
     *,
     has_own_model: bool = False,
     is_directed: bool = False,
-    explains: bool = False,
+    warns: bool = False,
 ) -> str:
     """What `runtime.engine=auto` stands for: on a CPU, CTranslate2 if it can do what is asked, and otherwise JAX.
 
@@ -111,9 +111,7 @@ def engine_for(
     words = [str(word) for word in overrides if str(word).startswith("decode.")]
     decode = override(with_values(stored, {"decode.plain": False}), words, allowed=CHANGEABLE).decode
     asks_for_a_full_search = not decode.early_stopping and any(x.startswith("decode.early_stopping=") for x in words)
-    if setting := unmatched_setting(decode) or "decode.early_stopping=false" * asks_for_a_full_search:
-        if explains:
-            log.info("JAX translates, as CTranslate2 cannot do %s", setting)
+    if unmatched_setting(decode) or asks_for_a_full_search:
         return "jax"
     try:
         check_expressible(stored.model, "ctranslate2")
@@ -122,7 +120,7 @@ def engine_for(
     try:
         import_ctranslate2()
     except UserError as error:
-        if explains:
+        if warns:
             log.warning("%s Until then, JAX translates, which is slower.", error)
         return "jax"
     return "ctranslate2"

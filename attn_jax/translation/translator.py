@@ -23,6 +23,7 @@ from attn_jax.text.languages import shortest_code
 from attn_jax.text.tokenizer import Tokenizer, framed_for
 from attn_jax.text.writing import check_outputs, write_chunks, write_lines
 from attn_jax.translation.documents.scored_files import scored_lines
+from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine, unmatched_setting
 from attn_jax.translation.pairs import encode_pairs
 from attn_jax.translation.sentences.engine import Engine, Ids
 from attn_jax.translation.sentences.glossary import Glossary
@@ -31,7 +32,6 @@ from attn_jax.translation.sentences.pipeline import Handling, OnDoubt, Translati
 
 if TYPE_CHECKING:
     from attn_jax.model.transformer import Params, Transformer
-    from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine
     from attn_jax.translation.engines.jax_engine import JaxEngine
     from attn_jax.translation.states import States
 
@@ -196,7 +196,8 @@ class Translator:
         check_outputs([output, report], [*inputs, Path(glossary) if isinstance(glossary, str | os.PathLike) else None])
         kind = chosen_kind(file, format, is_plain=self.config.decode.plain, is_numbered=n_best is not None)
         self.n_best([], n)  # refuses a wrong size before anyone types
-        log.info("%s", self.runtime)
+        setting = self.config.runtime.engine == "auto" and unmatched_setting(self.config.decode)
+        log.info("%s%s", self.runtime, f"; in JAX, as CTranslate2 cannot do {setting}" if setting else "")
         log.info("using %s", self.origin)
         if data.is_translation is False and (directions := offered(self.config, self.tokenizer)):
             log.info("with no --target-lang, each line is a prompt. %s", described(directions))

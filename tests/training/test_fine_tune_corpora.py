@@ -98,7 +98,7 @@ def test_a_reversed_validation_set_needs_its_tag(tiny_words, corpus):
 
 def test_a_run_that_began_with_such_a_corpus_resumes(published, corpus, tmp_path, monkeypatch):
     words = f"train.init_from={published('t5')}", "data.source_lang=en", "data.target_lang=de", "data.hold_out=0"
-    words += f"data.train=[{corpus}/valid, {{path: {corpus}/test, reverse: true}}]"
+    words += (f"data.train=[{corpus}/valid, {{path: {corpus}/test, reverse: true}}]",)
     words += "train.batch_tokens=256", "data.max_length=64", "train.log_every=1"
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(training_data, "check_directions", lambda *_: None)
