@@ -84,6 +84,9 @@ def _check_offered(theirs: Theirs, search: Mapping[str, Any]) -> None:
     for key, values in allowed.items():
         if search.get(key) is not None and search[key] not in values:
             raise _refusal(theirs, search, key)
+    if search.get("early_stopping") not in (None, True, False, "never"):
+        found = search["early_stopping"]
+        raise UserError(f'{theirs.search_path}: early_stopping should be true, false or "never", but is {found!r:.60}.')
     for key in _NUMBERS:
         if not isinstance(search.get(key), int | None):
             raise UserError(f"{theirs.search_path}: {key} should be a whole number, but is {search[key]!r:.60}.")
@@ -92,7 +95,7 @@ def _check_offered(theirs: Theirs, search: Mapping[str, Any]) -> None:
 def _refusal(theirs: Theirs, search: Mapping[str, Any], key: str) -> UserError:
     path = theirs.search_path if key in theirs.search else theirs.path
     return UserError(
-        f"{path} has {key}={search[key]!s:.60}, which attn-jax does not offer. To run the model without it, "
+        f"{path} has {key}={search[key]!r:.60}, which attn-jax does not offer. To run the model without it, "
         "copy the folder and delete that key."
     )
 

@@ -44,7 +44,9 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         if isinstance(content := json.loads(read_file(path)), dict):
             return content
-    except (json.JSONDecodeError, UnicodeError, RecursionError):
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path} is damaged: it is no JSON from line {error.lineno} on. {AGAIN}") from None
+    except (UnicodeError, RecursionError):
         pass
     raise UserError(f"{path} is damaged. {AGAIN}")
 

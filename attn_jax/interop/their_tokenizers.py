@@ -36,7 +36,7 @@ def added_tokens(theirs: Theirs) -> dict[int, dict[str, Any]]:
         found |= {int(index): token | {"content": token["content"] + ""} for index, token in listed.items()}
     except UserError:
         raise
-    except (ValueError, TypeError, KeyError, AttributeError):
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         raise UserError(f"{theirs.folder}: {_ADDED} or {_CONFIG} lists a token without its id. {AGAIN}") from None
     return dict(sorted(found.items()))
 

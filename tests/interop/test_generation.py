@@ -62,10 +62,14 @@ def test_the_texts_are_those_of_transformers_in_whichever_engine_is_chosen(with_
     folder = with_search(name, **SEARCHES[search])
     theirs = Theirs(folder, name if name in ("nllb", "bart") else "t5_1_1")  # which adds no prefix
     forced = {"forced_bos_token_id": theirs.tokenizer.convert_tokens_to_ids("deu_Latn")} if name == "nllb" else {}
-    expected = theirs.texts(theirs.model.generate(**theirs.batch(sources), **forced))
+    written = theirs.model.generate(**theirs.batch(sources), **forced, return_dict_in_generate=True, output_scores=True)
+    expected = theirs.texts(written.sequences)
     for engine in {"jax", engine_for([folder], ["runtime.engine=auto"])}:
         ours = attn_jax.load(folder, f"runtime.engine={engine}", **KINDS[name].languages if forced else {})
-        assert ours.translate(sources, plain=True) == expected, engine
+        found = [best for [best] in ours.n_best(sources, 1, plain=True)]
+        assert [best.text for best in found] == expected, engine
+        if "sequences_scores" in written:
+            assert [best.score for best in found] == pytest.approx(written.sequences_scores.tolist(), rel=2e-3), engine
 
 
 def test_the_rules_for_stopping_differ_on_these_sources(published, sources):
@@ -109,6 +113,12 @@ def test_a_direction_brings_its_own_search_to_the_choice(with_search):
 def test_a_setting_that_is_not_offered_is_refused_by_name(cli, with_search, name, search):
     status, out, log = cli("import", with_search(name, **search), "--output", "model")
     assert (status, out, f"generation_config.json has {next(iter(search))}=" in log) == (2, "", True), log
+
+
+@pytest.mark.parametrize("search", [{"early_stopping": "false"}, {"early_stopping": "Never"}, {"max_length": "20"}])
+def test_a_value_of_another_kind_is_not_guessed_at(cli, with_search, search):
+    status, _, log = cli("translate", with_search("t5", **search))
+    assert (status, f"generation_config.json: {next(iter(search))} should be" in log) == (2, True), log
 
 
 def test_generation_config_json_stands_alone_as_in_transformers(with_search):
