@@ -56,7 +56,7 @@ def with_direction(config: Config, tokenizer: Tokenizer, source_lang: str | None
 
     values = dict(tokenizer.framing.translating) if config.data.is_translation is False else {}
     if target in language_tags(config, tokenizer):
-        values["decode.needs_tag"], target_lang = True, target
+        values["decode.needs_tag"] = True
     return _with_languages(with_values(config, values), source_lang or source.strip(ANY), target_lang or target)
 
 

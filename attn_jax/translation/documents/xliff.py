@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from attn_jax.errors import UserError
-from attn_jax.text.languages import shortest_code
+from attn_jax.text.languages import standard_code
 from attn_jax.translation.documents import messages
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.units import Unit, joined
@@ -24,7 +24,7 @@ def rewritten(source: str, job: Job) -> str:
     attribute = "trgLang" if is_version_2 else "target-language"
     for part in [root] if is_version_2 else root.outermost("file"):
         segments, stated = list(_segments(part)), part.attributes.get(attribute, "")
-        if shortest_code(stated) != shortest_code(language):
+        if standard_code(stated)[0] != standard_code(language)[0]:
             if stated and any(_is_translated(segment) for segment in segments):
                 raise UserError(
                     f"{job.name} holds translations into {stated}, not {language}. Give --target-lang {stated}."
