@@ -99,7 +99,9 @@ def test_the_last_releases_examples_still_run(name, released, finished_run, tiny
     shutil.copytree(finished_run, "runs/demo")
     load_config = attn_jax.load_config
     monkeypatch.setattr(attn_jax, "load_config", lambda *words: load_config(*words, *tiny_words))
-    assert {"translator", "tokenizer"} & set(run_examples(released / "docs" / f"{name}.md", tiny_words, monkeypatch))
+    part = slice(1 if name == "translating" else 0, None)  # its first needs the real demo
+    names = run_examples(released / "docs" / f"{name}.md", tiny_words, monkeypatch, part)
+    assert {"translator", "tokenizer"} & set(names)
 
 
 @pytest.mark.parametrize("manual", ["today's", "released"])
