@@ -17,7 +17,7 @@ model:
   dropout: 0.15
   norm: pre   # learns faster than post-norm in so short a run
 train:
-  steps: 5900
+  steps: 9000
   batch_tokens: 2048
   row_length: 32
   optimizer: muon
@@ -32,4 +32,4 @@ train:
 decode:
   length_penalty: length
   alpha: 1.0
-  early_stopping: true   # a third faster, with the same BLEU
+  early_stopping: true   # a third faster, for up to 0.25 BLEU
