@@ -1,5 +1,6 @@
 """The files of a model in Hugging Face's layout. No code in them is run."""
 
+import functools
 import json
 import re
 from pathlib import Path
@@ -33,7 +34,7 @@ class Theirs(dict[str, Any]):
         """Older models have their generation settings in config.json."""
         return path if (path := self.folder / "generation_config.json").exists() else self.path
 
-    @property
+    @functools.cached_property
     def search(self) -> dict[str, Any]:
         """The generation settings, with the special ids in config.json that they leave out."""
         ids = {key: self[key] for key in ("decoder_start_token_id", "eos_token_id") if key in self}

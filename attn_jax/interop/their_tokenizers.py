@@ -30,12 +30,10 @@ def tokenizer_settings(theirs: Theirs) -> dict[str, Any]:
 
 def added_tokens(theirs: Theirs) -> dict[int, dict[str, Any]]:
     """By their ids: the tokens that were added to its vocabulary, each with its `content` and its options."""
+    ids, listed = theirs.json(_ADDED), tokenizer_settings(theirs).get("added_tokens_decoder") or {}
     try:
-        found = {int(index): {"content": piece} for piece, index in theirs.json(_ADDED).items()}
-        listed = tokenizer_settings(theirs).get("added_tokens_decoder") or {}
+        found = {int(index): {"content": piece} for piece, index in ids.items()}
         found |= {int(index): token | {"content": token["content"] + ""} for index, token in listed.items()}
-    except UserError:
-        raise
     except (ValueError, TypeError, KeyError, AttributeError, OverflowError):
         raise UserError(f"{theirs.folder}: {_ADDED} or {_CONFIG} lists a token without its id. {AGAIN}") from None
     return dict(sorted(found.items()))
@@ -44,10 +42,9 @@ def added_tokens(theirs: Theirs) -> dict[int, dict[str, Any]]:
 def read_library(theirs: Theirs) -> Any:
     """Its tokenizer.json, as an object of the `tokenizers` library."""
     tokenizers, path = tokenizers_library(), theirs.folder / JSON
+    content = read_file(path)
     try:
-        return tokenizers.Tokenizer.from_buffer(read_file(path))
-    except UserError:
-        raise
+        return tokenizers.Tokenizer.from_buffer(content)
     except ValueError as error:
         read_json(path)  # says so if the file is damaged
         raise UserError(f"tokenizers {tokenizers.__version__} cannot read {path} ({error}). {AGAIN}") from None

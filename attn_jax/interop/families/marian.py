@@ -13,7 +13,7 @@ from attn_jax.interop.families import bart
 from attn_jax.interop.generation import check_first_token
 from attn_jax.interop.links import OUTPUT, checked, in_halves
 from attn_jax.interop.tensors import Tensors
-from attn_jax.interop.their_files import Theirs, read_file, read_json
+from attn_jax.interop.their_files import AGAIN, Theirs, read_file, read_json
 from attn_jax.interop.their_tokenizers import added_tokens, pieces_by_id, tokenizer_settings
 from attn_jax.ops.positions import sinusoids
 from attn_jax.text.framing import ANY, Framing
@@ -59,7 +59,7 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
     try:
         found = SentencePieceTokenizer(files | {VOCABULARY: json.dumps(vocabulary).encode()})
     except RuntimeError:
-        raise UserError(f"{folder}: source.spm or target.spm is damaged. Fetch or save the model again.") from None
+        raise UserError(f"{folder}: source.spm or target.spm is damaged. {AGAIN}") from None
     for role, name in _PIECE_FILES.items():
         if (share := found.known_share(role)) < _FEWEST_KNOWN_PIECES:
             raise UserError(
