@@ -18,7 +18,7 @@ Tensors = dict[str, np.ndarray]
 _BLOCK = 2**20  # numbers that are read at once
 _ALIGNMENT = 64  # bytes. On a CPU, JAX shares the memory of such an array, and copies any other
 _EMBEDDINGS = ("shared.weight", "embed_tokens.weight", "lm_head.weight")
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_FLOATS = ("F64", "F32", "F16", "BF16", "float64", "float32", "float16", "bfloat16")
 
 
 def read_tensors(folder: Path) -> Tensors:
@@ -30,7 +30,7 @@ def read_tensors(folder: Path) -> Tensors:
         if not file.is_file():
             raise UserError(f"{file} is missing. {AGAIN}")
         with (open_torch_file if file.suffix == ".bin" else _open_safetensors)(file) as found:
-            for name, stored in found.items():
+            for name, stored in _floats_among(found, file).items():
                 earlier = (x for key, x in tensors.items() if name.endswith(_EMBEDDINGS) and key.endswith(_EMBEDDINGS))
                 same = next((x for x in earlier if _is_equal(stored, x)), None)
                 tensors[name] = _whole(stored) if same is None else same
@@ -41,6 +41,14 @@ def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:
     size = 4 * math.prod(shape)
     memory = np.empty(size + _ALIGNMENT, np.uint8)
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(np.float32).reshape(shape)
+
+
+def _floats_among(found: dict[str, Stored], file: Path) -> dict[str, Stored]:
+    """Buffers of integers, such as `position_ids`, are of no use here. Weights of integers need scales that we lack."""
+    for name, stored in found.items():
+        if name.endswith(".weight") and stored.dtype not in _FLOATS:
+            raise UserError(f"{file} has {name} in {stored.dtype}. Give a model whose weights are not quantised.")
+    return {name: stored for name, stored in found.items() if stored.dtype in _FLOATS}
 
 
 def _whole(stored: Stored) -> np.ndarray:
@@ -70,11 +78,8 @@ def _open_safetensors(path: Path) -> Iterator[dict[str, Stored]]:
             layouts = {name: (x.get_dtype(), x.get_shape()) for name in file.keys() for x in [file.get_slice(name)]}  # noqa: SIM118
     except safetensors.SafetensorError:
         raise UserError(f"{path} is damaged. {AGAIN}") from None
-    for name, (dtype, _) in layouts.items():
-        if name.endswith(".weight") and dtype not in _FLOATS:
-            raise UserError(f"{path} has {name} in {dtype}. Give a model whose weights are not quantised.")
     yield {
-        name: Stored(tuple(shape), functools.partial(read, name))
+        name: Stored(tuple(shape), dtype, functools.partial(read, name))
         for name, (dtype, shape) in layouts.items()
-        if shape and dtype in _FLOATS
+        if shape
     }

@@ -27,6 +27,8 @@ _STORAGES = {
     "LongStorage": np.int64,
     "IntStorage": np.int32,
     "BoolStorage": np.bool_,
+    "ShortStorage": np.int16,
+    "CharStorage": np.int8,
     "ByteStorage": np.uint8,
 }
 
@@ -48,6 +50,7 @@ class Stored(NamedTuple):
     """A tensor in a file."""
 
     shape: tuple[int, ...]
+    dtype: str  # as its format names it
     read: Callable[[slice], np.ndarray]  # gives those of its rows
 
 
@@ -162,7 +165,7 @@ def _stored(file: IO[bytes], tensor: _Tensor, storage: _Storage) -> Stored:
         raise ValueError("a size is no count")
     if max(math.prod(tensor.shape), tensor.offset + _extent(tensor.shape, tensor.strides)) > storage.size:
         raise ValueError("more values than are stored")
-    return Stored(tuple(tensor.shape), functools.partial(_rows, file, tensor, storage))
+    return Stored(tuple(tensor.shape), storage.dtype.name, functools.partial(_rows, file, tensor, storage))
 
 
 def _rows(file: IO[bytes], tensor: _Tensor, storage: _Storage, rows: slice) -> np.ndarray:
