@@ -178,21 +178,24 @@ def _step_function(models: tuple[Transformer, ...], weights: Weights, config: De
 
 def _penalised(scores: Array, history: Array, penalty: float) -> Array:
     """Lowers the score of each token in `history` by the factor `penalty` (Keskar et al., 2019)."""
-    batch, beams, vocab = scores.shape
-    where = jnp.arange(batch)[:, None, None], jnp.arange(beams)[:, None], jnp.where(history >= 0, history, vocab)
-    is_repeated = jnp.zeros(scores.shape, bool).at[where].set(True, mode="drop")
+    is_repeated = _set_at_tokens(jnp.zeros(scores.shape, bool), history, history >= 0, True)
     return jnp.where(is_repeated, jnp.where(scores < 0, scores * penalty, scores / penalty), scores)
 
 
 def _without_repeats(log_probs: Array, history: Array, newest: Array, size: int) -> Array:
     """Bans each token that has followed the last `size - 1` before. `history` has -1 where it has no token."""
-    batch, beams, vocab = log_probs.shape
     repeats = history >= 0
     for back in range(1, size):
         before = jnp.pad(history, [(0, 0), (0, 0), (back, 0)], constant_values=-1)[:, :, :-back]
         repeats &= (before >= 0) & (before == history[:, :, jnp.maximum(newest + 1 - back, 0), None])
-    where = jnp.arange(batch)[:, None, None], jnp.arange(beams)[:, None], jnp.where(repeats, history, vocab)
-    return log_probs.at[where].set(-jnp.inf, mode="drop")
+    return _set_at_tokens(log_probs, history, repeats, -jnp.inf)
+
+
+def _set_at_tokens(by_token: Array, tokens: Array, is_chosen: Array, value: float) -> Array:
+    """`by_token`, with `value` at each beam's chosen `tokens`."""
+    batch, beams, vocab = by_token.shape
+    where = jnp.arange(batch)[:, None, None], jnp.arange(beams)[:, None], jnp.where(is_chosen, tokens, vocab)
+    return by_token.at[where].set(value, mode="drop")
 
 
 def length_batches(
