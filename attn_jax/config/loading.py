@@ -14,7 +14,7 @@ import pydantic
 import yaml
 
 from attn_jax.config.rules import Rules
-from attn_jax.config.schema import SENTENCE_RULES, Config, CorpusConfig, DecodeConfig, Sources
+from attn_jax.config.schema import LATER_FIELDS, SENTENCE_RULES, Config, CorpusConfig, DecodeConfig, Sources
 from attn_jax.errors import UserError
 
 # A wheel holds the presets beside this file; a checkout has them at its top.
@@ -108,7 +108,10 @@ def _with_sources(config: Config, given: Iterable[str], presets: Iterable[str]) 
 
 
 def _checksum(config: Config) -> int:
-    return zlib.crc32(ascii(config).encode())
+    text = ascii(config)
+    for name, usual in LATER_FIELDS.items():  # since a `Config` holds its checksum, that is part of its digest too
+        text = re.sub(re.escape(f", {name}={usual!r}") + "(?=[,)])", "", text)
+    return zlib.crc32(text.encode())
 
 
 def from_flat_dict(values: Mapping[str, Any], path: object) -> Config:

@@ -74,11 +74,18 @@ class DataConfig(_Settings):
     drop_wrong_language: bool | None = setting(None, ANY_TIME, OWN, BY_TEXT)
     tokenized: bool = setting(False, FIXED, OWN)
     tsv_quotes_are_text: bool = setting(False, ANY_TIME, OWN)
+    reading_rules: Literal[1, 2] = setting(2, ANY_TIME, OWN)
+    model_codes: tuple[str, ...] | None = setting(None, FIXED, INHERITED)
 
     @property
     def holds_out(self) -> bool:
         """Whether validation and test sets are taken out of the training text."""
         return bool(self.hold_out) and not (self.valid or self.test)
+
+    def model_code(self, language: str | None) -> str | None:
+        """The code by which a published model is told `language`. It is empty if the model is told nothing."""
+        pairs = (entry.partition("=") for entry in self.model_codes or ())
+        return next((theirs for ours, _, theirs in pairs if ours == language), language)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -333,6 +340,18 @@ class ClusterConfig(_Settings):
             )
         if self.index is not None and self.hosts is not None and self.index >= self.hosts:
             raise UserError(f"cluster.index={self.index} should be from 0 to {self.hosts - 1}.")
+
+
+# A run knows a user's loss or class by a digest of all that it reads, which may be a `Config` or a `Transformer`. Our
+# dataclasses have gained these fields since runs first stored digests. At these values they are left out of one.
+LATER_FIELDS = {
+    "reading_rules": 2,
+    "model_codes": None,
+    "repetition_penalty": 1.0,
+    "renormalize": False,
+    "cut_off": "last",
+    "matmul_precision": None,
+}
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ def check_directions(config: Config, corpora: Corpora, tokenizer: Tokenizer) -> 
         tag = language_tag(corpus.spec)
         if has_a_prompt:
             source, target = _evident_direction(corpus, config)
-            if framing.frame(source, tag or target, plain=False) != tokenizer.frame:
+            if framing.frame(data.model_code(source), data.model_code(tag or target), plain=False) != tokenizer.frame:
                 raise UserError(
                     f"{corpus.name}: it goes from {source} to {tag or target}, but {config.train.init_from} would be "
                     f"told {data.source_lang} to {data.target_lang}, as a run has one direction. Give it a run of its "

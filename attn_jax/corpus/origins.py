@@ -30,10 +30,10 @@ class Origin(NamedTuple):
     def identity(self) -> list[Any]:
         """Changes whenever the rows might, and is quick to work out."""
         files = [[file.member, Path(str(file)).suffixes, _file_identity(file.path)] for file in self.files]
-        *how, _note, quotes_are_text = self.request
+        *how, _note, quotes_are_text, rules = self.request
         identity = [files or self.name, [*how, None]]
         is_plain = all(map(is_plain_side, self.files)) and len(files) != 1
-        return identity if is_plain else [*identity, quotes_are_text, _READERS_VERSION]
+        return identity if is_plain else [*identity, quotes_are_text, rules, _READERS_VERSION]
 
 
 def specs(config: DataConfig, split: Split) -> list[CorpusConfig]:
@@ -94,7 +94,7 @@ def _request(spec: CorpusConfig, config: DataConfig) -> Request:
     source = Side("source", config.source_lang or "", spec.source_column)
     target = Side("target", config.target_lang or "", spec.target_column)
     request = Request((source, target), spec.encoding or config.encoding, spec.header, spec.delimiter, spec.sheet)
-    return request._replace(tsv_quotes_are_text=config.tsv_quotes_are_text)
+    return request._replace(tsv_quotes_are_text=config.tsv_quotes_are_text, reading_rules=config.reading_rules)
 
 
 def _at_path(path: str, languages: list[str], key: str) -> list[File]:

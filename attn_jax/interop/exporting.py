@@ -12,7 +12,7 @@ from attn_jax.text.tokenizer import JSON, SOURCE, TARGET, Tokenizer
 
 # What transformers' files have no place for. An export has them in config.json, as in attn_jax_target_lang.
 _OUR_SETTINGS = (
-    *("data.source_lang", "data.target_lang", "data.is_translation", "data.tokenized"),
+    *("data.source_lang", "data.target_lang", "data.model_codes", "data.is_translation", "data.tokenized"),
     *(f"decode.{name}" for name in ("plain", "split_above", "extra_length", "needs_tag", *SENTENCE_RULES)),
 )
 POSITIONS = 1024  # the fewest rows of an exported table of sinusoids

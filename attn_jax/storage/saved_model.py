@@ -23,7 +23,7 @@ from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.model_files import MANIFEST, MODEL_VERSION, WEIGHTS, read_tokenizer
 from attn_jax.text.tokenizer import Tokenizer
 
-_DATA_KEYS = ("source_lang", "target_lang", "is_translation", "max_length", "tokenized")
+_DATA_KEYS = ("source_lang", "target_lang", "model_codes", "is_translation", "max_length", "tokenized")
 
 
 @dataclass(frozen=True)

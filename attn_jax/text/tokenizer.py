@@ -132,7 +132,8 @@ class Tokenizer(abc.ABC):
 
 
 def framed_for(tokenizer: Tokenizer, config: Config) -> Tokenizer:
-    return tokenizer.framed(config.data.source_lang, config.data.target_lang, plain=config.decode.plain)
+    source, target = map(config.data.model_code, (config.data.source_lang, config.data.target_lang))
+    return tokenizer.framed(source, target, plain=config.decode.plain)
 
 
 def is_control(piece: str) -> bool:

@@ -33,3 +33,26 @@ def test_a_run_that_was_stopped_before_its_budget_was_planned_is_planned_now(tmp
     content["settings"]["train"] |= {"steps": 10**9, "minutes": 5}
     run.manifest.write_text(json.dumps(content))
     assert run.read().config.train.steps is None
+
+
+NLLB = {"language_ids": {"eng_Latn": 1, "aka_Latn": 2, "twi_Latn": 3, "pes_Arab": 4, "prs_Arab": 5}}
+T5 = {"prefixes": {"en": {"de": [1], "ro": [2]}}}
+
+
+@pytest.mark.parametrize(
+    ("framing", "languages", "then"),
+    [
+        (NLLB, ("twi", "fa-AF"), ("aka_Latn", "pes_Arab")),
+        (NLLB, ("en", "fa"), ("en", "fa")),
+        (T5, ("en", "mo"), ("en", "")),
+        (T5, ("en", "ron"), ("en", "ron")),
+        ({}, ("en", "zh"), ("en", "cmn")),
+    ],
+)
+def test_an_older_model_is_told_its_languages_as_1fd8478_told_them(tmp_path, framing, languages, then):
+    (tmp_path / "vocabulary.json").write_text(json.dumps({"pieces": [">>cmn_Hans<<", ">>cmn<<"], "framing": framing}))
+    stored = dict(zip(("source_lang", "target_lang"), languages, strict=True))
+    older = migrations.model_settings({"data": stored}, tmp_path / "model.json").data
+    assert tuple(map(older.model_code, languages)) == then
+    newer = migrations.model_settings({"data": stored | {"model_codes": None}}, tmp_path / "model.json").data
+    assert tuple(map(newer.model_code, languages)) == languages

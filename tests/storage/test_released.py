@@ -3,12 +3,15 @@
 import json
 import shutil
 import zlib
+from functools import partial
 
 import numpy as np
 import pytest
 
 import attn_jax
+from attn_jax.config.loading import override
 from attn_jax.training.plan.default_folder import default_folder
+from attn_jax.training.plan.own_code import identity_of
 from attn_jax.training.plan.own_parts import OwnParts
 from tests.helpers import ROOT, read_metrics
 
@@ -84,9 +87,33 @@ def test_the_third_releases_models_open_with_the_same_scores_and_texts(name):
 
 @pytest.mark.parametrize("name", THIRDS_EXPECTED["runs"])
 def test_the_third_releases_runs_resume(cli, tmp_path, name):
-    shutil.copytree(THIRD / "t5", tmp_path / "t5")
+    for needed in ("t5", "text"):
+        shutil.copytree(THIRD / needed, tmp_path / needed)
     run = shutil.copytree(THIRD / name, tmp_path / "run")
     assert_resumes(cli, run, THIRDS_EXPECTED["runs"][name], loss_tolerance=1e-4)
+
+
+def test_a_fine_tune_without_a_prefix_gets_none_in_its_exports_and_its_own_fine_tunes(tmp_path):
+    expected = THIRDS_EXPECTED["models"]["alias_model"]["log_probabilities"]
+    attn_jax.export(THIRD / "alias_model", tmp_path / "exported", format="huggingface")
+    assert log_probabilities(attn_jax.load(tmp_path / "exported")) == pytest.approx(expected, rel=1e-5)
+
+    words = f"train.init_from={THIRD / 'alias_model'}", f"data.train={THIRD / 'text/pairs.csv'}", "data.hold_out=0"
+    words += "data.is_translation=true", "train.steps=1", "train.learning_rate=1e-9", "runtime.precision=float32"
+    child = attn_jax.load(attn_jax.train("finetune", *words, run=tmp_path / "child").folder)
+    assert log_probabilities(child) == pytest.approx(expected, rel=1e-5)
+    assert log_probabilities(child.towards("en", "fil")) != pytest.approx(expected, rel=1e-3)
+
+
+def test_code_that_reads_our_settings_or_model_has_the_digest_that_the_third_release_stored():
+    """If this fails for a new field, add that to `LATER_FIELDS`. Otherwise a run with such a loss would start anew."""
+
+    def digest(*words):
+        config = override(attn_jax.Config(), ["seed=1", *words], allowed=("",))
+        return identity_of(partial(print, config, attn_jax.Transformer(config.model, 10)))
+
+    assert digest() == "print#edbc4bc1"
+    assert len({digest(f"decode.repetition_penalty={x}") for x in (1.0, 1.05, 2.0)}) == 3
 
 
 def test_prepared_data_gives_the_same_batches(tmp_path, monkeypatch, caplog):

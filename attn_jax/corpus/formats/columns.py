@@ -68,7 +68,7 @@ def _layout(sample: list[list[str]], file: str, request: Request) -> _Layout:
             logging.INFO, f"no header; columns {coded[0][1] + 1} and {coded[1][1] + 1}, by their language codes"
         )
         return _Layout(0, [], [], None, coded)
-    at = None if request.header is False else _header_row(sample, first, named, request.header)
+    at = None if request.header is False else _header_row(sample, first, named, request)
 
     if at is not None:
         header, width = sample[at], len(sample[at])
@@ -103,7 +103,7 @@ def _one_column(file: str) -> UserError:
     )
 
 
-def _header_row(sample: list[list[str]], first: int, named: tuple[Side, ...], is_sure: bool | None) -> int | None:
+def _header_row(sample: list[list[str]], first: int, named: tuple[Side, ...], request: Request) -> int | None:
     """`first` is the first row with several cells. Below it, a header must name both sides, or it may be a pair."""
     for index in range(first, min(len(sample), first + (_TITLE_ROWS if len(named) == 2 else 1))):
         least = 1 if index == first and len(named) == 2 else 2
@@ -112,9 +112,10 @@ def _header_row(sample: list[list[str]], first: int, named: tuple[Side, ...], is
             return index
     cells = [cell for cell in sample[first] if cell]
     names_a_side = any(fit(cell, side) > 2 and len(cell) > 3 for cell in cells for side in named)
-    if is_sure or names_a_side or any(map(is_heading, cells)) or sum(map(is_language, cells)) > 1:
+    if request.header or names_a_side or any(map(is_heading, cells)) or sum(map(is_language, cells)) > 1:
         return first
-    return first if _stands_out(sample[first], sample[first + 1 :], any(side.language for side in named)) else None
+    stands_out = _stands_out(sample[first], sample[first + 1 :], any(side.language for side in named))
+    return first if stands_out and request.reading_rules > 1 else None
 
 
 def _is_known_name(cell: str) -> bool:

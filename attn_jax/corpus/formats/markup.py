@@ -58,7 +58,7 @@ def _xml_records(file: File, request: Request) -> Records:
                     if kind == "dataset":
                         yield from _wmt_document(element, file, request)
                     else:
-                        yield from _tmx_unit(element, file) if kind == "tmx" else _xliff_unit(element, file)
+                        yield from _tmx_unit(element, file) if kind == "tmx" else _xliff_unit(element, file, request)
                     element.clear()
                     while element.getprevious() is not None:  # so that memory stays flat
                         del element.getparent()[0]
@@ -103,20 +103,21 @@ def _tmx_unit(unit: Any, file: File) -> Records:
     yield unit.sourceline, texts
 
 
-def _xliff_unit(unit: Any, file: File) -> Records:
+def _xliff_unit(unit: Any, file: File, request: Request) -> Records:
     """Version 1 names the languages on <file>, and has one pair in a unit. Version 2 has segments."""
     stated = {name: value for parent in unit.iterancestors() for name, value in parent.attrib.items()}
     if unit.get("translate", stated.get("translate")) == "no":
         return
     source_lang = stated.get("source-language") or stated.get("srcLang") or "source"
     target_lang = stated.get("target-language") or stated.get("trgLang") or "target"
+    is_finished = _is_finished if request.reading_rules > 1 else _is_begun
     for segment in unit.findall("{*}segment") or [unit]:
         source, target = segment.find("{*}source"), segment.find("{*}target")
-        is_translated = target is not None and _is_finished(segment, target)
+        is_translated = target is not None and is_finished(segment, target)
         pairs = [] if source is None else [(source, target)]
         if sentences := _sentences(segment.find("{*}seg-source")):  # as a tool has cut them, each done or not
             done = _sentences(target)
-            done |= {x.get("id"): None for x in segment.iterfind("{*}seg-defs/{*}seg") if done and not _is_finished(x)}
+            done |= {x.get("id"): None for x in segment.iterfind("{*}seg-defs/{*}seg") if done and not is_finished(x)}
             pairs = [(mark, done.get(number)) for number, mark in sentences.items()] if done else pairs
         name = "target" if target_lang == source_lang else target_lang
         for original, translation in pairs:
@@ -132,6 +133,11 @@ def _is_finished(*elements: Any) -> bool:
     if "state" not in stated:  # a qualifier says where the text came from, and stays after a person has accepted it
         return not _SUGGESTED.fullmatch(stated.get("state-qualifier", ""))
     return stated["state"] != "translated" or ":needs-" not in stated.get("subState", "")
+
+
+def _is_begun(*elements: Any) -> bool:
+    states = [element.get("state") for element in elements if "state" in element.attrib]
+    return not states or states[-1] not in ("new", "needs-translation", "initial")
 
 
 def _sentences(element: Any) -> dict[str, Any]:

@@ -35,6 +35,7 @@ class Request(NamedTuple):
     sheet: str | None = None
     note: Callable[[int, str], object] = lambda *_: None  # is told, with a log level, what the reader chose or doubts
     tsv_quotes_are_text: bool = False  # even in a file that a spreadsheet has quoted
+    reading_rules: int = 2  # see the setting `data.reading_rules`
 
 
 def one_line(text: str) -> str:

@@ -22,6 +22,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from attn_jax.config.schema import LATER_FIELDS
 from attn_jax.model.inspection import parts_not_ours
 from attn_jax.model.transformer import Transformer
 
@@ -115,7 +116,9 @@ def _own_members(kind: type) -> list[tuple[str, Any]]:
 def _settings_of(value: Any) -> dict[str, Any]:
     """Of an object that holds settings or is the user's own: the attributes that its methods do not change."""
     if dataclasses.is_dataclass(value):
-        names = [field.name for field in dataclasses.fields(value)]
+        is_ours = any(kind.__module__.startswith("attn_jax.") for kind in type(value).__mro__)
+        later = [name for name, usual in LATER_FIELDS.items() if is_ours and getattr(value, name, usual) == usual]
+        names = [field.name for field in dataclasses.fields(value) if field.name not in later]
     elif _is_own(type(value)) or isinstance(value, argparse.Namespace | SimpleNamespace):
         names = list(getattr(value, "__dict__", ()))
     else:

@@ -115,8 +115,8 @@ def check_same_data(run: RunFolder, earlier: RunRecord, fingerprints: dict[str, 
     for key, fingerprint in fingerprints.items():
         if fingerprint != earlier.fingerprints.get(key):
             raise UserError(
-                f"{run.path} was trained with other data: {key} changed, or is now read otherwise. "
-                f"Give the original {_REMEDY} There, train.init_from={run.path} carries its weights over."
+                f"{run.path} was trained with other data: {key} changed. Give the original {_REMEDY} "
+                f"There, train.init_from={run.path} carries its weights over."
             )
 
 

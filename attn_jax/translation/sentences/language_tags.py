@@ -14,7 +14,7 @@ def with_tags(
 ) -> list[tuple[str, str]]:
     """Each text's tag and the rest of it. If the model needs one, a text without gets its target language's."""
     known, found = list(tokenizer.tags), []
-    usual = _usual_tag(known, data.target_lang or "", decode.needs_tag)
+    usual = _usual_tag(known, data.model_code(data.target_lang) or "", decode.needs_tag)
     # A model that does not say needs a tag if it has one for its target language, or for several others.
     seems_to = bool(usual) or sum(is_well_known(tag[2:-2]) for tag in known) > 1
     needs_one = bool(known) and (seems_to if decode.needs_tag is None else decode.needs_tag)
