@@ -74,7 +74,7 @@ class DataConfig(_Settings):
     drop_wrong_language: bool | None = setting(None, ANY_TIME, OWN, BY_TEXT)
     tokenized: bool = setting(False, FIXED, OWN)
     tsv_quotes_are_text: bool = setting(False, ANY_TIME, OWN)
-    reading_rules: Literal[1, 2] = setting(2, ANY_TIME, OWN)
+    reading_rules: int = setting(2, ANY_TIME, OWN, ge=1, le=2)
     model_codes: tuple[str, ...] | None = setting(None, FIXED, INHERITED)
 
     @property
