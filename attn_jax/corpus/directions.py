@@ -14,6 +14,7 @@ from attn_jax.corpus.wrong_language import evident_language
 from attn_jax.errors import UserError
 from attn_jax.text import appearance
 from attn_jax.text.archives import File
+from attn_jax.text.directions import tag_languages
 from attn_jax.text.framing import matching
 from attn_jax.text.languages import is_well_known, shortest_code
 from attn_jax.text.tokenizer import VOCABULARY, Tokenizer
@@ -49,7 +50,7 @@ def check_directions(config: Config, corpora: Corpora, tokenizer: Tokenizer) -> 
     """Refuses a corpus that would stand under another direction's prompt, language token or tag."""
     data, framing = config.data, tokenizer.framing
     has_a_prompt = tokenizer.needed_frame().source != tuple(framing.start)
-    tags = [tag[2:-2] for tag in tokenizer.tags if is_well_known(tag[2:-2])]
+    tags = tag_languages(tokenizer)
     for corpus in (*corpora.train, *corpora.valid, *corpora.test):
         tag = language_tag(corpus.spec)
         if has_a_prompt:

@@ -27,11 +27,14 @@ def offered(config: Config, tokenizer: Tokenizer) -> dict[str, list[str]]:
 
 
 def language_tags(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
-    """By their codes. Other tags name a domain or a style."""
-    if config.decode.needs_tag is False:
-        return {}
-    codes = {tag[2:-2]: tag for tag in tokenizer.tags}
-    return {code: tag for code, tag in codes.items() if tokenizer.framing.tags_are_languages or is_well_known(code)}
+    """By their codes, unless the model needs none."""
+    return {} if config.decode.needs_tag is False else {code: f">>{code}<<" for code in tag_languages(tokenizer)}
+
+
+def tag_languages(tokenizer: Tokenizer) -> list[str]:
+    """The codes in the tags that name a language. Other tags name a domain or a style."""
+    codes = (tag[2:-2] for tag in tokenizer.tags)
+    return [code for code in codes if tokenizer.framing.tags_are_languages or is_well_known(code)]
 
 
 def with_direction(config: Config, tokenizer: Tokenizer, source_lang: str | None, target_lang: str | None) -> Config:

@@ -105,3 +105,9 @@ def test_the_tag_is_that_of_the_variety_asked_for(opus, languages, tags, asked, 
     assert (
         tag_read(attn_jax.load(opus(*languages, tags), *words, source_lang=asked[0], target_lang=asked[1])) == expected
     )
+
+
+def test_a_model_of_rare_languages_needs_a_tag_as_any_other_does(opus):
+    translator = attn_jax.load(opus("eng", "bnt", ("toi", "kwy")), "runtime.engine=ctranslate2")
+    with pytest.raises(UserError, match="no language tag"):
+        translator.translate("A dog.", max_length=5)

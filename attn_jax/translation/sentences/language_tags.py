@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from attn_jax.config.schema import DataConfig, DecodeConfig
 from attn_jax.errors import UserError
+from attn_jax.text.directions import tag_languages
 from attn_jax.text.framing import matching
-from attn_jax.text.languages import is_well_known
 from attn_jax.text.tokenizer import TAG, Tokenizer
 
 
@@ -16,7 +16,7 @@ def with_tags(
     known, found = list(tokenizer.tags), []
     usual = _usual_tag(known, data.model_code(data.target_lang) or "", decode.needs_tag)
     # A model that does not say needs a tag if it has one for its target language, or for several others.
-    seems_to = bool(usual) or sum(is_well_known(tag[2:-2]) for tag in known) > 1
+    seems_to = bool(usual) or len(tag_languages(tokenizer)) > 1
     needs_one = bool(known) and (seems_to if decode.needs_tag is None else decode.needs_tag)
     for number, text in enumerate(texts, first_line):
         tag = match[0] if known and (match := TAG.match(text.lstrip())) else ""
