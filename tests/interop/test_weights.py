@@ -58,15 +58,18 @@ def test_tensors_of_any_layout_are_read_in_blocks_as_pytorch_has_them(tmp_path, 
         tensors.read_tensors(tmp_path)
 
 
-@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16, torch.int32, torch.bool])
+@pytest.mark.parametrize(
+    "names", [("I8", "int8"), ("U8", "uint8"), ("I16", "int16"), ("I32", "int32"), ("BOOL", "bool")]
+)
 @pytest.mark.parametrize(
     ("save", "name"), [(safetensors.torch.save_file, "model.safetensors"), (torch.save, "pytorch_model.bin")]
 )
-def test_quantised_weights_are_named_as_such_and_other_integers_are_passed_over(tmp_path, save, name, dtype):
+def test_quantised_weights_are_named_as_such_and_other_integers_are_passed_over(tmp_path, save, name, names):
+    dtype, shown = getattr(torch, names[1]), names[1] if save is torch.save else names[0]
     save({"fc.weight": torch.ones(2, 2), "position_ids": torch.ones(1, 2, dtype=dtype)}, tmp_path / name)
     assert list(tensors.read_tensors(tmp_path)) == ["fc.weight"]
     save({"fc.weight": torch.ones(2, 2, dtype=dtype)}, tmp_path / name)
-    with pytest.raises(UserError, match=r"has fc\.weight in \w+\. Give a model whose weights are not quantised"):
+    with pytest.raises(UserError, match=rf"has fc\.weight in {shown}\. Give a model whose weights are not quantised"):
         tensors.read_tensors(tmp_path)
 
 

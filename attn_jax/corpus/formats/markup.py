@@ -136,6 +136,7 @@ def _is_finished(*elements: Any) -> bool:
 
 
 def _is_begun(*elements: Any) -> bool:
+    """The rule of `data.reading_rules=1`, which keeps drafts. A target's state overrules its segment's."""
     states = [element.get("state") for element in elements if "state" in element.attrib]
     return not states or states[-1] not in ("new", "needs-translation", "initial")
 
