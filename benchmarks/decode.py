@@ -27,8 +27,8 @@ PEERS = {
 
 
 def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
+    from attn_jax.core.model.inspection import forward_flops
     from attn_jax.interop.opening import is_published, locate
-    from attn_jax.model.inspection import forward_flops
     from benchmarks.harness.ours import one_device, read_to_decode
 
     if arguments.model and "transformers" in arguments.peers and not is_published(locate(arguments.model)):
@@ -79,7 +79,7 @@ def _random_model(work: workload.Workload, length: int) -> Path:
     """One whose outputs never end before their limit."""
     import jax
 
-    from attn_jax.model.inspection import init_params
+    from attn_jax.core.model.inspection import init_params
     from attn_jax.storage.saved_model import SavedModel, write_model
 
     settings = {"model.output_bias": True, "decode.max_length": length, "decode.extra_length": length}

@@ -14,10 +14,10 @@ import numpy as np
 import pytest
 
 from attn_jax.config.schema import ModelConfig
+from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.transformer import Transformer
 from attn_jax.corpus.formats import read_columns
 from attn_jax.corpus.formats.sides import Request, Side
-from attn_jax.model.inspection import param_shapes
-from attn_jax.model.transformer import Transformer
 from attn_jax.text.archives import one_file
 
 ROOT = Path(__file__).parents[1]

@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 
 from attn_jax.config.schema import ModelConfig, RuntimeConfig
+from attn_jax.core.ops.backends import Kernel
 from attn_jax.devices.accelerators import local_devices
 from attn_jax.devices.runtime import Runtime
 from attn_jax.devices.sharding import in_mesh_order
 from attn_jax.errors import UserError
-from attn_jax.ops.backends import Kernel
 
 _CPU_INFO = Path("/proc/cpuinfo")
 

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.core.ops.attention import attention, attention_in_blocks, segment_mask
+from attn_jax.core.ops.backends import Backend
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import UserError
-from attn_jax.ops.attention import attention, attention_in_blocks, segment_mask
-from attn_jax.ops.backends import Backend
 
 log = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from attn_jax.core.ops.backends import Backend, CpuTraining, Kernel
+from attn_jax.core.ops.precision import at_precision
 from attn_jax.devices.sharding import AXIS, HOSTS, ShardedStep, in_mesh_order, shardings_of
-from attn_jax.ops.backends import Backend, CpuTraining, Kernel
-from attn_jax.ops.precision import at_precision
 
 T = TypeVar("T")
 

@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Literal
 
 from attn_jax.config.loading import override, with_values
+from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.errors import UserError
 from attn_jax.files.paths import AnyPath, Name, as_path, entries
 from attn_jax.files.writing import writing_folder
 from attn_jax.interop.opening import is_published, open_model
 from attn_jax.interop.to_ctranslate2 import export_ctranslate2
 from attn_jax.interop.to_huggingface import export_huggingface
-from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.saved_model import SavedModel, with_custom_parts, write_model
 from attn_jax.text.directions import with_direction
 

@@ -7,10 +7,10 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from attn_jax.config.schema import ModelConfig
+from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.errors import UserError
 from attn_jax.interop.tensors import Tensors, aligned_empty
-from attn_jax.model.inspection import param_shapes
-from attn_jax.model.transformer import Params, Transformer
 
 OUTPUT, OUTPUT_BIAS = "lm_head.weight", "final_logits_bias"
 

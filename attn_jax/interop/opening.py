@@ -32,8 +32,8 @@ def is_published(name: Any) -> bool:
 
 def open_model(name: Name, checkpoint: str | int | None = None, factory: Any = None) -> "SavedModel":
     """With no devices. `factory` makes the user's own model, if any."""
+    from attn_jax.core.model.transformer import Transformer
     from attn_jax.interop.published import read_published
-    from attn_jax.model.transformer import Transformer
     from attn_jax.storage.weights import read_any
 
     if not is_published(name):

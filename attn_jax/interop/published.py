@@ -10,6 +10,8 @@ from flax.traverse_util import flatten_dict
 
 from attn_jax.config.loading import from_flat_dict
 from attn_jax.config.schema import Config, DataConfig, ModelConfig
+from attn_jax.core.model.inspection import custom_parts, forward_flops
+from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.devices.machine import usable_memory
 from attn_jax.errors import UserError
@@ -19,8 +21,6 @@ from attn_jax.interop.generation import search_settings
 from attn_jax.interop.links import OUTPUT, OUTPUT_BIAS, as_ours
 from attn_jax.interop.tensors import Tensors, read_tensors
 from attn_jax.interop.their_files import WEIGHT_FILES, Theirs, check_no_adapter
-from attn_jax.model.inspection import custom_parts, forward_flops
-from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.saved_model import SavedModel, build_model, misfits
 from attn_jax.text.tokenizer import Tokenizer
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from attn_jax.config.schema import ModelConfig
+from attn_jax.core.model.variants import FIXED_TABLES
 from attn_jax.interop.exporting import (
     check_expressible,
     exported_positions,
@@ -14,7 +15,6 @@ from attn_jax.interop.exporting import (
     write_their_tokenizer,
 )
 from attn_jax.interop.published import family_of
-from attn_jax.model.variants import FIXED_TABLES
 from attn_jax.storage.saved_model import SavedModel
 
 _BANNED_LOGIT = -1e4

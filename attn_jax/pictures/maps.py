@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.errors import UserError
-from attn_jax.model.transformer import Params, Transformer
 from attn_jax.pictures import view
 from attn_jax.text.tokenizer import check_text
 from attn_jax.translation.translator import Translator

@@ -9,8 +9,8 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.core.ops.positions import sinusoids
 from attn_jax.errors import UserError
-from attn_jax.ops.positions import sinusoids
 from attn_jax.pictures.maps import AttentionMaps, Kind
 from attn_jax.storage.history import History
 from attn_jax.training.optimizer import learning_rate

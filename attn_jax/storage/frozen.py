@@ -7,11 +7,11 @@ import zipfile
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
+from attn_jax.core.model.transformer import Params
 from attn_jax.errors import UserError
 from attn_jax.files.paths import read_bytes
 from attn_jax.files.retrying import retried
 from attn_jax.files.writing import writing_file
-from attn_jax.model.transformer import Params
 from attn_jax.storage.run_folder import RunFolder
 
 

@@ -10,12 +10,12 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
+from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.corpus.task import why_not_languages, with_settings_for_the_task, with_task
 from attn_jax.errors import UserError, explained
 from attn_jax.files.manifests import read_manifest
 from attn_jax.files.paths import AnyPath, Name, as_path, entries, exists
 from attn_jax.files.writing import whole_folder
-from attn_jax.model.transformer import Params, Transformer
 from attn_jax.storage import saved_model
 from attn_jax.storage.model_files import FILES, MANIFEST, MODEL_VERSION, model_path, read_tokenizer
 from attn_jax.storage.run_folder import RunFolder

@@ -12,13 +12,13 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from attn_jax.config.loading import as_dict, with_values
 from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.core.model.inspection import changed_field, custom_fields, custom_parts, param_shapes
+from attn_jax.core.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.errors import UserError
 from attn_jax.files.manifests import read_manifest, write_manifest
 from attn_jax.files.paths import AnyPath, read_bytes
 from attn_jax.files.retrying import retried
 from attn_jax.files.writing import writing_folder
-from attn_jax.model.inspection import changed_field, custom_fields, custom_parts, param_shapes
-from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.model_files import MANIFEST, MODEL_VERSION, WEIGHTS, read_tokenizer
 from attn_jax.text.tokenizer import Tokenizer

@@ -8,12 +8,12 @@ import jax
 import numpy as np
 
 from attn_jax.config.schema import RuntimeConfig
+from attn_jax.core.model import tuning
+from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.errors import DamagedError, UserError
 from attn_jax.files.paths import AnyPath, Name, exists
-from attn_jax.model import tuning
-from attn_jax.model.inspection import param_shapes
-from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.checkpoints import Bookmark, read_bookmark, read_tree
 from attn_jax.storage.frozen import read_frozen
 from attn_jax.storage.model_files import MANIFEST, model_path

@@ -11,11 +11,11 @@ import numpy as np
 
 from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.devices.runtime import Runtime, TrainingStep
 from attn_jax.devices.sharding import AXIS, sum_over_devices
 from attn_jax.devices.stacking import Stacked, stacked, unstacked
-from attn_jax.model.inspection import param_shapes
-from attn_jax.model.transformer import Params, Transformer
 from attn_jax.training.losses import UsersLoss, token_loss, users_loss
 from attn_jax.training.optimizer import Optimizer
 from attn_jax.training.step import Metrics, TrainState, initial_state, update_by

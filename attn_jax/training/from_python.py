@@ -13,12 +13,12 @@ from pathlib import Path
 
 from attn_jax.config.loading import load_config, override
 from attn_jax.config.schema import Config
+from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.devices.cluster import join_cluster
 from attn_jax.devices.hosts import Hosts
 from attn_jax.errors import UserError, only_reporting
 from attn_jax.evaluation.evaluate import final_test
 from attn_jax.files.paths import Name
-from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.history import History, OnRecord
 from attn_jax.training.losses import UsersLoss
 from attn_jax.training.optimizer import Optimizer

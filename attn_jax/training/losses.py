@@ -10,8 +10,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config
-from attn_jax.model.transformer import Params, Transformer
-from attn_jax.ops.loss import Loss
+from attn_jax.core.model.transformer import Params, Transformer
+from attn_jax.core.ops.loss import Loss
 
 Terms = dict[str, Array]
 # Sums over the real tokens of one micro-batch, given the weights and a key for dropout.

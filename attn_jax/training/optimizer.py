@@ -10,9 +10,9 @@ import optax
 from jaxtyping import Array, ArrayLike, Float
 
 from attn_jax.config.schema import Config, ModelConfig
-from attn_jax.ops.backends import Backend
-from attn_jax.ops.fast import cpu, gpu
-from attn_jax.ops.layers import matmul
+from attn_jax.core.ops.backends import Backend
+from attn_jax.core.ops.fast import cpu, gpu
+from attn_jax.core.ops.layers import matmul
 
 Optimizer: TypeAlias = optax.GradientTransformation
 

@@ -13,14 +13,14 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
 from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.core.model import tuning
+from attn_jax.core.model.inspection import init_params
+from attn_jax.core.model.transformer import Params, Transformer
+from attn_jax.core.ops.fast import gpu
+from attn_jax.core.ops.loss import Loss
+from attn_jax.core.ops.meshes import left_to_the_compiler, varying_like
 from attn_jax.devices.sharding import on_each_device, sum_over_devices
 from attn_jax.devices.stacking import unstacked
-from attn_jax.model import tuning
-from attn_jax.model.inspection import init_params
-from attn_jax.model.transformer import Params, Transformer
-from attn_jax.ops.fast import gpu
-from attn_jax.ops.loss import Loss
-from attn_jax.ops.meshes import left_to_the_compiler, varying_like
 from attn_jax.training.losses import LossFunction, Terms, UsersLoss, token_loss, users_loss
 from attn_jax.training.optimizer import Optimizer, learning_rate, make_optimizer, storable
 

@@ -26,7 +26,7 @@ from attn_jax.translation.engines.ctranslate2_models import converted
 from attn_jax.translation.translator import CHANGEABLE, Translator
 
 if TYPE_CHECKING:
-    from attn_jax.model.transformer import ModelFactory
+    from attn_jax.core.model.transformer import ModelFactory
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from attn_jax.core.model.embeddings import PositionalEncoding
+from attn_jax.core.model.transformer import DecoderLayer, EncoderLayer, Params, Transformer
 from attn_jax.errors import UserError
-from attn_jax.model.embeddings import PositionalEncoding
-from attn_jax.model.transformer import DecoderLayer, EncoderLayer, Params, Transformer
 from attn_jax.text.languages import Role
 from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.translation.engines.jax_engine import JaxEngine

@@ -13,8 +13,8 @@ import numpy as np
 from attn_jax.batches.token_store import Sentences, TokenPairs
 from attn_jax.config.loading import override, with_decoding
 from attn_jax.config.schema import Config, DecodeConfig
+from attn_jax.core.decoding.penalty import length_penalty
 from attn_jax.corpus.formats.sides import Request, Side
-from attn_jax.decoding.penalty import length_penalty
 from attn_jax.errors import UserError, explaining_lack_of_memory
 from attn_jax.files.paths import Name
 from attn_jax.text.archives import File, one_file
@@ -31,7 +31,7 @@ from attn_jax.translation.sentences.lost_letters import lacking_letters
 from attn_jax.translation.sentences.pipeline import Handling, OnDoubt, Translation, as_texts, longest_sentence
 
 if TYPE_CHECKING:
-    from attn_jax.model.transformer import Params, Transformer
+    from attn_jax.core.model.transformer import Params, Transformer
     from attn_jax.translation.engines.jax_engine import JaxEngine
     from attn_jax.translation.states import States
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from attn_jax.batches.packing import batch_shapes
 from attn_jax.config.schema import Config
+from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.transformer import Transformer
 from attn_jax.devices.choice import choose_runtime
-from attn_jax.model.inspection import param_shapes
-from attn_jax.model.transformer import Transformer
 from attn_jax.training.compiled import for_training, make_update, state_shapes
 from attn_jax.training.plan import sizing
 from attn_jax.training.plan.settings import settle

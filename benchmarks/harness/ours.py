@@ -13,11 +13,11 @@ import numpy as np
 from attn_jax.batches.stream import Cursor
 from attn_jax.cli import process
 from attn_jax.config.schema import Config
+from attn_jax.core.model.inspection import training_flops
+from attn_jax.core.model.transformer import Transformer
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import Runtime, matrix_rate
 from attn_jax.interop.opening import open_model
-from attn_jax.model.inspection import training_flops
-from attn_jax.model.transformer import Transformer
 from attn_jax.storage.saved_model import SavedModel
 from attn_jax.text.directions import with_direction
 from attn_jax.text.tokenizer import framed_for

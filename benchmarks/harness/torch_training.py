@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from attn_jax.config.schema import Config
-from attn_jax.model.inspection import training_flops
+from attn_jax.core.model.inspection import training_flops
 from benchmarks.harness.jobs import LEAD_IN, TrainingJob
 from benchmarks.harness.turns import Report, Turn
 

@@ -53,10 +53,10 @@ def _patches(name: str) -> list[Any]:
     import jax
 
     from attn_jax.cli import process
+    from attn_jax.core.model import variants
+    from attn_jax.core.ops import dropout, remat
+    from attn_jax.core.ops.fast import cudnn, gpu
     from attn_jax.devices.runtime import Runtime
-    from attn_jax.model import variants
-    from attn_jax.ops import dropout, remat
-    from attn_jax.ops.fast import cudnn, gpu
     from attn_jax.training import compiled
 
     swap = mock.patch.object

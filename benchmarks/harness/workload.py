@@ -110,7 +110,7 @@ def _workload(config: Config, folder: Path) -> Workload:
 
 
 def _as_a_fine_tune(config: Config, text: str, folder: Path) -> Workload:
-    from attn_jax.model.transformer import Transformer
+    from attn_jax.core.model.transformer import Transformer
     from attn_jax.storage.run_folder import RunFolder
     from attn_jax.training.plan.own_parts import NONE_OF_THEM
     from attn_jax.training.plan.settings import settle

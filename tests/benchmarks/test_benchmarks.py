@@ -15,8 +15,8 @@ import attn_jax
 from attn_jax.batches.stream import Cursor
 from attn_jax.batches.training_data import prepare
 from attn_jax.config.loading import load_config, with_values
-from attn_jax.model.inspection import param_shapes, training_flops
-from attn_jax.model.transformer import Transformer
+from attn_jax.core.model.inspection import param_shapes, training_flops
+from attn_jax.core.model.transformer import Transformer
 from benchmarks import decode, gpu, train
 from benchmarks.harness import results, variants, workload
 from benchmarks.harness.turns import Record, Turn

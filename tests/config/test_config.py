@@ -9,8 +9,8 @@ import pytest
 from attn_jax.config.loading import PRESETS, RULES, as_flat_dict, load_config, override, sources_of, with_values
 from attn_jax.config.rules import InFineTune, OnResume, setting
 from attn_jax.config.schema import Config, CorpusConfig
+from attn_jax.core.model.transformer import Transformer
 from attn_jax.errors import UserError
-from attn_jax.model.transformer import Transformer
 from attn_jax.training.plan.sizing import count_parameters
 from tests.helpers import ROOT
 

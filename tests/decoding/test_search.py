@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
-from attn_jax.decoding.beam import _best_continuations, beam_search
-from attn_jax.decoding.greedy import greedy_search, sample
-from attn_jax.decoding.stepping import Stragglers
+from attn_jax.core.decoding.beam import _best_continuations, beam_search
+from attn_jax.core.decoding.greedy import greedy_search, sample
+from attn_jax.core.decoding.stepping import Stragglers
 
 VOCAB, EOS, LENGTH = 4, 2, 5
 LIMITS = np.array([5, 3, 5, 4, 5, 2, 5, 5], np.int32)

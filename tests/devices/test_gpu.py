@@ -8,10 +8,10 @@ import pytest
 from attn_jax.batches.packing import Shape
 from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, ModelConfig, RuntimeConfig
+from attn_jax.core.model.transformer import Transformer
+from attn_jax.core.ops.attention import attention, segment_mask
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.cudnn_check import cudnn_fault
-from attn_jax.model.transformer import Transformer
-from attn_jax.ops.attention import attention, segment_mask
 from attn_jax.training.compiled import make_update
 from attn_jax.training.losses import token_loss
 from attn_jax.training.step import initial_state, mean_gradient

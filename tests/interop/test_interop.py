@@ -19,11 +19,11 @@ import transformers
 
 import attn_jax
 from attn_jax.config.loading import PRESETS, load_config
+from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.transformer import Transformer
 from attn_jax.errors import UserError
 from attn_jax.interop.exporting import check_expressible
 from attn_jax.interop.opening import open_model
-from attn_jax.model.inspection import param_shapes
-from attn_jax.model.transformer import Transformer
 from attn_jax.storage.saved_model import write_model
 from attn_jax.storage.weights import read_any
 from tests.helpers import ROOT, read_lines, read_metrics, write_lines

@@ -9,8 +9,8 @@ import pytest
 from scipy.special import softmax
 
 import attn_jax
+from attn_jax.core.model.embeddings import PositionalEncoding
 from attn_jax.interop.exporting import check_expressible
-from attn_jax.model.embeddings import PositionalEncoding
 from tests.helpers import small_model
 
 DOG, BITES, MAN, EOS = 5, 9, 12, 1

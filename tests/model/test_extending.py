@@ -13,8 +13,8 @@ import pytest
 import scipy.special
 
 import attn_jax
+from attn_jax.core.model.inspection import custom_parts
 from attn_jax.devices.choice import choose_runtime
-from attn_jax.model.inspection import custom_parts
 from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training.compiled import for_training

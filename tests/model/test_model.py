@@ -8,9 +8,9 @@ import pytest
 from scipy.special import softmax
 
 from attn_jax.config.loading import load_config
-from attn_jax.model.inspection import init_params, param_shapes
-from attn_jax.model.sublayers import SelfAttention
-from attn_jax.model.transformer import Transformer
+from attn_jax.core.model.inspection import init_params, param_shapes
+from attn_jax.core.model.sublayers import SelfAttention
+from attn_jax.core.model.transformer import Transformer
 from tests.helpers import VOCAB, random_rows, small_model
 
 VARIANTS = {"paper": {}, "options": {"norm": "pre", "positions": "learned", "d_k": 3, "d_v": 5, "output_bias": True}}

@@ -10,7 +10,7 @@ import torch
 from transformers import LlamaConfig, LlamaModel, Qwen3Config, Qwen3Model
 
 import attn_jax
-from attn_jax.model.inspection import forward_flops
+from attn_jax.core.model.inspection import forward_flops
 from attn_jax.training.optimizer import scale_by_muon
 from tests.helpers import VOCAB, small_model
 

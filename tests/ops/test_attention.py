@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from attn_jax.ops.attention import attention, cached_attention, plain_attention, segment_mask
+from attn_jax.core.ops.attention import attention, cached_attention, plain_attention, segment_mask
 from tests.helpers import assert_trees_close
 
 

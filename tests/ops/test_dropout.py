@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from attn_jax.config.schema import Config
-from attn_jax.model import primitives
-from attn_jax.ops.dropout import dropout, plain_dropout
+from attn_jax.core.model import primitives
+from attn_jax.core.ops.dropout import dropout, plain_dropout
 from attn_jax.training.step import dropout_keys
 from tests.helpers import small_model
 

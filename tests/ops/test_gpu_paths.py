@@ -13,12 +13,12 @@ import attn_jax
 from attn_jax.batches.packing import Shape
 from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, ModelConfig, RuntimeConfig, TrainConfig
+from attn_jax.core.ops.attention import attention
+from attn_jax.core.ops.fast import cudnn, gpu
 from attn_jax.devices import choice, cudnn_check
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.hosts import Hosts
 from attn_jax.errors import UserError
-from attn_jax.ops.attention import attention
-from attn_jax.ops.fast import cudnn, gpu
 from attn_jax.training.step import initial_state, update
 from tests.helpers import assert_trees_close, random_rows, small_model
 

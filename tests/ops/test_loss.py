@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.special import softmax
 
-from attn_jax.ops.loss import plain_smoothed_loss, smoothed_loss
+from attn_jax.core.ops.loss import plain_smoothed_loss, smoothed_loss
 from tests.helpers import assert_trees_close
 
 VOCAB = 11

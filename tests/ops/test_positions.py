@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attn_jax.ops.positions import relative_buckets, segment_positions, sinusoids
+from attn_jax.core.ops.positions import relative_buckets, segment_positions, sinusoids
 
 
 @pytest.mark.parametrize("d_model", [8, 7])

@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from attn_jax.model.sublayers import FeedForward
+from attn_jax.core.model.sublayers import FeedForward
 from tests.helpers import assert_trees_close, random_rows, small_model
 
 

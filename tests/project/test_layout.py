@@ -18,9 +18,10 @@ LEVELS = [
     {"translation"},
     {"interop"},
     {"storage"},
-    {"batches", "decoding", "model"},
+    {"batches"},
     {"corpus", "devices"},
-    {"text", "ops"},
+    {"text"},
+    {"core"},
     {"config", "files", "progress"},
     {"errors"},
 ]
@@ -66,7 +67,7 @@ def test_no_modules_import_each_other_in_a_circle(package):
 def test_the_pure_packages_import_nothing_that_has_effects():
     allowed = ("jax", "flax", "numpy", "typing", "functools", "dataclasses", "collections", "math", "numbers")
     allowed += ("fnmatch", "attn_jax.config.schema", "attn_jax.errors")
-    pure = ("attn_jax.ops", "attn_jax.model", "attn_jax.decoding")
+    pure = ("attn_jax.core.ops", "attn_jax.core.model", "attn_jax.core.decoding")
     for module, path in MODULES.items():
         if f"attn_jax.{module}".startswith(pure):
             assert [name for name in imports(path) if not name.startswith(allowed + pure)] == [], module
@@ -74,8 +75,8 @@ def test_the_pure_packages_import_nothing_that_has_effects():
 
 def test_the_model_knows_no_device():
     for module, path in MODULES.items():
-        if module.startswith("model."):
-            assert [name for name in imports(path) if name.startswith("attn_jax.ops.fast")] == [], module
+        if module.startswith("core.model."):
+            assert [name for name in imports(path) if name.startswith("attn_jax.core.ops.fast")] == [], module
 
 
 def test_a_plan_does_not_depend_on_running_it():
@@ -99,7 +100,7 @@ def test_only_devices_knows_pmap_and_only_the_command_line_changes_the_process()
         ("attn_jax.cli", {"jax"}),
         ("attn_jax.batches.training_data", {"jax"}),
         ("attn_jax.translation.sentences.pipeline", {"jax"}),
-        ("attn_jax.model.transformer", {"pydantic", "orbax", "sentencepiece"}),
+        ("attn_jax.core.model.transformer", {"pydantic", "orbax", "sentencepiece"}),
     ],
 )
 def test_importing_is_light(module, absent):

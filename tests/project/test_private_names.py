@@ -5,8 +5,8 @@ import jax
 import pytest
 import tensorflow_datasets as tfds
 
+from attn_jax.core.ops import remat
 from attn_jax.devices import hosts
-from attn_jax.ops import remat
 from tests.helpers import ROOT
 
 

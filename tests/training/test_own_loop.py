@@ -13,10 +13,10 @@ import pytest
 import sacrebleu
 
 import attn_jax
+from attn_jax.core.ops.attention import attention_in_blocks
+from attn_jax.core.ops.loss import plain_smoothed_loss
+from attn_jax.core.ops.r_drop import r_drop_loss
 from attn_jax.devices.runtime import _split
-from attn_jax.ops.attention import attention_in_blocks
-from attn_jax.ops.loss import plain_smoothed_loss
-from attn_jax.ops.r_drop import r_drop_loss
 from attn_jax.translation.engines import jax_search
 from tests.helpers import assert_trees_close, read_lines, read_metrics, small_model
 from tests.training.test_step import uneven_batch

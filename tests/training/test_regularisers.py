@@ -14,10 +14,10 @@ from attn_jax.batches.subword_dropout import SubwordDropout
 from attn_jax.batches.token_store import Sentences
 from attn_jax.config.loading import load_config
 from attn_jax.config.schema import ModelConfig, RuntimeConfig
+from attn_jax.core.ops.attention import plain_attention
+from attn_jax.core.ops.r_drop import r_drop_loss
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.errors import UserError
-from attn_jax.ops.attention import plain_attention
-from attn_jax.ops.r_drop import r_drop_loss
 from tests.helpers import random_rows, small_model
 
 

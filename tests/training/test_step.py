@@ -8,11 +8,11 @@ import pytest
 
 from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.core.ops.loss import Loss
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import _split
 from attn_jax.devices.sharding import AXIS
 from attn_jax.devices.stacking import stacked, unstacked
-from attn_jax.ops.loss import Loss
 from attn_jax.training.compiled import make_update
 from attn_jax.training.losses import token_loss
 from attn_jax.training.optimizer import learning_rate, make_optimizer

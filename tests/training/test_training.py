@@ -13,8 +13,8 @@ from tensorboardX.proto.event_pb2 import Event
 
 import attn_jax
 from attn_jax.config.loading import with_values
+from attn_jax.core.model.inspection import init_params
 from attn_jax.errors import UserError
-from attn_jax.model.inspection import init_params
 from attn_jax.storage.weights import read_any
 from attn_jax.training.run import validation
 from tests.helpers import (

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import attn_jax
-from attn_jax.decoding.greedy import sample
-from attn_jax.decoding.stepping import Stragglers
+from attn_jax.core.decoding.greedy import sample
+from attn_jax.core.decoding.stepping import Stragglers
 from attn_jax.errors import UserError
 from attn_jax.storage.saved_model import write_model
 from attn_jax.storage.weights import read_any

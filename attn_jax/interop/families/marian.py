@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from attn_jax.config.schema import ModelConfig
+from attn_jax.core.ops.positions import sinusoids
 from attn_jax.errors import UserError
 from attn_jax.interop.families import bart
 from attn_jax.interop.generation import check_first_token
@@ -15,7 +16,6 @@ from attn_jax.interop.links import OUTPUT, checked, in_halves
 from attn_jax.interop.tensors import Tensors
 from attn_jax.interop.their_files import AGAIN, Theirs, read_file, read_json
 from attn_jax.interop.their_tokenizers import added_tokens, pieces_by_id, tokenizer_settings
-from attn_jax.ops.positions import sinusoids
 from attn_jax.text.framing import ANY, Framing
 from attn_jax.text.languages import Role, is_a_group, shortest_code
 from attn_jax.text.sentencepieces import SentencePieceTokenizer

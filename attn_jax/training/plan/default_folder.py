@@ -9,11 +9,11 @@ from pathlib import Path
 
 from attn_jax.config.loading import as_flat_dict, sources_of
 from attn_jax.config.schema import Config
+from attn_jax.core.model.inspection import changed_field, custom_fields, custom_parts
+from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.corpus.origins import with_absolute_paths
 from attn_jax.errors import UserError
 from attn_jax.files.paths import Name
-from attn_jax.model.inspection import changed_field, custom_fields, custom_parts
-from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.history import History
 from attn_jax.storage.run_folder import RunFolder, RunRecord
 from attn_jax.storage.saved_model import build_model

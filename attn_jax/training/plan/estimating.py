@@ -10,10 +10,10 @@ import jax
 from attn_jax.batches.packing import Shape, batch_shapes
 from attn_jax.batches.training_data import own_tokenizer, prepare
 from attn_jax.config.schema import Config
+from attn_jax.core.model.inspection import training_flops
+from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.devices.choice import choose_runtime
-from attn_jax.model.inspection import training_flops
-from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.training.compiled import for_training, make_update, state_shapes
 from attn_jax.training.plan import fitting, sizing
 from attn_jax.training.plan.settings import settle

@@ -9,10 +9,10 @@ import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
 from attn_jax.config.schema import Config
+from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.transformer import Params, Transformer
+from attn_jax.core.model.tuning import named_by
 from attn_jax.errors import UserError
-from attn_jax.model.inspection import param_shapes
-from attn_jax.model.transformer import Params, Transformer
-from attn_jax.model.tuning import named_by
 from attn_jax.storage.saved_model import SavedModel
 from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.training.step import fresh_params

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from attn_jax.batches.training_data import TrainingData
 from attn_jax.config.loading import sources_of, with_values
 from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.core.model.inspection import training_flops
 from attn_jax.devices.runtime import Runtime, matrix_rate
-from attn_jax.model.inspection import training_flops
 
 log = logging.getLogger(__name__)
 

@@ -23,8 +23,8 @@ import jax
 import numpy as np
 
 from attn_jax.config.schema import LATER_FIELDS
-from attn_jax.model.inspection import parts_not_ours
-from attn_jax.model.transformer import Transformer
+from attn_jax.core.model.inspection import parts_not_ours
+from attn_jax.core.model.transformer import Transformer
 
 _LIBRARIES = (
     sysconfig.get_path("stdlib"),

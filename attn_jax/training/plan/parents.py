@@ -10,6 +10,7 @@ import numpy as np
 from attn_jax.config.loading import RULES, as_flat_dict, sources_of, with_values
 from attn_jax.config.rules import ChosenBy, InFineTune, Rules
 from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.core.model.transformer import ModelFactory
 from attn_jax.corpus.holding_out import Past
 from attn_jax.corpus.task import why_not_languages, with_task
 from attn_jax.errors import TemporaryError, UserError
@@ -17,7 +18,6 @@ from attn_jax.files.paths import as_path, exists, resolved
 from attn_jax.interop.hub import is_hub_name
 from attn_jax.interop.opening import is_published, open_model
 from attn_jax.interop.published import family_of
-from attn_jax.model.transformer import ModelFactory
 from attn_jax.storage.model_files import model_path
 from attn_jax.storage.run_folder import RunFolder, RunRecord, stored_settings, whole_steps
 from attn_jax.storage.saved_model import SavedModel, saved_at_step, weights_fingerprint

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 from attn_jax.config.loading import RULES, as_flat_dict, as_typed, sources_of, with_values
 from attn_jax.config.rules import ChosenBy, InFineTune, OnResume, Rules
 from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.corpus.task import with_settings_for_the_task
 from attn_jax.errors import UserError
-from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
 from attn_jax.storage.saved_model import VouchedFor, build_model, with_custom_parts, with_own_runtime

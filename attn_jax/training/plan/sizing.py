@@ -15,10 +15,10 @@ import numpy as np
 from attn_jax.batches.packing import Shape
 from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config
+from attn_jax.core.model.inspection import param_shapes, training_flops
+from attn_jax.core.model.transformer import Transformer
 from attn_jax.devices.runtime import Runtime, TrainingStep, matrix_rate
 from attn_jax.errors import is_lack_of_memory
-from attn_jax.model.inspection import param_shapes, training_flops
-from attn_jax.model.transformer import Transformer
 from attn_jax.training.compiled import built_on, state_shapes
 from attn_jax.training.optimizer import Optimizer
 from attn_jax.training.step import initial_state

@@ -10,12 +10,12 @@ from typing import Any
 from attn_jax.batches.stream import Batch, Cursor, Share, prefetch
 from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
+from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.devices.accelerators import check_training_devices
 from attn_jax.devices.hosts import Hosts
 from attn_jax.errors import explaining_lack_of_memory, only_reporting
 from attn_jax.files.paths import Name, as_path
-from attn_jax.model.inspection import param_shapes
-from attn_jax.model.transformer import ModelFactory, Transformer
 from attn_jax.progress import Progress
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.history import History, MetricsLog, OnRecord

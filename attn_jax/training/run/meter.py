@@ -11,10 +11,10 @@ from typing import Any, Self
 
 import jax
 
+from attn_jax.core.model.inspection import training_flops
+from attn_jax.core.model.transformer import Transformer
 from attn_jax.devices.runtime import Runtime, matrix_rate
 from attn_jax.errors import only_reporting
-from attn_jax.model.inspection import training_flops
-from attn_jax.model.transformer import Transformer
 from attn_jax.progress import Progress
 from attn_jax.storage.history import MetricsLog
 from attn_jax.training.step import Metrics

@@ -19,6 +19,8 @@ from attn_jax.batches.stream import BatchStream
 from attn_jax.batches.training_data import TrainingData, check_settings, own_tokenizer, prepare
 from attn_jax.config.loading import as_flat_dict, sources_of
 from attn_jax.config.schema import Config
+from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.transformer import Transformer
 from attn_jax.corpus.holding_out import Past
 from attn_jax.corpus.index import Pair, read_pairs
 from attn_jax.corpus.origins import specs, with_absolute_paths
@@ -30,8 +32,6 @@ from attn_jax.devices.runtime import Runtime, TrainingStep
 from attn_jax.devices.stacking import unstacked
 from attn_jax.errors import DamagedError, TemporaryError, UserError
 from attn_jax.files.paths import exists
-from attn_jax.model.inspection import param_shapes
-from attn_jax.model.transformer import Transformer
 from attn_jax.storage.checkpoints import Bookmark, check_can_save, read_latest, rewind, set_aside, write_bookmark
 from attn_jax.storage.frozen import read_frozen, write_frozen
 from attn_jax.storage.model_files import TRAINED_ON

@@ -11,13 +11,13 @@ import numpy as np
 
 from attn_jax.config.loading import as_typed, with_values
 from attn_jax.config.schema import Config, DecodeConfig
+from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.corpus.index import Pair
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import explaining_lack_of_memory
 from attn_jax.evaluation.evaluate import translations_to_score
 from attn_jax.evaluation.scores import scorer_for
-from attn_jax.model.transformer import Params, Transformer
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.history import History, MetricsLog
 from attn_jax.storage.saved_model import SavedModel

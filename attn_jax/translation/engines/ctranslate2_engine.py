@@ -10,7 +10,7 @@ import numpy as np
 from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.loading import as_typed
 from attn_jax.config.schema import DecodeConfig, RuntimeConfig
-from attn_jax.decoding.penalty import length_penalty
+from attn_jax.core.decoding.penalty import length_penalty
 from attn_jax.devices.machine import usable_cores
 from attn_jax.errors import UserError
 from attn_jax.interop.exporting import import_ctranslate2

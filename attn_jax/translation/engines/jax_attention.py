@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import flatten_dict
 
+from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.devices.runtime import OverRows, Runtime
-from attn_jax.model.transformer import Params, Transformer
 from attn_jax.translation.engines.jax_scoring import row_length_for
 from attn_jax.translation.sentences.engine import Ids
 

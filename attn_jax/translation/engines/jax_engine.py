@@ -12,13 +12,13 @@ import numpy as np
 from attn_jax.batches.packing import Shape
 from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.schema import Config, DecodeConfig
+from attn_jax.core.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.cudnn_check import trusted_for_inference
 from attn_jax.devices.runtime import OverRows, Runtime
 from attn_jax.errors import UserError
 from attn_jax.files.paths import Name
 from attn_jax.interop.opening import open_model
-from attn_jax.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.storage.saved_model import SavedModel, VouchedFor, with_own_runtime
 from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.translation.engines import jax_attention, jax_scoring, jax_search

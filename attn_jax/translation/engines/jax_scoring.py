@@ -12,8 +12,8 @@ import numpy as np
 from attn_jax.batches.packing import batch_shapes, plan_updates
 from attn_jax.batches.stream import Batch, fill
 from attn_jax.batches.token_store import TokenPairs
+from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.devices.runtime import OverRows, Runtime
-from attn_jax.model.transformer import Params, Transformer
 from attn_jax.translation.engines.jax_search import mean_probability, power_of_two
 from attn_jax.translation.pairs import Likelihoods
 

@@ -11,11 +11,11 @@ from jaxtyping import Array, Int
 
 from attn_jax.batches.packing import Shape
 from attn_jax.config.schema import DecodeConfig, ModelConfig
-from attn_jax.decoding.beam import beam_search
-from attn_jax.decoding.greedy import greedy_search, sample
-from attn_jax.decoding.stepping import Hypotheses, Step, Stragglers
+from attn_jax.core.decoding.beam import beam_search
+from attn_jax.core.decoding.greedy import greedy_search, sample
+from attn_jax.core.decoding.stepping import Hypotheses, Step, Stragglers
+from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.devices.runtime import OverRows, Runtime
-from attn_jax.model.transformer import Params, Transformer
 from attn_jax.translation.engines.batch_sizes import cache_growth
 
 # Of the `decode.*` settings, those that a compiled search depends on.

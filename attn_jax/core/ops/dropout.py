@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
-from attn_jax.ops.meshes import with_rows_like
+from attn_jax.core.ops.meshes import with_rows_like
 
 
 def dropout(x: Float[Array, "*shape"], key: PRNGKeyArray, rate: float) -> Float[Array, "*shape"]:

@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.ops.loss import Loss, smoothed_loss
-from attn_jax.ops.meshes import left_to_the_compiler
-from attn_jax.ops.r_drop import r_drop_loss
+from attn_jax.core.ops.loss import Loss, smoothed_loss
+from attn_jax.core.ops.meshes import left_to_the_compiler
+from attn_jax.core.ops.r_drop import r_drop_loss
 
 
 def output_loss(

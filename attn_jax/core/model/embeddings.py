@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from attn_jax.config.schema import ModelConfig
-from attn_jax.model import variants
-from attn_jax.model.primitives import make_norm
-from attn_jax.model.sublayers import Part
-from attn_jax.ops.loss import Loss, logits
-from attn_jax.ops.meshes import look_up, whole
-from attn_jax.ops.output_loss import output_loss
-from attn_jax.ops.positions import sinusoids
+from attn_jax.core.model import variants
+from attn_jax.core.model.primitives import make_norm
+from attn_jax.core.model.sublayers import Part
+from attn_jax.core.ops.loss import Loss, logits
+from attn_jax.core.ops.meshes import look_up, whole
+from attn_jax.core.ops.output_loss import output_loss
+from attn_jax.core.ops.positions import sinusoids
 
 
 class Embedding(nn.Module):

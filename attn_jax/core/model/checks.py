@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attn_jax.model.inspection import init_params
-from attn_jax.model.transformer import Transformer
+from attn_jax.core.model.inspection import init_params
+from attn_jax.core.model.transformer import Transformer
 
 _SOURCES, _TARGETS, _ROW = (4, 6), (5, 3), 12  # the lengths of two sentence pairs, and of the row that holds them
 _BEAMS, _TOLERANCE, _ROUNDING = 3, 1e-3, 1e-5

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from attn_jax.ops.fast.gpu import as_stored
+from attn_jax.core.ops.fast.gpu import as_stored
 
 
 def cudnn_attention(

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from attn_jax.ops.backends import Backend, CpuTraining, Kernel
-from attn_jax.ops.fast import cpu, cudnn, gpu
-from attn_jax.ops.positions import Segments
+from attn_jax.core.ops.backends import Backend, CpuTraining, Kernel
+from attn_jax.core.ops.fast import cpu, cudnn, gpu
+from attn_jax.core.ops.positions import Segments
 
 # True where a query may see a key: [queries, keys], [batch, queries, keys] or [batch, heads, queries, keys], where
 # any axis may have the size 1.

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from attn_jax.ops.backends import Backend, CpuTraining
-from attn_jax.ops.meshes import varying_like
+from attn_jax.core.ops.backends import Backend, CpuTraining
+from attn_jax.core.ops.meshes import varying_like
 
 _barrier = jax.lax.optimization_barrier
 _SHORTEST_SIDE = 32  # a precaution: XLA may give thinner matrices to another kernel

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from attn_jax.config.schema import ModelConfig
-from attn_jax.ops.backends import Backend
-from attn_jax.ops.dropout import dropout
-from attn_jax.ops.layers import dense
-from attn_jax.ops.meshes import whole
+from attn_jax.core.ops.backends import Backend
+from attn_jax.core.ops.dropout import dropout
+from attn_jax.core.ops.layers import dense
+from attn_jax.core.ops.meshes import whole
 
 
 class Dense(nn.Module):

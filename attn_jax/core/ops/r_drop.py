@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.ops.backends import Backend
-from attn_jax.ops.loss import Loss, Output, Projection, in_chunks, plain_smoothed_loss, with_gradient_of
-from attn_jax.ops.meshes import left_to_the_compiler, varying_like
-from attn_jax.ops.precision import at_precision, present_precision
+from attn_jax.core.ops.backends import Backend
+from attn_jax.core.ops.loss import Loss, Output, Projection, in_chunks, plain_smoothed_loss, with_gradient_of
+from attn_jax.core.ops.meshes import left_to_the_compiler, varying_like
+from attn_jax.core.ops.precision import at_precision, present_precision
 
 
 def twice(batch: Sequence[Array]) -> list[Array]:

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.ops.meshes import with_rows_like
+from attn_jax.core.ops.meshes import with_rows_like
 
 
 class KeyValues(NamedTuple):

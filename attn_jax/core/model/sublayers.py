@@ -13,10 +13,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.config.schema import ModelConfig
-from attn_jax.model import variants
-from attn_jax.model.kv_cache import KeyValues
-from attn_jax.model.primitives import Dense, Projections, RMSNorm, drop, make_norm
-from attn_jax.ops.attention import (
+from attn_jax.core.model import variants
+from attn_jax.core.model.kv_cache import KeyValues
+from attn_jax.core.model.primitives import Dense, Projections, RMSNorm, drop, make_norm
+from attn_jax.core.ops.attention import (
     Bias,
     Mask,
     attention,
@@ -25,8 +25,8 @@ from attn_jax.ops.attention import (
     cached_attention,
     plain_attention,
 )
-from attn_jax.ops.backends import Backend
-from attn_jax.ops.layers import output_of_a_sublayer
+from attn_jax.core.ops.backends import Backend
+from attn_jax.core.ops.layers import output_of_a_sublayer
 
 
 class Part(nn.Module):

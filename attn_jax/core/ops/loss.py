@@ -12,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.ops.backends import Backend, CpuTraining
-from attn_jax.ops.fast import cpu, gpu
-from attn_jax.ops.layers import matmul
-from attn_jax.ops.meshes import left_to_the_compiler, sees_only_its_own_rows, varying_like
-from attn_jax.ops.precision import at_precision, present_precision
+from attn_jax.core.ops.backends import Backend, CpuTraining
+from attn_jax.core.ops.fast import cpu, gpu
+from attn_jax.core.ops.layers import matmul
+from attn_jax.core.ops.meshes import left_to_the_compiler, sees_only_its_own_rows, varying_like
+from attn_jax.core.ops.precision import at_precision, present_precision
 
 
 class Loss(NamedTuple):

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from attn_jax.ops.meshes import varying_like
+from attn_jax.core.ops.meshes import varying_like
 
 # step(state, tokens, parents) -> (log_probs, state), with tokens and parents [batch, beams] and log_probs
 # [batch, beams, vocab]. Beam i is now what was beam parents[:, i], followed by tokens[:, i]. The step owns its state

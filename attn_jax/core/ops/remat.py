@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from attn_jax.ops.meshes import varying_like
-from attn_jax.ops.precision import at_precision, present_precision
+from attn_jax.core.ops.meshes import varying_like
+from attn_jax.core.ops.precision import at_precision, present_precision
 
 
 def call_layer(layer: Any, *arrays: Array | None, train: bool, remat: bool) -> Array:

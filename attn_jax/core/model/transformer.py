@@ -17,19 +17,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.config.schema import ModelConfig
-from attn_jax.model import variants
-from attn_jax.model.embeddings import Embedding, PositionalEncoding
-from attn_jax.model.kv_cache import Cache, KeyValues
-from attn_jax.model.primitives import make_norm
-from attn_jax.model.sublayers import AddNorm, CrossAttention, FeedForward, Part, SelfAttention
-from attn_jax.ops.attention import Bias, Mask, padded_for, segment_mask
-from attn_jax.ops.backends import Backend
-from attn_jax.ops.loss import Loss
-from attn_jax.ops.meshes import with_rows_like
-from attn_jax.ops.positions import Segments, segment_positions
-from attn_jax.ops.precision import at_precision
-from attn_jax.ops.r_drop import twice
-from attn_jax.ops.remat import call_layer
+from attn_jax.core.model import variants
+from attn_jax.core.model.embeddings import Embedding, PositionalEncoding
+from attn_jax.core.model.kv_cache import Cache, KeyValues
+from attn_jax.core.model.primitives import make_norm
+from attn_jax.core.model.sublayers import AddNorm, CrossAttention, FeedForward, Part, SelfAttention
+from attn_jax.core.ops.attention import Bias, Mask, padded_for, segment_mask
+from attn_jax.core.ops.backends import Backend
+from attn_jax.core.ops.loss import Loss
+from attn_jax.core.ops.meshes import with_rows_like
+from attn_jax.core.ops.positions import Segments, segment_positions
+from attn_jax.core.ops.precision import at_precision
+from attn_jax.core.ops.r_drop import twice
+from attn_jax.core.ops.remat import call_layer
 
 Params = Any  # nested dictionaries of float32 arrays
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from attn_jax.decoding.penalty import PenaltyForm, length_penalty
-from attn_jax.decoding.stepping import Hypotheses, Step, Stragglers, check_room, forcing, run
+from attn_jax.core.decoding.penalty import PenaltyForm, length_penalty
+from attn_jax.core.decoding.stepping import Hypotheses, Step, Stragglers, check_room, forcing, run
 
 
 class _Sentences(NamedTuple):

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.decoding.penalty import PenaltyForm, length_penalty
-from attn_jax.decoding.stepping import Hypotheses, Step, Stragglers, check_room, forcing, run
-from attn_jax.ops.fast import gpu
+from attn_jax.core.decoding.penalty import PenaltyForm, length_penalty
+from attn_jax.core.decoding.stepping import Hypotheses, Step, Stragglers, check_room, forcing, run
+from attn_jax.core.ops.fast import gpu
 
 _BLOCK_SIZES = (64, *range(32, 256))
 

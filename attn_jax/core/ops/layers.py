@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from attn_jax.ops.backends import Backend, CpuTraining
-from attn_jax.ops.fast import cpu, cudnn, gpu
-from attn_jax.ops.meshes import varying_like
+from attn_jax.core.ops.backends import Backend, CpuTraining
+from attn_jax.core.ops.fast import cpu, cudnn, gpu
+from attn_jax.core.ops.meshes import varying_like
 
 relu = gpu.relu  # max(0, x), in the form that is quickest everywhere
 

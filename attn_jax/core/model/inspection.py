@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from attn_jax.config.schema import ModelConfig
-from attn_jax.model.sublayers import CrossAttention, FeedForward, SelfAttention
-from attn_jax.model.transformer import Params, Transformer
+from attn_jax.core.model.sublayers import CrossAttention, FeedForward, SelfAttention
+from attn_jax.core.model.transformer import Params, Transformer
 
 
 def custom_parts(model: Transformer) -> str | None:

@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from attn_jax.config.schema import ModelConfig
+from attn_jax.core.model.primitives import Dense
+from attn_jax.core.ops.attention import Bias
+from attn_jax.core.ops.layers import relu
+from attn_jax.core.ops.meshes import look_up, whole, with_rows_like
+from attn_jax.core.ops.positions import fairseq_sinusoids, relative_buckets, rotated, sinusoids
 from attn_jax.errors import UserError
-from attn_jax.model.primitives import Dense
-from attn_jax.ops.attention import Bias
-from attn_jax.ops.layers import relu
-from attn_jax.ops.meshes import look_up, whole, with_rows_like
-from attn_jax.ops.positions import fairseq_sinusoids, relative_buckets, rotated, sinusoids
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "relu": relu,

@@ -14,8 +14,8 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PRNGKeyArray
 
 from attn_jax.config.schema import TrainConfig
+from attn_jax.core.model.transformer import Params
 from attn_jax.errors import UserError
-from attn_jax.model.transformer import Params
 
 _ADAPTED = tuple(f"/{layer}/kernel" for layer in ("qkv", "q", "kv", "hidden", "gated", "out"))
 
