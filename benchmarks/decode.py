@@ -16,7 +16,7 @@ from benchmarks.harness.jobs import DecodingJob
 from benchmarks.harness.turns import take_turns
 
 if TYPE_CHECKING:
-    from attn_jax.storage.saved_model import SavedModel
+    from attn_jax.core.seq2seq import Seq2Seq
 
 PEERS = {
     "our-ctranslate2": "benchmarks.harness.peer_decoding:our_ctranslate2_engine",
@@ -80,18 +80,18 @@ def _random_model(work: workload.Workload, length: int) -> Path:
     import jax
 
     from attn_jax.core.model.inspection import init_params
-    from attn_jax.storage.saved_model import SavedModel, write_model
+    from attn_jax.storage.saved_model import make_seq2seq, write_model
 
     settings = {"model.output_bias": True, "decode.max_length": length, "decode.extra_length": length}
     config, tokenizer = with_values(work.config, settings), work.tokenizer()
     model = attn_jax.Transformer(config.model, tokenizer.vocab_size)
     params = init_params(model, jax.random.key(config.seed))
     params["bias"] = params["bias"].at[tokenizer.eos_id].set(-1e4)
-    write_model(work.folder / "model", SavedModel(config, tokenizer, model, jax.device_get(params), "random"))
+    write_model(work.folder / "model", make_seq2seq(config, tokenizer, model, jax.device_get(params), "random"))
     return work.folder / "model"
 
 
-def _convert(saved: "SavedModel", job: DecodingJob, peers: list[str]) -> None:
+def _convert(saved: "Seq2Seq", job: DecodingJob, peers: list[str]) -> None:
     """Here, so that the contestants' processes need no JAX."""
     from attn_jax.interop.to_ctranslate2 import export_ctranslate2
 

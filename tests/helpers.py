@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attn_jax.config.schema import ModelConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.inspection import param_shapes
 from attn_jax.core.model.transformer import Transformer
 from attn_jax.corpus.formats import read_columns

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, count
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -13,19 +13,11 @@ from attn_jax.batches.augmentation import Augmenter
 from attn_jax.batches.packing import Plan, Shape, batch_shapes, plan_updates
 from attn_jax.batches.subword_dropout import SubwordDropout
 from attn_jax.batches.token_store import Sentences, TokenPairs
+from attn_jax.core.batch import Batch
 
 T = TypeVar("T")
 
 _WINDOW_PAIRS = 2**16
-
-
-class Batch(NamedTuple):
-    """Integer arrays of [..., rows, length], in the order that the model takes them. Segment 0 is padding."""
-
-    source: Any
-    target: Any
-    source_segments: Any
-    target_segments: Any
 
 
 class Cursor(NamedTuple):
@@ -80,11 +72,11 @@ class BatchStream:
         self.shapes: tuple[Shape, Shape] = batch_shapes(batch_tokens, row_length, longest)
 
     def from_cursor(self, cursor: Cursor, share: Share = _WHOLE) -> Iterator[tuple[Batch, Cursor]]:
-        """Endless batches, each with the cursor that resumes after it."""
+        """Yields endless batches, each with the cursor that resumes after it."""
         return chain.from_iterable(self.epoch(max(cursor, Cursor(epoch)), share) for epoch in count(cursor.epoch))
 
     def epoch(self, cursor: Cursor, share: Share = _WHOLE) -> Iterator[tuple[Batch, Cursor]]:
-        """The rest of the cursor's epoch."""
+        """Yields the rest of the cursor's epoch."""
         epoch, first_window, first_update = cursor
         windows = np.array_split(self._shuffled(self._rng(epoch, 0)), self._windows)
         for window in range(first_window, len(windows)):

@@ -5,7 +5,6 @@ import difflib
 import functools
 import os
 import re
-import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,19 +12,12 @@ from typing import Any, NamedTuple
 import pydantic
 import yaml
 
-from attn_jax.config.rules import Rules
-from attn_jax.config.schema import LATER_FIELDS, SENTENCE_RULES, Config, CorpusConfig, DecodeConfig, Sources
+from attn_jax.config.schema import RULES, SECTIONS, SENTENCE_RULES, UNSECTIONED, Config, CorpusConfig, DecodeConfig
 from attn_jax.errors import UserError
 
 # A wheel holds the presets beside this file; a checkout has them at its top.
 _PACKAGED = Path(__file__).parent / "presets"
 PRESETS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "configs"
-
-_SECTIONS = {x.name: x.default for x in dataclasses.fields(Config) if dataclasses.is_dataclass(x.default)}
-# Every key, with what it may do.
-RULES: dict[str, Rules] = {"seed": Config.__dataclass_fields__["seed"].metadata["rules"]} | {
-    f"{name}.{x.name}": x.metadata["rules"] for name, section in _SECTIONS.items() for x in dataclasses.fields(section)
-}
 
 _REQUIRED = "???"
 CORPUS_KEYS = ("data.train", "data.valid", "data.test")
@@ -45,8 +37,15 @@ class _Setting(NamedTuple):
     preset: str = ""  # that it stands in, unless the user gave it
 
 
+class Sources(NamedTuple):
+    """Where the values of a `Config` came from."""
+
+    given: tuple[str, ...]  # the keys that the user chose, sorted
+    presets: tuple[str, ...]  # those that the rest came from, over the defaults
+
+
 def load_config(name: str | os.PathLike[str], *overrides: str) -> Config:
-    """The preset or YAML file `name`, over whatever it `extends`, under the KEY=VALUE `overrides`.
+    """Loads the preset or YAML file `name`, with whatever it `extends`, and applies the KEY=VALUE `overrides`.
 
     attn_jax.load_config("multi30k", "model.dropout=0.2")
     """
@@ -57,11 +56,10 @@ def load_config(name: str | os.PathLike[str], *overrides: str) -> Config:
 
 
 def sources_of(config: Config) -> Sources:
-    """Of a `Config` that was made or changed by hand, whatever is not at its default counts as given."""
-    if config.sources and config.sources.checksum == _checksum(config):
-        return config.sources
-    defaults = as_flat_dict(Config())
-    return Sources(tuple(sorted(key for key, value in as_flat_dict(config).items() if value != defaults[key])), ())
+    """A key is the user's choice if it was typed, or if its value is no longer the one that a preset suggested."""
+    suggested = as_flat_dict(Config()) if config.suggested is None else config.suggested
+    given = [key for key, value in as_flat_dict(config).items() if key not in suggested or value != suggested[key]]
+    return Sources(tuple(sorted(given)), config.presets)
 
 
 def override(config: Config, overrides: Sequence[str], *, allowed: tuple[str, ...]) -> Config:
@@ -73,19 +71,17 @@ def override(config: Config, overrides: Sequence[str], *, allowed: tuple[str, ..
             raise UserError(f"{key} cannot be set for this command, which takes {choices}.")
     changed = with_values(config, {key: setting.value for key, setting in changes.items()})
     check_rules_can_apply(changed.decode, changes)
-    sources = sources_of(config)
-    return _with_sources(changed, [*sources.given, *changes], sources.presets)
+    return _with_sources(changed, {*sources_of(config).given, *changes}, config.presets)
 
 
 def with_values(config: Config, values: Mapping[str, Any]) -> Config:
-    """A copy with these dotted keys changed. They do not count as given by the user."""
+    """Returns a checked copy with these dotted keys changed. That does not make them the user's choice."""
     settings = {key: _Setting(value, "") for key, value in (as_flat_dict(config) | dict(values)).items()}
-    sources = sources_of(config)
-    return _with_sources(_checked(settings), sources.given, sources.presets)
+    return _with_sources(_checked(settings), *sources_of(config))
 
 
 def with_decoding(config: Config, settings: Mapping[str, Any]) -> Config:
-    """With these `decode.*` keys changed, for one call."""
+    """Returns a copy with these `decode.*` keys changed, for one call."""
     if not settings:
         return config
     if "sample" in settings and not settings["sample"]:  # then what shapes sampling goes too
@@ -103,15 +99,9 @@ def check_rules_can_apply(decode: DecodeConfig, given: Collection[str]) -> None:
             raise UserError(f"decode.{name}=true has no effect under decode.plain=true. Add decode.plain=false.")
 
 
-def _with_sources(config: Config, given: Iterable[str], presets: Iterable[str]) -> Config:
-    return dataclasses.replace(config, sources=Sources(tuple(sorted(set(given))), tuple(presets), _checksum(config)))
-
-
-def _checksum(config: Config) -> int:
-    text = ascii(config)
-    for name, usual in LATER_FIELDS.items():  # since a `Config` holds its checksum, that is part of its digest too
-        text = re.sub(re.escape(f", {name}={usual!r}") + "(?=[,)])", "", text)
-    return zlib.crc32(text.encode())
+def _with_sources(config: Config, given: Collection[str], presets: Iterable[str]) -> Config:
+    suggested = {key: value for key, value in as_flat_dict(config).items() if key not in given}
+    return dataclasses.replace(config, presets=tuple(presets), suggested=suggested)
 
 
 def from_flat_dict(values: Mapping[str, Any], path: object) -> Config:
@@ -119,25 +109,32 @@ def from_flat_dict(values: Mapping[str, Any], path: object) -> Config:
     return _checked({key: _Setting(value, f"{path}: ") for key, value in values.items()})
 
 
-def as_dict(config: Config) -> dict[str, Any]:
-    return {name: value for name, value in dataclasses.asdict(config).items() if name != "sources"}
-
-
 def as_flat_dict(config: Config) -> dict[str, Any]:
-    return dict(flatten(as_dict(config)))
+    """Returns every setting by its dotted key."""
+    sections = {name: dataclasses.asdict(getattr(config, name)) for name in SECTIONS}
+    return {key: getattr(config, name) for key, name in UNSECTIONED.items()} | dict(flatten(sections))
+
+
+def as_dict(config: Config) -> dict[str, Any]:
+    """Returns the settings by section, as they are stored."""
+    tree: dict[str, Any] = {}
+    for key, value in as_flat_dict(config).items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    return tree
 
 
 def flatten(tree: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Dotted keys, one level deep: a corpus given as a mapping is one value, and is replaced whole."""
+    """Yields dotted keys, one level deep: a corpus given as a mapping is one value, and is replaced whole."""
     for name, value in tree.items():
-        if name in _SECTIONS and isinstance(value, dict | None):
+        if name in SECTIONS and isinstance(value, dict | None):
             yield from ((f"{name}.{key}", inner) for key, inner in (value or {}).items())
         else:
             yield str(name), value
 
 
 def as_typed(value: Any) -> str:
-    """As it is written after KEY=."""
+    """Returns a value as it is written after KEY=."""
     return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
 
 
@@ -169,7 +166,7 @@ def _find(name: str, beside: Path) -> Path:
 
 
 def _read_file(path: Path, children: tuple[Path, ...], presets: list[str]) -> dict[str, _Setting]:
-    """Adds to `presets` those that the user named: as `path`, or in the `extends` of their own files."""
+    """Reads a file and its parents. It adds to `presets` those that the user named, here or in `extends`."""
     if path.resolve() in children:
         raise UserError(f"{path} extends itself. Remove one of the `extends` lines, or rename the file.")
     try:
@@ -221,7 +218,7 @@ def _checked(settings: Mapping[str, _Setting]) -> Config:
             raise UserError(f"{origin}unknown key {key}. Did you mean {_nearest_key(key)}?")
         if value == _REQUIRED:
             raise UserError(f"{key} is not set, and these settings need it. Add {key}=... to the command.")
-        section, _, name = key.rpartition(".")
+        section, _, name = UNSECTIONED.get(key, key).rpartition(".")
         (tree.setdefault(section, {}) if section else tree)[name] = value
     try:
         return _adapter().validate_python(tree)
@@ -230,7 +227,8 @@ def _checked(settings: Mapping[str, _Setting]) -> Config:
         cause = error.get("ctx", {}).get("error")
         if isinstance(cause, UserError):
             raise cause from None
-        key = ".".join(map(str, error["loc"][:2]))
+        place = error["loc"]
+        key = next((key for key, name in UNSECTIONED.items() if name == place[0]), ".".join(map(str, place[:2])))
         value, origin, _ = settings[key]
         demand = f"should be {_FORMS[key]}" if key in _FORMS else _demand(error)
         for inner in failure.errors():  # each form of a corpus has its complaint; one about a key says the most

@@ -1,4 +1,4 @@
-"""What a setting may do on a resume and in a fine-tune. Every field of `schema.py` says both, through `setting`."""
+"""What a setting may do on a resume and in a fine-tune. `schema.py` says both for every key."""
 
 import dataclasses
 import enum
@@ -39,8 +39,8 @@ class ChosenBy(enum.Flag):
 class Rules(NamedTuple):
     on_resume: OnResume
     in_fine_tune: InFineTune
-    chosen_by: ChosenBy
-    is_incidental: bool  # it says where or how fast a run goes, and not what it learns
+    chosen_by: ChosenBy = ChosenBy.NOTHING
+    is_incidental: bool = False  # it says where or how fast a run goes, and not what it learns
 
 
 def setting(
@@ -52,6 +52,6 @@ def setting(
     incidental: bool = False,
     **bounds: float | str,
 ) -> Any:
-    """A field of the schema. `bounds` are pydantic's, such as `ge=1`."""
+    """Declares a field of the schema. `bounds` are pydantic's, such as `ge=1`."""
     rules = Rules(on_resume, in_fine_tune, chosen_by, incidental)
     return dataclasses.field(default=default, metadata={"rules": rules, **bounds})

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from attn_jax.config.schema import ModelConfig, RuntimeConfig
+from attn_jax.config.loading import with_values
+from attn_jax.config.schema import Config, RuntimeConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.ops.backends import Kernel
 from attn_jax.devices.accelerators import local_devices
 from attn_jax.devices.runtime import Runtime
@@ -23,7 +25,9 @@ def choose_runtime(
 ) -> Runtime:
     """Decides each "auto" for these devices (by default all local ones), and refuses a choice that cannot run."""
     if config.engine == "ctranslate2":
-        raise UserError(f"runtime.engine={config.engine} only translates and scores. Leave it out here.")
+        raise UserError(
+            f"runtime.engine={config.engine} only runs a stored model, and cannot train. Leave it out here."
+        )
     if config.precision == "int8":
         raise UserError("runtime.precision=int8 needs runtime.engine=ctranslate2, which translates but cannot train.")
     devices = tuple(devices or in_mesh_order(local_devices()))
@@ -36,6 +40,17 @@ def choose_runtime(
     return Runtime(
         devices, precision, attention, chunk_tokens, reason, shards_state=shards_state, matmul_precision=products
     )
+
+
+def with_own_runtime(config: Config, model: Any) -> Config:
+    """Where the settings say "auto", keeps the dtype and the back end that the user's model has, if they can run."""
+    own, sizes = {}, model.config
+    if config.runtime.precision == "auto" and jnp.dtype(model.dtype).name == "bfloat16":
+        own["runtime.precision"] = "bfloat16"
+    can_fuse = sizes.key_size == sizes.value_size and not sizes.attention_dropout
+    if config.runtime.attention == "auto" and (model.backend == "plain" or (model.backend == "xla" and can_fuse)):
+        own["runtime.attention"] = model.backend
+    return with_values(config, own) if own else config
 
 
 def _choose_precision(config: RuntimeConfig, device: Any, train: bool) -> str:
@@ -51,7 +66,7 @@ def _choose_precision(config: RuntimeConfig, device: Any, train: bool) -> str:
 
 
 def _cpu_is_faster_in_bfloat16() -> bool:
-    """AMD's are, from Zen 4 on. Timing it would make the choice, and so the weights, differ from start to start."""
+    """AMD's processors are, from Zen 4 on. A timing would make the choice, and so the weights, vary between starts."""
     return _CPU_INFO.exists() and {"AuthenticAMD", "avx512_bf16"} <= set(_CPU_INFO.read_text().split())
 
 

@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.config.schema import Config
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.ops.attention import attention, attention_in_blocks, segment_mask
 from attn_jax.core.ops.backends import Backend
 from attn_jax.devices.hosts import Hosts
@@ -28,7 +29,7 @@ _FIRST_JAX_TO_SKIP_THE_MASKS_GRADIENT = (0, 11, 2)
 
 
 def with_trusted_attention(runtime: Runtime, config: Config, shapes: Sequence[Shape], hosts: Hosts) -> Runtime:
-    """For training on batches of these shapes: `runtime`, with XLA's attention if cuDNN's fails on any host."""
+    """Tests cuDNN for training on batches of these shapes, and changes to XLA's attention if it fails on any host."""
     if runtime.attention != "cudnn":
         return runtime
     own_shapes = [(-(-rows // runtime.device_count), length) for rows, length in shapes]
@@ -46,7 +47,7 @@ def with_trusted_attention(runtime: Runtime, config: Config, shapes: Sequence[Sh
 def trusted_for_inference(
     runtime: Runtime, config: Config, models: Iterable[ModelConfig], lengths: Iterable[int]
 ) -> Runtime:
-    """The same for translating and scoring rows of these lengths, which needs no gradients."""
+    """Does the same for translating and scoring rows of these lengths, which needs no gradients."""
     if runtime.attention != "cudnn":
         return runtime
     shapes = [(_SLOTS // length, length) for length in sorted(set(lengths))]
@@ -70,7 +71,7 @@ def _fault_on(device: Any, model: ModelConfig, shape: Shape, train: bool) -> str
 
 
 def cudnn_fault(model: ModelConfig, shape: Shape, *, train: bool = True) -> str:
-    """What is wrong with cuDNN's values or, to `train`, its gradients on packed rows of this shape. "" if nothing."""
+    """Says what is wrong with cuDNN's values or gradients on packed rows of this shape, or returns "" if nothing is."""
     rows, length = shape
     rows = max(2, min(rows, _MOST_SCORES // (model.num_heads * length**2)))
     rng, where = np.random.default_rng(0), f"on rows of {length}"

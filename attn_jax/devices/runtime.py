@@ -5,17 +5,17 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from attn_jax.core.ops.backends import Backend, CpuTraining, Kernel
-from attn_jax.core.ops.precision import at_precision
-from attn_jax.devices.sharding import AXIS, HOSTS, ShardedStep, in_mesh_order, shardings_of
+from attn_jax.core.ops.backends import Backend, CpuTraining, Kernel, at_precision
+from attn_jax.devices.sharding import AXIS, HOSTS, in_mesh_order, shardings_of, specs_of
 
 T = TypeVar("T")
 
@@ -48,12 +48,12 @@ class Runtime:
         return jnp.dtype("float32" if self.precision == "bfloat16_products" else self.precision)
 
     def arithmetic_of(self, model: Any) -> dict[str, Any]:
-        """The fields to clone `model` with, so that it computes at this precision."""
+        """Returns the fields to clone `model` with, so that it computes at this precision."""
         return {"dtype": self.dtype, "matmul_precision": self.matmul_precision or model.matmul_precision}
 
     @property
     def cpu_operands(self) -> str | None:
-        """What a CPU's products round their operands to in training, unless the whole model is in bfloat16."""
+        """The dtype that a CPU's products round their operands to in training, unless all is in bfloat16."""
         return {"float32": "float32", "bfloat16_products": "bfloat16"}.get(self.precision) if self.on_cpu else None
 
     @property
@@ -62,16 +62,16 @@ class Runtime:
 
     @property
     def device_count(self) -> int:
-        """Over all hosts."""
+        """The number of devices on all hosts together."""
         return self.hosts * len(self.devices)
 
     @cached_property
     def replicated(self) -> NamedSharding:
-        return self._sharding()
+        return NamedSharding(Mesh(np.array(self.devices), (AXIS,)), PartitionSpec())
 
     @cached_property
     def sharded(self) -> NamedSharding:
-        return self._sharding(AXIS)
+        return self.replicated.update(spec=PartitionSpec(AXIS))
 
     def replicate(self, tree: T) -> T:
         """Puts a whole copy on each device. The arrays get no device axis."""
@@ -79,23 +79,23 @@ class Runtime:
 
     @cached_property
     def mesh(self) -> Mesh:
-        """Of all hosts' devices. A row is one host's, in the order that its own `devices` have."""
+        """The mesh of all hosts' devices. A row is one host's, in the order that its own `devices` have."""
         if self.hosts == 1:
             return self.replicated.mesh  # type: ignore[return-value]
         return Mesh(np.array([in_mesh_order(jax.local_devices(host)) for host in range(self.hosts)]), (HOSTS, AXIS))
 
     def shardings_of(self, tree: Any) -> Any:
-        """Where each array of a state or of a model belongs: whole on each device, or in slices."""
+        """Returns the sharding of each array of a state or of a model: replicated, or in slices."""
         if self.shards_state:
             return shardings_of(tree, self.replicated.mesh)  # type: ignore[arg-type]
         return jax.tree.map(lambda _: self.replicated, tree)
 
     def store(self, tree: T) -> T:
-        """Puts it where it belongs."""
+        """Puts a state or a model on the devices, replicated or sharded."""
         return jax.device_put(tree, self.shardings_of(tree))
 
     def store_to_read(self, tree: T) -> T:
-        """`store`, for arrays that are never written to. A CPU's devices then share one copy."""
+        """Stores arrays that are never written to, so that a CPU's devices can share one copy."""
 
         def aligned(x: Any) -> Any:  # JAX copies a host's array unless it is aligned as its own are
             if not isinstance(x, np.ndarray):
@@ -104,38 +104,45 @@ class Runtime:
 
         return self.store(jax.tree.map(aligned, tree) if self.on_cpu and not self.shards_state else tree)
 
-    def over_rows(self, function: Callable[[Any, Any], Any]) -> "OverRows":
-        """Compiles `function(shared, rows)`, which gives a result for each row. Each device gets some of the rows."""
+    @lru_cache(maxsize=64)  # noqa: B019  # validation makes a new engine each time, which must not compile again
+    def over_rows(self, function: Callable[..., Any]) -> "OverRows":
+        """Compiles `function(*shared, *rows)`, which gives a result for each row. Each device gets some of the rows."""
         if not self.shards_state:
-            return OverRows(self, jax.pmap(function, AXIS, in_axes=(None, 0), devices=self.devices))
+            mapped = jax.pmap(
+                lambda shared, rows: function(*shared, *rows), AXIS, in_axes=(None, 0), devices=self.devices
+            )
+            return OverRows(self, mapped)
 
         def of_all_rows(shared: Any, parts: Any) -> Any:  # the compiler then fetches each slice where it is needed
-            results = function(shared, jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), parts))
+            results = function(*shared, *jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), parts))
             return jax.tree.map(lambda x: x.reshape(len(self.devices), -1, *x.shape[1:]), results)
 
-        return OverRows(self, jax.jit(of_all_rows, in_shardings=(None, self.sharded)))
+        return OverRows(self, jax.jit(of_all_rows))
 
     def training_step(self, function: Callable[..., Any]) -> "TrainingStep":
         """Compiles `function(state, batch, plan, vote=0)` for the devices of all hosts. It must return the same on
         each (see `sum_over_devices`), and may reuse the memory of `state`."""
         function = at_precision(self.matmul_precision, function)
+
+        def on_whole_arrays(*arguments: Any) -> Any:
+            state, metrics = function(*arguments)
+            shardings = shardings_of(state, self.mesh), NamedSharding(self.mesh, PartitionSpec())
+            return jax.lax.with_sharding_constraint((state, metrics), shardings)
+
         if self.shards_state:
-            return TrainingStep(self, ShardedStep.of(function, self.mesh))
-        options: dict[str, Any] = {"out_axes": None, "donate_argnums": (0,)}
-        if self.hosts == 1:  # which has nobody to tell of a vote
-            compiled = jax.pmap(function, AXIS, in_axes=(None, 0, None), devices=self.devices, **options)
-        else:
-            compiled = jax.pmap(
-                function, AXIS, in_axes=(None, 0, None, 0), devices=list(self.mesh.devices.flat), **options
-            )
-        return TrainingStep(self, compiled)
+            return TrainingStep(self, jax.jit(on_whole_arrays, donate_argnums=0))
+        in_axes = (None, 0, None, 0) if self.hosts > 1 else (None, 0, None)  # one host has nobody to tell of a vote
+        devices = list(self.mesh.devices.flat)
+        return TrainingStep(
+            self, jax.pmap(function, AXIS, in_axes=in_axes, out_axes=None, devices=devices, donate_argnums=(0,))
+        )
 
-    def place(self, batch: T, micro_batches: int = 1) -> T:
-        """Sends this host's rows of an update to the devices, ahead of the training step that takes them."""
-        return jax.device_put(_split(batch, len(self.devices), micro_batches), self.sharded)
-
-    def _sharding(self, *axes: str) -> NamedSharding:
-        return NamedSharding(Mesh(np.array(self.devices), (AXIS,)), PartitionSpec(*axes))
+    def place(self, rows: T, *parts: int, abstract: bool = False) -> T:
+        """Deals this host's rows out to its devices, and each device's into `parts`. `abstract` gives only shapes."""
+        split = _split(rows, len(self.devices), *parts)
+        if abstract:
+            return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self.sharded), split)
+        return jax.device_put(split, self.sharded)
 
 
 @dataclass(frozen=True)
@@ -143,20 +150,12 @@ class OverRows:
     runtime: Runtime
     compiled: Any
 
-    def start(self, shared: Any, rows: Any) -> Callable[[], Any]:
+    def start(self, shared: tuple[Any, ...], rows: tuple[Any, ...]) -> Callable[[], Any]:
         """Sets the devices to work, and returns a function that waits for the result."""
         count = len(jax.tree.leaves(rows)[0])
         with jax.set_mesh(None):  # a caller's own mesh would clash with pmap's
-            parts = _split(rows, len(self.runtime.devices))
-            # Among several hosts, `jit` does not share NumPy's arrays out by itself.
-            running = self.compiled(
-                shared, jax.device_put(parts, self.runtime.sharded) if self.runtime.shards_state else parts
-            )
+            running = self.compiled(shared, self.runtime.place(rows))
         return lambda: jax.tree.map(lambda x: np.concatenate(x)[:count], jax.device_get(running))
-
-    def lower(self, shared: Any, rows: Any) -> Any:
-        """As it is called. `shared` may hold mere shapes."""
-        return self.compiled.lower(shared, _shapes_on(self.runtime, _split(rows, len(self.runtime.devices))))
 
 
 @dataclass(frozen=True)
@@ -169,18 +168,27 @@ class TrainingStep:
         return replace(self, plan=self.runtime.replicate(plan))
 
     def __call__(self, state: Any, placed_batch: Any, vote: bool = False) -> Any:
-        return self.compiled(state, placed_batch, self.plan, *self._votes(vote))
+        results, runtime = self.compiled(*self._arguments(state, placed_batch, vote)), self.runtime
+        if runtime.hosts == 1 or not runtime.shards_state:
+            return results
+        specs = specs_of(results[0], len(runtime.devices)), PartitionSpec()
+        return multihost_utils.global_array_to_host_local_array(results, runtime.mesh, specs)
 
     def lower(self, state: Any, batch: Any, micro_batches: int) -> Any:
-        """As it is called for this host's `batch`. `state` may hold mere shapes, and is not used up."""
-        runtime = self.runtime
-        if runtime.hosts > 1:  # between hosts, pmap takes only real arrays
-            return self.compiled.lower(state, runtime.place(batch, micro_batches), self.plan, *self._votes(False))
-        shapes = _shapes_on(runtime, _split(batch, len(runtime.devices), micro_batches))
-        return self.compiled.lower(state, shapes, self.plan)
+        """Lowers the step for this host's `batch`. `state` may hold mere shapes, and is not used up."""
+        placed = self.runtime.place(batch, micro_batches, abstract=self.runtime.hosts == 1)  # hosts need real arrays
+        return self.compiled.lower(*self._arguments(state, placed, False))
 
-    def _votes(self, vote: bool) -> list[np.ndarray]:
-        return [np.full(len(self.runtime.devices), vote, np.int32)] if self.runtime.hosts > 1 else []
+    def _arguments(self, state: Any, batch: Any, vote: bool) -> tuple[Any, ...]:
+        """Adds the plan and the votes. `jit` wants all hosts' arrays joined into global ones, which copies nothing."""
+        if (runtime := self.runtime).hosts == 1:
+            return state, batch, self.plan
+        arguments = state, batch, self.plan, np.full(len(runtime.devices), vote, np.int32)
+        if not runtime.shards_state:
+            return arguments
+        rows = PartitionSpec(runtime.mesh.axis_names)
+        specs = specs_of(state, len(runtime.devices)), rows, PartitionSpec(), rows
+        return multihost_utils.host_local_array_to_global_array(arguments, runtime.mesh, specs)
 
 
 def _split(rows: T, *parts: int) -> T:
@@ -194,12 +202,8 @@ def _split(rows: T, *parts: int) -> T:
     return jax.tree.map(split, rows)
 
 
-def _shapes_on(runtime: Runtime, parts: Any) -> Any:
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=runtime.sharded), parts)
-
-
 def matrix_rate(runtime: Runtime) -> float:
-    """The FLOP/s that all devices together reach in a large matrix product: the peak that a step is judged by."""
+    """Measures the FLOP/s of all devices together in a large matrix product: the peak that a step is judged by."""
     size, repeats = (1024, 2) if runtime.on_cpu else (8192, 10)
     # Random numbers, since an accelerator multiplies zeros with less power and so at a higher clock.
     numbers = np.random.default_rng(0).random((size, size), np.float32)

@@ -5,14 +5,13 @@ every host has a whole state between them, and saves it without the others.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, Self, TypeVar
 
 import jax
 import numpy as np
 from flax import struct
 from flax.core.meta import AxisMetadata
-from jax.experimental import mesh_utils, multihost_utils
+from jax.experimental import mesh_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
@@ -21,7 +20,7 @@ AXIS, HOSTS = "devices", "hosts"
 
 
 def in_mesh_order(devices: Sequence[Any]) -> list[Any]:
-    """As `jax.make_mesh` orders them along one axis: on a TPU, so that neighbours in the list share a link."""
+    """Orders devices as `jax.make_mesh` does along one axis, so that neighbours on a TPU share a link."""
     try:
         return list(mesh_utils.create_device_mesh((len(devices),), devices))
     except (AssertionError, NotImplementedError):  # they form no block that JAX knows, and any order is as good
@@ -29,7 +28,7 @@ def in_mesh_order(devices: Sequence[Any]) -> list[Any]:
 
 
 def split_axis(shape: tuple[int, ...], devices: int) -> int | None:
-    """The longest axis that the devices can share equally. A vector, which is small, is whole on each."""
+    """Returns the longest axis that the devices can share equally. A vector, which is small, is whole on each."""
     even = [axis for axis, size in enumerate(shape) if size % devices == 0]
     return max(even, key=lambda axis: shape[axis]) if even and len(shape) > 1 else None
 
@@ -68,10 +67,8 @@ def is_shard(node: Any) -> bool:
     return isinstance(node, Shard)
 
 
-def sum_over_devices(tree: T, axis_name: Any = AXIS) -> T:
-    """A `Shard` of a gradient has been summed over its host's devices already, as the opposite of gathering it."""
-    if axis_name is None:
-        return tree
+def sum_over_devices(tree: T, axis_name: Any) -> T:
+    """Sums like `psum`, but leaves out the host's own devices for a `Shard`, whose gradient is summed over those."""
     if not any(map(is_shard, jax.tree.leaves(tree, is_leaf=is_shard))):
         return jax.lax.psum(tree, axis_name)
     others = tuple(name for name in axis_name if name != AXIS)
@@ -84,7 +81,7 @@ def on_each_device(gradient_of: Callable[..., Any], mesh: Mesh) -> Callable[...,
     def boxed(x: Any, spec: PartitionSpec) -> Any:
         return Shard(x, len(spec) - 1) if spec else x
 
-    def spread(params: Any, frozen: Any, batch: Any, step: Any, _axis_name: None) -> Any:
+    def spread(params: Any, frozen: Any, batch: Any, step: Any) -> Any:
         specs = specs_of((params, frozen), mesh.shape[AXIS])
 
         def own(weights: Any, batch: Any, step: Any) -> Any:
@@ -96,38 +93,3 @@ def on_each_device(gradient_of: Callable[..., Any], mesh: Mesh) -> Callable[...,
         return mapped((params, frozen), batch, step)
 
     return spread
-
-
-@dataclass(frozen=True)
-class ShardedStep:
-    """Stands in for `pmap` of a training step, which here sees the whole state and all rows."""
-
-    mesh: Mesh
-    jitted: Any
-
-    @classmethod
-    def of(cls, function: Callable[..., Any], mesh: Mesh) -> Self:
-        def step(*arguments: Any) -> Any:
-            state, metrics = function(*arguments)
-            shardings = shardings_of(state, mesh), NamedSharding(mesh, PartitionSpec())
-            return jax.lax.with_sharding_constraint((state, metrics), shardings)
-
-        return cls(mesh, jax.jit(step, donate_argnums=0))
-
-    def __call__(self, *arguments: Any) -> Any:
-        results = self.jitted(*self._of_all_hosts(arguments))
-        if HOSTS not in self.mesh.shape:
-            return results
-        specs = specs_of(results[0], self.mesh.shape[AXIS]), PartitionSpec()
-        return multihost_utils.global_array_to_host_local_array(results, self.mesh, specs)
-
-    def lower(self, *arguments: Any) -> Any:
-        return self.jitted.lower(*self._of_all_hosts(arguments))
-
-    def _of_all_hosts(self, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
-        """The state, the batch, the plan and the votes. Nothing is copied."""
-        if HOSTS not in self.mesh.shape:
-            return arguments
-        rows = PartitionSpec(self.mesh.axis_names)
-        specs = specs_of(arguments[0], self.mesh.shape[AXIS]), rows, PartitionSpec(), rows
-        return multihost_utils.host_local_array_to_global_array(arguments, self.mesh, specs)

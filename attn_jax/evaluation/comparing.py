@@ -93,7 +93,7 @@ def is_a_model(name: Name) -> bool:
 def _loaded(names: list[str], factory: Any, **languages: Any) -> dict[str, Translator]:
     """`factory` is for those that need it, so that a changed model can be compared with the paper's."""
     stored = {name: stored_settings(as_path(name)) for name in names}
-    custom = [name for name, config in stored.items() if config and config.model.custom]
+    custom = [name for name, config in stored.items() if config and config.custom]
     loaded = {name: load(name, model=factory if name in custom else None) for name in names}
     loaded = {name: x.towards(**languages) if offered(x.config, x.tokenizer) else x for name, x in loaded.items()}
     directions = {name: (x.config.data.source_lang, x.config.data.target_lang) for name, x in loaded.items()}

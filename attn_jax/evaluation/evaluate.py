@@ -12,8 +12,8 @@ from attn_jax.evaluation.sets import EvaluationSet, check_unseen, evaluation_set
 from attn_jax.evaluation.significance import bleu_by_length, paired_bootstrap
 from attn_jax.files.paths import Name, as_path
 from attn_jax.storage.run_folder import RunFolder
+from attn_jax.translation.engines.engine import perplexity_of
 from attn_jax.translation.loading import load
-from attn_jax.translation.pairs import perplexity_of
 from attn_jax.translation.sentences.pipeline import as_texts
 from attn_jax.translation.translator import Translator
 
@@ -103,7 +103,7 @@ def final_test(folder: Name, factory: Any) -> tuple[EvaluationSet, Scores] | Non
     with only_reporting("the test at the end, which `attn-jax eval` repeats,"):
         config = run.read().config
         if config.train.test_at_end and (config.data.test or run.read_held_out("test")):
-            vouching = [f"model.custom={config.model.custom}"] if config.model.custom else []  # training has checked it
+            vouching = [f"model.custom={config.custom}"] if config.custom else []  # training has checked it
             translator = load(folder, *vouching, model=factory)
             return (test := evaluation_set(translator)), evaluate_on(translator, test)
     return None

@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from attn_jax.config.loading import CORPUS_KEYS, RULES, as_flat_dict
+from attn_jax.config.loading import CORPUS_KEYS, as_flat_dict
+from attn_jax.config.schema import RULES
 from attn_jax.errors import DamagedError, UserError
 from attn_jax.files.paths import AnyPath, Name, as_path, entries, exists
 from attn_jax.storage.checkpoints import read_bookmark

@@ -1,19 +1,19 @@
 """Writes a model as another kind of folder: what `attn-jax import`, `export` and `save` do."""
 
-import dataclasses
 import logging
 from pathlib import Path
 from typing import Literal
 
 from attn_jax.config.loading import override, with_values
 from attn_jax.core.model.transformer import ModelFactory, Transformer
+from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.errors import UserError
 from attn_jax.files.paths import AnyPath, Name, as_path, entries
 from attn_jax.files.writing import writing_folder
 from attn_jax.interop.opening import is_published, open_model
 from attn_jax.interop.to_ctranslate2 import export_ctranslate2
 from attn_jax.interop.to_huggingface import export_huggingface
-from attn_jax.storage.saved_model import SavedModel, with_custom_parts, write_model
+from attn_jax.storage.saved_model import ready_to_write, with_settings, write_model
 from attn_jax.text.directions import with_direction
 
 log = logging.getLogger(__name__)
@@ -24,18 +24,18 @@ def import_model(name: Name, output: Name, *, source_lang: str | None = None, ta
     folder = _new_folder(output)
     if not is_published(name):
         raise UserError(f"{name} is no folder with a config.json. Give one, or a name such as google-t5/t5-small.")
-    saved = open_model(name)
-    if saved.tokenizer.framing.sources:
-        config = with_direction(saved.config, saved.tokenizer, source_lang, target_lang)
+    seq2seq = open_model(name)
+    if seq2seq.tokenizer.framing.sources:
+        config = with_direction(seq2seq.config, seq2seq.tokenizer, source_lang, target_lang)
     else:  # which only names its languages
         languages = {"data.source_lang": source_lang, "data.target_lang": target_lang}
-        config = with_values(saved.config, {key: code for key, code in languages.items() if code})
-    write_model(folder, dataclasses.replace(saved, config=config))
-    log.info("saved %s as %s", saved.origin, folder)
+        config = with_values(seq2seq.config, {key: code for key, code in languages.items() if code})
+    write_model(folder, with_settings(seq2seq, config))
+    log.info("saved %s as %s", seq2seq.origin, folder)
 
 
 def export(
-    path: Name,
+    path: Name | Seq2Seq,
     output: Name,
     format: Literal["huggingface", "ctranslate2"],
     *,
@@ -43,34 +43,28 @@ def export(
     checkpoint: str | int | None = None,
     model: ModelFactory = Transformer,
 ) -> None:
-    """Writes a saved model or a run as a folder that transformers or CTranslate2 runs without JAX."""
+    """Writes a `Seq2Seq`, a saved model or a run as a folder that transformers or CTranslate2 runs without JAX."""
     if format not in ("huggingface", "ctranslate2"):
         raise UserError(f"the format should be huggingface or ctranslate2, but is {format}.")
     if quantization != "float32" and format != "ctranslate2":
         raise UserError(f"--quantization {quantization} is for --format ctranslate2. Leave it out.")
-    folder, saved = _new_folder(output), read_to_convert(path, checkpoint, model)
+    folder = _new_folder(output)
+    seq2seq = ready_to_write(path) if isinstance(path, Seq2Seq) else open_model(path, checkpoint, model)
     with writing_folder(folder, last="config.json") as partial:
         if format == "huggingface":
-            export_huggingface(saved, partial)
+            export_huggingface(seq2seq, partial)
         else:
-            export_ctranslate2(saved, partial, quantization)
-    log.info("exported %s to %s", saved.origin, folder)
+            export_ctranslate2(seq2seq, partial, quantization)
+    log.info("exported %s to %s", seq2seq.origin, folder)
 
 
 def save_checkpoint(
     path: Name, output: Name, *overrides: str, checkpoint: str | int | None = None, model: ModelFactory = Transformer
 ) -> None:
     """Saves any checkpoint of a run, or an average, as a model that stands alone. `overrides` are `decode.*` words."""
-    folder, saved = _new_folder(output), read_to_convert(path, checkpoint, model)
-    saved = dataclasses.replace(saved, config=override(saved.config, overrides, allowed=("decode.",)))
-    write_model(folder, saved)
-    log.info("saved %s as %s", saved.origin, folder)
-
-
-def read_to_convert(path: Name, checkpoint: str | int | None, factory: ModelFactory) -> SavedModel:
-    """With the user's own parts noted in its settings."""
-    saved = open_model(path, checkpoint, factory)
-    return dataclasses.replace(saved, config=with_custom_parts(saved.config, saved.model))
+    folder, seq2seq = _new_folder(output), open_model(path, checkpoint, model)
+    write_model(folder, with_settings(seq2seq, override(seq2seq.config, overrides, allowed=("decode.",))))
+    log.info("saved %s as %s", seq2seq.origin, folder)
 
 
 def _new_folder(name: Name) -> AnyPath:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from attn_jax.config.loading import as_flat_dict, as_typed
-from attn_jax.config.schema import SENTENCE_RULES, Config, ModelConfig
+from attn_jax.config.schema import SENTENCE_RULES, Config
 from attn_jax.errors import UserError
 from attn_jax.text.tokenizer import JSON, SOURCE, TARGET, Tokenizer
 
@@ -19,7 +19,6 @@ POSITIONS = 1024  # the fewest rows of an exported table of sinusoids
 _IN_BOTH: dict[str, tuple[Any, ...]] = {
     "residual": ("add",),
     "position_merge": ("add",),
-    "custom": (None,),
     "norm": ("post", "pre"),
     "qk_norm": (False,),  # CTranslate2 has one, but in cross-attention it takes all heads' queries together
     "positions": ("sinusoidal", "learned", "fairseq_sinusoidal", "rotary", "relative"),
@@ -36,7 +35,7 @@ _IN_MARIAN: dict[str, tuple[Any, ...]] = {
 
 
 def import_ctranslate2() -> Any:
-    """Its compiled library does not load on every system."""
+    """Imports CTranslate2, whose compiled library does not load on every system."""
     try:
         import ctranslate2
     except (ImportError, OSError) as error:
@@ -47,14 +46,17 @@ def import_ctranslate2() -> Any:
 
 
 def exported_positions(config: Config) -> int:
-    """The most tokens in a sentence of a model for CTranslate2."""
+    """Returns the maximum number of tokens in a sentence of a model for CTranslate2."""
     if config.model.positions in ("learned", "relative"):
         return config.model.position_limit
     return max(POSITIONS, 2 * config.data.max_length)
 
 
-def check_expressible(model: ModelConfig, format_name: str, *, has_a_family: bool = False) -> None:
-    remedies = {"Translate in JAX, or train with that setting at its default.": _IN_BOTH}
+def check_expressible(config: Config, format_name: str, *, has_a_family: bool = False) -> None:
+    """Refuses an architecture that this format cannot hold."""
+    if config.custom:
+        raise UserError(f"{format_name} cannot express model.custom={config.custom}. Translate in JAX.")
+    model, remedies = config.model, {"Translate in JAX, or train with that setting at its default.": _IN_BOTH}
     if format_name == "huggingface" and not has_a_family:
         remedies["Export to ctranslate2."] = _IN_MARIAN
     for remedy, choices in remedies.items():
@@ -91,7 +93,7 @@ def write_sentencepiece(tokenizer: Tokenizer, folder: Path) -> None:
 
 
 def write_their_tokenizer(tokenizer: Tokenizer, folder: Path, family: Any) -> None:
-    """The files that it was made from."""
+    """Writes the files that a published tokenizer was made from."""
     for name, content in tokenizer.originals.items():
         if name not in ("config.json", "generation_config.json"):
             (folder / name).write_text(json.dumps(content, indent=2) + "\n")

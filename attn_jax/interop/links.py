@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from flax.traverse_util import flatten_dict, unflatten_dict
 
-from attn_jax.config.schema import ModelConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.inspection import param_shapes
 from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.errors import UserError
@@ -36,14 +36,14 @@ def norm(ours: str, theirs: str, config: ModelConfig) -> Iterator[Link]:
 
 
 def attention(ours: str, theirs: str, config: ModelConfig, *, out: str) -> Iterator[Link]:
-    """`theirs` has {} where q, k, v or `out` goes."""
+    """Links an attention module. `theirs` has {} where q, k, v or `out` goes."""
     for letters in ["qkv"] if ours.endswith("self_attention") else ["q", "kv"]:
         yield from dense(f"{ours}/{letters}", [theirs.format(letter) for letter in letters], config)
     yield from dense(f"{ours}/out", [theirs.format(out)], config)
 
 
 def as_ours(tensors: Tensors, links: Iterable[Link], model: Transformer, name: object) -> Params:
-    """Each tensor is dropped once its weight is made, so the model is not held twice."""
+    """Turns their tensors into our weights. Each is dropped once it is used, so the model is not held twice."""
     shapes, ours = flatten_dict(param_shapes(model), sep="/"), {}
     for link in links:
         is_kernel = link.ours.endswith("kernel")
@@ -65,7 +65,7 @@ def as_ours(tensors: Tensors, links: Iterable[Link], model: Transformer, name: o
 
 
 def as_theirs(params: Params, links: Iterable[Link], config: ModelConfig) -> Tensors:
-    """All but the output bias."""
+    """Turns our weights into their tensors, all but the output bias."""
     ours, tensors = flatten_dict(params, sep="/"), Tensors()
     for link in links:
         weight = np.asarray(ours[link.ours])

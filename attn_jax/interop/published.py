@@ -9,9 +9,11 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 
 from attn_jax.config.loading import from_flat_dict
-from attn_jax.config.schema import Config, DataConfig, ModelConfig
-from attn_jax.core.model.inspection import custom_parts, forward_flops
+from attn_jax.config.schema import Config, DataConfig
+from attn_jax.core.model.config import ModelConfig
+from attn_jax.core.model.inspection import forward_flops
 from attn_jax.core.model.transformer import ModelFactory, Transformer
+from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.devices.machine import usable_memory
 from attn_jax.errors import UserError
@@ -21,14 +23,15 @@ from attn_jax.interop.generation import search_settings
 from attn_jax.interop.links import OUTPUT, OUTPUT_BIAS, as_ours
 from attn_jax.interop.tensors import Tensors, read_tensors
 from attn_jax.interop.their_files import WEIGHT_FILES, Theirs, check_no_adapter
-from attn_jax.storage.saved_model import SavedModel, build_model, misfits
+from attn_jax.storage.own_classes import build_model, custom_parts
+from attn_jax.storage.saved_model import make_seq2seq, misfits
 from attn_jax.text.tokenizer import Tokenizer
 
 FAMILIES: dict[str, Any] = {"t5": t5, "mt5": t5, "bart": bart, "m2m_100": m2m100, "marian": marian, "pegasus": marian}
 _COPIES_IN_MEMORY = 1.5  # of the weights, at the least, while they are read and run
 
 
-def read_published(folder: Path, name: str, factory: ModelFactory = Transformer) -> SavedModel:
+def read_published(folder: Path, name: str, factory: ModelFactory = Transformer) -> Seq2Seq:
     start_back_ends()
     theirs = Theirs(folder)
     family, sizes = checked_architecture(theirs)
@@ -46,16 +49,16 @@ def read_published(folder: Path, name: str, factory: ModelFactory = Transformer)
 
     ours = Transformer(config.model, tokenizer.vocab_size)
     params = as_ours(tensors, family.links(config.model), ours, name)
-    model = build_model(factory, config.model, tokenizer.vocab_size, name)
+    model = build_model(factory, config, tokenizer.vocab_size, name)
     if custom_parts(model) and (wrong := misfits(flatten_dict(params, sep="/"), model)):
         raise UserError(
             f"{name} does not fit {custom_parts(model)}, at {wrong[0]}. Give a model with the same weights."
         )
-    return SavedModel(config, tokenizer, model, params, f"the weights of {name}")
+    return make_seq2seq(config, tokenizer, model, params, f"the weights of {name}")
 
 
 def checked_architecture(theirs: Theirs) -> tuple[Any, ModelConfig]:
-    """Its family and its sizes. From config.json alone, it refuses a model of another kind or one that is too large."""
+    """Returns a model's family and sizes from config.json. It refuses one of another kind, or one that is too large."""
     if str(theirs.get("model_type")) not in FAMILIES:
         raise theirs.refusal("model_type", "attn-jax runs the families of T5, BART, M2M-100 or NLLB, and Marian")
     if not all(re.search("(Generation|(?<!Encoder)Model)$", str(x)) for x in theirs.get("architectures") or ()):
@@ -80,7 +83,7 @@ def checked_architecture(theirs: Theirs) -> tuple[Any, ModelConfig]:
 
 
 def family_of(tokenizer: Tokenizer) -> Any:
-    """That which a model or its parent came from. None for one of our own, and for Marian, which needs no originals."""
+    """Returns the family of a model or of its parent. It is None for our own, and for Marian, which is like them."""
     return FAMILIES.get(tokenizer.originals.get("config.json", {}).get("model_type"))
 
 
@@ -92,7 +95,7 @@ def _config(model: dict[str, Any], others: dict[str, Any], theirs: Theirs) -> Co
 
 
 def _with_one_embedding(tensors: Tensors, prefix: str, name: str) -> Tensors:
-    """A file may hold the shared matrix under any of its names, or several. An output matrix stays if it differs."""
+    """Keeps one copy of the embedding matrix, which may have several names, and an output matrix that differs."""
     tensors = {key if key.startswith((prefix, OUTPUT, OUTPUT_BIAS)) else prefix + key: x for key, x in tensors.items()}
     names = [f"{prefix}{key}.weight" for key in ("shared", "encoder.embed_tokens", "decoder.embed_tokens")]
     if not (present := [key for key in (*names, OUTPUT) if key in tensors]):

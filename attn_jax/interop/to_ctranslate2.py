@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from attn_jax.config.schema import ModelConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.variants import FIXED_TABLES
+from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.interop.exporting import (
     check_expressible,
     exported_positions,
@@ -15,17 +16,21 @@ from attn_jax.interop.exporting import (
     write_their_tokenizer,
 )
 from attn_jax.interop.published import family_of
-from attn_jax.storage.saved_model import SavedModel
 
 _BANNED_LOGIT = -1e4
 _ACTIVATIONS = {"swiglu": "SWISH", "geglu": "GELUTanh", "gelu_tanh": "GELUTanh"}
 
 
-def export_ctranslate2(saved: SavedModel, folder: Path, quantization: str = "float32") -> None:
-    """A published family's tokenizer adds the source's EOS in transformers, so there CTranslate2 does not."""
+def export_ctranslate2(seq2seq: Seq2Seq, folder: Path, quantization: str = "float32") -> None:
+    """Writes CTranslate2's model. It adds the source's EOS, unless the family's tokenizer in transformers does."""
     specs = import_ctranslate2().specs
-    model, tokenizer, params, family = saved.config.model, saved.tokenizer, saved.params, family_of(saved.tokenizer)
-    check_expressible(model, "ctranslate2")
+    model, tokenizer, params, family = (
+        seq2seq.config.model,
+        seq2seq.tokenizer,
+        seq2seq.params,
+        family_of(seq2seq.tokenizer),
+    )
+    check_expressible(seq2seq.config, "ctranslate2")
     options = {
         "num_heads": model.num_heads,
         "pre_norm": model.norm == "pre",
@@ -58,10 +63,12 @@ def export_ctranslate2(saved: SavedModel, folder: Path, quantization: str = "flo
         stack.scale_embeddings = model.scale_embeddings
         if model.has_position_table:  # its own sinusoids are in halves, and have other wavelengths
             make = FIXED_TABLES.get(model.positions)
-            table = make(exported_positions(saved.config), model.d_model) if make else inputs["positions"]
+            table = make(exported_positions(seq2seq.config), model.d_model) if make else inputs["positions"]
             stack.position_encodings.encodings = np.asarray(table)
         elif model.positions == "rotary" and name == "encoder":  # which always adds a table
-            stack.position_encodings.encodings = np.zeros((exported_positions(saved.config), model.d_model), np.float32)
+            stack.position_encodings.encodings = np.zeros(
+                (exported_positions(seq2seq.config), model.d_model), np.float32
+            )
         if model.embedding_norm:
             _set_norm(stack.layernorm_embedding, inputs["norm"])
         if model.norm == "pre":

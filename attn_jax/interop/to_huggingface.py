@@ -12,6 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 from attn_jax.config.schema import Config
+from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.interop.exporting import (
     POSITIONS,
     check_expressible,
@@ -25,8 +26,6 @@ from attn_jax.interop.generation import as_generation
 from attn_jax.interop.links import OUTPUT, OUTPUT_BIAS, as_theirs
 from attn_jax.interop.published import family_of
 from attn_jax.interop.tensors import Tensors
-from attn_jax.storage.saved_model import SavedModel
-from attn_jax.text.tokenizer import framed_for
 
 log = logging.getLogger(__name__)
 
@@ -35,42 +34,42 @@ _SPECIAL_IDS = [f"{name}_token_id" for name in ("bos", "eos", "pad", "decoder_st
 _PAD_LOGIT = -30.0  # takes no probability from real tokens, and adds little to a smoothed loss
 
 
-def export_huggingface(saved: SavedModel, folder: Path) -> None:
-    family = family_of(saved.tokenizer)
-    check_expressible(saved.config.model, "huggingface", has_a_family=family is not None)
-    tensors, files = _as_published(saved, folder, family) if family else _as_marian(saved, folder)
+def export_huggingface(seq2seq: Seq2Seq, folder: Path) -> None:
+    family = family_of(seq2seq.tokenizer)
+    check_expressible(seq2seq.config, "huggingface", has_a_family=family is not None)
+    tensors, files = _as_published(seq2seq, folder, family) if family else _as_marian(seq2seq, folder)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
-    files["config.json"] |= settings_to_export(saved.config)
+    files["config.json"] |= settings_to_export(seq2seq.config)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
 
 
-def _as_published(saved: SavedModel, folder: Path, family: Any) -> tuple[Tensors, dict[str, Any]]:
-    """Fine-tuning changes no more of the architecture than the vocabulary's size and the decoder's depth."""
-    model, originals = saved.config.model, saved.tokenizer.originals
-    tensors, theirs = as_theirs(saved.params, family.links(model), model), dict(originals["config.json"])
+def _as_published(seq2seq: Seq2Seq, folder: Path, family: Any) -> tuple[Tensors, dict[str, Any]]:
+    """Reuses the parent's files, as a fine-tune changes only the vocabulary's size and the decoder's depth in them."""
+    model, originals = seq2seq.config.model, seq2seq.tokenizer.originals
+    tensors, theirs = as_theirs(seq2seq.params, family.links(model), model), dict(originals["config.json"])
     if theirs.get("tie_word_embeddings") is False:
         tensors.setdefault(OUTPUT, tensors[f"{family.PREFIX}shared.weight"])
     if model.output_bias:
-        tensors[OUTPUT_BIAS] = np.asarray(saved.params["bias"])[None]
+        tensors[OUTPUT_BIAS] = np.asarray(seq2seq.params["bias"])[None]
     theirs["decoder_layers" if "decoder_layers" in theirs else "num_decoder_layers"] = model.decoder_layers
-    theirs["vocab_size"] = saved.tokenizer.vocab_size
+    theirs["vocab_size"] = seq2seq.tokenizer.vocab_size
     theirs |= {key: "float32" for key in ("dtype", "torch_dtype") if key in theirs}
     search = {
         key: x for key, x in (theirs | originals.get("generation_config.json", {})).items() if key in _SPECIAL_IDS
     }
-    search |= as_generation(saved.config.decode, has_forced_eos=search.get("forced_eos_token_id") is not None)
-    if (frame := framed_for(saved.tokenizer, saved.config).frame) and frame.is_forced:
+    search |= as_generation(seq2seq.config.decode, has_forced_eos=search.get("forced_eos_token_id") is not None)
+    if (frame := seq2seq.tokenizer.frame) and frame.is_forced:
         search["forced_bos_token_id"] = frame.target[0]
-    write_their_tokenizer(saved.tokenizer, folder, family)
+    write_their_tokenizer(seq2seq.tokenizer, folder, family)
     return tensors, {"config.json": theirs, "generation_config.json": search}
 
 
-def _as_marian(saved: SavedModel, folder: Path) -> tuple[Tensors, dict[str, Any]]:
-    config, tokenizer = saved.config, saved.tokenizer
-    tensors = as_theirs(saved.params, marian.links(config.model), config.model)
+def _as_marian(seq2seq: Seq2Seq, folder: Path) -> tuple[Tensors, dict[str, Any]]:
+    config, tokenizer = seq2seq.config, seq2seq.tokenizer
+    tensors = as_theirs(seq2seq.params, marian.links(config.model), config.model)
     pieces, pad_id = tokenizer.pieces, tokenizer.pad_id
-    bias = np.asarray(saved.params.get("bias", np.zeros(len(pieces))), np.float32)
+    bias = np.asarray(seq2seq.params.get("bias", np.zeros(len(pieces))), np.float32)
     if pad_id is None:  # last, where CTranslate2's converter drops it
         pad_id, pieces, bias = len(pieces), [*pieces, "<pad>"], np.append(bias, np.float32(_PAD_LOGIT))
         tensors[EMBEDDING] = np.pad(tensors[EMBEDDING], [(0, 1), (0, 0)])

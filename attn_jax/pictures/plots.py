@@ -10,10 +10,10 @@ from matplotlib.figure import Figure
 
 from attn_jax.config.schema import Config, TrainConfig
 from attn_jax.core.ops.positions import sinusoids
+from attn_jax.core.update.optimizer import learning_rate
 from attn_jax.errors import UserError
 from attn_jax.pictures.maps import AttentionMaps, Kind
 from attn_jax.storage.history import History
-from attn_jax.training.optimizer import learning_rate
 
 _AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}  # or "$5 and $6" would be a formula
 _HEADS_A_ROW, _INCHES_A_TOKEN, _MOST_INCHES = 4, 0.17, 12

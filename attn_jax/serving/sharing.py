@@ -152,10 +152,6 @@ class Client:
     def leave(self) -> None:
         self._scheduler.drop(self)
 
-    def in_jax(self, wanted: str) -> Any:
-        engine = self._engine.in_jax(wanted)
-        return self if engine is self._engine else engine
-
     def search(
         self, decode: DecodeConfig, n: int, sentences: list[Ids], names: list[str], forced: tuple[int, ...]
     ) -> list[Any]:

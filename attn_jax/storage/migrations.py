@@ -27,7 +27,7 @@ _UNPLANNED_STEPS = 10**9  # stood for null under a budget, in run folders of ver
 
 
 def model_settings(stored: Mapping[str, Any], path: AnyPath) -> Config:
-    """Of a saved or a converted model, from the file `path`."""
+    """Checks and migrates the settings of a saved or a converted model, which were read from `path`."""
     return from_flat_dict(_as_of_today(stored, path), path)
 
 
@@ -69,7 +69,7 @@ def _earlier_codes(source: str | None, target: str, folder: AnyPath) -> list[str
 
 
 def _earlier_match(wanted: str | None, codes: Iterable[str]) -> str | None:
-    """`matching`, as it was up to version 3 of a run folder and version 2 of a saved model."""
+    """Matches a language as `matching` did up to version 3 of a run folder and version 2 of a saved model."""
     from babel.core import get_global
 
     if not wanted:

@@ -13,7 +13,7 @@ FILES = (MANIFEST, WEIGHTS, *TOKENIZER_FILES, TRAINED_ON)
 
 
 def model_path(name: Name) -> AnyPath:
-    """Where the saved model or the run of this name lies."""
+    """Returns the folder of the saved model or the run of this name."""
     return whole_folder(as_path(name), MANIFEST)
 
 

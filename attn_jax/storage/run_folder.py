@@ -8,8 +8,8 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from attn_jax.config.loading import as_dict, with_values
-from attn_jax.config.schema import Config, DataConfig, Sources
+from attn_jax.config.loading import Sources, as_dict, with_values
+from attn_jax.config.schema import Config, DataConfig
 from attn_jax.errors import DamagedError, UserError
 from attn_jax.files.manifests import read_manifest, write_manifest
 from attn_jax.files.paths import AnyPath, copy_folder, entries, exists, read_bytes, remove
@@ -31,8 +31,7 @@ class RunRecord(NamedTuple):
     tokenizer: str  # its fingerprint
     fingerprints: dict[str, Any]  # of what the path settings pointed to, by key
     starts: list[dict[str, Any]]  # when, from which step, with which versions and on which devices
-    asked: dict[str, Any] | None = None  # the given settings as they were given; new in version 3, as are the rest
-    model_code: str | None = None  # a digest of the user's own classes
+    asked: dict[str, Any] | None = None  # the given settings as they were given; new in version 3, as is the parent
     parent: dict[str, Any] | None = None  # the weights that `train.init_from` stood for
 
 
@@ -120,7 +119,7 @@ class RunFolder:
         log.info("%s has no checkpoint to resume from; what the earlier start left is kept in %s", self.path, kept)
 
     def write(self, record: RunRecord) -> None:
-        """Comes before any other file, since it marks the folder as a run's."""
+        """Writes the manifest. It comes before any other file, since it marks the folder as a run's."""
         self.check_claim()
         content = record._asdict()
         content["settings"] = as_dict(content.pop("config"))
@@ -158,7 +157,7 @@ class RunFolder:
                 write_text(path, "".join(f"{line}\n" for line in lines))
 
     def read_held_out(self, split: str) -> list[tuple[str, str]]:
-        """Empty if the run holds none out, whatever files lie in its folder."""
+        """Returns a held-out set. It is empty if the run holds none out, whatever files lie in its folder."""
         data = self.read().config.data if exists(self.manifest) else None
         if not (data and data.holds_out):
             return []
@@ -171,13 +170,13 @@ class RunFolder:
 
 
 def whole_steps(folder: AnyPath) -> list[int]:
-    """A step's manifest is the last of its files to come, and the first to go."""
+    """Lists the steps that have their manifest, which is the last of their files to come and the first to go."""
     steps = [step for step in entries(folder) if step.name.isdecimal()]
     return sorted(int(step.name) for step in steps if exists(step / STEP_MANIFEST))
 
 
 def stored_settings(path: AnyPath) -> Config | None:
-    """Of a run or a saved model, or None if this is neither."""
+    """Returns the settings of a run or a saved model, or None if `path` is neither."""
     if exists(RunFolder(path).manifest):
         return RunFolder(path).read().config
     if not exists(manifest := whole_folder(path, MANIFEST) / MANIFEST):

@@ -1,30 +1,33 @@
 """Which weights a path stands for: those of a saved model, or a run's best, last or averaged ones."""
 
-import dataclasses
 import logging
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 import jax
 import numpy as np
+from flax.traverse_util import flatten_dict, unflatten_dict
 
-from attn_jax.config.schema import RuntimeConfig
-from attn_jax.core.model import tuning
 from attn_jax.core.model.inspection import param_shapes
 from attn_jax.core.model.transformer import ModelFactory, Params, Transformer
+from attn_jax.core.seq2seq import Seq2Seq
+from attn_jax.core.update import tuning
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.errors import DamagedError, UserError
 from attn_jax.files.paths import AnyPath, Name, exists
+from attn_jax.files.retrying import retried
+from attn_jax.files.writing import writing_file
 from attn_jax.storage.checkpoints import Bookmark, read_bookmark, read_tree
-from attn_jax.storage.frozen import read_frozen
 from attn_jax.storage.model_files import MANIFEST, model_path
+from attn_jax.storage.own_classes import build_model
 from attn_jax.storage.run_folder import RunFolder, whole_steps
-from attn_jax.storage.saved_model import SavedModel, build_model, read_model, saved_at_step
+from attn_jax.storage.saved_model import make_seq2seq, read_arrays, read_model, saved_at_step
 
 log = logging.getLogger(__name__)
 
 
-def read_any(name: Name, checkpoint: str | int | None = None, factory: ModelFactory = Transformer) -> SavedModel:
-    """What `attn_jax.load` opens, with no devices."""
+def read_any(name: Name, checkpoint: str | int | None = None, factory: ModelFactory = Transformer) -> Seq2Seq:
+    """Opens a saved model or a run. The weights stay on the host."""
     start_back_ends()
     path = model_path(name)
     run = RunFolder(path)
@@ -40,15 +43,13 @@ def read_any(name: Name, checkpoint: str | int | None = None, factory: ModelFact
     return read_model(path, factory)
 
 
-def _read_from_run(run: RunFolder, which: str, factory: ModelFactory) -> SavedModel:
-    """The model of a run's "best", "last" or "average" weights, of a step, or of the mean of some, as in "10,20"."""
+def _read_from_run(run: RunFolder, which: str, factory: ModelFactory) -> Seq2Seq:
+    """Opens a run's "best", "last" or "average" weights, those of a step, or the mean of some, as in "10,20"."""
     if not (run.has_checkpoint or (which not in ("best", "last") and whole_steps(run.snapshots))):
         raise UserError(f"{run.path} has no checkpoint yet. Train it further, or wait for the first one.")
     config, tokenizer = run.read().config, run.read_tokenizer()
-    model = build_model(factory, config.model, tokenizer.vocab_size, run.path)
-    params, origin = RunWeights(run, param_shapes(model)).choose(which)
-    # How the run did its arithmetic suited its own machine.
-    return SavedModel(dataclasses.replace(config, runtime=RuntimeConfig()), tokenizer, model, params, origin)
+    model = build_model(factory, config, tokenizer.vocab_size, run.path)
+    return make_seq2seq(config, tokenizer, model, *RunWeights(run, param_shapes(model)).choose(which))
 
 
 def _has_its_final_model(run: RunFolder) -> bool:
@@ -64,6 +65,22 @@ def _has_its_final_model(run: RunFolder) -> bool:
         return read_bookmark(run, newest).is_over(run.read().config.train)
     except DamagedError:
         return True
+
+
+@retried
+def write_frozen(run: RunFolder, frozen: Params) -> None:
+    """Stores the weights that a run does not train, once. Its checkpoints are then small, and need no parent."""
+    with writing_file(run.frozen) as file:
+        np.savez(file, **flatten_dict(frozen, sep="/"))
+
+
+def read_frozen(run: RunFolder, shapes: Params) -> tuple[Params, set[str]]:
+    """Returns the frozen weights, and the names of the other weights in `shapes`, which are the whole model's."""
+    frozen = read_arrays(run.frozen, "Restore it from a copy, or start a new run.")
+    expected = {name: x.shape for name, x in flatten_dict(shapes, sep="/").items()}
+    if any(x.shape != expected.get(name) for name, x in frozen.items()):
+        raise UserError(f"{run.frozen} does not fit this model. Pass the model that it was trained with.")
+    return unflatten_dict(frozen, sep="/"), set(expected) - set(frozen)
 
 
 class RunWeights:
@@ -86,7 +103,7 @@ class RunWeights:
         return tuning.merged(read_tree(folder, name, trained), frozen)
 
     def choose(self, which: str) -> tuple[Params, str]:
-        """The weights, and a description of them."""
+        """Returns the weights that `which` names, and a description of them."""
         checkpoints, snapshots = whole_steps(self._run.checkpoints), whole_steps(self._run.snapshots)
         if which == "average" and snapshots:
             return self._average(snapshots[-self._train.average_last :])
@@ -98,18 +115,13 @@ class RunWeights:
                 choices = ["best", "last", "average"] if snapshots else ["best", "last"]
                 choices += map(str, sorted({*checkpoints, *snapshots}))
                 raise UserError(f"{self._run.path} has no checkpoint {name}. Choose one of {', '.join(choices)}.")
-        return self._chosen(sorted(set(map(int, steps))), checkpoints)
-
-    def _chosen(self, steps: list[int], checkpoints: list[int]) -> tuple[Params, str]:
-        total = jax.tree.map(lambda x: np.zeros(x.shape, np.float64), self._shapes)
+        chosen = sorted(set(map(int, steps)))
+        name = "the chosen checkpoint" if len(chosen) == 1 else f"the average of {len(chosen)} chosen checkpoints"
         try:
-            for step in steps:
-                weights = self.of_checkpoint(step) if step in checkpoints else self.of_snapshot(step)
-                total = jax.tree.map(np.add, total, weights)
+            weights = _mean((self.of_checkpoint if x in checkpoints else self.of_snapshot)(x) for x in chosen)
         except DamagedError as error:
             raise UserError(f"{error}. Choose another step, or restore it from a copy.") from None
-        name = "the chosen checkpoint" if len(steps) == 1 else f"the average of {len(steps)} chosen checkpoints"
-        return jax.tree.map(lambda x: (x / len(steps)).astype(np.float32), total), self._described(name, steps)
+        return weights, self._described(name, chosen)
 
     def _best_or_last(self, which: str, steps: list[int]) -> tuple[Params, str]:
         marks = []
@@ -133,25 +145,36 @@ class RunWeights:
         )
 
     def _average(self, steps: list[int]) -> tuple[Params, str]:
-        total, used = jax.tree.map(lambda x: np.zeros(x.shape, np.float64), self._shapes), []
-        for step in steps:
-            try:
-                total = jax.tree.map(np.add, total, self.of_snapshot(step))
-                used.append(step)
-            except DamagedError as error:
-                log.warning("%s, and is left out of the average", error)
-        if not used:
-            return self.choose("best")
-        weights = jax.tree.map(lambda x: (x / len(used)).astype(np.float32), total)
-        return weights, self._described(f"the average of {len(used)} snapshots", used)
+        used = []
+
+        def sound_snapshots() -> Iterator[Params]:
+            for step in steps:
+                try:
+                    yield self.of_snapshot(step)
+                    used.append(step)
+                except DamagedError as error:
+                    log.warning("%s, and is left out of the average", error)
+
+        weights = _mean(sound_snapshots())
+        return (
+            (weights, self._described(f"the average of {len(used)} snapshots", used)) if used else self.choose("best")
+        )
 
     def _described(self, name: str, steps: list[int]) -> str:
         where = f"step {steps[0]:,}" if len(steps) == 1 else f"steps {steps[0]:,} to {steps[-1]:,}"
         return f"{name} ({where}, EMA weights)" if self._train.ema_decay else f"{name} ({where})"
 
 
+def _mean(trees: Iterable[Params]) -> Params:
+    """Averages in float64, holding one tree at a time beside the sum."""
+    total, count = None, 0
+    for tree in trees:
+        total, count = jax.tree.map(np.add, total, tree) if count else jax.tree.map(np.float64, tree), count + 1
+    return jax.tree.map(lambda x: (x / count).astype(np.float32), total)
+
+
 def _best_first(marks: list[Bookmark]) -> list[int]:
-    """The steps that have a score, given the bookmarks from the newest to the oldest."""
+    """Ranks the steps that have a score, given the bookmarks from the newest to the oldest."""
     scores: dict[int, float] = {}
     for mark in marks:
         if mark.measure == marks[0].measure:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from attn_jax.config.loading import with_values
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import Config, DataConfig, DecodeConfig
 from attn_jax.errors import UserError
 from attn_jax.text.framing import ANY, matching
 from attn_jax.text.languages import is_well_known
@@ -13,7 +13,7 @@ _MOST_NAMED = 12  # directions in a message
 
 
 def offered(config: Config, tokenizer: Tokenizer) -> dict[str, list[str]]:
-    """For each source language, or for `ANY`, its target languages."""
+    """Returns the target languages of each source language, or of `ANY`."""
     framing, source, target = tokenizer.framing, config.data.source_lang, config.data.target_lang
     found = {code: framing.targets(code) for code in framing.sources}
     if config.data.is_translation is False:
@@ -27,14 +27,26 @@ def offered(config: Config, tokenizer: Tokenizer) -> dict[str, list[str]]:
 
 
 def language_tags(config: Config, tokenizer: Tokenizer) -> dict[str, str]:
-    """By their codes, unless the model needs none."""
+    """Returns the language tags by their codes, unless the model needs none."""
     return {} if config.decode.needs_tag is False else {code: f">>{code}<<" for code in tag_languages(tokenizer)}
 
 
 def tag_languages(tokenizer: Tokenizer) -> list[str]:
-    """The codes in the tags that name a language. Other tags name a domain or a style."""
+    """Returns the codes in the tags that name a language. Other tags name a domain or a style."""
     codes = (tag[2:-2] for tag in tokenizer.tags)
     return [code for code in codes if tokenizer.framing.tags_are_languages or is_well_known(code)]
+
+
+def default_tag(tokenizer: Tokenizer, data: DataConfig, decode: DecodeConfig) -> str | None:
+    """Returns the tag for a source that has none. It is "" if none is needed, and None if the user must choose."""
+    tags = list(tokenizer.tags)
+    if decode.needs_tag is False or not tags:
+        return ""
+    if code := matching(data.model_code(data.target_lang), [tag[2:-2] for tag in tags]):
+        return f">>{code}<<"
+    if decode.needs_tag and len(tags) == 1:
+        return tags[0]
+    return None if decode.needs_tag or len(tag_languages(tokenizer)) > 1 else ""
 
 
 def with_direction(config: Config, tokenizer: Tokenizer, source_lang: str | None, target_lang: str | None) -> Config:

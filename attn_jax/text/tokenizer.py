@@ -4,6 +4,7 @@ import abc
 import copy
 import functools
 import hashlib
+import itertools
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
@@ -23,7 +24,6 @@ TOKENIZER_FILES = (SOURCE, TARGET, JSON, VOCABULARY)
 TAG = re.compile(r">>\S+?<<")
 LANGUAGE_TOKEN = re.compile(r"__[a-z]{2,3}__|[a-z]{3}_[A-Z][a-z]{3}")  # M2M-100's and NLLB's
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Tokenizer(abc.ABC):
@@ -43,17 +43,30 @@ class Tokenizer(abc.ABC):
         self.originals: dict[str, Any] = vocabulary.get("originals", {})
         self.framing = Framing(**vocabulary.get("framing", {}))
         self.frame = self.framing.frame(None, None, plain=True)
-        self.unframed = self  # which all its directions share
         # Such as >>de<< at the start of a source: one token, which says what to do with the rest.
         self.tags = {piece: index for index, piece in enumerate(self.pieces) if TAG.fullmatch(piece)}
+        self.default_tag: str | None = ""  # for a source that has none; None if each must bring its own
+        self.unframed = self  # which all its directions share
 
-    def framed(self, source_lang: str | None, target_lang: str | None, *, plain: bool) -> Self:
-        """The same tokenizer, with the ids that ask its model for this direction."""
-        if (frame := self.framing.frame(source_lang, target_lang, plain=plain)) == self.frame:
-            return self
+    def __eq__(self, other: object) -> bool:
+        """Tokenizers that read and write alike are equal, so that `jit` compiles once for them."""
+        return isinstance(other, Tokenizer) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Any, ...]:
+        return self.fingerprint, self.frame, self.default_tag
+
+    def framed(self, source_lang: str | None, target_lang: str | None, *, plain: bool, tag: str | None = "") -> Self:
+        """Returns the same tokenizer, with the ids that ask its model for this direction."""
         framed = copy.copy(self)
-        framed.frame = frame
-        return framed
+        framed.frame, framed.default_tag = self.framing.frame(source_lang, target_lang, plain=plain), tag
+        return self if framed == self else framed
+
+    @property
+    def forced_ids(self) -> tuple[int, ...]:
+        return frame.target if (frame := self.needed_frame()).is_forced else ()
 
     def needed_frame(self) -> Frame:
         if self.frame is None:
@@ -64,7 +77,7 @@ class Tokenizer(abc.ABC):
         return self.frame
 
     def save(self, path: Name) -> None:
-        """As one SentencePiece model, for `load_tokenizer` or for `tokenizer.model=`."""
+        """Writes one SentencePiece model, for `load_tokenizer` or for `tokenizer.model=`."""
         if set(self.files) != {SOURCE}:
             raise UserError("an imported tokenizer is more than one file. Give load_tokenizer the model's folder.")
         try:
@@ -74,26 +87,58 @@ class Tokenizer(abc.ABC):
                 f"cannot write {path}: {error.strerror or error}. Name a file in a folder that exists."
             ) from None
 
-    def encode(self, texts: Sequence[str], role: Role = "source") -> list[list[int]]:
-        """Behind the frame's ids, if it has any. Text that is only white space has no tokens, even behind a tag."""
+    def encode(self, texts: Sequence[str], role: Role = "source", *, special_tokens: bool = False) -> list[list[int]]:
+        """Returns each text's ids, behind the prefix, language token or tag that the model needs, and without EOS.
+
+        A token such as </s> in a text is plain text. With `special_tokens` it is that token, and nothing is put in
+        front, so that this undoes `decode`.
+        """
+        texts = [texts] if isinstance(texts, str) else texts
+        if special_tokens:
+            return [self._encode_special(unicodedata.normalize("NFC", text), role) for text in texts]
         texts, tags, before = list(map(normalize, texts)), [""] * len(texts), getattr(self.needed_frame(), role)
         if self.tags and role == "source":
-            tags = list(map(self.leading_tag, texts))
-            texts = [text[len(tag) :].lstrip() for tag, text in zip(tags, texts, strict=True)]
+            tags = list(map(self._tag_for, texts))
+            texts = [text.removeprefix(tag).lstrip() for tag, text in zip(tags, texts, strict=True)]
         sentences = self._encode(texts, role)
         sentences = [[self.tags[tag], *ids] if tag and ids else ids for tag, ids in zip(tags, sentences, strict=True)]
         return [[*before, *ids] for ids in sentences] if before else sentences
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Always one line, though byte pieces can spell line breaks."""
-        return " ".join(self._text(list(map(int, ids))).splitlines()).strip()
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        """Returns the text of `ids` as one line. With `special_tokens`, line breaks and tokens such as </s> stay."""
+        ids = list(map(int, ids))
+        if not special_tokens:
+            return " ".join(self._text(ids).splitlines()).strip()
+        text = ""
+        for is_special, group in itertools.groupby(ids, set(self._special_ids.values()).__contains__):
+            run = list(group)
+            part = "".join(self.pieces[index] for index in run) if is_special else self._text(run)
+            has_lost_its_space = text and self.pieces[run[0]].startswith("▁") and not part.startswith(" ")
+            text += f" {part}" if has_lost_its_space else part
+        return text
+
+    @functools.cached_property
+    def _special_ids(self) -> dict[str, int]:
+        own = (self.eos_id, self.unk_id, self.pad_id)
+        return self.tags | {x: index for index, x in enumerate(self.pieces) if is_control(x) or index in own}
+
+    def _encode_special(self, text: str, role: Role) -> list[int]:
+        ids: list[int] = []
+        for place, part in enumerate(re.split(f"({'|'.join(map(re.escape, self._special_ids))})", text)):
+            ids += [self._special_ids[part]] if place % 2 else self._encode([part], role)[0]
+        return ids
+
+    def _tag_for(self, text: str) -> str:
+        if (tag := self.leading_tag(text) or self.default_tag) is None:
+            raise UserError(f"{text!r:.40} needs a language tag. Start it with one of {' '.join(self.tags)}")
+        return tag
 
     def leading_tag(self, text: str) -> str:
-        """The one of `tags` that `text` starts with, if any."""
+        """Returns the one of `tags` that `text` starts with, if any."""
         return match[0] if (match := TAG.match(text)) and match[0] in self.tags else ""
 
     def is_blank(self, ids: Sequence[int]) -> bool:
-        """Whether these decode to nothing visible."""
+        """Returns whether these ids decode to nothing visible."""
         return not self._text(list(ids)).strip()
 
     @functools.cached_property
@@ -102,15 +147,15 @@ class Tokenizer(abc.ABC):
 
     @property
     def has_only_characters(self) -> bool:
-        """Apart from bytes, tags and special tokens."""
+        """Whether every piece is one character, apart from bytes, tags and special tokens."""
         return all(len(piece) == 1 or piece[0] in "<>" for piece in self.pieces)
 
     def piece_names(self, ids: Sequence[int]) -> list[str]:
-        """For people to read, with ▁ for a space."""
+        """Returns the pieces as people can read them, with ▁ for a space."""
         return [self.pieces[index] for index in ids]
 
     def byte_counts(self, ids: Sequence[int]) -> list[int]:
-        """How many bytes of text each token spells, apart from spaces. An unknown one counts as one."""
+        """Returns how many bytes of text each token spells, apart from spaces. An unknown one counts as one."""
         pieces = (
             "?" if index == self.unk_id or _BYTE.fullmatch(self.pieces[index]) else self.pieces[index] for index in ids
         )
@@ -118,11 +163,11 @@ class Tokenizer(abc.ABC):
 
     @abc.abstractmethod
     def encode_one(self, text: str) -> list[int]:
-        """A source without a tag or a frame. For one text this is much faster than `encode`, which starts threads."""
+        """Encodes one source without a tag or a frame. That is much faster than `encode`, which starts threads."""
 
     @abc.abstractmethod
     def unknown_text(self, texts: Sequence[str], role: Role) -> list[str]:
-        """Each stretch of `texts` that becomes the unknown token, and so is lost."""
+        """Returns each stretch of `texts` that becomes the unknown token, and so is lost."""
 
     @abc.abstractmethod
     def _encode(self, texts: list[str], role: Role) -> list[list[int]]: ...
@@ -131,25 +176,19 @@ class Tokenizer(abc.ABC):
     def _text(self, ids: list[int]) -> str: ...
 
 
-def framed_for(tokenizer: Tokenizer, config: Config) -> Tokenizer:
+def framed_for(tokenizer: Tokenizer, config: Config, tag: str | None = "") -> Tokenizer:
+    """Sets a tokenizer to the direction in `config`."""
     source, target = map(config.data.model_code, (config.data.source_lang, config.data.target_lang))
-    return tokenizer.framed(source, target, plain=config.decode.plain)
+    return tokenizer.framed(source, target, plain=config.decode.plain, tag=tag)
 
 
 def is_control(piece: str) -> bool:
-    """Whether a published model's token frames a text. Such a token is never read from text, nor written to it."""
+    """Returns whether a published model's token frames a text. Such a token is read and written only on request."""
     return piece in ("<s>", "</s>", "<pad>", "<unk>") or bool(LANGUAGE_TOKEN.fullmatch(piece))
 
 
 def fingerprint_of(files: Mapping[str, bytes]) -> str:
     return hashlib.sha256(b"".join(files[name] for name in sorted(files))).hexdigest()[:32]
-
-
-def check_text(text: object, name: str) -> None:
-    if not isinstance(text, str):
-        raise UserError(f'{name} should be a string, but is {text!r:.60}. Give "" for a missing one.')
-    if not text.isascii() and _SURROGATE.search(text):  # how Python passes on bytes that it could not read
-        raise UserError(f"{name} is not valid Unicode. Read it again, with its own encoding.")
 
 
 def normalize(text: str) -> str:

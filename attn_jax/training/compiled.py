@@ -9,16 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.core.batch import Batch
 from attn_jax.core.model.inspection import param_shapes
 from attn_jax.core.model.transformer import Params, Transformer
+from attn_jax.core.update import tuning
+from attn_jax.core.update.losses import UsersLoss, token_loss, users_loss
+from attn_jax.core.update.optimizer import Optimizer
+from attn_jax.core.update.step import Metrics, TrainState, apply_gradient, initial_state, mean_gradient
 from attn_jax.devices.runtime import Runtime, TrainingStep
-from attn_jax.devices.sharding import AXIS, sum_over_devices
+from attn_jax.devices.sharding import AXIS, on_each_device, sum_over_devices
 from attn_jax.devices.stacking import Stacked, stacked, unstacked
-from attn_jax.training.losses import UsersLoss, token_loss, users_loss
-from attn_jax.training.optimizer import Optimizer
-from attn_jax.training.step import Metrics, TrainState, initial_state, update_by
 
 
 def for_training(model: Transformer, config: Config, runtime: Runtime) -> Transformer:
@@ -28,12 +29,12 @@ def for_training(model: Transformer, config: Config, runtime: Runtime) -> Transf
 
 
 def for_devices(state: TrainState, runtime: Runtime) -> TrainState:
-    """The state in the form that the compiled step is quickest with. `unstacked` gives the plain one back."""
+    """Returns the state in the form that the compiled step is quickest with. `unstacked` gives the plain one back."""
     return stacked(state) if runtime.device_count > 2 and not runtime.shards_state else state
 
 
 def built_on(runtime: Runtime, make_state: Callable[[Params], TrainState], params: Params = None) -> TrainState:
-    """`make_state(params)`, on the devices. If they are to shard it, each makes only its own slices."""
+    """Runs `make_state(params)`, and stores the result on the devices. If they shard it, each makes only its slices."""
     if not runtime.shards_state:
         return runtime.store(for_devices(make_state(params), runtime))
     traced = jax.jit(make_state)
@@ -43,7 +44,7 @@ def built_on(runtime: Runtime, make_state: Callable[[Params], TrainState], param
 def state_shapes(
     model: Transformer, config: Config, runtime: Runtime, optimizer: Optimizer | None = None
 ) -> TrainState:
-    """Stands for the state on the devices, to compile with. Nothing is allocated."""
+    """Returns the shapes of the state on the devices, to compile with. Nothing is allocated."""
 
     def state_of(params: Params) -> TrainState:
         return for_devices(initial_state(model, config, params, optimizer=optimizer), runtime)
@@ -59,7 +60,7 @@ def make_update(
     own_loss: UsersLoss | None = None,
     own_optimizer: Optimizer | None = None,
 ) -> TrainingStep:
-    """The compiled step, which uses up the state that it is given.
+    """Compiles the step, which uses up the state that it is given.
 
     With several hosts it also adds up their votes to stop. A collective of their own could run beside the step's, in
     another order on another host, and both would wait for ever.
@@ -69,22 +70,30 @@ def make_update(
     else:
         model = model.clone(backend=runtime.training_backend)
         loss = token_loss(model, config, runtime.loss_chunk_tokens)
-    axis_name, mesh = (None, runtime.mesh) if runtime.shards_state else (AXIS, None)
-    options: dict[str, Any] = {"axis_name": axis_name, "own_optimizer": own_optimizer, "shards_on": mesh}
+
+    def gradient_of(params: Params, frozen: Params, batch: Batch, step: Any, axis_name: Any = AXIS) -> Any:
+        def of_the_trained(params: Params, *rest: Any) -> Any:
+            return loss(tuning.joined(*unstacked((params, frozen))), *rest)
+
+        return mean_gradient(of_the_trained, config, params, batch, step, axis_name, sum_over_devices)
+
+    # Under pmap the whole step runs on each device. A sharded one does that for the gradient alone.
+    of_all_rows = on_each_device(gradient_of, runtime.mesh) if runtime.shards_state else gradient_of
 
     def update_and_vote(state: TrainState, batch: Batch, plan: Any, vote: Any = 0) -> tuple[TrainState, Metrics]:
         planned = dataclasses.replace(config, train=dataclasses.replace(config.train, **plan))
         # Muon works on whole matrices, which it finds by name. So may a user's optimiser.
         must_unstack = isinstance(state.params, Stacked) and (config.train.optimizer == "muon" or own_optimizer)
         state = unstacked(state) if must_unstack else state
-        state, metrics = update_by(loss, state, batch, model=model, config=planned, **options)
-        state = stacked(state) if must_unstack else state
-        return state, metrics._replace(stop_votes=jnp.sum(sum_over_devices(vote, axis_name)))
+        gradient, sums = of_all_rows(state.params, state.frozen, batch, state.step + 1)
+        state, metrics = apply_gradient(state, gradient, sums, model, planned, own_optimizer)
+        votes = jnp.sum(vote if runtime.shards_state else jax.lax.psum(vote, AXIS))
+        return stacked(state) if must_unstack else state, metrics._replace(stop_votes=votes)
 
-    return following(config.train, runtime.training_step(update_and_vote))
+    return with_planned_schedule(config.train, runtime.training_step(update_and_vote))
 
 
-def following(train: TrainConfig, step: TrainingStep) -> TrainingStep:
+def with_planned_schedule(train: TrainConfig, step: TrainingStep) -> TrainingStep:
     """Under a budget the schedule is an argument of the step, so that a new plan needs no compiling."""
     if train.minutes is None:
         return step

@@ -14,14 +14,14 @@ from pathlib import Path
 from attn_jax.config.loading import load_config, override
 from attn_jax.config.schema import Config
 from attn_jax.core.model.transformer import ModelFactory, Transformer
+from attn_jax.core.update.losses import UsersLoss
+from attn_jax.core.update.optimizer import Optimizer
 from attn_jax.devices.cluster import join_cluster
 from attn_jax.devices.hosts import Hosts
 from attn_jax.errors import UserError, only_reporting
 from attn_jax.evaluation.evaluate import final_test
 from attn_jax.files.paths import Name
 from attn_jax.storage.history import History, OnRecord
-from attn_jax.training.losses import UsersLoss
-from attn_jax.training.optimizer import Optimizer
 from attn_jax.training.plan.default_folder import default_folder
 from attn_jax.training.plan.own_parts import Metric, OwnParts
 from attn_jax.training.run import loop
@@ -41,12 +41,14 @@ def train(
 ) -> History:
     """Trains in the folder `run`, or resumes there, and returns the run's history.
 
-    `config` is a preset's name, a YAML file or a `Config`, and `overrides` are KEY=VALUE words. The default folder
-    lies in `runs/`: the same call again resumes there, and one with other settings or code starts anew. `model`
-    makes the Transformer from its settings and its vocabulary's size, and `loss` and `optimizer` are as in `update`.
+    `config` is a preset's name, a YAML file or a `Config`, and `overrides` are KEY=VALUE words. `model` makes the
+    Transformer from its settings and its vocabulary's size, and `loss` and `optimizer` are as in `update`.
     `metric(translations, references)` scores each validation, and its highest picks the best checkpoint. `callback` is
     called in this thread with each new line of metrics.jsonl. An interrupt (Ctrl-C, or a notebook's stop button) saves
     a checkpoint and returns the history so far.
+
+    Without `run`, the folder lies in `runs/`. The same call again resumes there, and one with other settings starts
+    anew. A call with its own `model`, `loss`, `optimizer` or `metric` always starts anew, unless it names its `run`.
 
         history = attn_jax.train("demo", "train.steps=300")
         translator = attn_jax.load(history.folder)
@@ -63,11 +65,11 @@ def train(
         join_cluster(settings.cluster)
     own = OwnParts(loss, optimizer, metric)
     if run is None:
-        run = default_folder(name, settings, model, own)
+        run = default_folder(name, settings, has_own_code=model is not Transformer or any(own.names()))
 
     finished = _until_interrupted(partial(loop.train, settings, run, factory=model, own=own), callback)
     if not finished:
-        log.warning("stopped early, with a checkpoint in %s; make the same call to go on", run)
+        log.warning("stopped early, with a checkpoint; to go on, make the same call with run=%r", os.fspath(run))
     history = History(os.fspath(run), [])
     with only_reporting("reading the run's history"):
         history = History.read(run)
@@ -79,8 +81,8 @@ def train(
 
 
 def _until_interrupted(train: Callable[..., bool], callback: OnRecord | None) -> bool:
-    """Python raises KeyboardInterrupt in the main thread, at any point: even between an update using up the old state
-    and the loop holding the new one. So the loop runs in another thread, and this one only waits and reports."""
+    """Runs the loop in another thread, and waits. Python raises KeyboardInterrupt in the main thread at any point:
+    even after an update has used up the old state, and before the loop holds the new one."""
     stop, thread = threading.Event(), ThreadPoolExecutor(1, "train")
     records: deque[dict[str, float]] = deque()
     in_context = contextvars.copy_context().run  # by which a notebook knows the cell that output belongs to

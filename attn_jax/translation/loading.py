@@ -12,15 +12,14 @@ from typing import TYPE_CHECKING
 from attn_jax.config.loading import from_flat_dict, override, with_values
 from attn_jax.config.schema import Config
 from attn_jax.devices.machine import has_an_accelerator
-from attn_jax.errors import CacheError, UserError, explaining_lack_of_memory
+from attn_jax.errors import CacheError, UserError
 from attn_jax.files.paths import Name, as_path
 from attn_jax.interop.exporting import check_expressible, import_ctranslate2
 from attn_jax.interop.generation import search_settings
-from attn_jax.interop.opening import is_published, locate
+from attn_jax.interop.opening import is_published, locate, open_model
 from attn_jax.interop.their_files import Theirs
 from attn_jax.storage.run_folder import stored_settings
 from attn_jax.text.directions import with_direction
-from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine, obstacle, refusal, unmatched_setting
 from attn_jax.translation.engines.ctranslate2_models import converted
 from attn_jax.translation.translator import CHANGEABLE, Translator
@@ -39,30 +38,24 @@ def load(
     source_lang: str | None = None,
     target_lang: str | None = None,
 ) -> Translator:
-    """Opens a saved model, a run folder, or a published model: in a folder, or by its name on the Hugging Face hub.
+    """Opens a model as `pretrained` does, and makes a `Translator` of it.
 
         attn_jax.load("google-t5/t5-small", target_lang="de").translate("The child sees a dog.")
         attn_jax.load("runs/demo", "decode.beam_size=8")
 
-    A run stands for the model that it ended with, or else for its best checkpoint so far. `checkpoint` picks its
-    "best", "last" or "average" weights, or a step. A list is an ensemble, with the search settings of the first; they
-    must share their tokenizer. `model` is the one that was given to `train`, if any. `overrides` are `decode.*` and
-    `runtime.*` settings, written as on the command line. With "runtime.engine=auto", a CPU is much faster.
+    A list is an ensemble, with the search settings of the first; they must share their tokenizer. `overrides` are
+    `decode.*` and `runtime.*` settings, written as on the command line. With "runtime.engine=auto", a CPU is much
+    faster, and a model that CTranslate2 has run before opens without JAX.
     """
     if not (names := [path] if isinstance(path, str | os.PathLike) else list(path)):
         raise UserError("the list of models is empty. Give one or more.")
     runtime = _settings_in(overrides).runtime
 
-    def settled(config: Config, tokenizer: Tokenizer) -> Config:
-        return override(with_direction(config, tokenizer, source_lang, target_lang), overrides, allowed=CHANGEABLE)
-
     def in_jax() -> Translator:
-        from attn_jax.translation.engines.jax_engine import JaxEngine, read_members
-
-        is_vouched_for = any(str(word).startswith("model.custom=") for word in overrides)
-        saved, devices, others = read_members(names, settled, checkpoint, model, is_vouched_for)
-        with explaining_lack_of_memory("Choose a smaller model, or use the CPU with JAX_PLATFORMS=cpu."):
-            return Translator(JaxEngine(saved, devices, others), saved.config, saved.origin, names, overrides)
+        # Only the first model's direction counts, as only its settings do.
+        first = open_model(names[0], checkpoint, model, overrides, source_lang, target_lang)
+        members = [first, *(open_model(name, checkpoint, model, overrides) for name in names[1:])]
+        return Translator(members, *overrides, paths=names)
 
     is_directed = bool(source_lang or target_lang)
     if engine_for(names, overrides, has_own_model=model is not None, is_directed=is_directed, warns=True) == "jax":
@@ -72,16 +65,15 @@ def load(
     may_use_jax = runtime.engine == "auto" and runtime.precision != "int8"
     try:
         with converted(names[0], checkpoint, model, "int8" if runtime.precision == "int8" else "float32") as found:
-            config = settled(found.config, found.tokenizer)
-            engine = CTranslate2Engine(found, config.decode, (lambda: in_jax().engine) if may_use_jax else None)
+            config = with_direction(found.config, found.tokenizer, source_lang, target_lang)
+            config = override(config, overrides, allowed=CHANGEABLE)
+            engine = CTranslate2Engine(found, config, (lambda: in_jax().engine) if may_use_jax else None)
     except CacheError as error:
         if not may_use_jax:
             raise
         log.warning("%s Until then, JAX translates, which is slower.", error)
         return in_jax()
-    if setting := engine.unmatched_setting(config.decode):
-        engine.in_jax(setting)
-    return Translator(engine, config, found.origin, names, overrides)
+    return Translator.with_engine(engine, overrides, names)
 
 
 def engine_for(
@@ -92,7 +84,7 @@ def engine_for(
     is_directed: bool = False,
     warns: bool = False,
 ) -> str:
-    """What `runtime.engine=auto` stands for: on a CPU, CTranslate2 if it can do what is asked, and otherwise JAX.
+    """Decides `runtime.engine=auto`: on a CPU, CTranslate2 if it can do what is asked, and otherwise JAX.
 
     A published model that `is_directed` to a language may have other search settings than for a prompt.
     """
@@ -114,7 +106,7 @@ def engine_for(
     if unmatched_setting(decode) or asks_for_a_full_search:
         return "jax"
     try:
-        check_expressible(stored.model, "ctranslate2")
+        check_expressible(stored, "ctranslate2")
     except UserError:
         return "jax"
     try:

@@ -1,5 +1,6 @@
-"""The object that turns text into text. `loading.py` makes one."""
+"""The object that turns text into text, with the rules for sentences around a model."""
 
+import copy
 import dataclasses
 import logging
 import os
@@ -12,28 +13,28 @@ import numpy as np
 
 from attn_jax.batches.token_store import Sentences, TokenPairs
 from attn_jax.config.loading import override, with_decoding
-from attn_jax.config.schema import Config, DecodeConfig
-from attn_jax.core.decoding.penalty import length_penalty
+from attn_jax.config.schema import Config
+from attn_jax.core.arguments import as_texts
+from attn_jax.core.decoding.config import length_penalty
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError, explaining_lack_of_memory
 from attn_jax.files.paths import Name
 from attn_jax.text.archives import File, one_file
 from attn_jax.text.directions import described, offered, with_direction
-from attn_jax.text.languages import shortest_code
+from attn_jax.text.languages import Role, shortest_code
 from attn_jax.text.tokenizer import Tokenizer, framed_for
 from attn_jax.text.writing import check_outputs, write_chunks, write_lines
 from attn_jax.translation.documents.scored_files import scored_lines
-from attn_jax.translation.engines.ctranslate2_engine import CTranslate2Engine, unmatched_setting
-from attn_jax.translation.pairs import encode_pairs
-from attn_jax.translation.sentences.engine import Engine, Ids
+from attn_jax.translation.engines.engine import Engine, encode_pairs
+from attn_jax.translation.sentences import engine as calls
+from attn_jax.translation.sentences.engine import Ids
 from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.lost_letters import lacking_letters
-from attn_jax.translation.sentences.pipeline import Handling, OnDoubt, Translation, as_texts, longest_sentence
+from attn_jax.translation.sentences.pipeline import Handling, OnDoubt, Translation, longest_sentence
 
 if TYPE_CHECKING:
     from attn_jax.core.model.transformer import Params, Transformer
-    from attn_jax.translation.engines.jax_engine import JaxEngine
-    from attn_jax.translation.states import States
+    from attn_jax.core.seq2seq import Seq2Seq
 
 log = logging.getLogger(__name__)
 
@@ -49,50 +50,81 @@ class PairScore(NamedTuple):
     tokens: int  # of the target, EOS included
 
 
+class States(NamedTuple):
+    """A text's tokens and `Seq2Seq.states`, as [1 + layers, tokens, d_model]. A decoder's predicts its own token."""
+
+    source_tokens: list[str]
+    encoder: np.ndarray
+    target_tokens: list[str] | None = None
+    decoder: np.ndarray | None = None
+
+
 class Translator:
-    """A model with its tokenizer and search. `attn_jax.load` makes one.
+    """Translates texts and files with a `Seq2Seq`, or with a list of them as an ensemble. `load` makes one too.
 
-    `model` is the Flax module and `params` its weights: `model.apply({"params": params}, source, target)`. Of an
-    ensemble, they are the first model's. Each method takes `source_lang`, `target_lang` and `decode.*` settings
-    for that call alone:
+        translator = attn_jax.Translator(seq2seq, "decode.beam_size=8")
+        translator.translate("The child sees a dog.", beam_size=1)
 
-        translator.translate("The child sees a dog.", beam_size=8)
+    `overrides` are `decode.*` and `runtime.*` settings. Each method also takes `source_lang`, `target_lang` and
+    `decode.*` settings for that call alone. `paths` are the models' folders, in which their test sets are looked for.
     """
 
-    def __init__(
-        self,
-        engine: "JaxEngine | CTranslate2Engine",
-        config: Config,
-        origin: str,
-        paths: Sequence[Name] = (),
-        overrides: Sequence[str] = (),
-    ) -> None:
-        self.engine, self.config, self.origin, self.paths, self._overrides = engine, config, origin, paths, overrides
-        self.tokenizer, self.runtime = framed_for(engine.tokenizer, config), engine.runtime
-        self.name = _short_name(paths[0]) if paths else ""
+    def __init__(self, seq2seq: "Seq2Seq | Sequence[Seq2Seq]", *overrides: str, paths: Sequence[Name] = ()) -> None:
+        from attn_jax.core.seq2seq import Seq2Seq  # these need JAX, which CTranslate2 runs without
+        from attn_jax.storage.saved_model import check_fits, with_settings
+        from attn_jax.translation.engines.jax_engine import JaxEngine
+
+        members: Any = seq2seq if isinstance(seq2seq, list | tuple) else [seq2seq]
+        if not (members and all(isinstance(member, Seq2Seq) for member in members)):
+            raise UserError(f"Translator takes a Seq2Seq, but got {seq2seq!r:.60}. To open a model, use attn_jax.load.")
+        for member in members:
+            check_fits(member)
+        config = override(with_settings(members[0], members[0].config).config, overrides, allowed=CHANGEABLE)
+        with explaining_lack_of_memory("Choose a smaller model, or use the CPU with JAX_PLATFORMS=cpu."):
+            self._attach(JaxEngine(members, config), overrides, paths)
+
+    @classmethod
+    def with_engine(cls, engine: Engine, overrides: Sequence[str] = (), paths: Sequence[Name] = ()) -> "Translator":
+        translator = cls.__new__(cls)
+        translator._attach(engine, overrides, paths)
+        return translator
+
+    def _attach(self, engine: Engine, overrides: Sequence[str], paths: Sequence[Name]) -> None:
+        self.engine, self.config, self.origin, self.runtime = engine, engine.config, engine.origin, engine.runtime
+        self.tokenizer, self._overrides = framed_for(engine.tokenizer, engine.config), overrides
+        self.paths, self.name = paths, _short_name(paths[0]) if paths else ""
 
     def towards(self, source_lang: str | None = None, target_lang: str | None = None) -> "Translator":
-        """The same weights, set to another of their directions."""
+        """Returns a translator with the same weights, set to another of their directions."""
         if not (source_lang or target_lang):
             return self
-        config = with_direction(self.config, self.tokenizer, source_lang, target_lang)
-        config = override(config, self._overrides, allowed=CHANGEABLE)
-        return Translator(self.engine, config, self.origin, self.paths, self._overrides)
+        turned, config = copy.copy(self), with_direction(self.config, self.tokenizer, source_lang, target_lang)
+        turned.config = override(config, self._overrides, allowed=CHANGEABLE)
+        turned.tokenizer = framed_for(self.tokenizer, turned.config)
+        return turned
+
+    @property
+    def seq2seq(self) -> "Seq2Seq":
+        """The model as a value, in this translator's direction and precision. Of an ensemble, it is the first."""
+        first = self.engine.in_jax("the model as a value").members[0]
+        from attn_jax.storage.saved_model import make_seq2seq
+
+        return make_seq2seq(self.config, self.tokenizer, first.model, first.params, self.origin)
 
     @property
     def model(self) -> "Transformer":
-        return self.engine.in_jax("the Flax module").model
+        return self.seq2seq.model
 
     @property
     def params(self) -> "Params":
-        return self.engine.in_jax("the weights").params
+        return self.seq2seq.params
 
     @overload
     def translate(self, texts: str, *, glossary: Terms = None, **settings: Any) -> str: ...
     @overload
     def translate(self, texts: Iterable[str], *, glossary: Terms = None, **settings: Any) -> list[str]: ...
     def translate(self, texts: str | Iterable[str], *, glossary: Terms = None, **settings: Any) -> str | list[str]:
-        """A translation of each text, in order. Blank stays blank. A bare string is one text, and gives a string.
+        """Translates each text, in order. Blank stays blank. A bare string is one text, and gives a string.
 
         A text may hold several sentences, line breaks, placeholders and tags. `glossary` is a dict of source terms and
         their target terms, or the path of a table of them.
@@ -110,7 +142,7 @@ class Translator:
         on_doubt: OnDoubt | None = None,
         **settings: Any,
     ) -> list[list[Translation]]:
-        """The `n` best translations of each text, best first. The beam is widened to `n` if it is narrower.
+        """Returns the `n` best translations of each text, best first. A narrower beam is widened to `n`.
 
         Under `decode.sample` they are `n` draws, which follow from `decode.seed` and the text's number. Texts are
         numbered from `first_line`; None also turns off the warnings about them. `on_doubt(number, reason)` is called
@@ -125,7 +157,7 @@ class Translator:
             return handling(texts, n, first_line or 1, on_doubt or (_warn if first_line else _ignore))
 
     def pass_at(self, text: str, cursor: int = 0) -> tuple[list[int], list[int]] | None:
-        """The ids that the model reads and writes, as `translate` runs it, for the sentence at this character."""
+        """Returns the ids that the model reads and writes in `translate`, for the sentence at this character."""
         return self._handling(*self._for_one_call({}), 1, None).pass_at(text, cursor)
 
     def score(
@@ -137,7 +169,7 @@ class Translator:
         first_line: int = 1,
         **settings: Any,
     ) -> list[PairScore]:
-        """How likely the model finds each target, given its source. An error speaks of `name`, from `first_line`."""
+        """Scores each target, given its source. An error calls the pairs `name`, and counts from `first_line`."""
         sources, targets = as_texts(sources, "sources"), as_texts(targets, "targets")
         _check_one_for_each(sources, targets)
         config, tokenizer = self._for_one_call(settings)
@@ -151,23 +183,35 @@ class Translator:
         return list(map(PairScore, scores.tolist(), totals.tolist(), lengths.tolist()))
 
     def embed(self, texts: str | Iterable[str]) -> np.ndarray:
-        """[texts, d_model]: the mean of the encoder's output over each text's tokens. A bare string gives one vector.
+        """Returns the mean of the encoder's output for each text, as [texts, d_model]. A bare string gives a vector.
 
         The encoder reads what it would to translate, with the model's prefix if it has one, and EOS.
         """
-        from attn_jax.translation.states import embedded  # which needs JAX
-
-        vectors = embedded(self.engine.in_jax("embed"), self.tokenizer, as_texts(texts, "texts"))
+        found = self.engine.in_jax("embed").embed(self.token_ids(texts, "source"))
+        vectors = np.array(found, np.float32).reshape(len(found), self.config.model.d_model)
         return vectors[0] if isinstance(texts, str) else vectors
 
-    def states(self, sources: str | Iterable[str], targets: str | Iterable[str] | None = None) -> list["States"]:
-        """For each source, its tokens and every encoder layer's output. With `targets`, the decoder's too."""
-        from attn_jax.translation.states import states_of
+    def states(self, sources: str | Iterable[str], targets: str | Iterable[str] | None = None) -> list[States]:
+        """Returns each source's tokens and every encoder layer's output. With `targets`, it adds the decoder's."""
+        sides = {"encoder": self.token_ids(sources, "source")}
+        if targets is not None:
+            sides["decoder"] = self.token_ids(targets, "target")
+            _check_one_for_each(*sides.values())
+        found = []
+        for row, stacks in enumerate(self.engine.in_jax("states").states(sides["encoder"], sides.get("decoder"))):
+            parts: list[Any] = []
+            for stack, side in sides.items():
+                parts += self.tokenizer.piece_names(side[row]), stacks[stack][:, : len(side[row])].copy()
+            found.append(States(*parts))
+        return found
 
-        sources, given = as_texts(sources, "sources"), None if targets is None else as_texts(targets, "targets")
-        if given is not None:
-            _check_one_for_each(sources, given)
-        return states_of(self.engine.in_jax("states"), self.tokenizer, sources, given)
+    def token_ids(self, texts: str | Iterable[str], role: Role) -> list[Ids]:
+        """Returns each text's ids with EOS, as the bare model takes them. It refuses a text that is too long."""
+        sentences = [[*ids, self.tokenizer.eos_id] for ids in self.tokenizer.encode(as_texts(texts, f"{role}s"), role)]
+        for index, ids in enumerate(sentences):
+            if len(ids) > (limit := self.engine.positions):
+                raise UserError(f"{role} {index} has {len(ids):,} tokens, and the model takes {limit:,}. Shorten it.")
+        return sentences
 
     def translate_file(
         self,
@@ -196,8 +240,7 @@ class Translator:
         check_outputs([output, report], [*inputs, Path(glossary) if isinstance(glossary, str | os.PathLike) else None])
         kind = chosen_kind(file, format, is_plain=self.config.decode.plain, is_numbered=n_best is not None)
         self.n_best([], n)  # refuses a wrong size before anyone types
-        setting = self.config.runtime.engine == "auto" and unmatched_setting(self.config.decode)
-        log.info("%s%s", self.runtime, f"; in JAX, as CTranslate2 cannot do {setting}" if setting else "")
+        log.info("%s", self.engine.describe(self.config.decode))
         log.info("using %s", self.origin)
         if data.is_translation is False and (directions := offered(self.config, self.tokenizer)):
             log.info("with no --target-lang, each line is a prompt. %s", described(directions))
@@ -228,7 +271,7 @@ class Translator:
         decode, added = config.decode, bool(tokenizer.tags) + len(tokenizer.needed_frame().source)
         longest = longest_sentence(config.data, decode, self.engine.positions) + added
         with explaining_lack_of_memory("Lower decode.batch_tokens or decode.beam_size."):
-            self._engine_for(decode).warm_up(decode, min(longest, self.engine.positions - 1), _forced(tokenizer))
+            self.engine.warm_up(decode, min(longest, self.engine.positions - 1), tokenizer.forced_ids)
         if not decode.plain and lacking_letters(tokenizer, shortest_code(config.data.target_lang or "")):
             for length in {min(2**power, self.engine.positions) - 1 for power in range((2 * longest).bit_length() + 1)}:
                 self._log_probabilities([[0]], [[0] * length])
@@ -239,19 +282,15 @@ class Translator:
     def _handling(self, config: Config, tokenizer: Tokenizer, n: int, glossary: Terms) -> Handling:
         data, decode = config.data, config.decode
         terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
-        own = self._engine_for(decode)
+        own = self.engine
         search, known_only = (
-            partial(own.search, settings, n, forced=_forced(tokenizer))
+            partial(own.search, settings, n, forced=tokenizer.forced_ids)
             for settings in (decode, dataclasses.replace(decode, ban_unknown=True))
         )
-        engine = Engine(
+        engine = calls.Engine(
             tokenizer, own.positions, search, partial(own.attention, decode), known_only, self._log_probabilities
         )
         return Handling(engine, data, decode, terms)
-
-    def _engine_for(self, decode: DecodeConfig) -> "JaxEngine | CTranslate2Engine":
-        setting = self.engine.unmatched_setting(decode)
-        return self.engine.in_jax(setting) if setting else self.engine
 
     def _log_probabilities(self, sources: list[Ids], targets: list[Ids]) -> np.ndarray:
         pairs = TokenPairs(Sentences.of(sources), Sentences.of(targets))
@@ -279,17 +318,12 @@ def _ignore(_number: int, _reason: str) -> None:
     pass
 
 
-def _check_one_for_each(sources: Sequence[str], targets: Sequence[str]) -> None:
+def _check_one_for_each(sources: Sequence[Any], targets: Sequence[Any]) -> None:
     if len(sources) != len(targets):
         raise UserError(f"there are {len(sources):,} sources but {len(targets):,} targets. Give one for each.")
 
 
-def _forced(tokenizer: Tokenizer) -> tuple[int, ...]:
-    frame = tokenizer.needed_frame()
-    return frame.target if frame.is_forced else ()
-
-
 def _short_name(path: Name) -> str:
-    """Pages that users hand on show it, so it leaves out where the model lies."""
+    """Names a model without its place on the disk, since pages that users share show the name."""
     *_, parent, name = "", *Path(os.path.abspath(path)).parts  # noqa: PTH100
     return parent if name == "model" and parent != os.sep else name

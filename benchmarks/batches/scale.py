@@ -16,7 +16,7 @@ import numpy as np
 
 from attn_jax.batches.stream import Cursor
 from attn_jax.config.loading import load_config
-from attn_jax.training.plan.preparing import prepare_run
+from attn_jax.training.own_loop import prepare_run
 from benchmarks.harness import results
 
 _WORDS, _MEAN_SENTENCE_WORDS, _LINES_AT_ONCE = 500_000, 15, 50_000

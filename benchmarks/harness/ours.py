@@ -14,13 +14,10 @@ from attn_jax.batches.stream import Cursor
 from attn_jax.cli import process
 from attn_jax.config.schema import Config
 from attn_jax.core.model.inspection import training_flops
-from attn_jax.core.model.transformer import Transformer
+from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import Runtime, matrix_rate
 from attn_jax.interop.opening import open_model
-from attn_jax.storage.saved_model import SavedModel
-from attn_jax.text.directions import with_direction
-from attn_jax.text.tokenizer import framed_for
 from attn_jax.training.run import loop
 from attn_jax.translation.engines.jax_engine import JaxEngine
 from attn_jax.translation.translator import Translator
@@ -91,11 +88,9 @@ def training(job: TrainingJob, report: Report) -> int | None:
     return _peak_bytes(runtime.devices[0])
 
 
-def read_to_decode(name: Path | str, wanted: Config) -> SavedModel:
-    """A published model is set to the benchmark's languages."""
-    saved = open_model(name, None, Transformer)
-    config = with_direction(saved.config, saved.tokenizer, wanted.data.source_lang, wanted.data.target_lang)
-    return dataclasses.replace(saved, config=config, tokenizer=framed_for(saved.tokenizer, config))
+def read_to_decode(name: Path | str, wanted: Config) -> Seq2Seq:
+    """Opens a model, set to the benchmark's languages."""
+    return open_model(name, source_lang=wanted.data.source_lang, target_lang=wanted.data.target_lang)
 
 
 def decoding(job: DecodingJob, report: Report) -> int | None:
@@ -103,7 +98,7 @@ def decoding(job: DecodingJob, report: Report) -> int | None:
     process.split_the_cpu_in_two()
     saved, settings = read_to_decode(job.model, job.workload.config), job.workload.config.runtime
     runtime = choose_runtime(settings, saved.config.model, jax.local_devices()[:1] if job.on_gpu else None)
-    translator = Translator(JaxEngine(saved, runtime), saved.config, saved.origin)
+    translator = Translator.with_engine(JaxEngine([saved], saved.config, runtime))
     del saved  # as `load` does
     job.repeat_from_text_to_text(translator, report)
     return _peak_bytes(runtime.devices[0])

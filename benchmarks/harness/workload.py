@@ -116,7 +116,7 @@ def _as_a_fine_tune(config: Config, text: str, folder: Path) -> Workload:
     from attn_jax.training.plan.settings import settle
 
     settled: Any = settle(config, RunFolder(folder / "unused"), Transformer, NONE_OF_THEM)
-    return Workload(settled.config, text, folder, framed_for(settled.parent.saved.tokenizer, settled.config))
+    return Workload(settled.config, text, folder, framed_for(settled.parent.seq2seq.tokenizer, settled.config))
 
 
 def _padded(tokenizer: Tokenizer, size: int) -> bytes:

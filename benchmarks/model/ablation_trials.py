@@ -11,15 +11,15 @@ import numpy as np
 
 import attn_jax
 from attn_jax.batches.training_data import TrainingData
-from attn_jax.config.loading import RULES, as_flat_dict, with_values
+from attn_jax.config.loading import as_flat_dict, with_values
 from attn_jax.config.rules import OnResume
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import RULES, Config
 from attn_jax.corpus.index import Pair, read_pairs
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import UserError
 from attn_jax.files.writing import write_text
-from attn_jax.storage.saved_model import SavedModel
+from attn_jax.storage.saved_model import make_seq2seq
 from attn_jax.training.compiled import for_training
 from attn_jax.translation.engines.jax_engine import JaxEngine
 from benchmarks.model.ablation_report import Result
@@ -103,8 +103,8 @@ def _results(
         log.info("== %s: %s", folder, ", ".join(paths[trial].stem for trial in group))
         trained = train_together(model, config, data.stream(config), group)
         for trial, (weights, losses) in zip(group, trained, strict=True):
-            engine = JaxEngine(SavedModel(config, data.tokenizer, model, weights, "the last"), runtime)
-            translator = attn_jax.Translator(engine, config, "the last")
+            engine = JaxEngine([make_seq2seq(config, data.tokenizer, model, weights)], config, runtime)
+            translator = attn_jax.Translator.with_engine(engine)
             scores = {name: _plain_scores(translator, pairs) for name, pairs in sets.items() if pairs}
             curve = [float(part.mean()) for part in np.array_split(losses, min(_CURVE_POINTS, len(losses)))]
             stored[trial] = trial._asdict() | scores | {"steps": len(losses), "curve": curve}

@@ -13,15 +13,16 @@ import jax
 import optax
 
 import attn_jax
-from attn_jax.batches.stream import Batch, Cursor
+from attn_jax.batches.stream import Cursor
 from attn_jax.batches.training_data import TrainingData, prepare
 from attn_jax.cli.log import set_up_logging
 from attn_jax.cli.process import keep_freed_memory, set_up_jax
 from attn_jax.config.schema import Config
+from attn_jax.core.batch import Batch
+from attn_jax.core.update.losses import token_loss
+from attn_jax.core.update.step import mean_gradient
 from attn_jax.errors import UserError
 from attn_jax.files.writing import write_text
-from attn_jax.training.losses import token_loss
-from attn_jax.training.step import mean_gradient
 from benchmarks.model import ablation_report
 from benchmarks.model.ablation_report import Result
 from benchmarks.model.ablation_trials import best_rate, probe_losses, runtime_and_model, whole_trainings

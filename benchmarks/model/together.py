@@ -12,9 +12,10 @@ import jax
 import numpy as np
 
 import attn_jax
-from attn_jax.batches.stream import Batch, BatchStream, Cursor
+from attn_jax.batches.stream import BatchStream, Cursor
 from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
+from attn_jax.core.batch import Batch
 from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.progress import Progress
 

@@ -13,9 +13,9 @@ import numpy as np
 from attn_jax.cli.process import shorten_pythons_pauses
 from attn_jax.config.loading import with_values
 from attn_jax.core.ops.loss import Loss
+from attn_jax.core.update.step import Metrics
 from attn_jax.devices.runtime import Runtime
 from attn_jax.training.run import loop, starting
-from attn_jax.training.step import Metrics
 from benchmarks.harness import results, variants, workload
 
 _LEAD_IN = 300  # updates, in which both shapes compile and the queue of batches reaches its usual length

@@ -6,9 +6,9 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from attn_jax.config.loading import PRESETS, RULES, as_flat_dict, load_config, override, sources_of, with_values
+from attn_jax.config.loading import PRESETS, as_flat_dict, load_config, override, sources_of, with_values
 from attn_jax.config.rules import InFineTune, OnResume, setting
-from attn_jax.config.schema import Config, CorpusConfig
+from attn_jax.config.schema import RULES, Config, CorpusConfig
 from attn_jax.core.model.transformer import Transformer
 from attn_jax.errors import UserError
 from attn_jax.training.plan.sizing import count_parameters

@@ -4,7 +4,8 @@ from types import SimpleNamespace
 import pytest
 
 from attn_jax.batches.stream import prefetch
-from attn_jax.config.schema import ModelConfig, RuntimeConfig
+from attn_jax.config.schema import RuntimeConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.devices import choice
 from attn_jax.errors import UserError
 

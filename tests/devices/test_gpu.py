@@ -6,15 +6,16 @@ import numpy as np
 import pytest
 
 from attn_jax.batches.packing import Shape
-from attn_jax.batches.stream import Batch
-from attn_jax.config.schema import Config, ModelConfig, RuntimeConfig
+from attn_jax.config.schema import Config, RuntimeConfig
+from attn_jax.core.batch import Batch
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.transformer import Transformer
 from attn_jax.core.ops.attention import attention, segment_mask
+from attn_jax.core.update.losses import token_loss
+from attn_jax.core.update.step import initial_state, mean_gradient
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.cudnn_check import cudnn_fault
 from attn_jax.training.compiled import make_update
-from attn_jax.training.losses import token_loss
-from attn_jax.training.step import initial_state, mean_gradient
 from tests.helpers import VOCAB, assert_trees_close, random_rows
 
 ROWS = [[20, 30, 14], [40], []]

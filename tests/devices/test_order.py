@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from attn_jax.config.schema import ModelConfig, RuntimeConfig
+from attn_jax.config.schema import RuntimeConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.devices import choice
 
 # JAX then orders the CPU's devices otherwise than it numbers them, as it does a TPU's.

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import attn_jax
-from attn_jax.batches.stream import Batch
 from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
+from attn_jax.core.batch import Batch
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import OverRows
 from attn_jax.training.compiled import for_training, make_update, state_shapes

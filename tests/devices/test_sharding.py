@@ -11,15 +11,15 @@ import optax
 import pytest
 
 import attn_jax
-from attn_jax.batches.stream import Batch
 from attn_jax.config.loading import load_config, with_values
 from attn_jax.config.schema import Config, RuntimeConfig
+from attn_jax.core.batch import Batch
 from attn_jax.core.model.transformer import Transformer
+from attn_jax.core.update.step import initial_state
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.stacking import unstacked
 from attn_jax.training.compiled import built_on, for_training, make_update
 from attn_jax.training.plan.sizing import sharded_if_needed
-from attn_jax.training.step import initial_state
 from tests.helpers import assert_same_run, assert_trees_close, random_rows, read_metrics, small_model, stop_after
 
 SHARDED = "runtime.shard_state=true"

@@ -13,12 +13,11 @@ import pytest
 import scipy.special
 
 import attn_jax
-from attn_jax.core.model.inspection import custom_parts
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.storage.migrations import model_settings
+from attn_jax.storage.own_classes import custom_parts
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training.compiled import for_training
-from attn_jax.training.plan import own_code
 from attn_jax.training.plan.default_folder import default_folder
 from attn_jax.training.plan.own_parts import OwnParts
 from attn_jax.training.plan.settings import settle
@@ -296,11 +295,6 @@ def test_muon_and_bfloat16_take_a_users_kernels_of_any_shape():
     ):
         assert np.isfinite(new).all()
         assert (old != new).mean() > 0.9
-
-
-def test_no_code_of_ours_counts_as_the_users_so_an_upgrade_does_not_change_its_digest():
-    assert not any(map(own_code._is_own, (attn_jax.attention, attn_jax.SelfAttention, attn_jax.train)))
-    assert own_code._is_own(OtherKernels)
 
 
 def test_the_manuals_experts_pass_the_check_and_their_balance_is_logged(example):

@@ -11,7 +11,7 @@ from transformers import LlamaConfig, LlamaModel, Qwen3Config, Qwen3Model
 
 import attn_jax
 from attn_jax.core.model.inspection import forward_flops
-from attn_jax.training.optimizer import scale_by_muon
+from attn_jax.core.update.optimizer import scale_by_muon
 from tests.helpers import VOCAB, small_model
 
 TODAYS = {"positions": "rotary", "norm_type": "rms", "activation": "swiglu", "qk_norm": True}

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from attn_jax.config.schema import Config
-from attn_jax.core.model import primitives
+from attn_jax.core.model import sublayers
 from attn_jax.core.ops.dropout import dropout, plain_dropout
-from attn_jax.training.step import dropout_keys
+from attn_jax.core.update.step import dropout_keys
 from tests.helpers import small_model
 
 SHAPE = (16, 64, 256)
@@ -53,7 +53,7 @@ def test_every_site_step_device_and_micro_batch_has_its_own_mask(monkeypatch):
 
     def keys_of_sites(key):
         used = []
-        monkeypatch.setattr(primitives, "dropout", lambda x, key, rate: used.append(key) or x)
+        monkeypatch.setattr(sublayers, "dropout", lambda x, key, rate: used.append(key) or x)
         model.apply({"params": params}, tokens, tokens, train=True, rngs={"dropout": key})
         return jnp.stack(used)
 

@@ -11,15 +11,16 @@ from scipy.special import logsumexp
 
 import attn_jax
 from attn_jax.batches.packing import Shape
-from attn_jax.batches.stream import Batch
-from attn_jax.config.schema import Config, ModelConfig, RuntimeConfig, TrainConfig
+from attn_jax.config.schema import Config, RuntimeConfig, TrainConfig
+from attn_jax.core.batch import Batch
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.ops.attention import attention
 from attn_jax.core.ops.fast import cudnn, gpu
+from attn_jax.core.update.step import initial_state, update
 from attn_jax.devices import choice, cudnn_check
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.hosts import Hosts
 from attn_jax.errors import UserError
-from attn_jax.training.step import initial_state, update
 from tests.helpers import assert_trees_close, random_rows, small_model
 
 XLA_ATTENTION = jax.nn.dot_product_attention

@@ -10,7 +10,8 @@ import typer
 
 import attn_jax
 from attn_jax.cli import _COMMANDS
-from attn_jax.config.loading import PRESETS, RULES
+from attn_jax.config.loading import PRESETS
+from attn_jax.config.schema import RULES
 from tests.helpers import ROOT, nnx_or_skip
 
 LAST_RELEASE = "1fd8478"

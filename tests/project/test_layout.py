@@ -2,6 +2,7 @@
 
 import ast
 import graphlib
+import re
 import subprocess
 import sys
 
@@ -21,8 +22,8 @@ LEVELS = [
     {"batches"},
     {"corpus", "devices"},
     {"text"},
-    {"core"},
     {"config", "files", "progress"},
+    {"core"},
     {"errors"},
 ]
 LEVEL = {name: index for index, names in enumerate(LEVELS) for name in names}
@@ -64,19 +65,35 @@ def test_no_modules_import_each_other_in_a_circle(package):
     assert set(graphlib.TopologicalSorter(needs).static_order()) >= set(files)
 
 
-def test_the_pure_packages_import_nothing_that_has_effects():
-    allowed = ("jax", "flax", "numpy", "typing", "functools", "dataclasses", "collections", "math", "numbers")
-    allowed += ("fnmatch", "attn_jax.config.schema", "attn_jax.errors")
-    pure = ("attn_jax.core.ops", "attn_jax.core.model", "attn_jax.core.decoding")
-    for module, path in MODULES.items():
-        if f"attn_jax.{module}".startswith(pure):
-            assert [name for name in imports(path) if not name.startswith(allowed + pure)] == [], module
+CORE = {module: path for module, path in MODULES.items() if module.startswith("core.")}
+CORE_LEVELS = [{"update"}, {"generation"}, {"seq2seq"}, {"model", "decoding"}, {"ops"}, {"batch", "arguments"}]
 
 
-def test_the_model_knows_no_device():
-    for module, path in MODULES.items():
+def test_the_core_imports_nothing_of_the_toolkit_and_nothing_that_has_effects():
+    allowed = {"jax", "jaxtyping", "flax", "optax", "numpy", "typing", "types", "functools", "dataclasses"}
+    allowed |= {"collections", "math", "fnmatch", "re"}
+    level = {name: index for index, names in enumerate(CORE_LEVELS) for name in names}
+    assert len(CORE) > 30
+    for module, path in CORE.items():
+        for name in imports(path):
+            if name.startswith("attn_jax.core."):
+                importer, imported = module.split(".")[1], name.split(".")[2]
+                assert imported == importer or level[imported] > level[importer], f"{module} imports {name}"
+            else:
+                assert name.split(".")[0] in allowed or name in ("attn_jax.errors.UserError", "os.PathLike"), module
+
+
+def test_using_the_core_loads_none_of_the_toolkit():
+    code = "import sys; from attn_jax import Seq2Seq, generate, update, Transformer; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True, check=True).stdout
+    ours = {name.split(".")[1] for name in loaded.split() if name.startswith("attn_jax.")}
+    assert (ours, {"pydantic", "sentencepiece", "orbax"} & set(loaded.split())) == ({"core", "errors"}, set())
+
+
+def test_the_models_files_know_no_device_and_no_adapter():
+    for module, path in CORE.items():
         if module.startswith("core.model."):
-            assert [name for name in imports(path) if name.startswith("attn_jax.core.ops.fast")] == [], module
+            assert not re.search(r"ops\.(fast|meshes)|cudnn|shard|lora|\bgpu\b", path.read_text("utf-8"), re.I), module
 
 
 def test_a_plan_does_not_depend_on_running_it():

@@ -3,16 +3,12 @@
 import json
 import shutil
 import zlib
-from functools import partial
 
 import numpy as np
 import pytest
 
 import attn_jax
-from attn_jax.config.loading import override
 from attn_jax.training.plan.default_folder import default_folder
-from attn_jax.training.plan.own_code import identity_of
-from attn_jax.training.plan.own_parts import OwnParts
 from tests.helpers import ROOT, read_metrics
 
 RELEASED = ROOT / "tests/released"
@@ -58,10 +54,7 @@ def test_a_call_finds_its_run_in_the_default_folder_which_no_other_call_gets(cha
     changed_presets("base", {"final_weights: average": "weight_decay: 0.3"})
     preset, *words = expected["command"]
     for others in (words[:-1], [*words, "train.weight_decay=0.2"]):
-        assert (
-            default_folder(preset, attn_jax.load_config(preset, *others), attn_jax.Transformer, OwnParts())
-            != f"runs/{run.name}"
-        )
+        assert default_folder(preset, attn_jax.load_config(preset, *others), has_own_code=False) != f"runs/{run.name}"
 
     history = attn_jax.train(preset, *words)
     assert history.folder == f"runs/{run.name}" == attn_jax.train(preset, *words).folder
@@ -103,17 +96,6 @@ def test_a_fine_tune_without_a_prefix_gets_none_in_its_exports_and_its_own_fine_
     child = attn_jax.load(attn_jax.train("finetune", *words, run=tmp_path / "child").folder)
     assert log_probabilities(child) == pytest.approx(expected, rel=1e-5)
     assert log_probabilities(child.towards("en", "fil")) != pytest.approx(expected, rel=1e-3)
-
-
-def test_code_that_reads_our_settings_or_model_has_the_digest_that_the_third_release_stored():
-    """If this fails for a new field, add that to `LATER_FIELDS`. Otherwise a run with such a loss would start anew."""
-
-    def digest(*words):
-        config = override(attn_jax.Config(), ["seed=1", *words], allowed=("",))
-        return identity_of(partial(print, config, attn_jax.Transformer(config.model, 10)))
-
-    assert digest() == "print#edbc4bc1"
-    assert len({digest(f"decode.repetition_penalty={x}") for x in (1.0, 1.05, 2.0)}) == 3
 
 
 def test_prepared_data_gives_the_same_batches(tmp_path, monkeypatch, caplog):

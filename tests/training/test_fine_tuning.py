@@ -12,7 +12,7 @@ import transformers
 from flax.traverse_util import flatten_dict
 
 import attn_jax
-from attn_jax.core.model import tuning
+from attn_jax.core.update import tuning
 from attn_jax.errors import UserError
 from attn_jax.interop.opening import open_model
 from attn_jax.text.adding_characters import with_characters

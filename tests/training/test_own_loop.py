@@ -15,9 +15,8 @@ import sacrebleu
 import attn_jax
 from attn_jax.core.ops.attention import attention_in_blocks
 from attn_jax.core.ops.loss import plain_smoothed_loss
-from attn_jax.core.ops.r_drop import r_drop_loss
 from attn_jax.devices.runtime import _split
-from attn_jax.translation.engines import jax_search
+from attn_jax.translation.engines import jax_engine
 from tests.helpers import assert_trees_close, read_lines, read_metrics, small_model
 from tests.training.test_step import uneven_batch
 
@@ -156,15 +155,16 @@ def test_train_logs_extra_terms_apart_calls_back_in_this_thread_and_tests_at_the
     assert history.test.perplexity == pytest.approx(expected.perplexity, rel=1e-2)
 
 
-@pytest.mark.parametrize("loss", [partial(attn_jax.smoothed_loss, chunk_tokens=4), plain_smoothed_loss, r_drop_loss])
+@pytest.mark.parametrize("loss", [partial(attn_jax.smoothed_loss, chunk_tokens=4), plain_smoothed_loss, "r_drop"])
 def test_nll_has_its_gradient(loss):
     rng = np.random.default_rng(0)
     arrays = [jnp.asarray(rng.normal(size=shape), jnp.float32) for shape in ((2, 5, 4), (7, 4), (7,))]
     targets, real = jnp.asarray(rng.integers(0, 7, (2, 5))), jnp.asarray(rng.random((2, 5)) < 0.7)
 
     def ours(hidden, embedding, bias):
-        if loss is r_drop_loss:
-            return loss(jnp.stack([hidden, hidden]), embedding, targets, real, weight=1.0, smoothing=0.2, bias=bias).nll
+        if loss == "r_drop":
+            twice = (jnp.concatenate([x, x]) for x in (hidden, targets, real))
+            return attn_jax.smoothed_loss(next(twice), embedding, *twice, r_drop=1.0, smoothing=0.2, bias=bias).nll
         return loss(hidden, embedding, targets, real, smoothing=0.2, bias=bias).nll
 
     def written_out(hidden, embedding, bias):
@@ -249,11 +249,11 @@ def test_scoring_any_number_of_pairs_compiles_nothing_new(translator, pairs, cap
 def test_batches_shrink_as_the_beam_grows(translator, monkeypatch):
     sizes = []
 
-    def note(*_, batch_tokens, **__):
+    def note(batch_tokens):
         sizes.append(batch_tokens)
         raise InterruptedError
 
-    monkeypatch.setattr(jax_search, "length_batches", note)
+    monkeypatch.setattr(jax_engine, "Batching", note)
     for n, beam_size in ((1, 1), (1, 4), (1, 64), (256, 4)):
         with pytest.raises(InterruptedError):
             translator.n_best(["A dog."], n, beam_size=beam_size, batch_tokens=2048)

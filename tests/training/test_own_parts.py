@@ -14,7 +14,6 @@ import pytest
 import attn_jax
 from attn_jax.errors import UserError
 from attn_jax.storage.weights import read_any
-from attn_jax.training.plan.own_code import identity_of
 from attn_jax.training.plan.own_parts import OwnParts
 from attn_jax.training.run.loop import train
 from tests.helpers import (
@@ -111,14 +110,6 @@ def test_a_fine_tune_that_is_killed_ends_as_one_left_alone(words, finished_run, 
             status, log = ended(child)
         assert (status, (tmp_path / run / "model").exists()) == (expected, not kill), log
     np.testing.assert_equal(*(read_any(tmp_path / run).params for run in ("whole", "killed")))
-
-
-def test_an_optimiser_is_known_by_what_it_was_made_with():
-    def made(rate=0.1, steps=10, make=optax.adamw):
-        return identity_of(optax.chain(optax.clip(1.0), make(optax.cosine_decay_schedule(rate, steps))))
-
-    assert made() == made()
-    assert len({made(), made(rate=0.2), made(steps=11), made(make=optax.lion)}) == 4
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from attn_jax.batches.stream import Cursor
 from attn_jax.batches.subword_dropout import SubwordDropout
 from attn_jax.batches.token_store import Sentences
 from attn_jax.config.loading import load_config
-from attn_jax.config.schema import ModelConfig, RuntimeConfig
+from attn_jax.config.schema import RuntimeConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.ops.attention import plain_attention
-from attn_jax.core.ops.r_drop import r_drop_loss
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.errors import UserError
 from tests.helpers import random_rows, small_model
@@ -38,8 +38,9 @@ def test_r_drop_and_its_derivatives_follow_the_formula(chunk_tokens):
         return (formula(*ahead) - formula(*behind)) / 2e-6
 
     def ours(hidden, embedding, bias):
-        options = {"weight": 1.5, "smoothing": 0.1, "bias": bias, "chunk_tokens": chunk_tokens}
-        return r_drop_loss(hidden, embedding, jnp.asarray(targets), jnp.asarray(real), **options).smoothed
+        options = {"r_drop": 1.5, "smoothing": 0.1, "bias": bias, "chunk_tokens": chunk_tokens}
+        twice = (jnp.concatenate([x, x]) for x in (targets, real))
+        return attn_jax.smoothed_loss(jnp.concatenate(hidden), embedding, *twice, **options).smoothed
 
     primals, tangents = jax.tree.map(jnp.asarray, (arrays, directions))
     value, gradients = jax.jit(jax.value_and_grad(ours, (0, 1, 2)))(*primals)

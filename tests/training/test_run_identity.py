@@ -2,22 +2,15 @@
 
 import json
 import shutil
-import signal
-import subprocess
-import sys
 from functools import partial
-from types import ModuleType, SimpleNamespace
 
-import numpy as np
-import optax
 import pytest
 
 import attn_jax
 from attn_jax.errors import UserError
 from attn_jax.training.plan.default_folder import default_folder
-from attn_jax.training.plan.own_code import identity_of
 from attn_jax.training.plan.own_parts import OwnParts
-from tests.helpers import ROOT, contents, read_metrics, stop_after
+from tests.helpers import contents, read_metrics, stop_after
 
 
 def scaled_loss(model, params, batch, key, scale):
@@ -25,95 +18,50 @@ def scaled_loss(model, params, batch, key, scale):
     return scale * sums.nll / sums.tokens.astype("float32")
 
 
-def defined(code, **names):
-    exec(code, names := {"__name__": "cell"} | names)
-    return names["loss"]
-
-
-class Teacher:
-    def __init__(self, params):
-        self._params = params
-
-    params = property(lambda self: self._params)
-
-
-class Weighted:
-    def __init__(self, weight):
-        self.weight, self.calls = weight, 0
-
-    def __call__(self, x):
-        self.calls += 1
-        return self.weight * x
-
-
-WAYS_TO_HOLD_A_WEIGHT = [
-    "class Options: weight = WEIGHT\nloss = lambda x: Options.weight * x",
-    "class Tools:\n @staticmethod\n def scale(x): return WEIGHT * x\nloss = lambda x: Tools.scale(x)",
-    "class Options:\n def __init__(self, x): self._x = x\noptions = Options(WEIGHT)\nloss = lambda: options._x",
-    "import dataclasses as d\no = d.make_dataclass('O', ['x'], slots=True)(WEIGHT)\nloss = lambda: o.x",
-    "options = {'w': WEIGHT}\ndef loss(x):\n terms = {}\n terms['a'] = options['w'] * x\n return x, terms",
-    "import functools\ndef scaled(f, w): return functools.wraps(f)(lambda x: w * f(x))\nloss = scaled(abs, WEIGHT)",
-]
-
-
-def test_losses_are_told_apart_by_their_code_and_by_all_that_they_read():
-    def closure(weight):
-        return lambda x: weight * x
-
-    def losses():
-        yield from (lambda x: x + 1, lambda x: x + 2, lambda x: x - 1, lambda x, y=1: x + y, lambda x, y=2: x + y)
-        for weight in (1, 2):
-            yield from (closure(weight), closure(np.full(3, weight)), closure([weight]), Weighted(weight))
-            yield from (partial(scaled_loss, scale=weight), partial(scaled_loss, weight), Weighted(weight).__call__)
-            yield from (closure(optax.linear_schedule(0, weight, 10)), closure([np.abs, np.square][weight - 1]))
-            yield from (closure(Teacher({"layer": np.full(3, weight)})), closure(list(signal.Signals)[weight]))
-            yield defined("loss = lambda x: W * x", W=weight)
-            yield from (defined(code.replace("WEIGHT", str(weight))) for code in WAYS_TO_HOLD_A_WEIGHT)
-            sys.modules["my_settings"] = module = ModuleType("my_settings")
-            module.__file__, module.weight = "my_settings.py", weight
-            yield defined("import my_settings\nloss = lambda x: my_settings.weight * x")
-            yield defined("loss = lambda x: options.w * x", options=SimpleNamespace(w=weight))
-            yield defined(f"def helper(x): return {weight} * x\ndef loss(x): return [helper(y) for y in x]")
-
-    first, again = ([identity_of(loss) for loss in losses()] for _ in range(2))
-    assert first == again
-    assert len(set(first)) == len(first)
-
-
-def test_a_loss_stays_the_same_as_it_runs_after_a_comment_and_in_another_process():
-    code = (
-        "calls, n = [], 0\ndef loss(x):\n    global n\n    n += 1\n    calls.append(x)\n    return x in {'a', 'b', 'c'}"
-    )
-    before = identity_of(loss := defined(code))
-    counting = Weighted(1)
-    loss(counting(1))
-    assert identity_of(counting) == identity_of(Weighted(1))
-    assert (
-        identity_of(loss) == identity_of(defined("# a comment\n" + code.replace("(x):", '(x):\n    "Said."'))) == before
-    )
-    program = "from attn_jax.training.plan.own_code import identity_of\n"
-    program += f"exec({code!r}, globals())\nprint(identity_of(loss))"
-    found = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True)
-    assert found.stdout.strip() == before
-
-
-def test_other_settings_or_another_loss_get_another_default_folder(changed_presets, tiny_words):
-    def folder(*words, loss=None):
-        return default_folder(
-            "base", attn_jax.load_config("base", *tiny_words, *words), attn_jax.Transformer, OwnParts(loss)
-        )
+def test_other_settings_get_another_default_folder(changed_presets, tiny_words):
+    def folder(*words):
+        return default_folder("base", attn_jax.load_config("base", *tiny_words, *words), has_own_code=False)
 
     first = attn_jax.train("base", *tiny_words, "train.steps=1").folder
     changed_presets("base", {"final_weights: average": "final_weights: last\n  weight_decay: 0.3"})
     assert folder("train.steps=1") == first
     others = [folder("train.steps=1", f"train.weight_decay={x}") for x in (0.1, 0.3)] + [folder()]
-    others += [
-        folder("train.steps=1", loss=loss) for loss in (lambda *x: scaled_loss(*x, 1), lambda *x: scaled_loss(*x, 2))
-    ]
-    assert len({first, *others}) == 6
+    assert len({first, *others}) == 4
 
     attn_jax.train("base", *tiny_words, "train.steps=2", run=first)  # so it is no longer the first call's run
     assert (folder("train.steps=2"), folder("train.steps=1") == first) == (first, False)
+
+
+def test_own_code_starts_a_new_run_unless_the_run_is_named(tiny_words, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    words, held = ("base", *tiny_words, "data.valid=null", "train.steps=1"), {"weight": 0.1}
+
+    def loss(*arguments):
+        assert 0 <= held["weight"] < 1
+        return scaled_loss(*arguments, held["weight"])
+
+    first = attn_jax.train(*words, loss=loss)
+    held["weight"] = 0.5
+    second = attn_jax.train(*words, loss=partial(loss))  # a new object, as the tests share compiled steps
+    assert second.curve("loss")[1] == pytest.approx(5 * first.curve("loss")[1], rel=1e-4)
+    with_remat = attn_jax.train(*words, model=partial(attn_jax.Transformer, remat=True))
+    assert len({first.folder, second.folder, with_remat.folder, attn_jax.train(*words).folder}) == 4
+    resumed = attn_jax.train(*words, "train.steps=2", loss=loss, run=first.folder)
+    assert (resumed.records[0], resumed.records[-1]["step"]) == (first.records[0], 2)
+
+
+def test_a_run_that_stored_a_digest_resumes_by_name_and_is_no_plain_calls_run(
+    run_with, tiny_words, tmp_path, monkeypatch
+):
+    own, name = OwnParts(partial(scaled_loss, scale=1)), "runs/base-0123abcd"
+    assert not run_with(own=own, name=name, should_stop=stop_after(1))
+    stored = json.loads((path := tmp_path / name / "run.json").read_text())
+    stored["settings"]["train"]["custom_loss"] += "#1a2b3c4d"
+    path.write_text(json.dumps(stored | {"format_version": 3, "model_code": "5e6f7a8b"}))
+    monkeypatch.chdir(tmp_path)
+    assert default_folder("base", attn_jax.load_config("base", *tiny_words), has_own_code=False) != name
+    assert not run_with(own=own, name=name, should_stop=stop_after(1))
+    assert list(read_metrics(tmp_path / name, "loss")) == [1, 2]
 
 
 def test_a_resume_needs_the_loss_that_the_run_was_trained_with(run_with, tmp_path):
@@ -121,8 +69,8 @@ def test_a_resume_needs_the_loss_that_the_run_was_trained_with(run_with, tmp_pat
     assert not run_with(own=OwnParts(own), should_stop=stop_after(1))
     assert not run_with(name="plain", should_stop=stop_after(1))
     before = contents(tmp_path)
-    for name, loss in (("run", None), ("run", partial(scaled_loss, scale=2)), ("plain", own)):
-        with pytest.raises(UserError, match=r"was trained with the (loss scaled_loss#|paper's loss)"):
+    for name, loss in (("run", None), ("run", lambda *x: scaled_loss(*x, 2)), ("plain", own)):
+        with pytest.raises(UserError, match=r"was trained with the (loss scaled_loss|paper's loss)"):
             run_with(name=name, own=OwnParts(loss))
     assert contents(tmp_path) == before
     assert not run_with(own=OwnParts(own), should_stop=stop_after(1))

@@ -6,17 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.core.batch import Batch
 from attn_jax.core.ops.loss import Loss
+from attn_jax.core.update.losses import token_loss
+from attn_jax.core.update.optimizer import learning_rate, make_optimizer
+from attn_jax.core.update.step import TrainState, mean_gradient
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import _split
 from attn_jax.devices.sharding import AXIS
 from attn_jax.devices.stacking import stacked, unstacked
 from attn_jax.training.compiled import make_update
-from attn_jax.training.losses import token_loss
-from attn_jax.training.optimizer import learning_rate, make_optimizer
-from attn_jax.training.step import TrainState, mean_gradient
 from tests.helpers import assert_trees_close, random_rows, small_model
 
 ONE_LAYER = {"encoder_layers": 1, "decoder_layers": 1}

@@ -12,9 +12,8 @@ import attn_jax
 from attn_jax.config.schema import DecodeConfig
 from attn_jax.devices.runtime import OverRows
 from attn_jax.errors import UserError
-from attn_jax.translation.engines import jax_search as search
-from attn_jax.translation.engines.jax_search import all_shapes, length_batches
-from attn_jax.translation.pairs import encode_pairs
+from attn_jax.translation.engines.batching import Batching
+from attn_jax.translation.engines.engine import encode_pairs
 from tests.helpers import read_lines
 
 
@@ -137,31 +136,26 @@ def test_a_second_load_and_call_compile_nothing(translator, finished_run, source
     assert sum(message.startswith("Compiling") for message in caplog.messages) == 1
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_batches_hold_each_sentence_once_in_a_few_shapes(seed):
-    rng = np.random.default_rng(seed)
+@pytest.mark.parametrize("seed", range(5))
+def test_each_sentence_gets_its_own_row_back_from_a_few_shapes(translator, seed):
+    rng, shapes = np.random.default_rng(seed), []
+
+    def echo(_members, batch, seeds):
+        shapes.append(batch.source.shape)
+        return batch.source, batch.source_segments, seeds
+
     sentences = [[index + 2] * rng.integers(1, 200) for index in range(rng.integers(1, 300))]
-    seen, shapes = [], set()
-    for members, (tokens, lengths, seeds) in length_batches(
-        sentences, range(300), eos_id=1, batch_tokens=512, devices=3
-    ):
-        assert seeds.tolist()[: len(members)] == members
-        rows = [row[:length].tolist() for row, length in zip(tokens, lengths, strict=True)]
-        assert rows == [[*sentences[index], 1] for index in members] + [[]] * (len(rows) - len(members))
-        assert tokens.size <= 3 * 512
-        seen, shapes = seen + members, shapes | {tokens.shape}
-    assert sorted(seen) == list(range(len(sentences)))
-    assert len(shapes) <= 5
+    rows = translator.engine._map(echo, Batching(512), sentences, seeds=range(len(sentences)))
+    found = [(tokens[segments != 0].tolist(), int(seed)) for tokens, segments, seed in rows]
+    assert found == [(ids, index) for index, ids in enumerate(sentences)]
+    assert (len(shapes) <= 5, max(map(np.prod, shapes)) <= 512) == (True, True)
 
 
 @pytest.mark.parametrize("batch_tokens", [64, 2048, 16_384])
 def test_every_batch_has_one_of_the_stated_shapes(batch_tokens):
-    rng, seen = np.random.default_rng(0), set()
-    for count in [1, 2, 3, 16, 32, 33, 500] * 40:
-        sentences = [[2] * length for length in rng.integers(1, rng.choice([31, 63, 127]) + 1, count)]
-        for _, sources in length_batches(sentences, range(count), eos_id=1, batch_tokens=batch_tokens, devices=2):
-            seen.add((len(sources.tokens) // 2, sources.tokens.shape[1]))
-    assert seen == set(all_shapes(127, batch_tokens))
+    batching = Batching(batch_tokens)
+    seen = {batching.shape(count, longest) for count in range(1, 600) for longest in range(1, 129)}
+    assert seen == set(batching.shapes(128))
     assert len(seen) <= 9
 
 

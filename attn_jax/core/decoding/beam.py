@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.core.decoding.penalty import PenaltyForm, length_penalty
+from attn_jax.core.decoding.config import PenaltyForm, length_penalty
 from attn_jax.core.decoding.stepping import Hypotheses, Step, Stragglers, check_room, forcing, run
 from attn_jax.core.ops.fast import gpu
 
@@ -43,7 +43,7 @@ def beam_search(
     stragglers: Stragglers | None = None,
     prefix: Int[Array, "batch _"] | None = None,
 ) -> Hypotheses:
-    """The `n_best` hypotheses of each sentence by log-probability / length penalty, with `alpha >= 0`.
+    """Finds the `n_best` hypotheses of each sentence by log-probability / length penalty, with `alpha >= 0`.
 
     A beam ends when its EOS is among a step's `beam_size` best continuations. A sentence's search goes on until no
     live beam could still enter its n best, or to its own entry of `limits`; other sentences never change its result.
@@ -132,7 +132,7 @@ def beam_search(
 def _best_continuations(
     log_probs: Float[Array, "batch beams"], next_log_probs: Float[Array, "batch beams vocab"], count: int
 ) -> tuple[Float[Array, "batch best"], Int[Array, "batch best"], Int[Array, "batch best"]]:
-    """Their log-probabilities, parent beams and tokens, best first.
+    """Returns the log-probabilities, parent beams and tokens of the `count` best continuations, best first.
 
     Maxima are far cheaper than top-k, and the best `count` tokens lie in the `count` blocks with the best maxima.
     """

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, Shaped
 
-from attn_jax.core.decoding.penalty import PenaltyForm, length_penalty
+from attn_jax.core.decoding.config import PenaltyForm, length_penalty
 from attn_jax.core.decoding.stepping import Hypotheses, Step, Stragglers, check_room, forcing, run
 
 
@@ -73,11 +73,11 @@ def sample(
     top_p: float | None = None,
     **options: Any,
 ) -> Hypotheses:
-    """One draw for each sentence, which depends on its own key alone. Scores are those of the model, not of the
+    """Samples one output for each sentence, from its own key alone. Scores are those of the model, not of the
     sharpened distribution. `options` are those of `greedy_search`; a `prefix` is a language model's prompt."""
 
     def draw(log_probs: Float[Array, "some vocab"], rows: Int[Array, " some"], position: Int[Array, ""]) -> Array:
-        allowed = truncate(log_probs / temperature, top_k, top_p)
+        allowed = filter_top_k_top_p(log_probs / temperature, top_k, top_p)
         return jax.vmap(lambda key, x: jax.random.categorical(jax.random.fold_in(key, position), x))(
             keys[rows], allowed
         )
@@ -85,7 +85,7 @@ def sample(
     return greedy_search(step, state, limits, choose=draw, **options)
 
 
-def truncate(
+def filter_top_k_top_p(
     scores: Float[Array, "batch vocab"], top_k: int | None, top_p: float | None
 ) -> Float[Array, "batch vocab"]:
     """Keeps the `top_k` best and, of those, the fewest that hold `top_p` of their probability. Ties stay together."""

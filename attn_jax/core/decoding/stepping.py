@@ -17,7 +17,7 @@ Step = Callable[[Any, Array, Array], tuple[Array, Any]]
 
 
 class Hypotheses(NamedTuple):
-    """Best first. One that was cut off at its limit has no EOS; an unused place has the score -inf."""
+    """The outputs of a search, best first. One that was cut off has no EOS, and an unused place has the score -inf."""
 
     tokens: Int[Array, "batch n max_length"]  # what follows a hypothesis's length means nothing
     lengths: Int[Array, "batch n"]  # EOS counts
@@ -57,7 +57,7 @@ def check_room(state: Any, limits: Int[Array, " batch"], max_length: int) -> Non
 def forcing(
     prefix: Int[Array, "batch _"] | None, step: Step, state: Any, stragglers: Stragglers | None
 ) -> tuple[Step, Any, Stragglers | None]:
-    """The same search, in which each sentence can only begin with its row of `prefix`. Negative ids are padding."""
+    """Wraps a step so that each sentence can only begin with its row of `prefix`. Negative ids are padding."""
     if prefix is None:
         return step, state, stragglers
 

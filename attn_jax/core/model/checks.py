@@ -1,4 +1,4 @@
-"""What training and search take for granted, put to the test on a changed model."""
+"""Tests a changed model for the properties that training and search rely on."""
 
 import functools
 from collections.abc import Callable
@@ -98,7 +98,7 @@ def _change_by_shuffling(apply: Callable[..., Any], vocab_size: int) -> float:
 
 
 def _packed_segments() -> list[np.ndarray]:
-    """Of the source's row and of the target's."""
+    """Returns the segment ids of a packed source row and of its target row."""
     return [np.repeat([1, 2, 0], [*sizes, _ROW - sum(sizes)]) for sizes in (_SOURCES, _TARGETS)]
 
 

@@ -1,19 +1,18 @@
 """Sections 3.4 and 3.5: from tokens to vectors with their positions, and from vectors back to tokens."""
 
-from dataclasses import field
+from dataclasses import KW_ONLY
 from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from attn_jax.config.schema import ModelConfig
 from attn_jax.core.model import variants
-from attn_jax.core.model.primitives import make_norm
+from attn_jax.core.model.config import ModelConfig
+from attn_jax.core.model.norms import make_norm
 from attn_jax.core.model.sublayers import Part
-from attn_jax.core.ops.loss import Loss, logits
-from attn_jax.core.ops.meshes import look_up, whole
-from attn_jax.core.ops.output_loss import output_loss
+from attn_jax.core.ops.layers import look_up, parameter
+from attn_jax.core.ops.loss import Loss, logits, smoothed_loss
 from attn_jax.core.ops.positions import sinusoids
 
 
@@ -26,38 +25,39 @@ class Embedding(nn.Module):
     def setup(self) -> None:
         shape = (self.vocab_size, self.config.d_model)
         draw = nn.initializers.normal(shape[1] ** -0.5)
-        self.matrix = whole(self.param("embedding", draw, shape))
-        self.output = self.matrix if self.config.tie_output else whole(self.param("output", draw, shape))
-        self.bias = whole(self.param("bias", nn.initializers.zeros, shape[:1])) if self.config.output_bias else None
+        self.matrix = parameter(self, "embedding", draw, shape)
+        self.output = self.matrix if self.config.tie_output else parameter(self, "output", draw, shape)
+        self.bias = parameter(self, "bias", nn.initializers.zeros, shape[:1]) if self.config.output_bias else None
 
     def __call__(self, tokens: Int[Array, "batch length"]) -> Float[Array, "batch length d_model"]:
-        return self._scaled(look_up(self.matrix, tokens))
+        return self._scale_input(look_up(self.matrix, tokens))
 
     def previous(
         self, tokens: Int[Array, "batch length"], positions: Int[Array, "#batch #length"]
     ) -> Float[Array, "batch length d_model"]:
-        """For the decoder. No token comes before a sentence's first: it starts from zeros, or from a chosen token."""
+        """Embeds the decoder's inputs. At a sentence's first position, that is zeros or the start token."""
         start = 0 if self.config.start_id is None else self.matrix[self.config.start_id]
-        return self._scaled(jnp.where(positions[:, :, None] == 0, start, look_up(self.matrix, tokens)))
+        return self._scale_input(jnp.where(positions[:, :, None] == 0, start, look_up(self.matrix, tokens)))
 
     def logits(self, hidden: Float[Array, "batch length d_model"]) -> Float[Array, "batch length vocab"]:
-        return logits(self._shrunk(hidden), self.output, self.bias)
+        return logits(self._scale_output(hidden), self.output, self.bias)
 
     def loss(self, hidden: Array, targets: Array, real: Array, **options: Any) -> Loss:
-        """The cross entropy of those logits at the `real` tokens."""
-        return output_loss(self._shrunk(hidden), self.output, self.bias, targets, real, **options)
+        """Returns the summed cross entropy of the logits at the `real` tokens."""
+        return smoothed_loss(self._scale_output(hidden), self.output, targets, real, bias=self.bias, **options)
 
-    def _scaled(self, x: Array) -> Array:
+    def _scale_input(self, x: Array) -> Array:
         return x * self.config.d_model**0.5 if self.config.scale_embeddings else x
 
-    def _shrunk(self, hidden: Array) -> Array:
+    def _scale_output(self, hidden: Array) -> Array:
         return hidden * self.config.d_model**-0.5 if self.config.scale_output else hidden
 
 
 class PositionalEncoding(Part):
     """Sections 3.5 and 5.4: Dropout(x + PE(position)), in `dtype`."""
 
-    dtype: Any = field(default=jnp.float32, kw_only=True)
+    _: KW_ONLY
+    dtype: Any = jnp.float32
 
     @nn.compact
     def __call__(
@@ -72,7 +72,7 @@ class PositionalEncoding(Part):
         if (config.positions, config.position_merge) == ("sinusoidal", "add"):
             x = x + look_up(sinusoids(max_length, config.d_model), positions, "clip")
         else:
-            x = variants.with_other_positions(self, x, positions, max_length)
+            x = variants.add_other_positions(self, x, positions, max_length)
         if config.embedding_norm:
             x = make_norm(config, name="norm")(x)
         return self.drop(x.astype(self.dtype), config.dropout, train=train)

@@ -4,7 +4,7 @@ Weights are float32, and the arithmetic is in the dtype of the input. Equation 1
 """
 
 from collections.abc import Callable
-from dataclasses import field
+from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any
 
@@ -12,35 +12,34 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.config.schema import ModelConfig
 from attn_jax.core.model import variants
-from attn_jax.core.model.kv_cache import KeyValues
-from attn_jax.core.model.primitives import Dense, Projections, RMSNorm, drop, make_norm
-from attn_jax.core.ops.attention import (
-    Bias,
-    Mask,
-    attention,
-    attention_in_blocks,
-    attention_weights,
-    cached_attention,
-    plain_attention,
-)
+from attn_jax.core.model.config import ModelConfig
+from attn_jax.core.model.norms import RMSNorm, make_norm
+from attn_jax.core.ops import attention
+from attn_jax.core.ops.attention import Bias, Mask
 from attn_jax.core.ops.backends import Backend
-from attn_jax.core.ops.layers import output_of_a_sublayer
+from attn_jax.core.ops.dropout import dropout
+from attn_jax.core.ops.kv_cache import KeyValues
+from attn_jax.core.ops.layers import Dense, sublayer_output
 
 
 class Part(nn.Module):
-    """What every module of the model is made from."""
+    """The base class of the model's modules. They only pass `backend` on to `ops`, which picks a fast path by it."""
 
     config: ModelConfig
-    backend: Backend = field(default="auto", kw_only=True)
-    drop = drop
+    _: KW_ONLY
+    backend: Backend = "auto"
+
+    @nn.nowrap
+    def drop(self, x: Float[Array, "*shape"], rate: float, *, train: bool) -> Float[Array, "*shape"]:
+        """Applies dropout in training."""
+        return dropout(x, self.make_rng("dropout"), rate) if train and rate else x
 
 
 class AddNorm(Part):
     """Sections 3.1 and 5.4: LayerNorm(x + Dropout(Sublayer(x))). Pre-norm is x + Dropout(Sublayer(LayerNorm(x))).
 
-    `config.norm` places the norm or leaves it out, and `config.residual` chooses what stands for the sum.
+    `config.norm` indices the norm or leaves it out, and `config.residual` chooses what stands for the sum.
     """
 
     @nn.compact
@@ -50,15 +49,15 @@ class AddNorm(Part):
         config, norm = self.config, make_norm(self.config, name="norm")
 
         def branch(x: Array) -> Array:
-            return self.drop(_fitting(sublayer(x), x, config), config.dropout, train=train)
+            return self.drop(sublayer(x).astype(x.dtype), config.dropout, train=train)
 
         if (config.norm, config.residual) == ("post", "add"):  # the paper's
-            x = norm(x + branch(x))
+            x = norm(variants.merge(x, branch(x)))
         elif (config.norm, config.residual) == ("pre", "add"):
-            x = x + branch(norm(x))
+            x = variants.merge(x, branch(norm(x)))
         else:
             x = variants.ablated_add_norm(self, x, branch, norm)
-        return output_of_a_sublayer(x, train=train)
+        return sublayer_output(x, train=train)
 
 
 class SelfAttention(Part):
@@ -71,7 +70,7 @@ class SelfAttention(Part):
     def setup(self) -> None:
         config = self.config
         widths = config.num_heads * config.key_size, *_key_and_value_widths(config)
-        self.qkv = Projections(widths, self.backend, config.dense_bias)
+        self.qkv = Dense(widths, self.backend, config.dense_bias)
         self.out = Dense(config.d_model, self.backend, config.dense_bias)
         if config.qk_norm:
             self.query_norm, self.key_norm = RMSNorm(), RMSNorm()
@@ -85,28 +84,28 @@ class SelfAttention(Part):
         bias: Bias | None = None,
         train: bool = False,
     ) -> Float[Array, "batch length d_model"]:
-        places = jnp.arange(x.shape[1])
-        q, k, v = _placed(self, x, places[None] if positions is None else positions)
-        return self.out(_concat_heads(_attend(self, q, k, v, mask, train, _biased(self, bias, places, places))))
+        indices = jnp.arange(x.shape[1])
+        q, k, v = _project_and_rotate(self, x, indices[None] if positions is None else positions)
+        return self.out(_attend(self, q, k, v, mask, train, _total_bias(self, bias, indices, indices)))
 
     def project(
         self, x: Float[Array, "batch length d_model"], positions: Int[Array, "#batch #length"]
     ) -> tuple[Array, Array, Array]:
-        """Queries, keys and values, each [batch, length, heads, size]. The paper's are plain projections."""
+        """Returns queries, keys and values, each [batch, length, heads, size]. The paper's are plain projections."""
         q, k, v = self.qkv(x)
         q, (k, v) = _split_heads(q, self.config.num_heads), (_split_heads(y, self.config.key_heads) for y in (k, v))
         if self.config.qk_norm:
             q, k = self.query_norm(q), self.key_norm(k)
         if self.config.rotate_in_project:
-            q, k = variants.with_rotation(self.config, q, k, positions)
+            q, k = variants.rotate(self.config, q, k, positions)
         return q, k, v
 
     def score_bias(self, offsets: Int[Array, "queries keys"]) -> Float[Array, "#heads queries keys"] | None:
-        """What to add to the scores, given how far each key lies after its query. The paper adds nothing."""
+        """Returns what to add to the scores, given how far each key lies after its query. The paper adds nothing."""
         return None
 
     def start(self, batch: int, slots: int, dtype: Any) -> KeyValues:
-        """An empty cache."""
+        """Makes an empty cache of keys and values."""
         shape, d_k, d_v = (batch, self.config.key_heads, slots), self.config.key_size, self.config.value_size
         return KeyValues(jnp.zeros((*shape, d_k), dtype), jnp.zeros((*shape, d_v), dtype))
 
@@ -119,10 +118,10 @@ class SelfAttention(Part):
         bias: Bias | None = None,
     ) -> tuple[Float[Array, "batch beams d_model"], KeyValues]:
         """Writes each beam's key and value to the slots from `position * beams` on, and attends to those in `mask`."""
-        (q, k, v), (_, beams, slots) = _placed(self, x, position[None, None]), mask.shape
+        (q, k, v), (_, beams, slots) = _project_and_rotate(self, x, position[None, None]), mask.shape
         past = past.write(KeyValues.of(k, v), position * beams)
-        bias = _biased(self, bias, position[None], jnp.arange(slots) // beams)
-        return self.out(_concat_heads(cached_attention(q, *past, mask, bias=bias, scale=_scale(self.config)))), past
+        bias = _total_bias(self, bias, position[None], jnp.arange(slots) // beams)
+        return self.out(_attend_to_cache(self, q, past, mask, bias)), past
 
 
 class CrossAttention(Part):
@@ -130,7 +129,7 @@ class CrossAttention(Part):
 
     def setup(self) -> None:
         self.q = Dense(self.config.num_heads * self.config.key_size, self.backend, self.config.dense_bias)
-        self.kv = Projections(_key_and_value_widths(self.config), self.backend, self.config.dense_bias)
+        self.kv = Dense(_key_and_value_widths(self.config), self.backend, self.config.dense_bias)
         self.out = Dense(self.config.d_model, self.backend, self.config.dense_bias)
         if self.config.qk_norm:
             self.query_norm, self.key_norm = RMSNorm(), RMSNorm()
@@ -144,23 +143,21 @@ class CrossAttention(Part):
         train: bool = False,
     ) -> Float[Array, "batch tgt d_model"]:
         k, v = self.project(memory)
-        q = _cross_queries(self, x)
-        return self.out(_concat_heads(_attend(self, q, k, v, mask, train)))
+        return self.out(_attend(self, _cross_queries(self, x), k, v, mask, train))
 
     def project(self, memory: Float[Array, "batch src d_memory"]) -> tuple[Array, Array]:
-        """Keys and values, each [batch, src, heads, size]."""
+        """Returns keys and values, each [batch, src, heads, size]."""
         k, v = (_split_heads(y, self.config.key_heads) for y in self.kv(memory))
         return self.key_norm(k) if self.config.qk_norm else k, v
 
     def start(self, memory: Float[Array, "batch src d_memory"]) -> KeyValues:
-        """What a search works out once for each sentence."""
+        """Computes the source's keys and values, which a search needs only once."""
         return KeyValues.of(*self.project(memory))
 
     def step(
         self, x: Float[Array, "batch beams d_model"], source: KeyValues, mask: Bool[Array, "batch 1 src"]
     ) -> Float[Array, "batch beams d_model"]:
-        q = _cross_queries(self, x)
-        return self.out(_concat_heads(cached_attention(q, *source, mask, scale=_scale(self.config))))
+        return self.out(_attend_to_cache(self, _cross_queries(self, x), source, mask))
 
 
 class FeedForward(Part):
@@ -186,16 +183,16 @@ def _key_and_value_widths(config: ModelConfig) -> tuple[int, int]:
     return config.key_heads * config.key_size, config.key_heads * config.value_size
 
 
-def _placed(module: SelfAttention, x: Array, positions: Array) -> tuple[Array, Array, Array]:
-    """Rotary positions come after `project`, so that they survive a subclass's own."""
+def _project_and_rotate(module: SelfAttention, x: Array, positions: Array) -> tuple[Array, Array, Array]:
+    """Rotary positions are applied after `project`, so that a subclass that overrides it keeps them."""
     q, k, v = module.project(x, positions)
     if not module.config.rotate_in_project:
-        q, k = variants.with_rotation(module.config, q, k, positions)
+        q, k = variants.rotate(module.config, q, k, positions)
     return q, k, v
 
 
-def _biased(module: SelfAttention, bias: Array | None, queries: Array, keys: Array) -> Array | None:
-    """The stack's bias and the module's own. A sentence is contiguous in its row, so places serve as positions."""
+def _total_bias(module: SelfAttention, bias: Array | None, queries: Array, keys: Array) -> Array | None:
+    """Adds the module's own bias to the stack's. A sentence is contiguous, so indices in a row serve as positions."""
     if (own := module.score_bias(keys[None, :] - queries[:, None])) is None:
         return bias
     own = jnp.broadcast_to(own.astype(jnp.float32), (1, module.config.num_heads, len(queries), len(keys)))
@@ -218,25 +215,23 @@ def _concat_heads(x: Float[Array, "batch length heads size"]) -> Float[Array, "b
 def _attend(
     module: Any, q: Array, k: Array, v: Array, mask: Array | None, train: bool, bias: Array | None = None
 ) -> Array:
-    """Equation 1 for every head, by the fused kernel unless the weights are to be dropped out."""
+    """Applies equation 1 to every head, and concatenates the heads."""
     if (group := q.shape[2] // k.shape[2]) > 1:
         k, v = jnp.repeat(k, group, axis=2), jnp.repeat(v, group, axis=2)
     options: dict[str, Any] = {"bias": bias, "scale": _scale(module.config)}
-    if module.is_mutable_collection("intermediates"):  # for the pictures
-        module.sow("intermediates", "weights", attention_weights(q, k, mask, **options))
+    if module.is_mutable_collection("intermediates"):  # the caller wants attention maps
+        module.sow("intermediates", "weights", attention.attention_weights(q, k, mask, **options))
     if train and (rate := module.config.attention_dropout):
-        return plain_attention(q, k, v, mask, drop=partial(module.drop, rate=rate, train=True), **options)[0]
-    fused = attention if train else attention_in_blocks  # a backward pass would keep every block's scores anyway
-    return fused(q, k, v, mask, backend=module.backend, **options)
+        drop = partial(module.drop, rate=rate, train=True)
+        return _concat_heads(attention.plain_attention(q, k, v, mask, drop=drop, **options)[0])
+    fused = attention.attention if train else attention.attention_in_blocks  # a backward pass keeps all scores anyway
+    return _concat_heads(fused(q, k, v, mask, backend=module.backend, **options))
+
+
+def _attend_to_cache(module: Any, q: Array, cached: KeyValues, mask: Array, bias: Array | None = None) -> Array:
+    return _concat_heads(attention.cached_attention(q, *cached, mask, bias=bias, scale=_scale(module.config)))
 
 
 def _scale(config: ModelConfig) -> float | None:
-    """None stands for the paper's 1 / sqrt(d_k)."""
+    """Returns the factor on the scores, where None stands for the paper's 1 / sqrt(d_k)."""
     return None if config.scale_attention else 1.0
-
-
-def _fitting(y: Array, x: Array, config: ModelConfig) -> Array:
-    """A sub-layer's output in the dtype of its input. A wrong shape is named here, where `+` might broadcast it."""
-    if config.residual == "add" and y.shape != x.shape:
-        raise ValueError(f"Adding needs equal shapes, not {x.shape} and {y.shape}.")
-    return y.astype(x.dtype)

@@ -8,7 +8,7 @@ padding. Without them, a row is one unpadded sentence.
 """
 
 from collections.abc import Callable
-from dataclasses import field
+from dataclasses import KW_ONLY
 from functools import partial
 from typing import Any
 
@@ -16,25 +16,22 @@ import flax.linen as nn
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.config.schema import ModelConfig
 from attn_jax.core.model import variants
+from attn_jax.core.model.blocks import Block, attention_sublayer, feed_forward_sublayer, if_given, layer_options
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.embeddings import Embedding, PositionalEncoding
-from attn_jax.core.model.kv_cache import Cache, KeyValues
-from attn_jax.core.model.primitives import make_norm
-from attn_jax.core.model.sublayers import AddNorm, CrossAttention, FeedForward, Part, SelfAttention
-from attn_jax.core.ops.attention import Bias, Mask, padded_for, segment_mask
-from attn_jax.core.ops.backends import Backend
-from attn_jax.core.ops.loss import Loss
-from attn_jax.core.ops.meshes import with_rows_like
-from attn_jax.core.ops.positions import Segments, segment_positions
-from attn_jax.core.ops.precision import at_precision
-from attn_jax.core.ops.r_drop import twice
+from attn_jax.core.model.norms import make_norm
+from attn_jax.core.ops.attention import Bias, Mask, segment_mask
+from attn_jax.core.ops.backends import AtOwnPrecision
+from attn_jax.core.ops.kv_cache import Cache, KeyValues
+from attn_jax.core.ops.loss import Loss, repeat_rows
+from attn_jax.core.ops.positions import Segments, default_segments, segment_positions
 from attn_jax.core.ops.remat import call_layer
 
 Params = Any  # nested dictionaries of float32 arrays
 
 
-class Transformer(nn.Module):
+class Transformer(AtOwnPrecision, Block):
     """Figure 1: the encoder reads the source, and the decoder predicts each target token from those before it.
 
         logits = model.apply({"params": params}, source, target)
@@ -42,28 +39,23 @@ class Transformer(nn.Module):
     `target` is what is to be predicted: the model shifts it right itself. Segment ids number a row's sentences from 1,
     alike on both sides, and 0 marks padding. With `train=True`, pass `rngs={"dropout": key}`. Weights are float32, and
     `dtype` is that of the arithmetic. `remat` saves memory by working each layer out again in the backward pass.
-    `matmul_precision="highest"` keeps an accelerator from rounding the operands of float32 products in `apply`.
-    The three classes make the parts of every layer.
+    `matmul_precision="highest"` keeps the operands of float32 products from being rounded. `self_attention_cls`,
+    `cross_attention_cls` and `feed_forward_cls` make the parts of every layer.
     """
 
-    config: ModelConfig
     vocab_size: int
-    dtype: Any = field(default=jnp.float32, kw_only=True)
-    matmul_precision: str | None = field(default=None, kw_only=True)
-    backend: Backend = field(default="auto", kw_only=True)
-    remat: bool = field(default=False, kw_only=True)
-    self_attention_cls: Callable[..., Any] = field(default=SelfAttention, kw_only=True)
-    cross_attention_cls: Callable[..., Any] = field(default=CrossAttention, kw_only=True)
-    feed_forward_cls: Callable[..., Any] = field(default=FeedForward, kw_only=True)
+    _: KW_ONLY
+    dtype: Any = jnp.float32
+    matmul_precision: str | None = None
 
     def setup(self) -> None:
         config = self.config
         self.embed = Embedding(config, self.vocab_size)
         nn.share_scope(self, self.embed)  # so that its matrix is params["embedding"]
         self.encoder_input = PositionalEncoding(config, dtype=self.dtype, backend=self.backend)
-        self.encoder = Encoder(**_handed_down(self), remat=self.remat)
+        self.encoder = Encoder(**layer_options(self))
         self.decoder_input = PositionalEncoding(config, dtype=self.dtype, backend=self.backend)
-        self.decoder = Decoder(**_handed_down(self), remat=self.remat)
+        self.decoder = Decoder(**layer_options(self))
 
     def __call__(
         self,
@@ -74,7 +66,7 @@ class Transformer(nn.Module):
         *,
         train: bool = False,
     ) -> Float[Array, "batch tgt vocab"]:
-        """The logits of each target token, given the source and the target tokens before it."""
+        """Returns the logits of each target token, given the source and the target tokens before it."""
         source_segments = self._segments(source_segments, source)
         target_segments = self._segments(target_segments, target)
         memory = self.encode(source, source_segments, train=train)
@@ -104,7 +96,7 @@ class Transformer(nn.Module):
     def _segments(self, segments: Segments | None, tokens: Int[Array, "batch length"]) -> Segments:
         if segments is None:
             variants.check_length(self.config, tokens.shape[1])
-        return _or_whole_rows(segments, tokens)
+        return default_segments(segments, tokens)
 
     def loss(
         self,
@@ -122,8 +114,8 @@ class Transformer(nn.Module):
 
         With `r_drop`, the batch goes through twice, and the passes' disagreement is added with that weight.
         """
-        batch = padded_for(self.backend, [source, target, source_segments, target_segments])
-        source, target, source_segments, target_segments = twice(batch) if r_drop else batch
+        batch = source, target, source_segments, target_segments
+        source, target, source_segments, target_segments = map(repeat_rows, batch) if r_drop else batch
         memory = self.encode(source, source_segments, train=train)
         hidden = self.decode(target, target_segments, memory, source_segments, train=train)
         options = {"smoothing": smoothing, "r_drop": r_drop, "chunk_tokens": chunk_tokens, "backend": self.backend}
@@ -136,24 +128,11 @@ class Transformer(nn.Module):
     def step(
         self, previous: Int[Array, "batch beams"], cache: Cache
     ) -> tuple[Float[Array, "batch beams vocab"], Cache]:
-        """The logits of each beam's next token. The first step ignores `previous`."""
+        """Returns the logits of each beam's next token. The first step ignores `previous`."""
         position = cache.position[None, None]
         x = self.decoder_input(self.embed.previous(previous, position), position, cache.steps, train=False)
         hidden, cache = self.decoder.step(x, cache)
         return self.embed.logits(hidden), cache
-
-    @nn.nowrap
-    def apply(self, *arguments: Any, **options: Any) -> Any:
-        """Flax's `apply`, at `matmul_precision`. That also holds for the products in a user's parts and methods."""
-        return at_precision(self.matmul_precision, super().apply)(*arguments, **options)
-
-
-class Block(Part):
-    """A stack or a layer: the model hands its settings and the classes of the parts down to these."""
-
-    self_attention_cls: Callable[..., Any] = field(default=SelfAttention, kw_only=True)
-    cross_attention_cls: Callable[..., Any] = field(default=CrossAttention, kw_only=True)
-    feed_forward_cls: Callable[..., Any] = field(default=FeedForward, kw_only=True)
 
 
 class Encoder(Block):
@@ -162,19 +141,17 @@ class Encoder(Block):
     It takes vectors that already carry their positions. `segments` may also be true at real tokens and false elsewhere.
     """
 
-    remat: bool = field(default=False, kw_only=True)
-
     def setup(self) -> None:
-        self.layers = [EncoderLayer(**_handed_down(self)) for _ in range(self.config.encoder_layers)]
+        self.layers = [EncoderLayer(**layer_options(self)) for _ in range(self.config.encoder_layers)]
         self.position_bias = variants.position_bias(self.config, both_ways=True)
         self.final_norm = make_norm(self.config) if self.config.norm == "pre" else None
 
     def __call__(
         self, x: Float[Array, "batch src d_model"], segments: Segments | None = None, *, train: bool = False
     ) -> Float[Array, "batch src d_model"]:
-        segments = _or_whole_rows(segments, x)
+        segments = default_segments(segments, x)
         mask, positions = segment_mask(segments, segments), segment_positions(segments)
-        bias = _bias_of_a_row(self, x)
+        bias = self.position_bias(x.shape[1]) if self.position_bias else None
         for layer in self.layers:
             x = call_layer(layer, x, mask, positions, bias, train=train, remat=self.remat)
         return self.final_norm(x) if self.final_norm else x
@@ -184,10 +161,8 @@ class EncoderLayer(Block):
     """Self-attention, then a feed-forward network, each inside an Add & Norm."""
 
     def setup(self) -> None:
-        self.self_attention = self.self_attention_cls(self.config, backend=self.backend)
-        self.self_attention_norm = AddNorm(self.config, backend=self.backend)
-        self.feed_forward = _feed_forward(self)
-        self.feed_forward_norm = AddNorm(self.config, backend=self.backend)
+        self.self_attention, self.self_attention_norm = attention_sublayer(self, self.self_attention_cls)
+        self.feed_forward, self.feed_forward_norm = feed_forward_sublayer(self)
 
     def __call__(
         self,
@@ -198,7 +173,7 @@ class EncoderLayer(Block):
         *,
         train: bool = False,
     ) -> Float[Array, "batch src d_model"]:
-        attend_to_itself = partial(self.self_attention, train=train, **_if_any(bias))
+        attend_to_itself = partial(self.self_attention, train=train, **if_given(bias=bias))
         x = self.self_attention_norm(x, lambda x: attend_to_itself(x, mask, positions), train=train)
         return self.feed_forward_norm(x, lambda x: self.feed_forward(x, train=train), train=train)
 
@@ -209,10 +184,8 @@ class Decoder(Block):
     Made and called without `memory`, it has no cross-attention, and is the body of a language model.
     """
 
-    remat: bool = field(default=False, kw_only=True)
-
     def setup(self) -> None:
-        self.layers = [DecoderLayer(**_handed_down(self)) for _ in range(self.config.decoder_layers)]
+        self.layers = [DecoderLayer(**layer_options(self)) for _ in range(self.config.decoder_layers)]
         self.position_bias = variants.position_bias(self.config, both_ways=False)
         self.final_norm = make_norm(self.config) if self.config.norm == "pre" else None
 
@@ -225,10 +198,10 @@ class Decoder(Block):
         *,
         train: bool = False,
     ) -> Float[Array, "batch tgt d_model"]:
-        segments = _or_whole_rows(segments, x)
+        segments = default_segments(segments, x)
         mask, positions = segment_mask(segments, segments), segment_positions(segments)
-        memory_mask = None if memory is None else segment_mask(segments, _or_whole_rows(memory_segments, memory))
-        bias = _bias_of_a_row(self, x)
+        memory_mask = None if memory is None else segment_mask(segments, default_segments(memory_segments, memory))
+        bias = self.position_bias(x.shape[1]) if self.position_bias else None
         for layer in self.layers:
             x = call_layer(layer, x, mask, positions, memory, memory_mask, bias, train=train, remat=self.remat)
         return self.final_norm(x) if self.final_norm else x
@@ -243,23 +216,20 @@ class Decoder(Block):
         *,
         dtype: Any = jnp.float32,
     ) -> Cache:
-        """An empty cache for one sentence a row, with room for `steps` calls of `step`."""
+        """Makes an empty cache for one sentence a row, with room for `steps` calls of `step`."""
         target = tuple(layer.self_attention.start(batch, steps * beams, dtype) for layer in self.layers)
-        return Cache(
-            position=jnp.int32(0),
-            source=tuple(None if memory is None else layer.cross_attention.start(memory) for layer in self.layers),
-            source_mask=None if memory is None else _or_whole_rows(memory_segments, memory)[:, None].astype(bool),
-            target=with_rows_like(target, memory),
-            target_mask=with_rows_like(jnp.zeros((batch, beams, steps * beams), bool), memory),
-        )
+        source = tuple(None if memory is None else layer.cross_attention.start(memory) for layer in self.layers)
+        segments = None if memory is None else default_segments(memory_segments, memory)
+        return Cache.empty(source, segments, target, (batch, beams, steps * beams), like=memory)
 
     def step(
         self, x: Float[Array, "batch beams d_model"], cache: Cache
     ) -> tuple[Float[Array, "batch beams d_model"], Cache]:
-        """What `__call__` gives at `cache.position` of each beam."""
-        x, mask, target = cache.if_there_is_room(x), cache.mask_with_this_step(), []
-        places = cache.position[None], cache.slot_positions
-        bias = self.position_bias(*places, cache.steps) if self.position_bias else None
+        """Computes `__call__`'s output at `cache.position` of each beam, and returns it with the updated cache."""
+        x, mask, target = cache.check_capacity(x), cache.mask_with_this_step(), []
+        bias = (
+            self.position_bias(cache.steps, cache.position[None], cache.slot_positions) if self.position_bias else None
+        )
         for layer, source, past in zip(self.layers, cache.source, cache.target, strict=True):
             x, written = layer.step(x, mask, cache.position, past, source, cache.source_mask, bias)
             target.append(written)
@@ -271,12 +241,9 @@ class DecoderLayer(Block):
     """Masked self-attention, attention over `memory`, then a feed-forward network, each inside an Add & Norm."""
 
     def setup(self) -> None:
-        self.self_attention = self.self_attention_cls(self.config, backend=self.backend)
-        self.self_attention_norm = AddNorm(self.config, backend=self.backend)
-        self.cross_attention = self.cross_attention_cls(self.config, backend=self.backend)
-        self.cross_attention_norm = AddNorm(self.config, backend=self.backend)
-        self.feed_forward = _feed_forward(self)
-        self.feed_forward_norm = AddNorm(self.config, backend=self.backend)
+        self.self_attention, self.self_attention_norm = attention_sublayer(self, self.self_attention_cls)
+        self.cross_attention, self.cross_attention_norm = attention_sublayer(self, self.cross_attention_cls)
+        self.feed_forward, self.feed_forward_norm = feed_forward_sublayer(self)
 
     def __call__(
         self,
@@ -292,7 +259,7 @@ class DecoderLayer(Block):
         """No token sees a later one, whatever `mask` allows."""
         causal = jnp.tri(x.shape[1], dtype=bool)
         mask = causal if mask is None else mask & causal
-        attend_to_itself = partial(self.self_attention, train=train, **_if_any(bias))
+        attend_to_itself = partial(self.self_attention, train=train, **if_given(bias=bias))
         x = self.self_attention_norm(x, lambda x: attend_to_itself(x, mask, positions), train=train)
         if self._attends_to(memory):
             attend = partial(self.cross_attention, train=train)
@@ -309,11 +276,11 @@ class DecoderLayer(Block):
         source_mask: Bool[Array, "batch 1 src"] | None,
         bias: Bias | None = None,
     ) -> tuple[Float[Array, "batch beams d_model"], Any]:
-        """What `__call__` gives at one more position, and `past` with that position in it."""
+        """Computes `__call__`'s output at one more position, and adds that position's keys and values to `past`."""
 
         def attend_to_past(x: Array) -> Array:
             nonlocal past
-            x, past = self.self_attention.step(x, mask, position, past, **_if_any(bias))
+            x, past = self.self_attention.step(x, mask, position, past, **if_given(bias=bias))
             return x
 
         x = self.self_attention_norm(x, attend_to_past)
@@ -325,31 +292,6 @@ class DecoderLayer(Block):
         if memory is None and self.has_variable("params", "cross_attention"):
             raise ValueError("These weights have cross-attention, so the decoder needs `memory`: the encoder's output.")
         return memory is not None
-
-
-def _handed_down(module: Transformer | Block) -> dict[str, Any]:
-    names = "config", "backend", "self_attention_cls", "cross_attention_cls", "feed_forward_cls"
-    return {name: getattr(module, name) for name in names}
-
-
-def _bias_of_a_row(stack: Encoder | Decoder, x: Array) -> Bias | None:
-    places = jnp.arange(x.shape[1])
-    return stack.position_bias(places, places, x.shape[1]) if stack.position_bias else None
-
-
-def _if_any(bias: Bias | None) -> dict[str, Any]:
-    """So that a user's attention need not take a bias unless the model has one."""
-    return {} if bias is None else {"bias": bias}
-
-
-def _feed_forward(layer: Block) -> Any:
-    """A user's class is made from the settings alone, and need not have a back end."""
-    module = layer.feed_forward_cls(layer.config)
-    return module.clone(backend=layer.backend) if isinstance(module, FeedForward) else module
-
-
-def _or_whole_rows(segments: Array | None, x: Array) -> Array:
-    return with_rows_like(jnp.ones(x.shape[:2], jnp.int32), x) if segments is None else segments
 
 
 # Makes a model from its settings and its vocabulary's size, as `Transformer` itself does.

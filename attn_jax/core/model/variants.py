@@ -8,13 +8,11 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
-from attn_jax.config.schema import ModelConfig
-from attn_jax.core.model.primitives import Dense
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.ops.attention import Bias
-from attn_jax.core.ops.layers import relu
-from attn_jax.core.ops.meshes import look_up, whole, with_rows_like
+from attn_jax.core.ops.layers import Dense, broadcast_like, look_up, parameter, relu
 from attn_jax.core.ops.positions import fairseq_sinusoids, relative_buckets, rotated, sinusoids
 from attn_jax.errors import UserError
 
@@ -26,13 +24,11 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "swiglu": jax.nn.swish,  # these two are multiplied by a second projection
     "geglu": partial(jax.nn.gelu, approximate=True),
 }
-
-
 FIXED_TABLES = {"sinusoidal": sinusoids, "fairseq_sinusoidal": fairseq_sinusoids}
 
 
-def with_other_positions(module: Any, x: Array, positions: Array, max_length: int) -> Array:
-    """Another table of positions, a concatenated one, or none. The weights that they need are `module`'s."""
+def add_other_positions(module: Any, x: Array, positions: Array, max_length: int) -> Array:
+    """Adds or concatenates another table of positions than the paper's, or none. Its weights belong to `module`."""
     config = module.config
     if not config.has_position_table:
         return x
@@ -40,19 +36,18 @@ def with_other_positions(module: Any, x: Array, positions: Array, max_length: in
         table = FIXED_TABLES[config.positions](max_length, config.d_model)
     else:  # sinusoids have this deviation, so both kinds start out equally loud
         shape = (config.max_positions, config.d_model)
-        table = whole(jnp.asarray(module.param("positions", nn.initializers.normal(0.5**0.5), shape)))
+        table = parameter(module, "positions", nn.initializers.normal(0.5**0.5), shape)
         if not isinstance(positions, jax.core.Tracer):  # where `jit` hides them, one past the table gets NaN
             check_length(config, int(positions.max()) + 1)
     mode = "fill" if config.positions == "learned" else "clip"
-    encoding = with_rows_like(jnp.broadcast_to(look_up(table, positions, mode), x.shape), x)
-    x = merge(x, encoding, config.position_merge)
+    x = merge(x, broadcast_like(look_up(table, positions, mode), x), config.position_merge)
     if config.position_merge == "concat":
         x = Dense(config.d_model, module.backend, name="projection")(x.astype(module.dtype))
     return x
 
 
-def with_rotation(config: ModelConfig, q: Array, k: Array, positions: Array) -> tuple[Array, Array]:
-    """Rotary positions turn the queries and the keys."""
+def rotate(config: ModelConfig, q: Array, k: Array, positions: Array) -> tuple[Array, Array]:
+    """Applies rotary positions to the queries and the keys, if the model has them."""
     return (rotated(q, positions), rotated(k, positions)) if config.positions == "rotary" else (q, k)
 
 
@@ -66,22 +61,23 @@ class RelativeBias(nn.Module):
     both_ways: bool
 
     @nn.compact
-    def __call__(self, queries: Int[Array, " queries"], keys: Int[Array, " keys"], length: int) -> Bias:
-        """Given their positions, which are below `length`."""
+    def __call__(self, length: int, queries: Array | None = None, keys: Array | None = None) -> Bias:
+        """Returns the bias between these positions, which are below `length`. By default it covers all of them."""
         config, offsets = self.config, np.arange(1 - length, length)
+        queries, keys = (jnp.arange(length) if x is None else x for x in (queries, keys))
         shape = (config.relative_buckets, config.num_heads)
-        table = whole(jnp.asarray(self.param("table", nn.initializers.normal(1.0), shape)))
+        table = parameter(self, "table", nn.initializers.normal(1.0), shape)
         buckets = relative_buckets(offsets, config.relative_buckets, config.relative_distance, both_ways=self.both_ways)
         return table[buckets].T[None, :, keys[None, :] - queries[:, None] + length - 1]
 
 
 def position_bias(config: ModelConfig, *, both_ways: bool) -> RelativeBias | None:
-    """What a stack adds to the scores of its self-attention, if anything."""
+    """Makes the module that biases a stack's self-attention, if the model has one."""
     return RelativeBias(config, both_ways) if config.positions == "relative" else None
 
 
 def check_length(config: ModelConfig, length: int) -> None:
-    """Of one sentence."""
+    """Refuses a sentence that has more tokens than there are learned positions."""
     if config.positions == "learned" and length > config.max_positions:
         raise UserError(
             f"a sentence has {length:,} tokens, but there are {config.max_positions:,} learned positions. "
@@ -90,7 +86,7 @@ def check_length(config: ModelConfig, length: int) -> None:
 
 
 def ablated_add_norm(module: Any, x: Array, branch: Callable[[Array], Array], norm: Callable[[Array], Array]) -> Array:
-    """Add & Norm without its norm, without its sum, or with a concatenation for the sum."""
+    """Applies Add & Norm without its norm, without its sum, or with a concatenation for the sum."""
     config = module.config
     y = branch(norm(x) if config.norm == "pre" else x)
     if config.residual != "none":
@@ -101,7 +97,7 @@ def ablated_add_norm(module: Any, x: Array, branch: Callable[[Array], Array], no
 
 
 def merge(x: Array, y: Array, how: Literal["add", "concat"] = "add", *, axis: int = -1) -> Array:
-    """Adding keeps the shape, and needs equal shapes. Concatenating widens `axis`, and needs the other axes equal.
+    """Adds two arrays of equal shapes, or concatenates them along `axis`, where their other axes must be equal.
 
     Nothing is broadcast, so a wrong width is an error that names both shapes.
     """

@@ -1,1 +1,1 @@
-"""Arrays in, arrays out: attention, dropout, the loss and positions."""
+"""The arithmetic under the model, with its fast paths and all that it must know of devices."""

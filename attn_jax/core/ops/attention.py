@@ -70,7 +70,7 @@ def attention_in_blocks(
     scale: float | None = None,
     backend: Backend = "auto",
 ) -> Output:
-    """`attention`, for a few queries at a time where all their scores would take gigabytes. cuDNN never holds them."""
+    """Runs `attention` on a few queries at a time, if all the scores would take gigabytes. cuDNN needs no blocks."""
     queries, keys = q.shape[1], k.shape[1]
     if (backend == "cudnn" and bias is None) or queries * keys <= _MOST_SCORES or queries % _BLOCK:
         return attention(q, k, v, mask, bias=bias, scale=scale, backend=backend)
@@ -89,7 +89,7 @@ def attention_in_blocks(
 def attention_weights(
     q: Queries, k: Keys, mask: Mask | None = None, *, bias: Bias | None = None, scale: float | None = None
 ) -> Weights:
-    """softmax(Q K^T / sqrt(d_k)), in float32: what `attention` averages the values with."""
+    """Returns softmax(Q K^T / sqrt(d_k)) in float32: the weights that `attention` averages the values with."""
     scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
     return _softmax(scores, mask, bias, q.shape[-1] ** -0.5 if scale is None else scale)
 
@@ -104,7 +104,7 @@ def plain_attention(
     scale: float | None = None,
     drop: Callable[[Array], Array] | None = None,
 ) -> tuple[Output, Weights]:
-    """`attention` written out. Also returns the weights, as they were before `drop`."""
+    """Computes equation 1 without a fused kernel. It also returns the weights, as they were before `drop`."""
     weights = attention_weights(q, k, mask, bias=bias, scale=scale)
     used = drop(weights) if drop else weights
     return jnp.einsum("bhqk,bkhd->bqhd", used.astype(v.dtype), v), weights
@@ -119,7 +119,7 @@ def cached_attention(
     bias: Bias | None = None,
     scale: float | None = None,
 ) -> Output:
-    """The same for a few queries and a large cache. Its layout and this order of operands leave the cache uncopied."""
+    """Computes equation 1 for a few queries and a large cache, in an order that avoids copying the cache."""
     by_head, (batch, queries, heads, d_k) = ((0, 1), (0, 1)), q.shape
 
     def grouped(x: Array) -> Array:  # heads that share their keys go as further queries of one head
@@ -136,8 +136,8 @@ def cached_attention(
     return apart(jax.lax.dot_general(grouped(weights).astype(v.dtype), v, (((3,), (2,)), by_head))).swapaxes(1, 2)
 
 
-def padded_for(backend: Backend, batch: list[Array]) -> list[Array]:
-    """A batch's token ids and segments, with an empty row added if this back end will take the rows in pairs."""
+def pad_rows_for(backend: Backend, batch: list[Array]) -> list[Array]:
+    """Adds a row of padding to a batch's arrays, if this back end takes the rows in pairs and needs one."""
     if backend == "cudnn" and any(cudnn.needs_pairing(x.shape[1]) for x in batch):
         return [cudnn.with_even_rows(x) for x in batch]
     return batch
@@ -146,7 +146,7 @@ def padded_for(backend: Backend, batch: list[Array]) -> list[Array]:
 def segment_mask(
     query_segments: Segments, key_segments: Segments, *, causal: bool = False
 ) -> Bool[Array, "batch queries keys"]:
-    """Lets a token see its own sentence only and, if `causal`, nothing after itself. Segment 0 is padding."""
+    """Makes the mask that lets a token see its own sentence only and, if `causal`, nothing after itself."""
     queries, keys = query_segments.astype(jnp.int32)[:, :, None], key_segments.astype(jnp.int32)[:, None, :]
     # Nothing reads padding's output, so it may see everything: no kernel then meets a fully masked row.
     mask = (queries == keys) | (queries == 0)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
-from attn_jax.core.ops.meshes import with_rows_like
+from attn_jax.core.ops.meshes import shard_rows_like
 
 
 def dropout(x: Float[Array, "*shape"], key: PRNGKeyArray, rate: float) -> Float[Array, "*shape"]:
@@ -20,13 +20,13 @@ def dropout(x: Float[Array, "*shape"], key: PRNGKeyArray, rate: float) -> Float[
 
 
 def plain_dropout(x: Float[Array, "*shape"], key: PRNGKeyArray, rate: float) -> Float[Array, "*shape"]:
-    """The same distribution, drawn by `jax.random`."""
+    """Applies dropout with a mask from `jax.random`. Tests compare `dropout` with this."""
     return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x * (1 / (1 - rate)), 0)
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _dropout(x: Array, words: Array, rate: float) -> Array:
-    index = with_rows_like(jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape), x)
+    index = shard_rows_like(jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape), x)
     # With one round, any two keys would give the same bits in another order.
     bits = _scramble(_scramble(index ^ words[0]) ^ words[-1])
     return jnp.where(bits >= jnp.uint32(int(rate * 2**32)), x * (1 / (1 - rate)), 0)

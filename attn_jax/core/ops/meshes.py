@@ -16,47 +16,40 @@ from jaxtyping import Array
 T = TypeVar("T")
 
 
-def sees_only_its_own_rows() -> bool:
-    """As under `pmap` and `shard_map`. Elsewhere, an array may be spread over devices."""
+def is_per_device() -> bool:
+    """Returns whether arrays hold only this device's rows, as they do under `pmap` and `shard_map`."""
     return bool(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def varying_like(tree: T, others: Any) -> T:
-    """The same values, typed as differing between devices wherever any of `others` does. It compiles to nothing.
+    """Returns the same values, typed as varying over devices wherever any of `others` does. It costs nothing.
 
     A loop's carry must keep its type, and a custom gradient must have the type of its argument.
     """
-    if not sees_only_its_own_rows():
+    if not is_per_device():
         return tree
     true = jnp.stack([jnp.ones_like(x, bool, shape=()) for x in jax.tree.leaves(others)]).all()
     return jax.tree.map(lambda x: jnp.where(true, x, x), tree)
 
 
-def whole(weight: Array) -> Array:
-    """A weight that is stored in parts is gathered where it is used."""
-    sharding = _explicit_sharding(weight)
+def replicated(weight: Array) -> Array:
+    """Gathers a sharded weight onto every device."""
+    sharding = explicit_sharding(weight)
     return jax.sharding.reshard(weight, sharding.update(spec=PartitionSpec())) if sharding else weight
 
 
-def with_rows_like(tree: T, other: Any) -> T:
-    """Splits the first axis of each array as that of `other` is split."""
-    sharding = _explicit_sharding(other)
+def shard_rows_like(tree: T, other: Any) -> T:
+    """Shards the first axis of each array as that of `other` is sharded."""
+    sharding = explicit_sharding(other)
     return jax.sharding.reshard(tree, sharding.update(spec=PartitionSpec(sharding.spec[0]))) if sharding else tree
 
 
-def look_up(table: Array, ids: Array, mode: str = "fill") -> Array:
-    """`table[ids]`, split as `ids` is."""
-    if sharding := _explicit_sharding(ids):
-        return table.at[ids].get(mode=mode, out_sharding=sharding.update(spec=PartitionSpec(*sharding.spec, None)))
-    return jnp.take(table, ids, axis=0, mode=mode)
+def auto_sharded(function: Callable[..., T], *arguments: Any, like: Any = None) -> T:
+    """Calls `function` with `Explicit` axes made `Auto`, so that the compiler shards what is inside it.
 
-
-def left_to_the_compiler(function: Callable[..., T], *arguments: Any, like: Any = None) -> T:
-    """`function(*arguments)`, with `Explicit` axes made `Auto` inside it.
-
-    The result is split as `like` is: a tree of its shape, in which None stands for a part that every device gets whole.
+    The result is sharded as `like` is: a tree of its shape, in which None stands for a replicated part.
     """
-    shardings = [sharding for x in jax.tree.leaves(arguments) if (sharding := _explicit_sharding(x))]
+    shardings = [sharding for x in jax.tree.leaves(arguments) if (sharding := explicit_sharding(x))]
     if not shardings:
         return function(*arguments)
 
@@ -68,7 +61,7 @@ def left_to_the_compiler(function: Callable[..., T], *arguments: Any, like: Any 
         return jax.sharding.auto_axes(function, out_sharding=specs)(*arguments)
 
 
-def _explicit_sharding(x: Any) -> Any:
-    """None unless `x` is split over an `Explicit` axis."""
+def explicit_sharding(x: Any) -> Any:
+    """Returns the sharding of `x` if it is split over an `Explicit` axis, and otherwise None."""
     sharding: NamedSharding | None = jax.typeof(x).sharding if isinstance(x, jax.Array) else None
     return sharding if sharding and any(sharding.spec) else None

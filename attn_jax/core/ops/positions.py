@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from attn_jax.core.ops.meshes import shard_rows_like
+
 # [batch, length]. Numbers a row's sentences from 1, with 0 for padding. True and False stand for 1 and 0.
 Segments = Int[Array, "_ _"] | Bool[Array, "_ _"]
 
@@ -18,14 +20,14 @@ def sinusoids(length: int, d_model: int) -> Float[Array, "{length} {d_model}"]:
 
 
 def fairseq_sinusoids(length: int, d_model: int) -> Float[Array, "{length} {d_model}"]:
-    """M2M-100's and NLLB's: all sines before all cosines, down to a speed of 1 / 10000, and counted from position 2."""
+    """Makes the table of M2M-100 and NLLB, which has all sines before all cosines, and starts at position 2."""
     angles = np.arange(2, length + 2)[:, None] * 10_000 ** -np.linspace(0, 1, d_model // 2)
     return jnp.asarray(np.hstack([np.sin(angles), np.cos(angles), np.zeros((length, d_model % 2))]), jnp.float32)
 
 
 def relative_buckets(offsets: np.ndarray, buckets: int, distance: int, *, both_ways: bool) -> np.ndarray:
-    """T5's classes of a key's position less its query's (Raffel et al., 2020). Near ones have a bucket each, and the
-    others share buckets that widen up to `distance`. With `both_ways`, half of the buckets are for later keys."""
+    """Sorts the offsets of keys from queries into T5's buckets (Raffel et al., 2020). Near ones have one each, and
+    far ones share buckets that widen up to `distance`. With `both_ways`, half of the buckets are for later keys."""
     buckets //= 1 + both_ways
     apart, exact = np.abs(offsets) if both_ways else np.maximum(-offsets, 0), buckets // 2
     share = np.log(np.maximum(apart, exact) / exact) / np.log(distance / exact)
@@ -47,8 +49,13 @@ def rotated(
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
 
 
+def default_segments(segments: Segments | None, x: Array) -> Segments:
+    """Returns `segments` or, without them, those of one unpadded sentence in each row of `x`."""
+    return shard_rows_like(jnp.ones(x.shape[:2], jnp.int32), x) if segments is None else segments
+
+
 def segment_positions(segments: Segments) -> Int[Array, "batch length"]:
-    """Counts from 0 within each sentence of a packed row. Padding stands at 0."""
+    """Returns each token's position in its own sentence of a packed row. Padding gets position 0."""
     index = jnp.arange(segments.shape[1])[None]
     is_first = segments != jnp.roll(segments, 1, axis=1)
     start = jax.lax.associative_scan(jnp.maximum, jnp.where(is_first, index, 0), axis=1)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from attn_jax.core.ops.backends import at_precision, current_precision
 from attn_jax.core.ops.meshes import varying_like
-from attn_jax.core.ops.precision import at_precision, present_precision
 
 
 def call_layer(layer: Any, *arrays: Array | None, train: bool, remat: bool) -> Array:
-    """`layer(*arrays, train=train)`. With `remat`, only its inputs are kept for the backward pass.
+    """Calls `layer`. With `remat`, only its inputs are kept for the backward pass.
 
     A caller that asks for "intermediates" wants the inner values kept, so then there is no `remat`.
     """
@@ -31,17 +31,17 @@ def call_layer(layer: Any, *arrays: Array | None, train: bool, remat: bool) -> A
 
 
 def keys_of(layer: Any) -> dict[str, Any]:
-    """Those that it has in its place in the model, so that its dropout stays the same. Flax has no public name."""
+    """Returns the random keys of a bound layer, so that its dropout stays the same. Flax keeps them private."""
     return layer.scope.rngs
 
 
 def rematerialised(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`jax.checkpoint`, for a function that is given all its arrays as arguments.
+    """Works like `jax.checkpoint`, for a function that is given all its arrays as arguments.
 
     The second pass waits for the incoming gradient, so the compiler can neither merge it with the first nor run it
     early. On an accelerator a barrier does that, as in `jax.checkpoint`.
     """
-    function = at_precision(present_precision(), function)
+    function = at_precision(current_precision(), function)
 
     def backward(arguments: tuple[Any, ...], cotangent: Any) -> Any:
         arguments, cotangent = jax.lax.platform_dependent(arguments, cotangent, cpu=_tied_by_value, default=_barrier)
@@ -58,7 +58,5 @@ def _barrier(arguments: Any, cotangent: Any) -> tuple[Any, Any]:
 
 def _tied_by_value(arguments: Any, cotangent: Any) -> tuple[Any, Any]:
     """XLA's CPU back end drops barriers, so there the arguments must truly depend on the gradient."""
-    is_lost = jnp.isnan(
-        jax.tree.leaves(cotangent)[0][..., 0]
-    ).any()  # and then so is the step, whatever the arguments are
-    return jax.tree.map(lambda x: jnp.where(is_lost, jnp.zeros_like(x), x), arguments), cotangent
+    is_nan = jnp.isnan(jax.tree.leaves(cotangent)[0][..., 0]).any()  # then the step is skipped, whatever it computes
+    return jax.tree.map(lambda x: jnp.where(is_nan, jnp.zeros_like(x), x), arguments), cotangent

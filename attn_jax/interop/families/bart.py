@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from attn_jax.config.schema import ModelConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.errors import UserError
 from attn_jax.interop import their_tokenizers
 from attn_jax.interop.generation import check_first_token

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from attn_jax.config.schema import ModelConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.ops.positions import sinusoids
 from attn_jax.errors import UserError
 from attn_jax.interop.families import bart

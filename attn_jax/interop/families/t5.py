@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
-from attn_jax.config.schema import ModelConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.interop import their_tokenizers
 from attn_jax.interop.generation import TRANSLATION_TASK, check_first_token, search_settings
 from attn_jax.interop.links import OUTPUT, Link, attention, dense, norm

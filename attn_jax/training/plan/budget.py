@@ -10,8 +10,8 @@ from typing import Any
 
 from attn_jax.config.loading import sources_of, with_values
 from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.core.update.optimizer import peak_rate
 from attn_jax.storage.run_folder import RunRecord
-from attn_jax.training.optimizer import peak_rate
 
 _MOST_STEPS = 2**31 - 1
 _SLACK = 0.03  # of the budget: a plan that misses it by less stands
@@ -27,7 +27,7 @@ def most_steps(asked: Mapping[str, Any]) -> float:
 
 
 def under_a_budget(config: Config, asked: Mapping[str, Any], earlier: RunRecord | None, step: int = 0) -> Config:
-    """The settings that a start at `step` begins with. `earlier` is the record of the start before."""
+    """Returns the settings that a start at `step` begins with. `earlier` is the record of the start before."""
     if config.train.minutes is None:
         return config
     values: dict[str, Any] = {"train.schedule": "linear", "train.patience": None}
@@ -60,14 +60,14 @@ class Planner:
         self._validating += seconds
 
     def is_due(self, train: TrainConfig, step: int) -> bool:
-        """Often at first, after each validation, and then regularly. It is the same on every host."""
+        """Returns whether to look at the clock: often at first, after each validation, and then regularly."""
         done = step - self._first_step
         is_regular = step % max(1, (train.steps or _MOST_STEPS) // _LOOKS) == 0 or step % train.valid_every == 0
         is_early = done == _UPDATES_TO_TIME or done.bit_count() == 1
         return done >= 2 and step < train.last_step and (is_early or is_regular)
 
     def amendments(self, train: TrainConfig, step: int, now: float) -> dict[str, int]:
-        """The settings to change, if any, now that `step` updates are done."""
+        """Returns the settings to change, if any, now that `step` updates are done."""
         self._looks.append((step, now - self._validating))
         if len(self._looks) < 2:
             return {}
@@ -84,14 +84,14 @@ class Planner:
         return {f"train.{name}": value for name, value in plan.items() if value != getattr(train, name)}
 
     def _seconds_per_update(self) -> float:
-        """Over the latest quarter of the updates or more, since a machine's speed drifts."""
+        """Averages over the latest quarter of the updates or more, since a machine's speed drifts."""
         *earlier, (step, now) = self._looks
         old_enough = [look for look in earlier if step - look[0] >= (step - self._first_step) / 4]
         since_step, since = (old_enough or earlier[:1])[-1]
         return (now - since) / (step - since_step)
 
     def _fitted_to(self, steps: int, train: TrainConfig, step: int) -> dict[str, int]:
-        """Those of the intervals that the user left to the preset, and that have not passed yet."""
+        """Shortens the intervals that the user left to the preset, and that have not passed yet, to suit `steps`."""
         interval = math.ceil(_MOST_BETWEEN_VALIDATIONS * steps)
         most = {"warmup_steps": math.ceil(_MOST_WARMUP * steps), "valid_every": interval, "checkpoint_every": interval}
         return {

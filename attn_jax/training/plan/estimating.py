@@ -71,7 +71,7 @@ def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:
         config = fitting.fitted(config, fitting.facts_of(prepare(config), runtime, settled.most_steps))
     elif fitting.wants_fit(config):
         log.warning("train.fit chooses the sizes by the corpus. Set data.train to see those, and not the preset's.")
-    tokenizer = parent.saved.tokenizer if parent else own_tokenizer(config)
+    tokenizer = parent.seq2seq.tokenizer if parent else own_tokenizer(config)
     made = model(config.model, tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size)
     parameters, tokens = sizing.count_parameters(made), config.train.batch_tokens
     flops = training_flops(config.model, made.vocab_size, tokens, tokens)

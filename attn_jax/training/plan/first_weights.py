@@ -1,4 +1,4 @@
-"""The weights that a fine-tune starts with: its parent's, and fresh ones where the new model has more."""
+"""The weights that training starts with: a parent's, and fresh ones where the new model has more."""
 
 import logging
 import re
@@ -10,28 +10,31 @@ from flax.traverse_util import flatten_dict, unflatten_dict
 
 from attn_jax.config.schema import Config
 from attn_jax.core.model.inspection import param_shapes
-from attn_jax.core.model.transformer import Params, Transformer
-from attn_jax.core.model.tuning import named_by
+from attn_jax.core.model.transformer import ModelFactory, Params, Transformer
+from attn_jax.core.seq2seq import Seq2Seq
+from attn_jax.core.update.step import fresh_params
+from attn_jax.core.update.tuning import named_by
 from attn_jax.errors import UserError
-from attn_jax.storage.saved_model import SavedModel
+from attn_jax.storage.own_classes import build_model
+from attn_jax.storage.saved_model import make_seq2seq
 from attn_jax.text.tokenizer import Tokenizer
-from attn_jax.training.step import fresh_params
 
 log = logging.getLogger(__name__)
 
 _BY_TOKEN = ("embedding", "output", "bias")
 
 
-def first_weights(
-    parent: SavedModel, model: Transformer, tokenizer: Tokenizer, config: Config
-) -> tuple[Params, set[str]]:
-    """With the names of those that are not the parent's as they stood."""
-    theirs, shapes, name = (
-        flatten_dict(parent.params, sep="/"),
-        flatten_dict(param_shapes(model), sep="/"),
-        config.train.init_from,
-    )
-    changed = set()
+def untrained(config: Config, tokenizer: Tokenizer, parent: Seq2Seq | None, factory: ModelFactory | None) -> Seq2Seq:
+    """Returns the model that a run with these settings would start from."""
+    model = build_model(factory or Transformer, config, tokenizer.vocab_size, "the run")
+    params = first_weights(parent, model, tokenizer, config)[0] if parent else fresh_params(model, config)
+    return make_seq2seq(config, tokenizer, model, jax.device_put(params))
+
+
+def first_weights(parent: Seq2Seq, model: Transformer, tokenizer: Tokenizer, config: Config) -> tuple[Params, set[str]]:
+    """Returns the weights, and the names of those that are new or changed."""
+    theirs, shapes = flatten_dict(parent.params, sep="/"), flatten_dict(param_shapes(model), sep="/")
+    name, changed = config.train.init_from, set()
     if tokenizer.pieces != parent.tokenizer.pieces:
         # The parent has read and written the unknown token where an added character stood, so that starts as it.
         old = parent.tokenizer.pieces

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from attn_jax.batches.training_data import TrainingData
 from attn_jax.config.loading import sources_of, with_values
-from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.config.schema import Config
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.inspection import training_flops
 from attn_jax.devices.runtime import Runtime, matrix_rate
 
@@ -52,7 +53,7 @@ def facts_of(data: TrainingData, runtime: Runtime, most_steps: float = math.inf)
 
 
 def fitted(config: Config, facts: Facts) -> Config:
-    """Says what it chose, in words that repeat the choice on a command line."""
+    """Applies the choices, and logs them as words that would repeat them on a command line."""
     values = _chosen(config, facts)
     budget = f" and {config.train.minutes:g} minutes" if config.train.minutes else ""
     words = " ".join(f"{key}={value}" for key, value in values.items()) or "nothing, as all is set"
@@ -61,7 +62,7 @@ def fitted(config: Config, facts: Facts) -> Config:
 
 
 def _chosen(config: Config, facts: Facts) -> dict[str, Any]:
-    """For the keys that the user has not set. Sizes belong together, so setting one keeps all."""
+    """Chooses values for the keys that the user has not set. Sizes belong together, so setting one keeps all."""
     given, model = sources_of(config).given, config.model
     values: dict[str, Any] = (
         {} if config.tokenizer.model or config.tokenizer.type == "char" else {"tokenizer.vocab_size": facts.vocab_size}

@@ -1,14 +1,14 @@
 """What a user may put in place of ours in training, beside the model, and how a run records it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from attn_jax.config.loading import sources_of, with_values
 from attn_jax.config.schema import Config
+from attn_jax.core.update.losses import UsersLoss
+from attn_jax.core.update.optimizer import Optimizer
 from attn_jax.errors import UserError
-from attn_jax.training.losses import UsersLoss
-from attn_jax.training.optimizer import Optimizer
-from attn_jax.training.plan.own_code import identity_of
 
 Metric = Callable[[list[str], list[str]], float]  # of the translations and their references; higher is better
 _OF_OUR_OPTIMIZER = (
@@ -22,19 +22,20 @@ class OwnParts(NamedTuple):
     optimizer: Optimizer | None = None
     metric: Metric | None = None
 
-    def identities(self) -> list[str | None]:
-        return [part and identity_of(part) for part in self]
+    def names(self) -> list[str | None]:
+        return [None if part is None else _name_of(part) for part in self]
 
 
 NONE_OF_THEM = OwnParts()
 
 
 def recorded_in(config: Config) -> list[str | None]:
-    return [getattr(config.train, f"custom_{name}") for name in OwnParts._fields]
+    """Returns the names of a run's own parts. Up to version 3 of a run folder, a digest follows each."""
+    return [(getattr(config.train, f"custom_{name}") or "").partition("#")[0] or None for name in OwnParts._fields]
 
 
 def with_own_parts(config: Config, own: OwnParts) -> Config:
-    """Notes them in the settings, unless those say so themselves."""
+    """Records the names of the user's parts in the settings, unless those name them already."""
     given = sources_of(config).given
     if own.optimizer is not None:
         if not (callable(getattr(own.optimizer, "init", None)) and callable(getattr(own.optimizer, "update", None))):
@@ -44,7 +45,7 @@ def with_own_parts(config: Config, own: OwnParts) -> Config:
     values = {"train.best_by": "metric"} if own.metric and "train.best_by" not in given else {}
     if config.train.best_by == "metric" and not own.metric:
         raise UserError("train.best_by=metric needs a metric. Pass it to attn_jax.train as metric=...")
-    for name, now, recorded in zip(OwnParts._fields, own.identities(), recorded_in(config), strict=True):
+    for name, now, recorded in zip(OwnParts._fields, own.names(), recorded_in(config), strict=True):
         if recorded and not now:
             raise UserError(
                 f"train.custom_{name} names a {name}, but none is given. Pass it to attn_jax.train as {name}=..."
@@ -52,3 +53,9 @@ def with_own_parts(config: Config, own: OwnParts) -> Config:
         if now and not recorded:
             values[f"train.custom_{name}"] = now
     return with_values(config, values) if values else config
+
+
+def _name_of(code: Any) -> str:
+    while isinstance(code, partial):
+        code = code.func
+    return getattr(code, "__name__", type(code).__name__).strip("<>")

@@ -1,16 +1,17 @@
 """The model that a fine-tune starts from: its weights, the settings that it hands down, and which model it was."""
 
-import dataclasses
 import logging
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from attn_jax.config.loading import RULES, as_flat_dict, sources_of, with_values
+from attn_jax.config.loading import as_flat_dict, sources_of, with_values
 from attn_jax.config.rules import ChosenBy, InFineTune, Rules
-from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.config.schema import RULES, Config, TrainConfig
 from attn_jax.core.model.transformer import ModelFactory
+from attn_jax.core.seq2seq import Seq2Seq
+from attn_jax.core.update.optimizer import peak_rate
 from attn_jax.corpus.holding_out import Past
 from attn_jax.corpus.task import why_not_languages, with_task
 from attn_jax.errors import TemporaryError, UserError
@@ -20,11 +21,10 @@ from attn_jax.interop.opening import is_published, open_model
 from attn_jax.interop.published import family_of
 from attn_jax.storage.model_files import model_path
 from attn_jax.storage.run_folder import RunFolder, RunRecord, stored_settings, whole_steps
-from attn_jax.storage.saved_model import SavedModel, saved_at_step, weights_fingerprint
+from attn_jax.storage.saved_model import saved_at_step, weights_fingerprint, with_settings
 from attn_jax.storage.trained_on import past_of
 from attn_jax.text.directions import with_direction
 from attn_jax.text.tokenizer import VOCABULARY
-from attn_jax.training.optimizer import peak_rate
 
 log = logging.getLogger(__name__)
 
@@ -32,31 +32,31 @@ _FASTER_WITH_LORA = 10  # an adapter's step changes its layer far less than a wh
 
 
 class Parent(NamedTuple):
-    saved: SavedModel
+    seq2seq: Seq2Seq
     identity: dict[str, Any]  # as `run.json` records it
     past: Past
 
 
 def read_parent(config: Config, factory: ModelFactory) -> tuple[Config, Parent]:
-    """For a new run. The settings come back with what they inherit."""
+    """Opens the parent of a new run, and returns it after the settings, which now have what they inherit."""
     if config.tokenizer.model:
         raise UserError("train.init_from brings its own tokenizer. Set tokenizer.model=null.")
     name = config.train.init_from or ""
-    saved = _opened(name, factory)
-    if config.tokenizer.type == "char" and not saved.tokenizer.has_only_characters:
+    parent = _opened(name, factory)
+    if config.tokenizer.type == "char" and not parent.tokenizer.has_only_characters:
         raise UserError(f"train.init_from brings its own tokenizer, and {name} has subwords. Leave out tokenizer.type.")
-    if saved.tokenizer.framing.sources:  # in a direction that it knows, it is asked as it was in its own training
+    if parent.tokenizer.framing.sources:  # in a direction that it knows, it is asked as it was in its own training
         with suppress(UserError):
-            directed = with_direction(saved.config, saved.tokenizer, config.data.source_lang, config.data.target_lang)
-            saved = dataclasses.replace(saved, config=directed)
-    config, identity = _with_its_task(with_inherited(config, saved.config), saved.config), _identity(name, saved)
-    config = _suited_to(saved, config)
+            languages = config.data.source_lang, config.data.target_lang
+            parent = with_settings(parent, with_direction(parent.config, parent.tokenizer, *languages))
+    config, identity = _with_its_task(with_inherited(config, parent.config), parent.config), _identity(name, parent)
+    config = _suited_to(parent, config)
     if config.train.shrink_decoder:
-        saved = _with_decoder_layers(saved, config.model.decoder_layers)
+        parent = _with_decoder_layers(parent, config.model.decoder_layers)
     past = past_of(name)
-    if config.data.holds_out and not (len(past.trained_on) or VOCABULARY in saved.tokenizer.files):
+    if config.data.holds_out and not (len(past.trained_on) or VOCABULARY in parent.tokenizer.files):
         log.warning("%s does not record what it trained on, so held-out pairs may be among that. Its run does.", name)
-    return config, Parent(saved, identity, past)
+    return config, Parent(parent, identity, past)
 
 
 def with_inherited(config: Config, parent: Config) -> Config:
@@ -80,7 +80,7 @@ def with_inherited(config: Config, parent: Config) -> Config:
 
 
 def check_same_parent(run: RunFolder, earlier: RunRecord, config: Config, factory: ModelFactory) -> None:
-    """For a resume. The parent may have moved, and need not exist any more."""
+    """Refuses to resume with another parent. The same one may have moved, and need not exist any more."""
     before, now, recorded = earlier.config.train.init_from, config.train.init_from, earlier.parent
     if not (before and now):
         is_same = before == now
@@ -99,14 +99,14 @@ def check_same_parent(run: RunFolder, earlier: RunRecord, config: Config, factor
         raise UserError(f"{run.path} started from {was}, not from {other}. Give this run a new folder.")
 
 
-def _opened(name: str, factory: ModelFactory) -> SavedModel:
-    """A parent without parts of the user's opens as what it is, even if the new model has some."""
+def _opened(name: str, factory: ModelFactory) -> Seq2Seq:
+    """Opens a parent with the user's classes only if it has them itself. The new model may have some anyway."""
     stored = None if is_published(name) else stored_settings(model_path(name))
-    return open_model(name, factory=factory if stored and stored.model.custom else None)
+    return open_model(name, factory=factory if stored and stored.custom else None)
 
 
-def _suited_to(parent: SavedModel, config: Config) -> Config:
-    """A preset's recipe could ruin a published model in a few updates. What the user gives holds."""
+def _suited_to(parent: Seq2Seq, config: Config) -> Config:
+    """Suits the recipe to a published model, which a preset's could ruin in a few updates. The user's values hold."""
     values: dict[str, Any] = {}
     if family := family_of(parent.tokenizer):
         values = {"model.dropout": parent.config.model.dropout, "train.optimizer": "adam", **family.TUNING}
@@ -120,8 +120,8 @@ def _suited_to(parent: SavedModel, config: Config) -> Config:
 
 
 def _with_its_task(config: Config, parent: Config) -> Config:
-    """With the parent's languages comes what they were found, or said, to stand for. Only where they name two human
-    languages does a translator's new text get the last word."""
+    """Inherits whether the task is translation, along with the parent's languages. Only if those are two human
+    languages does the new text decide."""
     ours, theirs = config.data, parent.data
     has_its_languages = (ours.source_lang, ours.target_lang) == (theirs.source_lang, theirs.target_lang)
     if ours.is_translation is not None or not has_its_languages:
@@ -143,9 +143,9 @@ def _identity_if_readable(name: str, factory: ModelFactory) -> dict[str, Any] | 
         return None
 
 
-def _identity(name: str, saved: SavedModel) -> dict[str, Any]:
-    """`step` is how far its run had come, and `began` tells that run from another in the same place."""
-    identity = {"path": _absolute(name), "weights": weights_fingerprint(saved.params), "origin": saved.origin}
+def _identity(name: str, parent: Seq2Seq) -> dict[str, Any]:
+    """Identifies a parent. `step` is how far its run had come, and `began` tells that run from a later one there."""
+    identity = {"path": _absolute(name), "weights": weights_fingerprint(parent.params), "origin": parent.origin}
     if is_published(name):
         return identity | {"step": None, "began": None}
     run = RunFolder(path := model_path(name))
@@ -161,15 +161,15 @@ def _absolute(name: str) -> str:
 
 
 def _gives_way_to_a_parent(train: TrainConfig, rules: Rules) -> bool:
-    """Whether the preset's value is only meant for a run that starts from nothing."""
+    """Returns whether the preset's value is only meant for a run that starts from nothing."""
     is_fitted = train.fit and ChosenBy.FIT in rules.chosen_by
     return is_fitted or (train.shrink_decoder and rules.in_fine_tune is InFineTune.PARENTS)
 
 
-def _with_decoder_layers(parent: SavedModel, count: int) -> SavedModel:
+def _with_decoder_layers(parent: Seq2Seq, count: int) -> Seq2Seq:
     """Keeps the first layer, the last, and others evenly between them (Shleifer and Rush, 2020)."""
     decoder = dict(parent.params["decoder"])
     layers = [decoder.pop(f"layers_{index}") for index in range(parent.config.model.decoder_layers)]
     kept = np.linspace(0, len(layers) - 1, count).round().astype(int)
     decoder |= {f"layers_{place}": layers[index] for place, index in enumerate(kept)}
-    return dataclasses.replace(parent, params=parent.params | {"decoder": decoder})
+    return parent.replace(params=parent.params | {"decoder": decoder})

@@ -4,18 +4,18 @@ import json
 import logging
 from typing import Any, NamedTuple
 
-from attn_jax.config.loading import RULES, as_flat_dict, as_typed, sources_of, with_values
+from attn_jax.config.loading import as_flat_dict, as_typed, sources_of, with_values
 from attn_jax.config.rules import ChosenBy, InFineTune, OnResume, Rules
-from attn_jax.config.schema import Config, TrainConfig
+from attn_jax.config.schema import RULES, Config, TrainConfig
 from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.corpus.task import with_settings_for_the_task
+from attn_jax.devices.choice import with_own_runtime
 from attn_jax.errors import UserError
 from attn_jax.storage.checkpoints import Bookmark
+from attn_jax.storage.own_classes import VouchedFor, build_model, with_custom_parts
 from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
-from attn_jax.storage.saved_model import VouchedFor, build_model, with_custom_parts, with_own_runtime
 from attn_jax.training.plan.budget import most_steps, under_a_budget
-from attn_jax.training.plan.own_code import model_code
-from attn_jax.training.plan.own_parts import NONE_OF_THEM, OwnParts, with_own_parts
+from attn_jax.training.plan.own_parts import NONE_OF_THEM, OwnParts, recorded_in, with_own_parts
 from attn_jax.training.plan.parents import Parent, check_same_parent, read_parent, with_inherited
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ def settle(
     elif config.train.lora_rank:
         raise UserError("train.lora_rank adapts a trained model. Name one in train.init_from.")
     config = _without_what_cannot_apply(under_a_budget(config, asked, earlier, step), parent, is_new=not earlier)
-    model = build_model(factory, config.model, 1, "the run")
+    model = build_model(factory, config, 1, "the run")
     config = with_own_runtime(with_custom_parts(config, model), model)
     if run and earlier:
         _check_same_code(run, earlier, config, factory)
@@ -65,7 +65,7 @@ def settle(
     return Settled(config, parent, earlier, factory, own, asked)
 
 
-def giving_way(config: Config, key: str, off: Any, obstacle: str) -> Config:
+def switch_off(config: Config, key: str, off: Any, obstacle: str) -> Config:
     """Switches off a setting that cannot apply, if a preset chose it, and refuses it if the user did."""
     if as_flat_dict(config)[key] == off:
         return config
@@ -75,26 +75,26 @@ def giving_way(config: Config, key: str, off: Any, obstacle: str) -> Config:
 
 
 def _without_what_cannot_apply(config: Config, parent: Parent | None, *, is_new: bool) -> Config:
-    """As far as that is known before the text is read."""
+    """Switches off the settings that cannot apply, as far as that is known before the text is read."""
     data = config.data
     if not (data.valid or data.holds_out):
-        config = giving_way(config, "train.patience", None, "needs a validation set. Give data.valid")
+        config = switch_off(config, "train.patience", None, "needs a validation set. Give data.valid")
     if is_new and not (data.test or data.holds_out):
-        config = giving_way(config, "train.test_at_end", False, "needs a test set. Give data.test")
-    if parent and parent.saved.tokenizer.originals:
+        config = switch_off(config, "train.test_at_end", False, "needs a test set. Give data.test")
+    if parent and parent.seq2seq.tokenizer.originals:
         obstacle = "would break up a published model's prefixes and tags. Start from another model"
-        config = giving_way(config, "train.subword_dropout", 0, obstacle)
+        config = switch_off(config, "train.subword_dropout", 0, obstacle)
     return config
 
 
 def as_asked(config: Config) -> dict[str, Any]:
-    """The settings that the user gave, as JSON has them, before training changes any."""
+    """Returns the settings that the user gave, in the form that JSON stores, before training changes any."""
     values = as_flat_dict(config)
     return json.loads(json.dumps({key: values[key] for key in sources_of(config).given}))
 
 
 def check_it_is_trained_as_asked(run: RunFolder, earlier: RunRecord, config: Config, mark: Bookmark) -> None:
-    """A run that has nothing left to train would hand its old weights to other settings."""
+    """Refuses other training settings for a finished run, whose weights would not reflect them."""
     if not mark.is_over(config.train):
         return
     old, new = as_flat_dict(earlier.config), as_flat_dict(config)
@@ -121,8 +121,8 @@ def check_same_data(run: RunFolder, earlier: RunRecord, fingerprints: dict[str, 
 
 
 def _as_begun(config: Config, earlier: RunRecord) -> Config:
-    """Presets and defaults change from release to release. Where the user leaves a setting to them, the run keeps the
-    value that it has. Naming another preset, or no longer giving a key, is the user's own change."""
+    """Keeps a run's stored value for each setting that the user leaves to a preset or a default, as those change from
+    release to release. Naming another preset, or no longer giving a key, is the user's own change."""
     now, before = sources_of(config), earlier.sources
     old, new, defaults = as_flat_dict(earlier.config), as_flat_dict(config), as_flat_dict(Config())
     has_same_presets = before is None or before.presets == now.presets
@@ -139,24 +139,18 @@ def _as_begun(config: Config, earlier: RunRecord) -> Config:
 
 
 def _may_have_chosen(train: TrainConfig, rules: Rules) -> bool:
-    """Whether such a run may have set this itself. Then it is no news that it differs from the preset."""
+    """Returns whether such a run may have chosen this value itself, so that a difference is not worth logging."""
     is_at_work = {ChosenBy.TEXT: True, ChosenBy.BUDGET: train.minutes, ChosenBy.FIT: train.fit}
     is_inherited = bool(train.init_from) and rules.in_fine_tune is not InFineTune.OWN
     return is_inherited or any(is_at_work[chooser] for chooser in rules.chosen_by)
 
 
 def _check_same_code(run: RunFolder, earlier: RunRecord, config: Config, factory: ModelFactory) -> None:
-    model = build_model(factory, earlier.config.model, 1, run.path)
-    if earlier.model_code not in (None, model_code(model)) and not isinstance(factory, VouchedFor):
-        classes = earlier.config.model.custom
-        raise UserError(
-            f"{run.path} was trained with other code in {classes}. Restore it {_REMEDY} "
-            f"If the change is meant, add model.custom={classes}."
-        )
-    if earlier.config.model.custom != config.model.custom:
-        raise _cannot_change(run, "model.custom", earlier.config.model.custom, config.model.custom)
-    for part in ("loss", "optimizer"):  # another metric only has the checkpoints scored again
-        before, now = (getattr(one.train, f"custom_{part}") for one in (earlier.config, config))
+    build_model(factory, earlier.config, 1, run.path)  # which compares the classes' names and values
+    if earlier.config.custom != config.custom:
+        raise _cannot_change(run, "model.custom", earlier.config.custom, config.custom)
+    # Another metric only has the checkpoints scored again.
+    for part, before, now in zip(("loss", "optimizer"), recorded_in(earlier.config), recorded_in(config), strict=False):
         is_recorded = earlier.asked is not None or part != "loss"  # earlier formats did not record the loss
         if before != now and is_recorded:
             was, other = (f"the {part} {name}" if name else f"the paper's {part}" for name in (before, now))

@@ -13,15 +13,15 @@ import jax
 import numpy as np
 
 from attn_jax.batches.packing import Shape
-from attn_jax.batches.stream import Batch
 from attn_jax.config.schema import Config
+from attn_jax.core.batch import Batch
 from attn_jax.core.model.inspection import param_shapes, training_flops
 from attn_jax.core.model.transformer import Transformer
+from attn_jax.core.update.optimizer import Optimizer
+from attn_jax.core.update.step import initial_state
 from attn_jax.devices.runtime import Runtime, TrainingStep, matrix_rate
 from attn_jax.errors import is_lack_of_memory
 from attn_jax.training.compiled import built_on, state_shapes
-from attn_jax.training.optimizer import Optimizer
-from attn_jax.training.step import initial_state
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def count_parameters(model: Transformer) -> int:
 
 
 def disk_bytes(config: Config, parameters: int) -> int:
-    """Two checkpoints, the best as of each and one being written; the snapshots and one more; the saved model."""
+    """Allows for two checkpoints, the best as of each, one being written, the snapshots and one more, and the model."""
     copies_in_a_checkpoint = 4 if config.train.ema_decay else 3  # with Adam's two moments; Muon needs a little less
     return 4 * parameters * (5 * copies_in_a_checkpoint + config.train.average_last + 2)
 
@@ -80,13 +80,13 @@ def _bytes_of(x: Any) -> int:
 
 
 def lowered_step(update: TrainingStep, state: Any, shape: Shape, micro_batches: int) -> Any:
-    """`update` as it is called for batches of this shape. `state` may hold mere shapes, and is not used up."""
+    """Lowers `update` for batches of this shape. `state` may hold mere shapes, and is not used up."""
     own_rows = np.zeros((math.ceil(shape.rows / update.runtime.hosts), shape.length), np.int32)
     return update.lower(state, Batch(*[own_rows] * 4), micro_batches)
 
 
 def step_memory(update: TrainingStep, state: Any, shapes: Sequence[Shape], micro_batches: int) -> Memory:
-    """For the most demanding of `shapes`. The calls that follow reuse what this compiles."""
+    """Returns the memory of the most demanding of `shapes`. The calls that follow reuse what this compiles."""
     needs = []
     for shape in dict.fromkeys(shapes):
         try:
@@ -100,7 +100,7 @@ def step_memory(update: TrainingStep, state: Any, shapes: Sequence[Shape], micro
 
 
 def fewest_micro_batches(memory_of: Callable[[int], Memory], budget: float, most: int) -> tuple[int, Memory]:
-    """About the fewest that fit `budget`, or else `most`. Each try is a compilation, so it takes long strides."""
+    """Finds about the fewest micro-batches that fit `budget`, or else `most`. Each try compiles, so there are few."""
     count, need = 1, memory_of(1)
     while need.total > budget and count < most:
         room = budget - need.arguments
@@ -118,7 +118,7 @@ def fewest_micro_batches(memory_of: Callable[[int], Memory], budget: float, most
 def fit_step(
     update: TrainingStep, state: Any, shapes: Sequence[Shape], given_bytes: float | None = None
 ) -> tuple[int, Memory]:
-    """How many micro-batches each device should do an update in, and the memory that it then needs."""
+    """Returns how many micro-batches each device should do an update in, and the memory that it then needs."""
     runtime = update.runtime
     budget = _USABLE_SHARE * (given_bytes or device_bytes(runtime))
     most = math.ceil(max(shape.rows for shape in shapes) / runtime.device_count)
@@ -134,7 +134,7 @@ def device_bytes(runtime: Runtime) -> float:
 def pace_of(
     update: TrainingStep, model: Transformer, config: Config, shape: Shape, micro_batches: int
 ) -> tuple[float, bool]:
-    """The seconds of an update, and whether they were measured, on random tokens. A slow one goes by its FLOPs."""
+    """Returns the seconds of an update on random tokens, and whether they were measured. A slow one is estimated."""
     runtime, tokens = update.runtime, shape.rows * shape.length
     passes = 2 if config.train.r_drop else 1
     flops = passes * training_flops(config.model, model.vocab_size, tokens, tokens)

@@ -57,7 +57,7 @@ def with_what_the_text_shows(config: Config, data: TrainingData, parent: Config 
 
 
 def _loosened_limits(decode: DecodeConfig, data: TrainingData) -> dict[str, Any]:
-    """Those of a parent's limits on its output that the new targets break, with values that allow them."""
+    """Returns looser values for those of a parent's limits on its output that the new targets break."""
     side, kept, values = data.tokens.target, np.flatnonzero(data.text.kept), dict[str, Any]()
     shortest, longest = int(side.lengths[kept].min()), int(side.lengths[kept].max())
     if (decode.min_length or 0) > shortest:
@@ -78,7 +78,7 @@ def _loosened_limits(decode: DecodeConfig, data: TrainingData) -> dict[str, Any]
 
 
 def contradicted_rules(pairs: Sequence[Pair], data: DataConfig) -> list[str]:
-    """What the text shows outranks a rule. These go by their names among the `decode.*` settings."""
+    """Returns the `decode.*` names of the rules for sentences that the training text contradicts."""
     contradicted = []
     for name, (judge, least_share) in _JUDGES.items():
         verdicts = [judge(source, target, data) for source, target in pairs]

@@ -5,9 +5,9 @@ import platform
 import secrets
 import time
 
-from attn_jax.config.loading import RULES, as_flat_dict
+from attn_jax.config.loading import as_flat_dict
 from attn_jax.config.rules import OnResume
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import RULES, Config
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import UserError

@@ -7,22 +7,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
-from attn_jax.batches.stream import Batch, Cursor, Share, prefetch
+from attn_jax.batches.stream import Cursor, Share, prefetch
 from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
+from attn_jax.core.batch import Batch
 from attn_jax.core.model.inspection import param_shapes
 from attn_jax.core.model.transformer import ModelFactory, Transformer
+from attn_jax.core.update.step import Metrics, TrainState
 from attn_jax.devices.accelerators import check_training_devices
 from attn_jax.devices.hosts import Hosts
+from attn_jax.devices.stacking import unstacked
 from attn_jax.errors import explaining_lack_of_memory, only_reporting
 from attn_jax.files.paths import Name, as_path
 from attn_jax.progress import Progress
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.history import History, MetricsLog, OnRecord
 from attn_jax.storage.run_folder import RunFolder
-from attn_jax.storage.saved_model import SavedModel, write_model
+from attn_jax.storage.saved_model import write_model
 from attn_jax.storage.weights import RunWeights
-from attn_jax.training.compiled import following
+from attn_jax.training.compiled import with_planned_schedule
 from attn_jax.training.plan.budget import Planner
 from attn_jax.training.plan.own_parts import NONE_OF_THEM, OwnParts
 from attn_jax.training.plan.settings import settle
@@ -30,7 +33,6 @@ from attn_jax.training.run.divergence import Health, logged_losses
 from attn_jax.training.run.meter import Meter, Profiler
 from attn_jax.training.run.saving import Saver
 from attn_jax.training.run.starting import Job, started
-from attn_jax.training.step import Metrics, TrainState
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +89,7 @@ def train(
 
 
 class _Stop:
-    """Whether to stop before the end. Several hosts go by the updates' metrics alone, so all stop at the same step."""
+    """Decides whether to stop before the end. Hosts go by the updates' metrics alone, so all stop at one step."""
 
     def __init__(self, health: Health, *, is_alone: bool) -> None:
         self.health = health
@@ -112,8 +114,8 @@ class _Loop:
         run, settings, is_leader = job.run, self.settings, job.hosts.is_leader
         self.began = began
         self.planner = Planner(job.config, mark.step, job.most_steps) if settings.steps is None else None
-        earlier = job.hosts.gather(logged_losses(run, mark.step) if is_leader else [])[0]
-        self.stop = _Stop(Health(job.model.vocab_size, settings.max_skipped, earlier), is_alone=job.hosts.count == 1)
+        model, earlier = job.seq2seq.model, job.hosts.gather(logged_losses(run, mark.step) if is_leader else [])[0]
+        self.stop = _Stop(Health(model.vocab_size, settings.max_skipped, earlier), is_alone=job.hosts.count == 1)
         self.log = stack.enter_context(
             MetricsLog(
                 run, mark.step, repeats_validation=mark.awaits_validation, is_leader=is_leader, on_record=on_record
@@ -125,7 +127,7 @@ class _Loop:
         self.progress = progress = stack.enter_context(Progress("step", settings.steps, mark.step, shown=is_leader))
         self.profiler = stack.enter_context(Profiler(settings.profile, self.log.tensorboard))
         self.batches = stack.enter_context(closing(prefetch(_device_batches(job, Cursor(*mark.cursor)))))
-        self.meter = Meter(self.log, progress, settings.log_every, job.model, job.runtime, on_read=self.stop.note)
+        self.meter = Meter(self.log, progress, settings.log_every, model, job.runtime, on_read=self.stop.note)
 
     def run(self, should_stop: Callable[[], bool], on_progress: Callable[[], None]) -> Bookmark:
         try:
@@ -170,7 +172,7 @@ class _Loop:
         if self.settings.steps is None:  # the progress lines show each later plan
             steps, minutes = f"{config.train.steps:,}", config.train.minutes
             log.info("planning %s updates for train.minutes=%g; the number will follow the speed", steps, minutes)
-        self.job = job._replace(config=config, update=following(config.train, job.update))
+        self.job = job._replace(config=config, update=with_planned_schedule(config.train, job.update))
         self.settings, self.progress.total = config.train, config.train.steps
 
     def _is_snapshot_due(self) -> bool:
@@ -183,7 +185,7 @@ class _Loop:
         return is_regular or self.mark.step == self.settings.steps
 
     def _save_and_validate(self) -> None:
-        """In that order, as a validation may take longer than the process has left."""
+        """Saves first, as a validation may take longer than the process has left."""
         if self.stop.health.has_diverged:
             return
         if self._is_snapshot_due():
@@ -196,7 +198,7 @@ class _Loop:
     def _validate(self) -> None:
         if self.job.validator:
             since = time.monotonic()
-            self.mark = self.job.validator(self.state.weights, self.mark, self.log)
+            self.mark = self.job.validator(unstacked(self.state._replace(optimizer=None)).weights, self.mark, self.log)
             if self.planner:
                 self.planner.note_validation(time.monotonic() - since)
         self.mark = mark = self.mark._replace(awaits_validation=False)
@@ -213,7 +215,7 @@ class _Loop:
         self.log.publish()
 
     def _save_what_is_left(self) -> None:
-        """After an error. Hosts save only together, and an update that failed has used up the state."""
+        """Tries to save after an error. Hosts save only together, and an update that failed has used up the state."""
         if self.job.hosts.count == 1 and self.mark.step > (self.saver.saved_step or 0):
             with suppress(Exception):
                 self._checkpoint()
@@ -226,8 +228,7 @@ def _device_batches(job: Job, start: Cursor) -> Iterator[tuple[Batch, Cursor]]:
 
 
 def _write_model(job: Job, step: int) -> None:
-    params, origin = RunWeights(job.run, param_shapes(job.model)).choose(job.config.train.final_weights)
-    saved = SavedModel(job.config, job.tokenizer, job.model, params, origin)
+    params, origin = RunWeights(job.run, param_shapes(job.seq2seq.model)).choose(job.config.train.final_weights)
     job.run.check_claim()
-    write_model(job.run.model, saved, step=step)
+    write_model(job.run.model, job.seq2seq.replace(params=params, origin=origin), step=step)
     log.info("saved %s as %s", origin, job.run.model)

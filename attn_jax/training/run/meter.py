@@ -13,11 +13,11 @@ import jax
 
 from attn_jax.core.model.inspection import training_flops
 from attn_jax.core.model.transformer import Transformer
+from attn_jax.core.update.step import Metrics
 from attn_jax.devices.runtime import Runtime, matrix_rate
 from attn_jax.errors import only_reporting
 from attn_jax.progress import Progress
 from attn_jax.storage.history import MetricsLog
-from attn_jax.training.step import Metrics
 
 _logger = logging.getLogger(__name__)
 

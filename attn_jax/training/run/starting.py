@@ -20,7 +20,8 @@ from attn_jax.batches.training_data import TrainingData, check_settings, own_tok
 from attn_jax.config.loading import as_flat_dict, sources_of
 from attn_jax.config.schema import Config
 from attn_jax.core.model.inspection import param_shapes
-from attn_jax.core.model.transformer import Transformer
+from attn_jax.core.seq2seq import Seq2Seq
+from attn_jax.core.update.step import TrainState, initial_state
 from attn_jax.corpus.holding_out import Past
 from attn_jax.corpus.index import Pair, read_pairs
 from attn_jax.corpus.origins import specs, with_absolute_paths
@@ -33,23 +34,20 @@ from attn_jax.devices.stacking import unstacked
 from attn_jax.errors import DamagedError, TemporaryError, UserError
 from attn_jax.files.paths import exists
 from attn_jax.storage.checkpoints import Bookmark, check_can_save, read_latest, rewind, set_aside, write_bookmark
-from attn_jax.storage.frozen import read_frozen, write_frozen
 from attn_jax.storage.model_files import TRAINED_ON
 from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
+from attn_jax.storage.saved_model import make_seq2seq
 from attn_jax.storage.trained_on import count_trained_on, own_past, write_trained_on
-from attn_jax.storage.weights import RunWeights
-from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.storage.weights import RunWeights, read_frozen, write_frozen
 from attn_jax.training.compiled import built_on, for_devices, for_training, make_update
 from attn_jax.training.plan import fitting
 from attn_jax.training.plan.first_weights import first_weights
-from attn_jax.training.plan.own_code import model_code
 from attn_jax.training.plan.parents import Parent
-from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data, giving_way
+from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data, switch_off
 from attn_jax.training.plan.sizing import fit_step, sharded_if_needed
 from attn_jax.training.plan.text_settings import with_what_the_text_shows
 from attn_jax.training.run.agreement import check_same_folder, check_same_settings, versions
 from attn_jax.training.run.validation import Validator, measure_of
-from attn_jax.training.step import TrainState, initial_state
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +57,7 @@ class Job(NamedTuple):
     run: RunFolder
     hosts: Hosts
     runtime: Runtime
-    model: Transformer
-    tokenizer: Tokenizer
+    seq2seq: Seq2Seq  # without weights, which are in the state
     update: TrainingStep
     stream: BatchStream
     micro_batches: int
@@ -116,20 +113,20 @@ def started(
 
 
 def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData, dict[str, Any]]:
-    """The data, and fingerprints of what the settings' paths point to."""
+    """Returns the data, and fingerprints of what the settings' paths point to."""
     config, parent, earlier = settled.config, settled.parent, settled.earlier
     own = own_tokenizer(config)
     if earlier:
         data = prepare(config, run.read_tokenizer(), own_past(run), is_resumed=True)
     elif parent:
-        data = prepare(config, parent.saved.tokenizer, parent.past)
+        data = prepare(config, parent.seq2seq.tokenizer, parent.past)
         _check_unseen_by_the_parent(data, parent)
     else:
         data = prepare(config, own)
     if not (data.text.valid or data.text.held_out):
         unseen = " that the parent has not trained on" if parent else ""
         obstacle = f"needs a validation set, and there are too few pairs{unseen} to hold one out. Give data.valid"
-        data = data._replace(config=giving_way(data.config, "train.patience", None, obstacle))
+        data = data._replace(config=switch_off(data.config, "train.patience", None, obstacle))
     fingerprints = {
         "data.train": data.text_fingerprint[0],
         "data.valid": [corpus.fingerprint for corpus in data.text.valid],
@@ -167,7 +164,7 @@ def _check_unseen_by_the_parent(data: TrainingData, parent: Parent) -> None:
 def _job(
     settled: Settled, data: TrainingData, valid: list[Pair], run: RunFolder, hosts: Hosts, runtime: Runtime
 ) -> Job:
-    earlier, parent = settled.earlier, settled.parent.saved.config if settled.parent else None
+    earlier, parent = settled.earlier, settled.parent.seq2seq.config if settled.parent else None
     config = with_what_the_text_shows(settled.config, data, parent, is_resumed=earlier is not None)
     vocab_size, stream = data.tokenizer.vocab_size, data.stream(config)
     if (config.model.start_id or 0) >= vocab_size:
@@ -176,29 +173,25 @@ def _job(
     model = settled.make_model(vocab_size)
     runtime = sharded_if_needed(runtime, model, config, settled.own.optimizer)
     model = for_training(model, config, runtime)
+    seq2seq = make_seq2seq(config, data.tokenizer, model, None)
     return Job(
         config=config,
         run=run,
         hosts=hosts,
         runtime=runtime,
-        model=model,
-        tokenizer=data.tokenizer,
+        seq2seq=seq2seq,
         update=make_update(model, config, runtime, settled.own.loss, settled.own.optimizer),
         stream=stream,
         micro_batches=config.train.micro_batches or 1,
-        validator=Validator(valid, config, data.tokenizer, model, runtime, hosts, settled.own.metric)
-        if valid
-        else None,
+        validator=Validator(valid, config, seq2seq, runtime, hosts, settled.own.metric) if valid else None,
         resumed=earlier is not None,
         most_steps=settled.most_steps,
     )
 
 
 def _first_state(job: Job, settled: Settled) -> tuple[TrainState, Bookmark]:
-    first, shapes = (
-        partial(initial_state, job.model, job.config, optimizer=settled.own.optimizer),
-        param_shapes(job.model),
-    )
+    model, shapes = job.seq2seq.model, param_shapes(job.seq2seq.model)
+    first = partial(initial_state, model, job.config, optimizer=settled.own.optimizer)
     if job.resumed:
         frozen, others = read_frozen(job.run, shapes) if job.config.train.has_frozen_weights else (None, set())
         like = jax.eval_shape(partial(first, new=others), shapes)
@@ -207,14 +200,14 @@ def _first_state(job: Job, settled: Settled) -> tuple[TrainState, Bookmark]:
         state = job.runtime.store(for_devices(state, job.runtime))
         log.info("resuming %s from step %s", job.run.path, f"{mark.step:,}")
     elif settled.parent:  # which is validated as step 0, so that the best is never worse than the start
-        params, new = first_weights(settled.parent.saved, job.model, job.tokenizer, job.config)
+        params, new = first_weights(settled.parent.seq2seq, model, job.seq2seq.tokenizer, job.config)
         state = built_on(job.runtime, partial(first, new=new), params)
         mark = Bookmark(awaits_validation=job.validator is not None)
     else:
         state, mark = built_on(job.runtime, first), Bookmark()
     size, trained = (sum(array.size for array in jax.tree.leaves(tree)) for tree in (shapes, state.params))
     part = f"; {trained:,} are trained" if state.frozen else ""
-    log.info("%s parameters, with a vocabulary of %s%s", f"{size:,}", f"{job.model.vocab_size:,}", part)
+    log.info("%s parameters, with a vocabulary of %s%s", f"{size:,}", f"{model.vocab_size:,}", part)
     return state, mark
 
 
@@ -230,7 +223,7 @@ def _with_micro_batches(job: Job, state: TrainState) -> Job:
 
 def _with_present_best(job: Job, mark: Bookmark, earlier: RunRecord) -> Bookmark:
     """If the best checkpoint is lost, or was scored in another way than this start scores, the others compete anew."""
-    weights = RunWeights(job.run, param_shapes(job.model))
+    weights = RunWeights(job.run, param_shapes(job.seq2seq.model))
     job.hosts.by_leader(lambda: _set_aside_damage(job, weights, mark))
     if job.validator is None or mark.best_step is None:
         return mark
@@ -300,7 +293,6 @@ def _record(
         fingerprints=fingerprints,
         starts=starts,
         asked=settled.asked,
-        model_code=model_code(job.model),
         parent=earlier.parent if earlier else parent and parent.identity,
     )
     run.write(record)

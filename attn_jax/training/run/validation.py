@@ -5,13 +5,13 @@ import logging
 import math
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from attn_jax.config.loading import as_typed, with_values
 from attn_jax.config.schema import Config, DecodeConfig
-from attn_jax.core.model.transformer import Params, Transformer
+from attn_jax.core.model.transformer import Params
+from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.corpus.index import Pair
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime
@@ -20,17 +20,15 @@ from attn_jax.evaluation.evaluate import translations_to_score
 from attn_jax.evaluation.scores import scorer_for
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.history import History, MetricsLog
-from attn_jax.storage.saved_model import SavedModel
-from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.text.tokenizer import framed_for
 from attn_jax.training.plan.own_parts import Metric
+from attn_jax.translation.engines.engine import Likelihoods, encode_pairs, perplexity_of
 from attn_jax.translation.engines.jax_engine import JaxEngine
-from attn_jax.translation.pairs import Likelihoods, encode_pairs, perplexity_of
 from attn_jax.translation.sentences.language_tags import with_tags
 from attn_jax.translation.translator import Translator
 
 log = logging.getLogger(__name__)
 
-_NO_SAMPLING: dict[str, Any] = {"sample": False, "temperature": 1.0, "top_k": None, "top_p": None}
 _LEAVES_THE_OUTPUT_ALONE = ("batch_tokens", "warn", "seed")  # of the `decode.*` settings
 _RANKS = {
     "metric": ("metric", 1),
@@ -42,7 +40,7 @@ _RANKS = {
 
 
 def measure_of(config: Config) -> str:
-    """The settings that a validation's score depends on. Scores are comparable where these are equal."""
+    """Describes the settings that a validation's score depends on. Scores are comparable where these are equal."""
     if config.train.best_by == "loss":
         return f"the loss with train.label_smoothing={config.train.label_smoothing}"
     decode, usual = dataclasses.asdict(_decoding(config)), dataclasses.asdict(DecodeConfig())
@@ -54,7 +52,7 @@ def measure_of(config: Config) -> str:
 
 def _decoding(config: Config) -> DecodeConfig:
     beam_size = config.train.valid_beam_size or config.decode.beam_size
-    return dataclasses.replace(config.decode, beam_size=beam_size, **_NO_SAMPLING)
+    return dataclasses.replace(config.decode.without_sampling(), beam_size=beam_size)
 
 
 class Validator:
@@ -64,13 +62,12 @@ class Validator:
         self,
         pairs: Sequence[Pair],
         config: Config,
-        tokenizer: Tokenizer,
-        model: Transformer,
+        seq2seq: Seq2Seq,
         runtime: Runtime,
         hosts: Hosts,
         metric: Metric | None = None,
     ) -> None:
-        sources, references = zip(*pairs, strict=True)
+        (sources, references), tokenizer = zip(*pairs, strict=True), framed_for(seq2seq.tokenizer, config)
         self._scorer = scorer_for(config.data, [references])
         self._best_by, self._metric, self._references = config.train.best_by, metric, references
         if self._best_by == "bleu" and not self._scorer.bleu_can_tell:
@@ -85,7 +82,7 @@ class Validator:
         self._config = dataclasses.replace(config, decode=_decoding(config))
         if not (config.decode.plain or config.decode.plain_eval):  # now, and not after the first updates
             with_tags(sources, tokenizer, config.data, config.decode, 1, "data.valid, ")
-        self._saved = SavedModel(self._config, tokenizer, model.clone(remat=False), None, "in training")
+        self._seq2seq = seq2seq.replace(model=seq2seq.model.clone(remat=False))
         self._runtime, self._hosts = dataclasses.replace(runtime, hosts=1), hosts
 
     def __call__(self, weights: Params, mark: Bookmark, metrics: MetricsLog) -> Bookmark:
@@ -104,7 +101,7 @@ class Validator:
         return mark._replace(best_step=mark.step if wins_a_tie else mark.best_step, stale=mark.stale + 1)
 
     def log_the_gain(self, history: History, mark: Bookmark) -> None:
-        """Of a fine-tune, which was validated before its first update."""
+        """Logs what a fine-tune has gained over its parent, which was validated before the first update."""
         name = _RANKS[self._best_by][0]
         scores = dict(zip(*history.curve(f"valid_{name}"), strict=True))
         before = f"validation {'BLEU' if name == 'bleu' else name} was {scores[0]:.2f} before the fine-tune"
@@ -115,7 +112,7 @@ class Validator:
             log.warning("%s, and no later step beat that. %s.", before, advice)
 
     def score(self, weights: Params) -> float:
-        """Higher is better."""
+        """Returns the score that picks the best checkpoint. Higher is better."""
         score = self._rank_of(self._scores(weights))
         return -sys.float_info.max if score is None else score
 
@@ -132,10 +129,10 @@ class Validator:
         return f"{words} (beam {self._config.decode.beam_size})"
 
     def _scores(self, weights: Params) -> dict[str, float]:
-        engine = JaxEngine(dataclasses.replace(self._saved, params=weights), self._runtime)
+        engine = JaxEngine([self._seq2seq.replace(params=weights)], self._config, self._runtime)
         with explaining_lack_of_memory("Lower decode.batch_tokens."):
             sums = [float(values.sum()) for values in engine.likelihoods(self._tokens, engine.batch_tokens)]
-        own_texts = translations_to_score(Translator(engine, self._config, "in training"), self._sources)
+        own_texts = translations_to_score(Translator.with_engine(engine), self._sources)
         sums_by_host, texts_by_host = zip(*self._hosts.gather((sums, own_texts)), strict=True)
         total, texts = Likelihoods(*np.array(sums_by_host).T), [text for share in texts_by_host for text in share]
         return {

@@ -1,7 +1,7 @@
 """Runs a model in CTranslate2, on the CPU, with the limits and the scores that it has in JAX."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -9,17 +9,17 @@ import numpy as np
 
 from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.loading import as_typed
-from attn_jax.config.schema import DecodeConfig, RuntimeConfig
-from attn_jax.core.decoding.penalty import length_penalty
+from attn_jax.config.schema import Config, DecodeConfig, RuntimeConfig
+from attn_jax.core.decoding.config import length_penalty
 from attn_jax.devices.machine import usable_cores
 from attn_jax.errors import UserError
 from attn_jax.interop.exporting import import_ctranslate2
-from attn_jax.translation.engines.batch_sizes import cache_growth, scored_at_once
+from attn_jax.translation.engines.batching import by_length, cache_growth, scored_at_once, tokens_for_beams
 from attn_jax.translation.engines.ctranslate2_models import Converted
-from attn_jax.translation.pairs import Likelihoods
+from attn_jax.translation.engines.engine import Likelihoods
 from attn_jax.translation.sentences.engine import Hypothesis, Ids
 
-_BATCH_TOKENS, _USUAL_BEAMS = 1024, 4
+_BATCH_TOKENS = 1024
 _SLIGHTEST_PENALTY = 1e-9
 _FEWEST_TO_SHARE = 8  # sentences; smaller batches waste more than a second worker gains
 _MOST_WORKERS = 8  # a batch on each core is the fastest way, but leaves one sentence with one core
@@ -40,7 +40,7 @@ class _Found(NamedTuple):
 
 
 def obstacle(runtime: RuntimeConfig, *, models: int) -> str:
-    """What of this only JAX can do, or "" if there is nothing."""
+    """Names what only JAX can do of this, or returns "" if there is nothing."""
     if models > 1:
         return "an ensemble"
     if runtime.precision.startswith("bfloat16"):
@@ -49,7 +49,7 @@ def obstacle(runtime: RuntimeConfig, *, models: int) -> str:
 
 
 def unmatched_setting(decode: DecodeConfig) -> str:
-    """The setting under which CTranslate2's search would give other texts than JAX's, or "" if there is none."""
+    """Names the setting under which CTranslate2 would give other texts than JAX, or returns "" if there is none."""
     differs = {"sample": decode.sample, "repetition_penalty": decode.repetition_penalty != 1}
     if decode.beam_size > 1:
         differs |= {
@@ -68,15 +68,20 @@ def refusal(what: str) -> UserError:
 
 
 class CTranslate2Engine:
-    def __init__(self, model: Converted, decode: DecodeConfig, jax_engine: Callable[[], Any] | None = None) -> None:
+    def __init__(self, model: Converted, config: Config, jax_engine: Callable[[], Any] | None = None) -> None:
         """`jax_engine` opens the same model in JAX, for what CTranslate2 cannot do."""
         self._jax_engine = jax_engine and functools.cache(jax_engine)
-        self.tokenizer, self.positions = model.tokenizer, model.positions
-        self.batch_tokens = decode.batch_tokens or _BATCH_TOKENS // cache_growth(model.config.model)
+        self.config, self.tokenizer, self.origin, self.positions = (
+            config,
+            model.tokenizer,
+            model.origin,
+            model.positions,
+        )
+        self.batch_tokens = config.decode.batch_tokens or _BATCH_TOKENS // cache_growth(model.config.model)
         cores = usable_cores()
         count = min(cores, _MOST_WORKERS)
         self.runtime = Workers(count, cores // count, model.precision)
-        self.calls_at_once = count  # that are worth making
+        self.calls_at_once = count
         # Large calls share these threads, which leaves a worker to spare for a small one that comes meanwhile.
         self._threads = ThreadPoolExecutor(count, "ctranslate2")
         self._translator = import_ctranslate2().Translator(
@@ -85,23 +90,26 @@ class CTranslate2Engine:
         self._pieces, self._eos_id = model.tokenizer.pieces, model.tokenizer.eos_id
         self._ids = {piece: index for index, piece in enumerate(self._pieces)}
         self._source_end = [self._eos_id] if model.tokenizer.originals else []  # or else the model adds it
+        self._engine_for(config.decode)  # refuses a search that cannot be done, or opens JAX for it now
 
     def in_jax(self, wanted: str) -> Any:
         if self._jax_engine is None:
             raise refusal(wanted)
         return self._jax_engine()
 
-    def unmatched_setting(self, decode: DecodeConfig) -> str:
-        """The setting that leaves this search to JAX, if any. A user who named this engine gets its nearest search."""
-        return unmatched_setting(decode) if decode.sample or self._jax_engine else ""
+    def describe(self, decode: DecodeConfig) -> str:
+        setting = self._jax_engine and unmatched_setting(decode)
+        return f"{self.runtime}; in JAX, as CTranslate2 cannot do {setting}" if setting else str(self.runtime)
 
-    def warm_up(self, _decode: DecodeConfig, _longest: int, _forced: Sequence[int]) -> None:
-        """Nothing is compiled."""
+    def warm_up(self, decode: DecodeConfig, longest: int, forced: Sequence[int]) -> None:
+        if (engine := self._engine_for(decode)) is not self:
+            engine.warm_up(decode, longest, forced)
 
     def search(
-        self, decode: DecodeConfig, n: int, sentences: list[Ids], _names: list[str], forced: Sequence[int] = ()
+        self, decode: DecodeConfig, n: int, sentences: list[Ids], names: list[str], forced: Sequence[int] = ()
     ) -> list[list[Hypothesis]]:
-        """The `n` best of each sentence, which begin with `forced`. Without a `decode.min_length`, none is empty."""
+        if (engine := self._engine_for(decode)) is not self:
+            return engine.search(decode, n, sentences, names, forced)
         found = self._search(decode, n, sentences, forced)
         if silent := [index for index, own in enumerate(found) if len(own) < n and decode.min_length is None]:
             blanks = set(np.flatnonzero(self.tokenizer.blank_ids).tolist()) - {self._eos_id, *forced}
@@ -113,7 +121,9 @@ class CTranslate2Engine:
         return [self._ranked(own, decode, n) for own in found]
 
     def attention(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
-        """Of each target's tokens to its source's. Only a search gives it, so one is forced to write the target."""
+        """Only a search returns attention here, so one is forced to write the target."""
+        if (engine := self._engine_for(decode)) is not self:
+            return engine.attention(decode, sources, targets)
 
         def forced_search(members: list[int]) -> list[Any]:
             return self._translator.translate_batch(
@@ -129,18 +139,23 @@ class CTranslate2Engine:
         return [np.array(result.attention[0]) for result in results]
 
     def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
-        """Without the term for label smoothing, which only training needs."""
+        """Leaves out the term for label smoothing, which only training needs."""
         sources, targets = (side.lists(np.arange(len(side.lengths))) for side in pairs)
         totals = np.array([found.sum() for found in self._scored(sources, targets, batch_tokens)])
         return Likelihoods(totals, np.full(len(totals), np.nan), pairs.target.lengths + 1)
 
+    def _engine_for(self, decode: DecodeConfig) -> Any:
+        """Leaves a search to JAX if it would differ here. A user who named this engine gets its nearest search."""
+        setting = (decode.sample or self._jax_engine) and unmatched_setting(decode)
+        return self.in_jax(setting) if setting else self
+
     def _search(
         self, decode: DecodeConfig, n: int, sentences: list[Ids], forced: Sequence[int], banned: Ids | None = None
     ) -> list[list[_Found]]:
-        """All that each sentence's beams end as, if it shows anything. With `banned`, they cannot end at once."""
+        """Returns what each sentence's beams end as, less blank outputs. With `banned`, they cannot end at once."""
         beams, most = max(decode.beam_size, n), min(decode.max_length or self.positions, self.positions)
         limits = [min(len(ids) + 1 + decode.extra_length, most) for ids in sentences]
-        batch_tokens = (decode.batch_tokens or self.batch_tokens) * _USUAL_BEAMS // max(_USUAL_BEAMS, beams)
+        batch_tokens = tokens_for_beams(decode.batch_tokens or self.batch_tokens, beams)
         # Without a penalty it waits for its likeliest beam to end. With any other, it stops by their count.
         penalty = max(decode.alpha, _SLIGHTEST_PENALTY) if decode.early_stopping == "count" and beams > 1 else 0
 
@@ -170,21 +185,13 @@ class CTranslate2Engine:
 
     def _in_batches(self, run: Callable[[list[int]], list[Any]], sentences: list[Ids], batch_tokens: int) -> list[Any]:
         """`run` is given the numbers of a batch's sentences. Its results come back in the order of `sentences`."""
-        batches, found = list(self._batches(sentences, batch_tokens)), dict[int, Any]()
-        for members, results in zip(
-            batches, (self._threads.map if len(batches) > 1 else map)(run, batches), strict=True
-        ):
-            found |= zip(members, results, strict=True)
+        a_workers_share = max(_FEWEST_TO_SHARE, -(-len(sentences) // self.runtime.number))  # so that each gets some
+        lengths, found = [len(ids) + 1 for ids in sentences], dict[int, Any]()
+        batches = list(by_length(lengths, lambda longest: min(a_workers_share, max(1, batch_tokens // longest))))
+        results = (self._threads.map if len(batches) > 1 else map)(run, batches)
+        for members, own in zip(batches, results, strict=True):
+            found |= zip(members, own, strict=True)
         return [found[index] for index in range(len(sentences))]
-
-    def _batches(self, sentences: list[Ids], batch_tokens: int) -> Iterator[list[int]]:
-        """The longest first, and small enough that every worker gets some."""
-        order = sorted(range(len(sentences)), key=lambda index: -len(sentences[index]))
-        a_workers_share, done = max(_FEWEST_TO_SHARE, -(-len(order) // self.runtime.number)), 0
-        while done < len(order):
-            size = min(a_workers_share, max(1, batch_tokens // (len(sentences[order[done]]) + 1)))
-            yield order[done : done + size]
-            done += size
 
     def _within(self, limit: int, source: Ids, result: Any, forced: Sequence[int], penalty: float) -> list[_Found]:
         """CTranslate2 has one limit for a whole batch, so what runs past a sentence's own is cut back here."""
@@ -202,7 +209,7 @@ class CTranslate2Engine:
         return _Found(ids, self._scored([source], [without_eos], 0)[0][len(forced) : len(ids)].sum())
 
     def _ranked(self, found: list[_Found], decode: DecodeConfig, n: int) -> list[Hypothesis]:
-        """Best first. An unused place has the score -inf."""
+        """Ranks the outputs, best first. An unused place has the score -inf."""
         penalties = length_penalty(np.array([len(one.ids) for one in found]), decode.alpha, decode.length_penalty)
         scores = np.array([one.log_probability for one in found]) / penalties
         ranked = [
@@ -213,7 +220,7 @@ class CTranslate2Engine:
         return ranked[:n] + [Hypothesis([], -np.inf)] * (n - len(ranked))
 
     def _scored(self, sources: list[Ids], targets: list[Ids], batch_tokens: int) -> list[np.ndarray]:
-        """The log-probability of each target token, and of EOS."""
+        """Returns the log-probability of each target token, and of EOS."""
         results = self._translator.score_batch(
             [self._as_pieces(ids + self._source_end) for ids in sources],
             list(map(self._as_pieces, targets)),

@@ -53,10 +53,10 @@ def converted(name: Name, checkpoint: str | int | None, factory: Any, precision:
     source, identity = str(resolved(path)), _identity_of(path)
 
     def build(folder: Path) -> None:
-        from attn_jax.interop.converting import read_to_convert
+        from attn_jax.interop.opening import open_model
         from attn_jax.interop.to_ctranslate2 import export_ctranslate2
 
-        saved = read_to_convert(name, checkpoint, factory)
+        saved = open_model(name, checkpoint, factory)
         log.info("converting %s for CTranslate2, once", name)
         export_ctranslate2(saved, folder, precision)
         for file_name, content in saved.tokenizer.files.items():

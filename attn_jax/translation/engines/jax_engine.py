@@ -1,75 +1,80 @@
-"""Runs a model, or an ensemble, in JAX: from token ids to token ids and log-probabilities."""
+"""Runs a `Seq2Seq`, or an ensemble, on all of a host's devices."""
 
 import dataclasses
+import functools
+import math
 import os
 import zlib
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self
+from typing import Any, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
-from attn_jax.batches.packing import Shape
+from attn_jax.batches.packing import batch_shapes, plan_updates
+from attn_jax.batches.stream import fill
 from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.schema import Config, DecodeConfig
-from attn_jax.core.model.transformer import ModelFactory, Params, Transformer
-from attn_jax.devices.choice import choose_runtime
+from attn_jax.core import generation
+from attn_jax.core.batch import Batch
+from attn_jax.core.decoding.config import SearchConfig
+from attn_jax.core.model.config import ModelConfig
+from attn_jax.core.seq2seq import Seq2Seq
+from attn_jax.devices.choice import choose_runtime, with_own_runtime
 from attn_jax.devices.cudnn_check import trusted_for_inference
-from attn_jax.devices.runtime import OverRows, Runtime
+from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import UserError
-from attn_jax.files.paths import Name
-from attn_jax.interop.opening import open_model
-from attn_jax.storage.saved_model import SavedModel, VouchedFor, with_own_runtime
-from attn_jax.text.tokenizer import Tokenizer
-from attn_jax.translation.engines import jax_attention, jax_scoring, jax_search
-from attn_jax.translation.engines.batch_sizes import scored_at_once
-from attn_jax.translation.pairs import Likelihoods
+from attn_jax.translation.engines.batching import (
+    Batching,
+    by_length,
+    cache_growth,
+    power_of_two,
+    scored_at_once,
+    tokens_for_beams,
+)
+from attn_jax.translation.engines.engine import Likelihoods
 from attn_jax.translation.sentences.engine import Hypothesis, Ids
 
 _MOST_COMPILED_AT_ONCE = 4
+_WIDEST_SMALL_MODEL = 256
+_SCORED_ROW = 64
+_FOR_ALIGNMENT, _FOR_STATES = Batching(512, shortest=64, is_always_full=True), Batching(2048)
 
 
 class JaxEngine:
-    calls_at_once = 1  # that are worth making: one call already uses every device
+    calls_at_once = 1  # one call already uses every device
 
-    def __init__(self, saved: SavedModel, runtime: Runtime, others: Sequence[SavedModel] = ()) -> None:
-        self.tokenizer, self.runtime = saved.tokenizer, runtime
-        # With sharded weights the compiler shares the work out, and it cannot look into cuDNN's kernels.
-        backend = "xla" if runtime.shards_state and runtime.attention == "cudnn" else runtime.attention
-        models = [x.model.clone(**runtime.arithmetic_of(x.model), backend=backend) for x in (saved, *others)]
-        self.model, self._other_models = models[0], tuple(models[1:])
-        self._config = saved.config
-        self.check_attention([1])
-        self.params = runtime.store_to_read(saved.params)
-        self._other_params = runtime.store_to_read(tuple(other.params for other in others))
-        self.positions = min(member.config.model.position_limit for member in (saved, *others))
-        self.batch_tokens = saved.config.decode.batch_tokens or jax_search.usual_batch_tokens(
-            self.model.config, runtime
+    def __init__(self, members: Sequence[Seq2Seq], config: Config, runtime: Runtime | None = None) -> None:
+        first, *others = members
+        if any(other.tokenizer.fingerprint != first.tokenizer.fingerprint for other in others):
+            raise UserError("these models have different vocabularies. Train an ensemble with one tokenizer.model.")
+        self.config, self.tokenizer = with_own_runtime(config, first.model), first.tokenizer.unframed
+        self.origin = f"an ensemble of {len(members)} models" if others else first.origin
+        if runtime is None:
+            runtime, *theirs = dict.fromkeys(choose_runtime(self.config.runtime, x.model.config) for x in members)
+            runtime = dataclasses.replace(runtime, attention="plain") if theirs else runtime
+        self.runtime = runtime
+        # Without their directions and settings, the members share what is compiled with any model of their kind.
+        self.members = tuple(
+            x.replace(params=runtime.store_to_read(x.params), tokenizer=self.tokenizer, config=Config())
+            for x in members
         )
+        self._use(runtime)
+        self.positions = min(member.model.config.position_limit for member in members)
+        self.batch_tokens = config.decode.batch_tokens or usual_batch_tokens(first.model.config, runtime)
+        self._check_attention([1])
 
-    def in_jax(self, _wanted: str) -> Self:
+    def in_jax(self, wanted: str) -> Self:
         return self
 
-    def unmatched_setting(self, _decode: DecodeConfig) -> str:
-        return ""
-
-    def check_attention(self, token_counts: Iterable[int]) -> None:
-        """Tests cuDNN once on each length of row that sentences of so many tokens get, and gives it up if it fails."""
-        if self.model.backend != "cudnn":
-            return
-        counts, models = set(token_counts), (self.model, *self._other_models)
-        lengths = [shape.length for shape in jax_search.all_shapes(max(counts, default=1) - 1, 1)]
-        lengths += map(jax_scoring.row_length_for, counts)
-        self.runtime = trusted_for_inference(self.runtime, self._config, [x.config for x in models], lengths)
-        if self.runtime.attention != "cudnn":
-            first, *others = (model.clone(backend=self.runtime.attention) for model in models)
-            self.model, self._other_models = first, tuple(others)
+    def describe(self, decode: DecodeConfig) -> str:
+        return str(self.runtime)
 
     def search(
         self, decode: DecodeConfig, n: int, sentences: list[Ids], names: list[str], forced: Sequence[int] = ()
     ) -> list[list[Hypothesis]]:
-        """The `n` best of each sentence, or `n` draws, which follow from its name. Each begins with `forced`."""
-        self.check_attention(len(ids) + 1 for ids in sentences)
         if not decode.sample:
             return self._search(decode, sentences, n, [0] * len(sentences), forced)
         seeds = [zlib.crc32(f"{decode.seed} {name} {draw}".encode()) for name in names for draw in range(n)]
@@ -77,98 +82,160 @@ class JaxEngine:
         return [sorted(found[first : first + n], key=lambda one: -one.score) for first in range(0, len(found), n)]
 
     def attention(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
-        """Of each target's tokens to its source's. Of an ensemble, it is the first model's."""
-        with_eos = [[*ids, self.tokenizer.eos_id] for ids in sources]
-        self.check_attention(map(len, (*with_eos, *targets)))
-        return jax_attention.cross_attention(self.model, self._members()[1][0], self.runtime, with_eos, targets)
+        sources = [[*ids, self.tokenizer.eos_id] for ids in sources]
+        found = self._map(_alignment, _FOR_ALIGNMENT, sources, targets)
+        return [x[: len(target), : len(source)] for x, source, target in zip(found, sources, targets, strict=True)]
 
     def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
-        self.check_attention([1 + max(int(side.lengths.max(initial=0)) for side in pairs)])
-        return jax_scoring.likelihoods(self._scored(pairs, batch_tokens), pairs)
+        """Packs the pairs into rows as training does, since nearly all the work is in the target tokens' logits."""
+        source_lengths, lengths = pairs.source.lengths + 1, pairs.target.lengths + 1
+        longest = int(np.max([source_lengths, lengths], initial=_SCORED_ROW))
+        longest = min(power_of_two(longest), math.ceil(longest / 1024) * 1024)  # so that few shapes are compiled
+        self._check_attention([_SCORED_ROW, longest])
+        tokens = max(_SCORED_ROW, scored_at_once(batch_tokens, self.tokenizer.vocab_size, self.runtime.on_cpu))
+        shapes = batch_shapes(self.runtime.device_count * tokens, _SCORED_ROW, longest)
+        found = Likelihoods(np.zeros(len(lengths)), np.zeros(len(lengths)), lengths)
+        for plan in plan_updates(np.arange(len(lengths)), source_lengths, lengths, shapes, np.random.default_rng(0)):
+            batch, members = fill(plan, pairs, self.tokenizer.eos_id), plan.rows.indices
+            pair_of_token = np.repeat(np.arange(len(members)), lengths[members])
+            by_token = self.runtime.over_rows(_token_scores).start(self._weights(), (batch,))()
+            for sums, scores in zip(found, by_token, strict=False):
+                sums[members] = np.bincount(pair_of_token, scores[batch.target_segments != 0])
+        return found
+
+    def embed(self, sources: list[Ids]) -> list[np.ndarray]:
+        """Returns the mean of the encoder's output for each source, which must end in EOS."""
+        return self._map(_mean_encoding, _FOR_STATES, sources)
+
+    def states(self, sources: list[Ids], targets: list[Ids] | None) -> list[dict[str, np.ndarray]]:
+        """Returns each pair's `Seq2Seq.states`, with their padding."""
+        return self._map(_states, _FOR_STATES, sources, targets)
 
     def warm_up(self, decode: DecodeConfig, longest: int, forced: Sequence[int]) -> None:
-        """Runs each shape of the search, and of the attention by which tags are placed, for sources up to `longest`."""
-        self.check_attention([longest + 1])
-        search, weights = self._compiled(decode, 1, forced)
+        batching = Batching(tokens_for_beams(decode.batch_tokens or self.batch_tokens, decode.beams_for(1)))
+        smallest, *others = batching.shapes(longest + 1)
+        self._check_attention(shape.length for shape in (smallest, *others))
+        search, weights = self.runtime.over_rows(search_of(decode, 1)), self._weights(np.array(forced, np.int32))
 
-        def search_nothing(shape: Shape) -> None:
-            rows = shape.rows * len(self.runtime.devices)
-            tokens, lengths = np.zeros((rows, shape.length), np.int32), np.zeros(rows, np.int32)
-            search.start(weights, jax_search.Sources(tokens, lengths, np.zeros(rows, np.uint32)))()
+        def search_nothing(shape: tuple[int, int]) -> None:
+            rows = shape[0] * len(self.runtime.devices)
+            search.start(weights, (Batch.padded([[]] * rows, None, (shape[1], 0)), np.zeros(rows, np.uint32)))()
 
-        longest_output = min(longest + 1 + decode.extra_length, decode.max_length or self.positions)
-        row_lengths = {jax_scoring.row_length_for(tokens + 1) for tokens in range(max(longest, longest_output) + 1)}
-        smallest, *others = jax_search.all_shapes(longest, jax_search.search_batch_tokens(decode, self.batch_tokens))
         # Alone, since pmap makes its cache at the first call: two threads would each make one, and one would be lost.
         search_nothing(smallest)
         with ThreadPoolExecutor(min(_MOST_COMPILED_AT_ONCE, os.cpu_count() or 1)) as threads:
             list(threads.map(search_nothing, others))
-        for row_length in () if decode.plain else row_lengths:
-            self.attention(decode, [[0]], [[0] * (min(row_length, self.positions) - 1)])
-
-    def _members(self) -> tuple[tuple[Transformer, ...], tuple[Params, ...]]:
-        return (self.model, *self._other_models), self.runtime.store((self.params, *self._other_params))
-
-    def _scored(self, pairs: TokenPairs, batch_tokens: int) -> jax_scoring.Batches:
-        batch_tokens = scored_at_once(batch_tokens, self.tokenizer.vocab_size, self.runtime.on_cpu)
-        return jax_scoring.by_batch(*self._members(), self.runtime, pairs, self.tokenizer.eos_id, batch_tokens)
-
-    def _compiled(self, decode: DecodeConfig, n: int, forced: Sequence[int]) -> tuple[OverRows, jax_search.Weights]:
-        models, params = self._members()
-        what_is_compiled = DecodeConfig(**{name: getattr(decode, name) for name in jax_search.SEARCH_SETTINGS})
-        search = jax_search.compiled_search(models, self.runtime, what_is_compiled, self.tokenizer.eos_id, n)
-        first_ids = np.array(forced, np.int32) if forced else None
-        pad_id, unk_id = self.tokenizer.pad_id, self.tokenizer.unk_id
-        banned_ids = [pad_id] * (pad_id is not None) + [unk_id] * decode.ban_unknown
-        banned = np.isin(np.arange(self.tokenizer.vocab_size), np.array(banned_ids)) if banned_ids else None
-        blank = self.tokenizer.blank_ids.copy()
-        blank[unk_id] = False  # it stands for a letter
-        arrays = self.runtime.replicate((blank, banned, first_ids))
-        return search, jax_search.Weights(params, *arrays)
+        longest_output = min(longest + 1 + decode.extra_length, decode.max_length or self.positions)
+        for shape in () if decode.plain else _FOR_ALIGNMENT.shapes(max(longest, longest_output) + 1):
+            self.attention(decode, [[0]], [[0] * (min(shape.length, self.positions) - 1)])
 
     def _search(
         self, decode: DecodeConfig, sentences: list[Ids], n: int, seeds: Sequence[int], forced: Sequence[int]
     ) -> list[list[Hypothesis]]:
-        (search, weights), eos_id = self._compiled(decode, n, forced), self.tokenizer.eos_id
-        batch_tokens = jax_search.search_batch_tokens(decode, self.batch_tokens, n)
-        devices = len(self.runtime.devices)
-        batches = jax_search.length_batches(sentences, seeds, eos_id=eos_id, batch_tokens=batch_tokens, devices=devices)
-        # All are dispatched before any is read, so that the devices do not wait for the host.
-        running = [(members, search.start(weights, sources)) for members, sources in batches]
+        batching = Batching(tokens_for_beams(decode.batch_tokens or self.batch_tokens, decode.beams_for(n)))
+        eos_id = self.tokenizer.eos_id
 
-        results: list[list[Hypothesis]] = [[] for _ in sentences]
-        for members, wait in running:
-            rows = zip(*wait(), strict=True)
-            for index, row in zip(members, rows, strict=False):  # filler rows come last
-                results[index] = [
-                    Hypothesis(
-                        [token for token in tokens[:length].tolist() if token != eos_id],
-                        float(score),
-                        eos_id in tokens[:length],
-                    )
-                    for tokens, length, score in zip(*row, strict=True)
-                ]
-        return results
+        def as_hypothesis(tokens: np.ndarray, length: int, score: float) -> Hypothesis:
+            ids = tokens[:length].tolist()
+            return Hypothesis([token for token in ids if token != eos_id], float(score), eos_id in ids)
+
+        sources = [[*ids, eos_id] for ids in sentences]
+        found = self._map(search_of(decode, n), batching, sources, seeds=seeds, shared=[np.array(forced, np.int32)])
+        return [list(map(as_hypothesis, *hypotheses)) for hypotheses in found]
+
+    def _map(
+        self,
+        function: Callable[..., Any],
+        batching: Batching,
+        sources: list[Ids],
+        targets: list[Ids] | None = None,
+        seeds: Sequence[int] = (),
+        shared: Sequence[np.ndarray] = (),
+    ) -> list[Any]:
+        """Runs `function(members, *shared, batch, [seeds])` on padded batches, and returns each sentence's row."""
+        lengths, devices = list(map(max, map(len, sources), map(len, targets or sources))), len(self.runtime.devices)
+        shape_for = functools.partial(batching.shape, -(-len(sources) // devices))
+        self._check_attention({shape_for(length).length for length in set(lengths)})
+        weights, running, results = self._weights(*shared), [], dict[int, Any]()
+        for indices in by_length(lengths, lambda longest: devices * shape_for(longest).rows):
+            rows, width = shape_for(lengths[indices[0]])
+            filler: list[Ids] = [[]] * (devices * rows - len(indices))
+            own: Any = [[side[index] for index in indices] + filler if side else None for side in (sources, targets)]
+            arrays: list[Any] = [Batch.padded(own[0], own[1], (width, width))]
+            arrays += [np.resize(np.array([seeds[x] for x in indices], np.uint32), devices * rows)] if seeds else []
+            running.append((indices, self.runtime.over_rows(function).start(weights, tuple(arrays))))
+        for indices, wait in running:  # all are dispatched before any is read, so the devices do not wait for the host
+            arrays, structure = jax.tree.flatten(wait())
+            rows_found = (jax.tree.unflatten(structure, row) for row in zip(*arrays, strict=True))
+            results |= dict(zip(indices, rows_found, strict=False))  # filler rows come last
+        return [results[index] for index in range(len(sources))]
+
+    def _weights(self, *shared: np.ndarray) -> tuple[Any, ...]:
+        return self.runtime.store(self.members), *self.runtime.replicate(shared)
+
+    def _use(self, runtime: Runtime) -> None:
+        # With sharded weights the compiler shares the work out, and it cannot look into cuDNN's kernels.
+        self.runtime, kernel = (
+            runtime,
+            "xla" if runtime.shards_state and runtime.attention == "cudnn" else runtime.attention,
+        )
+        models = (x.model.clone(**runtime.arithmetic_of(x.model), backend=kernel) for x in self.members)
+        self.members = tuple(x.replace(model=model) for x, model in zip(self.members, models, strict=True))
+
+    def _check_attention(self, row_lengths: Iterable[int]) -> None:
+        """Tests cuDNN once on each length of row, and gives it up if it fails."""
+        if self.members[0].model.backend == "cudnn":
+            sizes = [member.model.config for member in self.members]
+            self._use(trusted_for_inference(self.runtime, self.config, sizes, (max(32, x) for x in row_lengths)))
 
 
-def read_members(
-    names: Sequence[Name],
-    settled: Callable[[Config, Tokenizer], Config],
-    checkpoint: str | int | None,
-    factory: ModelFactory | None,
-    is_vouched_for: bool,
-) -> tuple[SavedModel, Runtime, list[SavedModel]]:
-    """The first model, with the settings of the whole; a runtime that suits them all; and the other models."""
-    make = VouchedFor(factory or Transformer) if is_vouched_for else factory or Transformer
-    members = [open_model(name, checkpoint, make) for name in names]
-    saved, *others = members
-    for name, other in zip(names[1:], others, strict=True):
-        if other.tokenizer.fingerprint != saved.tokenizer.fingerprint:
-            raise UserError(
-                f"{name} has another vocabulary than {names[0]}. Train an ensemble with one tokenizer.model."
-            )
-    config = with_own_runtime(settled(saved.config, saved.tokenizer), saved.model)
-    runtimes = [choose_runtime(config.runtime, member.config.model) for member in members]
-    runtime = runtimes[0] if len(set(runtimes)) == 1 else dataclasses.replace(runtimes[0], attention="plain")
-    origin = f"an ensemble of {len(members)} models" if others else saved.origin
-    return dataclasses.replace(saved, config=config, origin=origin), runtime, others
+def usual_batch_tokens(model: ModelConfig, runtime: Runtime) -> int:
+    """A CPU wants just enough rows for its products: they are then more alike in length, and end together.
+
+    A model whose cache is larger than that of the paper's base model gets fewer, in powers of two.
+    """
+    growth = power_of_two(cache_growth(model))
+    if not runtime.on_cpu:
+        return 16_384 // growth
+    return min(512 if model.d_model <= _WIDEST_SMALL_MODEL else 1024, 2048 // growth)
+
+
+def search_of(decode: DecodeConfig, n_best: int) -> Callable[..., Any]:
+    """Returns the function to compile. It is the same object for all settings that search alike."""
+    names = [field.name for field in dataclasses.fields(SearchConfig) if field.name != "seed"]
+    return _search_function(SearchConfig(**{name: getattr(decode, name) for name in names}), n_best)
+
+
+@functools.lru_cache(maxsize=32)
+def _search_function(config: SearchConfig, n_best: int) -> Callable[..., Any]:
+    def search(members: Sequence[Seq2Seq], forced: Any, batch: Batch, seeds: Any) -> Any:
+        return generation.search(members, batch, config, n_best, jax.vmap(jax.random.key)(seeds), forced)
+
+    return search
+
+
+def _token_scores(members: Sequence[Seq2Seq], batch: Batch) -> Any:
+    """Returns the two terms of `Likelihoods` for each target token."""
+    log_probs = [jax.nn.log_softmax(member.logits(batch)) for member in members]
+    chosen = [jnp.take_along_axis(x, batch.target[:, :, None], axis=-1)[:, :, 0] for x in log_probs]
+    return generation.mean_probability(chosen), generation.mean_probability([x.mean(-1) for x in log_probs])
+
+
+def _alignment(members: Sequence[Seq2Seq], batch: Batch) -> Any:
+    """Returns the mean of one layer's cross-attention heads. Without sown weights, words keep their order."""
+    if (cross := members[0].attention(batch).get("cross")) is not None:
+        return cross[:, members[0].model.config.aligning_layer].astype(jnp.float32).mean(1)
+    places, stretch = (
+        jnp.arange(batch.source.shape[1]),
+        batch.source_segments.sum(1) / (batch.target_segments.sum(1) + 1),
+    )
+    return jnp.exp(-jnp.square(places - stretch[:, None, None] * places[:, None])) / 2
+
+
+def _mean_encoding(members: Sequence[Seq2Seq], batch: Batch) -> Any:
+    output = members[0].states(batch)["encoder"][:, -1]  # the compiler drops the other layers' copies
+    return output.astype(jnp.float32).mean(1, where=batch.source_segments[:, :, None] != 0)
+
+
+def _states(members: Sequence[Seq2Seq], batch: Batch) -> Any:
+    return jax.tree.map(lambda x: x.astype(jnp.float32), members[0].states(batch))

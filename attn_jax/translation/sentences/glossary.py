@@ -5,9 +5,9 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from attn_jax.core.arguments import check_text
 from attn_jax.errors import UserError
 from attn_jax.text.archives import one_file
-from attn_jax.text.tokenizer import check_text
 from attn_jax.translation.sentences.glossary_files import read_terms
 from attn_jax.translation.sentences.spans import Kind, Span, stretches_between
 from attn_jax.translation.sentences.words import WORD

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from attn_jax.config.schema import SENTENCE_RULES, DataConfig, DecodeConfig
+from attn_jax.core.arguments import check_text
 from attn_jax.errors import UserError
 from attn_jax.text.languages import shortest_code
-from attn_jax.text.tokenizer import check_text
 from attn_jax.translation.sentences.engine import Engine, Ids
 from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.language_tags import with_tags

@@ -15,14 +15,14 @@ _barrier = jax.lax.optimization_barrier
 _SHORTEST_SIDE = 32  # a precaution: XLA may give thinner matrices to another kernel
 
 
-def takes(a: Array, b: Array) -> bool:
-    """Whether `matmul` is for these."""
+def can_multiply(a: Array, b: Array) -> bool:
+    """Returns whether `matmul` suits these matrices."""
     return a.dtype == b.dtype == jnp.float32 and min(*a.shape[-2:], *b.shape[-2:]) >= _SHORTEST_SIDE
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(2,))
 def matmul(a: Array, b: Array, operands: str) -> Array:
-    """`a @ b`, with both rounded to the dtype `operands`. Sums are always in float32."""
+    """Returns `a @ b`, with both rounded to the dtype `operands`. Sums are always in float32."""
     return _multiply_and_keep(a, b, operands)[0]
 
 
@@ -42,13 +42,13 @@ matmul.defvjp(_multiply_and_keep, _matmul_gradients)
 
 
 def _product(a: Array, b: Array) -> Array:
-    """XLA would fold any transpose nearby into the product, and then use a kernel of half the speed, which also
-    fails on bfloat16."""
-    return _barrier(jnp.matmul(_row_by_row(a), _row_by_row(b), preferred_element_type=jnp.float32))
+    """Multiplies behind barriers. XLA would otherwise fold a nearby transpose into the product, and then use a kernel
+    of half the speed, which also fails on bfloat16."""
+    return _barrier(jnp.matmul(_row_major(a), _row_major(b), preferred_element_type=jnp.float32))
 
 
-def _row_by_row(x: Array) -> Array:
-    """`x`, in the usual layout. Behind a barrier alone, a transpose keeps its own, and is multiplied in float32."""
+def _row_major(x: Array) -> Array:
+    """Forces the row-major layout. Behind a barrier alone, a transpose keeps its own, and is multiplied in float32."""
     return _barrier(x.ravel()).reshape(x.shape)
 
 
@@ -60,7 +60,7 @@ def attention(
     scale: float,
     bias: Array | None = None,
 ) -> Float[Array, "batch queries heads d_v"]:
-    """Equation 1, with its gradient written out as FlashAttention has it (Dao et al., 2022)."""
+    """Computes equation 1, with its gradient written out as FlashAttention has it (Dao et al., 2022)."""
     q, k, v = (_barrier(x.swapaxes(1, 2)) for x in (q * scale, k, v))
     if bias is not None:  # JAX then sums its gradient over the rows
         bias = varying_like(jnp.broadcast_to(bias.astype(q.dtype), (*q.shape[:3], k.shape[2])), q)
@@ -90,18 +90,15 @@ def _attention_gradients(kept: Any, d_out: Array) -> tuple[Array, Array, Array, 
     (q, k, v, weights, out, bias), d_out = kept, _barrier(d_out)
     expected = _barrier(_barrier(d_out * out).sum(-1))
     d_scores = weights * (jnp.einsum("bhqd,bhkd->bhqk", d_out, v) - expected[..., None])
-    d_k, d_v = _row_by_row(_barrier(d_scores).mT) @ q, _row_by_row(weights.mT) @ d_out
+    d_k, d_v = _row_major(_barrier(d_scores).mT) @ q, _row_major(weights.mT) @ d_out
     return d_scores @ k, d_k, d_v, None, None if bias is None else d_scores
 
 
 _attention.defvjp(_attend_and_keep, _attention_gradients)
 
 
-def shared_out(function: Callable[[Array], Array], stack: Array, backend: Backend) -> Array:
-    """`function(stack)`, where all devices hold the same stack and `function` takes each of its matrices alone.
-
-    Each device does a part, and gets the others' results.
-    """
+def map_over_devices(function: Callable[[Array], Array], stack: Array, backend: Backend) -> Array:
+    """Applies `function` to a stack of matrices that all devices hold. Each does a part, and gathers the rest."""
     axes = jax.sharding.get_abstract_mesh().manual_axes
     if not isinstance(backend, CpuTraining) or not axes or (devices := jax.lax.axis_size(axes)) == 1:
         return function(stack)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from attn_jax.core.ops.fast.gpu import as_stored
+from attn_jax.core.ops.fast.gpu import materialise
 
 
 def cudnn_attention(
@@ -18,7 +18,7 @@ def cudnn_attention(
     bias: Array | None,
     scale: float | None,
 ) -> Float[Array, "batch queries heads size"]:
-    """Keeps clear of a fault in the backward pass (NVIDIA/cudnn-frontend, pull request 628).
+    """Calls cuDNN's attention, avoiding a fault in its backward pass (NVIDIA/cudnn-frontend, pull request 628).
 
     On Hopper, the queries' gradient is NaN if there is a mask, the keys number 64 modulo 128, and all of some query's
     scores are below about -89. The kernel takes 128 keys at a time, and does not mask the empty half of the last lot.
@@ -40,7 +40,7 @@ def needs_pairing(keys: int) -> bool:
 
 
 def with_even_rows(x: Array, filler: int = 0) -> Array:
-    """Adding a row copies the array, so it is far cheaper on a batch's token ids than on each layer's keys."""
+    """Pads to an even number of rows. That is a copy, so it is far cheaper on token ids than on each layer's keys."""
     if len(x) % 2 == 0:
         return x
     return jnp.concatenate([x, jnp.full_like(x[:1], filler)])
@@ -51,7 +51,7 @@ def _in_pairs(x: Array) -> Array:
 
 
 def _scores_in_pairs(x: Array, filler: int) -> Array:
-    """A mask or a bias. Under such a mask, neither row of a pair sees the other."""
+    """Joins the masks or biases of each two rows block-diagonally, so that neither row sees the other."""
     x = with_even_rows(x, filler)
     first, second = x[0::2], x[1::2]
     hidden = jnp.zeros_like(first)
@@ -59,13 +59,13 @@ def _scores_in_pairs(x: Array, filler: int) -> Array:
 
 
 def is_worth_multiplying_apart(x: Array) -> bool:
-    """With fewer inputs, starting more kernels takes longer than the copies that they save."""
+    """Returns whether `x` is so large that the copies saved outweigh the launch of more kernels."""
     return x.size >= 2**21
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(3,))
 def products_apart(x: Array, kernel: Array, bias: Array, cuts: tuple[int, ...]) -> list[Array]:
-    """x W + b in the dtype of `x`, cut into parts at these columns.
+    """Returns x W + b in the dtype of `x`, cut into parts at these columns.
 
     Each part is a product of its own. cuDNN takes no slices, so the parts of one product would all be copied.
     """
@@ -87,7 +87,7 @@ def _gradients_together(cuts: tuple[int, ...], kept: tuple[Array, Array], d_part
     for start, d in zip((0, *cuts), d_parts, strict=True):
         d_joined += jnp.pad(d, [(0, 0), (start, kernel.shape[1] - start - d.shape[1])])
     # Were this cast shared with the forward pass, each part there would need a kernel to cut it out.
-    d_x = d_joined @ as_stored(kernel).astype(x.dtype).T
+    d_x = d_joined @ materialise(kernel).astype(x.dtype).T
     d_kernel = _unshared(x, d_joined).T @ d_joined
     return d_x, d_kernel.astype(kernel.dtype), d_joined.sum(0, dtype=kernel.dtype)
 
@@ -96,5 +96,5 @@ products_apart.defvjp(_multiply_and_keep, _gradients_together)
 
 
 def _unshared(x: Array, other: Array) -> Array:
-    """`x`, for its product with `other` alone. XLA joins products that share an operand, and copies to do so."""
+    """Hides from XLA that other products read `x` too. It would join those products, and copy to do so."""
     return jax.lax.optimization_barrier((x, other))[0]

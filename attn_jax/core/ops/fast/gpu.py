@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 @jax.custom_jvp
 def relu(x: Array) -> Array:
-    """max(0, x). Its gradient needs only its output, so the product that makes `x` can apply it as it writes."""
+    """Returns max(0, x). The gradient needs only the output, so the product that makes `x` can fuse it."""
     return jnp.maximum(x, 0)
 
 
@@ -24,21 +24,21 @@ def _relu_tangent(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array,
 
 
 @jax.custom_jvp
-def as_stored(x: Array) -> Array:
-    """`x` itself. What reads it then loads it, and does not work it out again. A CPU ignores this."""
+def materialise(x: Array) -> Array:
+    """Has `x` written to memory, so that its readers load it and do not compute it again. A CPU ignores this."""
     return jax.lax.optimization_barrier(x)
 
 
-as_stored.defjvp(lambda primals, tangents: (as_stored(primals[0]), tangents[0]))
+materialise.defjvp(lambda primals, tangents: (materialise(primals[0]), tangents[0]))
 
 
 def cpu_barrier(x: Array) -> Array:
-    """`x` itself. On a CPU, XLA does not rewrite across it; elsewhere, doing so saves writing `x` out."""
+    """Keeps XLA from rewriting across `x` on a CPU. Elsewhere, such rewrites save writing `x` to memory."""
     return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
 def log_sum_exp(scores: Float[Array, "tokens columns"]) -> Float[Array, " tokens"]:
-    """Of float32 scores, with no gradient."""
+    """Returns the log of the sum of exponentials of each row of float32 scores. It has no gradient."""
     return jax.lax.platform_dependent(scores, cuda=one_pass_log_sum_exp, default=plain_log_sum_exp)
 
 
@@ -62,7 +62,7 @@ def one_pass_log_sum_exp(scores: Float[Array, "tokens columns"]) -> Float[Array,
 
 
 def global_norm(tree: Any) -> Float[Array, ""]:
-    """The Euclidean norm of all of a tree's arrays together."""
+    """Returns the Euclidean norm of all of a tree's arrays together."""
     return jax.lax.platform_dependent(jax.tree.leaves(tree), cuda=norm_by_shape, default=plain_norm)
 
 
@@ -79,7 +79,7 @@ def norm_by_shape(arrays: Sequence[Array]) -> Float[Array, ""]:
 
 
 def scaled(tree: T, factor: Array) -> T:
-    """Each of a tree's arrays times `factor`."""
+    """Multiplies each of a tree's arrays by `factor`."""
     return jax.lax.platform_dependent(tree, factor, cuda=scaled_as_one_vector, default=plain_scaled)
 
 

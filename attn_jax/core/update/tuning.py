@@ -13,15 +13,15 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PRNGKeyArray
 
-from attn_jax.config.schema import TrainConfig
 from attn_jax.core.model.transformer import Params
+from attn_jax.core.update.recipe import Recipe
 from attn_jax.errors import UserError
 
 _ADAPTED = tuple(f"/{layer}/kernel" for layer in ("qkv", "q", "kv", "hidden", "gated", "out"))
 
 
-def split(params: Params, train: TrainConfig, key: PRNGKeyArray, new: Collection[str] = ()) -> tuple[Params, Params]:
-    """The weights to train, and the frozen ones, or None. LoRA trains the `new` weights whole, as they know nothing."""
+def split(params: Params, train: Recipe, key: PRNGKeyArray, new: Collection[str] = ()) -> tuple[Params, Params]:
+    """Returns the trained weights, and the frozen ones or None. LoRA trains `new` weights whole, as they are random."""
     if not train.has_frozen_weights:
         return params, None
     weights = flatten_dict(params, sep="/")
@@ -39,12 +39,12 @@ def split(params: Params, train: TrainConfig, key: PRNGKeyArray, new: Collection
 
 
 def joined(trained: Params, frozen: Params) -> Params:
-    """What the model takes in training, with the adapters beside their kernels."""
+    """Returns the weights that the model takes in training, with the adapters beside their kernels."""
     return trained if frozen is None else unflatten_dict(flatten_dict(frozen) | flatten_dict(trained))
 
 
 def merged(trained: Params, frozen: Params) -> Params:
-    """The weights of a plain model: each adapter is added to its kernel."""
+    """Returns the weights of a plain model, with each adapter added to its kernel."""
     if frozen is None:
         return trained
     weights: dict[Any, Any] = flatten_dict(joined(trained, frozen))
@@ -55,7 +55,7 @@ def merged(trained: Params, frozen: Params) -> Params:
 
 
 def named_by(patterns: Sequence[str], names: list[str]) -> set[str]:
-    """A pattern names a weight, or a module with all that is in it. A stack's positions count as part of it."""
+    """Returns the weights that `patterns` name. A module stands for its weights, and a stack for its positions too."""
     found: set[str] = set()
     for pattern in patterns:
         forms = pattern, f"{pattern}/*", f"{pattern}_input/*"

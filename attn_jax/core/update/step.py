@@ -1,32 +1,31 @@
 """One update, as a pure function of the state and a batch."""
 
-import dataclasses
-from collections.abc import Collection
-from functools import partial
+from collections.abc import Callable, Collection
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Bool, Float, Int, PRNGKeyArray
 
-from attn_jax.batches.stream import Batch
-from attn_jax.config.schema import Config, ModelConfig
-from attn_jax.core.model import tuning
+from attn_jax.core.batch import Batch
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.inspection import init_params
 from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.core.ops.fast import gpu
 from attn_jax.core.ops.loss import Loss
-from attn_jax.core.ops.meshes import left_to_the_compiler, varying_like
-from attn_jax.devices.sharding import on_each_device, sum_over_devices
-from attn_jax.devices.stacking import unstacked
-from attn_jax.training.losses import LossFunction, Terms, UsersLoss, token_loss, users_loss
-from attn_jax.training.optimizer import Optimizer, learning_rate, make_optimizer, storable
+from attn_jax.core.ops.meshes import auto_sharded, varying_like
+from attn_jax.core.seq2seq import Seq2Seq
+from attn_jax.core.update import tuning
+from attn_jax.core.update.losses import LossFunction, Terms, UsersLoss, token_loss, users_loss
+from attn_jax.core.update.optimizer import Optimizer, learning_rate, make_optimizer, storable
+from attn_jax.core.update.recipe import RunSettings
+from attn_jax.errors import UserError
 
 
 class TrainState(NamedTuple):
-    """All that one update hands to the next."""
+    """The weights, the optimiser's state and the counts that one update passes to the next."""
 
     step: Int[Array, ""]  # updates done
     skipped: Int[Array, ""]  # those of them that changed nothing, because their loss or gradient was not finite
@@ -37,19 +36,29 @@ class TrainState(NamedTuple):
 
     @property
     def weights(self) -> Params:
-        """What is validated and saved as the model."""
-        return tuning.merged(*unstacked((self.trained_weights, self.frozen)))
+        """The whole model's weights, as they are validated and saved."""
+        return tuning.merged(self.trained_weights, self.frozen)
 
     @property
     def trained_weights(self) -> Params:
         return self.params if self.ema is None else self.ema
 
     def trees(self) -> dict[str, Any]:
-        """The arrays of a checkpoint, by name."""
+        """Returns the arrays of a checkpoint, by name."""
         return {"params": self.params, "optimizer": self.optimizer} | ({} if self.ema is None else {"ema": self.ema})
 
 
+class Sums(NamedTuple):
+    """What the micro-batches of all devices add up to."""
+
+    loss: Loss
+    terms: Terms
+    source_tokens: Int[Array, ""]
+
+
 class Metrics(NamedTuple):
+    """What an update reports."""
+
     loss: Loss
     source_tokens: Int[Array, ""]
     gradient_norm: Float[Array, ""]  # before clipping
@@ -61,17 +70,24 @@ class Metrics(NamedTuple):
 
 
 def initial_state(
-    model: Transformer,
-    config: Config,
+    model: Any,
+    config: RunSettings,
     params: Params | None = None,
     *,
     optimizer: Optimizer | None = None,
     new: Collection[str] = (),
 ) -> TrainState:
-    """The state before the first update, with fresh weights from `config.seed` unless `params` are given.
+    """Makes the state before the first update, from `params`, or the weights of a `Seq2Seq`, or else fresh ones.
 
-    `optimizer` is as in `update`. `new` names weights that `train.lora_rank` is to train whole.
+    `model` and `optimizer` are as in `update`. `new` names weights that `train.lora_rank` is to train whole.
     """
+    if isinstance(model, Seq2Seq):
+        model, params = model.model, model.params if params is None else params
+    if params is None and config.train.init_from:
+        raise UserError(
+            f"fresh weights would ignore train.init_from={config.train.init_from}. "
+            "Start from that model: initial_state(data.seq2seq, data.config), where data = attn_jax.prepare(config)."
+        )
     params = fresh_params(model, config) if params is None else jax.tree.map(jnp.array, params)
     params, frozen = tuning.split(params, config.train, _keys(config)[0], new)
     ema = jax.tree.map(jnp.copy, params) if config.train.ema_decay else None  # one buffer cannot be donated twice
@@ -80,7 +96,7 @@ def initial_state(
     return TrainState(jnp.int32(0), jnp.int32(0), params, moments, ema, frozen)
 
 
-def fresh_params(model: Transformer, config: Config) -> Params:
+def fresh_params(model: Transformer, config: RunSettings) -> Params:
     return init_params(model, _keys(config)[0])
 
 
@@ -88,18 +104,19 @@ def update(
     state: TrainState,
     batch: Batch,
     *,
-    model: Transformer,
-    config: Config,
+    model: Any,
+    config: RunSettings,
     axis_name: str | None = None,
     loss: UsersLoss | None = None,
     optimizer: Optimizer | None = None,
 ) -> tuple[TrainState, Metrics]:
-    """One update by `config.train`. If its loss or gradient is not finite, it changes nothing but the counts.
+    """Makes one update by `config.train`. If its loss or gradient is not finite, it changes nothing but the counts.
 
         step = jax.jit(functools.partial(attn_jax.update, model=model, config=config))
 
-    The batch is [rows, length], or [micro-batches, rows, length]. On a mesh, its rows and the state may be sharded.
-    Under `pmap` or `shard_map`, name their axis: each device then passes its own rows, and all get the same result.
+    `model` is a Flax module or a `Seq2Seq`; the weights are always those in `state`. The batch is [rows, length], or
+    [micro-batches, rows, length]. On a mesh, its rows and the state may be sharded. Under `pmap` or `shard_map`, name
+    their axis: each device then passes its own rows, and all get the same result.
 
     `loss(model, params, batch, key)` stands in for the paper's loss, and then `model` may be any module. It returns the
     sums that `Transformer.loss` and `smoothed_loss` give, or a mean over the target tokens. It may also return a
@@ -107,47 +124,34 @@ def update(
 
     `optimizer` is one of Optax's, which then stands in for ours, with its rate, clipping and decay.
     """
-    config = _sized_for(model, config)
+    model = model.model if isinstance(model, Seq2Seq) else model
     chosen = users_loss(loss, model) if loss else token_loss(model, config, config.runtime.loss_chunk_tokens)
-    step = partial(update_by, chosen, model=model, config=config, axis_name=axis_name, own_optimizer=optimizer)
-    return left_to_the_compiler(step, state, batch, like=(state, None))
+
+    def step(state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
+        def of_the_trained(params: Params, *rest: Any) -> tuple[Loss, Terms]:
+            return chosen(tuning.joined(params, state.frozen), *rest)
+
+        gradient, sums = mean_gradient(of_the_trained, config, state.params, batch, state.step + 1, axis_name)
+        return apply_gradient(state, gradient, sums, model, config, optimizer)
+
+    return auto_sharded(step, state, batch, like=(state, None))
 
 
-def _sized_for(model: Any, config: Config) -> Config:
-    """Equation 3 and Muon go by the model's own sizes."""
-    sizes = getattr(model, "config", None)
-    if not isinstance(sizes, ModelConfig):
-        return config
-    data = dataclasses.replace(config.data, max_length=min(config.data.max_length, sizes.position_limit))
-    return dataclasses.replace(config, model=sizes, data=data)
+def _sized_for(model: Any, config: RunSettings) -> Any:
+    """Returns the settings with the model's own sizes, which equation 3 and Muon go by."""
+    sizes = own if isinstance(own := getattr(model, "config", None), ModelConfig) else config.model
+    return SimpleNamespace(seed=config.seed, train=config.train, model=sizes, runtime=config.runtime)
 
 
-def update_by(
-    loss_function: LossFunction,
-    state: TrainState,
-    batch: Batch,
-    *,
-    model: Any,
-    config: Config,
-    axis_name: str | None,
-    own_optimizer: Optimizer | None = None,
-    shards_on: Mesh | None = None,
+def apply_gradient(
+    state: TrainState, gradient: Params, sums: Sums, model: Any, config: RunSettings, own_optimizer: Optimizer | None
 ) -> tuple[TrainState, Metrics]:
-    """`update`, for any loss."""
-    backend: Any = getattr(model, "backend", "auto")
-    dtype = getattr(model, "dtype", None) or jnp.float32
-    optimizer = storable(own_optimizer) if own_optimizer else make_optimizer(config, dtype, backend)
+    """Steps the optimiser and the moving average, unless the loss or the gradient is not finite."""
+    config, (loss, terms, source_tokens) = _sized_for(model, config), sums
+    arithmetic: Any = getattr(model, "dtype", None) or jnp.float32, getattr(model, "backend", "auto")
+    optimizer = storable(own_optimizer) if own_optimizer else make_optimizer(config, *arithmetic)
     step, frozen, state = state.step + 1, state.frozen, state._replace(frozen=None)
-
-    def gradient_of(params: Params, frozen: Params, batch: Batch, step: Array, axis_name: Any) -> Any:
-        def of_the_trained(params: Params, micro_batch: Batch, key: PRNGKeyArray) -> tuple[Loss, Terms]:
-            return loss_function(tuning.joined(params, unstacked(frozen)), micro_batch, key)
-
-        return mean_gradient(of_the_trained, config, params, batch, step, axis_name)
-
-    of_all_rows = on_each_device(gradient_of, shards_on) if shards_on else gradient_of
-    gradient, (loss, terms) = of_all_rows(state.params, frozen, batch, step, axis_name)
-    with jax.numpy_dtype_promotion("standard"):  # Optax needs that, even where the caller has asked for strict
+    with jax.named_scope("optimizer"), jax.numpy_dtype_promotion("standard"):  # Optax does not run under strict
         changes, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
     params = optax.apply_updates(state.params, changes)
     ema, applied = None, step - state.skipped
@@ -159,18 +163,22 @@ def update_by(
     is_finite = jnp.isfinite(sum(terms.values(), loss.smoothed)) & jnp.isfinite(norm)
     done = TrainState(step, state.skipped, params, optimizer_state, ema)
     state = optax.tree.where(is_finite, done, state._replace(step=step, skipped=state.skipped + 1))
-    source_tokens = sum_over_devices(jnp.count_nonzero(batch.source_segments), axis_name)
     extra = {name: total / jnp.float32(jnp.maximum(loss.tokens, 1)) for name, total in terms.items()}
     rate = jnp.float32(jnp.nan) if own_optimizer else learning_rate(config, applied)
-    return state._replace(frozen=frozen), Metrics(
-        loss, source_tokens, norm, rate, is_finite, state.skipped, extra=extra
-    )
+    metrics = Metrics(loss, source_tokens, norm, rate, is_finite, state.skipped, extra=extra)
+    return state._replace(frozen=frozen), metrics
 
 
 def mean_gradient(
-    loss_function: LossFunction, config: Config, params: Params, batch: Batch, step: Array, axis_name: Any
-) -> tuple[Params, tuple[Loss, Terms]]:
-    """The gradient of the loss per target token over all devices, given this device's micro-batches.
+    loss_function: LossFunction,
+    config: RunSettings,
+    params: Params,
+    batch: Batch,
+    step: Array,
+    axis_name: Any,
+    psum: Callable[..., Any] = jax.lax.psum,
+) -> tuple[Params, Sums]:
+    """Returns the gradient of the loss per target token over all devices, given this device's micro-batches.
 
     Micro-batches and devices hold unequal numbers of tokens, so everything is summed and then divided once.
     """
@@ -180,7 +188,7 @@ def mean_gradient(
         params = varying_like(params, jax.lax.axis_index(axis_name))
 
     def summed_loss(params: Params, micro_batch: Batch, key: PRNGKeyArray) -> tuple[Array, tuple[Loss, Terms]]:
-        loss, terms = loss_function(unstacked(params), micro_batch, key)
+        loss, terms = loss_function(params, micro_batch, key)
         return sum(terms.values(), loss.smoothed), (loss, terms)
 
     def sums(micro_batch: Batch, key: PRNGKeyArray) -> Any:
@@ -196,15 +204,17 @@ def mean_gradient(
         losses = jax.tree.map(lambda x: jnp.zeros((), x.dtype), jax.eval_shape(summed_loss, params, *first)[1])
         zeros = optax.tree.zeros_like(params), losses
         total, _ = jax.lax.scan(accumulate, varying_like(zeros, batch), (batch, keys))
-    gradient, (loss, terms) = sum_over_devices(total, axis_name)
-    return gpu.scaled(gradient, 1 / jnp.maximum(loss.tokens, 1)), (loss, terms)
+    gradient, (loss, terms) = total
+    own = gradient, Sums(loss, terms, jnp.count_nonzero(batch.source_segments))
+    gradient, of_all = own if axis_name is None else psum(own, axis_name)
+    return gpu.scaled(gradient, 1 / jnp.maximum(of_all.loss.tokens, 1)), of_all
 
 
-def dropout_keys(config: Config, step: Int[Array, ""], device: ArrayLike, micro_batches: int) -> PRNGKeyArray:
-    """A key for each micro-batch of a device at a step. They follow from the seed, so none is stored."""
+def dropout_keys(config: RunSettings, step: Int[Array, ""], device: ArrayLike, micro_batches: int) -> PRNGKeyArray:
+    """Returns a key for each micro-batch of a device at a step. They follow from the seed, so none is stored."""
     return jax.random.split(jax.random.fold_in(jax.random.fold_in(_keys(config)[1], step), device), micro_batches)
 
 
-def _keys(config: Config) -> PRNGKeyArray:
-    """For the first weights, and for dropout."""
+def _keys(config: RunSettings) -> PRNGKeyArray:
+    """Returns two keys: for the first weights, and for dropout."""
     return jax.random.split(jax.random.key(config.seed))

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, ArrayLike, Float
 
-from attn_jax.config.schema import Config, ModelConfig
+from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.ops.backends import Backend
 from attn_jax.core.ops.fast import cpu, gpu
 from attn_jax.core.ops.layers import matmul
+from attn_jax.core.update.recipe import RunSettings
 
 Optimizer: TypeAlias = optax.GradientTransformation
 
@@ -21,8 +22,8 @@ _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)  # five rounds bring singular values 
 _ADAM_RMS = 0.2  # updates get about the size of Adam's, so one learning rate serves both (Liu et al., 2025)
 
 
-def learning_rate(config: Config, step: ArrayLike) -> Array:
-    """The rate of update number `step`, counted from 1.
+def learning_rate(config: RunSettings, step: ArrayLike) -> Array:
+    """Returns the learning rate of update number `step`, counted from 1.
 
     It rises in a line to its peak at `warmup_steps`. Then it falls as 1 / sqrt(step), stays, or follows a line or half
     a cosine that would reach 0 one step after the last. With the default peak, the first is equation 3:
@@ -37,14 +38,14 @@ def learning_rate(config: Config, step: ArrayLike) -> Array:
     return peak_rate(config) * jnp.minimum(step / warmup, decay)
 
 
-def peak_rate(config: Config) -> float:
+def peak_rate(config: RunSettings) -> float:
     if config.train.learning_rate is None:  # it may be traced, under a caller's `vmap`
         return (config.model.d_model * config.train.warmup_steps) ** -0.5
     return config.train.learning_rate
 
 
-def make_optimizer(config: Config, dtype: Any = jnp.float32, backend: Backend = "auto") -> Optimizer:
-    """`dtype` and `backend` are for Muon's products."""
+def make_optimizer(config: RunSettings, dtype: Any = jnp.float32, backend: Backend = "auto") -> Optimizer:
+    """Makes the optimiser that `config.train` describes. `dtype` and `backend` are for Muon's products."""
     train = config.train
     direction = optax.scale_by_adam(train.adam_beta1, train.adam_beta2, train.adam_epsilon)
     if train.optimizer == "muon":
@@ -60,7 +61,7 @@ def make_optimizer(config: Config, dtype: Any = jnp.float32, backend: Backend = 
 
 
 def storable(optimizer: Optimizer) -> Optimizer:
-    """A user's optimiser, with its state as a plain list of arrays, which a checkpoint can always hold."""
+    """Wraps a user's optimiser so that its state is a plain list of arrays, which a checkpoint can always hold."""
 
     def as_arrays(state: Any) -> list[Any]:  # copies, as the step uses its state up
         arrays = [jnp.array(jax.random.key_data(x) if _is_a_key(x) else x) for x in jax.tree.leaves(state)]
@@ -82,7 +83,7 @@ def _is_a_key(x: Any) -> bool:
 
 
 def _clip(most: float) -> Optimizer:
-    """`optax.clip_by_global_norm`, with the norm that the step works out anyway."""
+    """Clips as `optax.clip_by_global_norm` does, but shares the norm that the step computes anyway."""
 
     def clipped(gradient: Any, _params: Any) -> Any:
         norm = gpu.global_norm(gradient)
@@ -120,7 +121,7 @@ def scale_by_muon(model: ModelConfig, dtype: Any, backend: Backend = "auto") -> 
             by_shape[matrix.shape].append(matrix)
         # Matrices of one shape go through as one batch: a few large products, and little to compile.
         each = partial(orthogonalize, dtype=dtype, backend=backend)
-        done = {shape: iter(cpu.shared_out(each, jnp.stack(group), backend)) for shape, group in by_shape.items()}
+        done = {shape: iter(cpu.map_over_devices(each, jnp.stack(group), backend)) for shape, group in by_shape.items()}
         scaled = jax.tree.map(lambda x: next(done[x.shape]) * (_ADAM_RMS * max(x.shape) ** 0.5), kernels)
         return jax.tree.unflatten(structure, [jnp.concatenate(parts, axis=1) for parts in scaled])
 
@@ -130,7 +131,7 @@ def scale_by_muon(model: ModelConfig, dtype: Any, backend: Backend = "auto") -> 
 def orthogonalize(
     x: Float[Array, "batch rows columns"], dtype: Any, backend: Backend = "auto"
 ) -> Float[Array, "batch rows columns"]:
-    """Nearly U V^T of each matrix's singular value decomposition."""
+    """Approximates U V^T of each matrix's singular value decomposition."""
     if x.shape[1] > x.shape[2]:  # so that the Gram matrix is the smaller one
         return orthogonalize(x.mT, dtype, backend).mT
     a, b, c = _NEWTON_SCHULZ

@@ -3,36 +3,55 @@
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from attn_jax.batches import training_data
-from attn_jax.batches.stream import Batch, BatchStream, Cursor, Share
+from attn_jax.batches.stream import BatchStream, Cursor, Share
 from attn_jax.batches.token_store import Sentences, TokenPairs
 from attn_jax.batches.vocabulary import tokenizer_of_texts
 from attn_jax.config.schema import Config
+from attn_jax.core.arguments import check_text
+from attn_jax.core.batch import Batch
 from attn_jax.corpus.index import Pair, open_corpora, read_pairs
 from attn_jax.corpus.selection import Selection
 from attn_jax.corpus.task import as_the_pairs_show
 from attn_jax.errors import UserError
-from attn_jax.text.tokenizer import Tokenizer, check_text, framed_for
+from attn_jax.text.tokenizer import Tokenizer, framed_for
+
+if TYPE_CHECKING:  # `attn-jax corpus` prepares text without JAX
+    from attn_jax.core.seq2seq import Seq2Seq
+    from attn_jax.training.plan.parents import Parent
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Prepared:
-    """A `tokenizer`, the `batches` of some text, the corpus's `valid` and `test` pairs, and the `config` with the
-    task that the text shows."""
+    """A `tokenizer`, the `batches` of some text, the corpus's `valid` and `test` pairs, and a `seq2seq` to train.
 
-    def __init__(
-        self, config: Config, tokenizer: Tokenizer, stream: BatchStream, pairs_of: Callable[[str], list[Pair]]
-    ) -> None:
-        self.config, self.tokenizer, self._stream, self._pairs_of = config, tokenizer, stream, pairs_of
+    `config` has the task that the text shows, and what it inherits from `train.init_from`.
+    """
+
+    config: Config
+    tokenizer: Tokenizer
+    _stream: BatchStream
+    _pairs_of: Callable[[str], list[Pair]]
+    _parent: "Parent | None"
+    _factory: Any
+
+    @cached_property
+    def seq2seq(self) -> "Seq2Seq":
+        """The model before its first update: that of `train.init_from`, or else one with fresh weights."""
+        from attn_jax.training.plan.first_weights import untrained
+
+        return untrained(self.config, self.tokenizer, self._parent and self._parent.seq2seq, self._factory)
 
     def batches(self, start: Sequence[int] = (), *, devices: int = 1) -> Iterator[tuple[Batch, Cursor]]:
-        """Endless packed batches in at most two shapes, each with a cursor: three integers, of which the first is its
+        """Yields endless packed batches in at most two shapes, each with a cursor: three integers, starting with its
         `epoch`, from 0. As `start`, a cursor resumes after its batch. The rows are a multiple of `devices`."""
         if np.shape(start) not in ((0,), (3,)) or devices < 1:
             raise UserError("batches takes a cursor that it has yielded, or none, and 1 or more devices.")
@@ -47,13 +66,26 @@ class Prepared:
         return self._pairs_of("test")
 
 
+def prepare_run(config: Config, *, model: Any = None) -> training_data.TrainingData:
+    """Fills the cache, as `attn-jax prepare` does. `model` is as in `train`.
+
+    The result's `report()` and `clean_pairs()` are what `attn-jax corpus` shows.
+    """
+    config, parent = _with_parent(config, model)
+    return training_data.prepare(config, parent and parent.seq2seq.tokenizer, parent and parent.past)
+
+
 def prepare(
-    config: Config, text: Iterable[tuple[str, str]] | Iterable[str] | None = None, *, tokenizer: Tokenizer | None = None
+    config: Config,
+    text: Iterable[tuple[str, str]] | Iterable[str] | None = None,
+    *,
+    tokenizer: Tokenizer | None = None,
+    model: Any = None,
 ) -> Prepared:
     """Tokenises `text`, or else the corpus in `config.data`, for batches as `train` would make them.
 
     `text` holds (source, target) pairs, or plain lines, which become targets with an empty source. A tokenizer is
-    learned from it unless one is given, here or as `tokenizer.model`.
+    learned from it unless one is given: here, as `tokenizer.model`, or by `train.init_from`. `model` is as in `train`.
 
         data = attn_jax.prepare(config, [("A dog.", "Ein Hund."), ...])
         for batch, cursor in data.batches():
@@ -63,10 +95,15 @@ def prepare(
         raise UserError(f"prepare takes a Config, but got {config!r:.60}. Make one with attn_jax.load_config.")
     if not isinstance(tokenizer, Tokenizer | None):
         raise UserError(f"tokenizer should be a tokenizer, but is {tokenizer!r:.60}. Use attn_jax.load_tokenizer.")
+    config, parent = _with_parent(config, model)
+    if parent and tokenizer:
+        raise UserError("train.init_from brings its own tokenizer. Leave out tokenizer=.")
+    tokenizer = parent.seq2seq.tokenizer if parent else tokenizer
     if text is None:
-        data = training_data.prepare(config, tokenizer)
+        data = training_data.prepare(config, tokenizer, parent and parent.past)
         data.log_report()
-        return Prepared(data.config, data.tokenizer, data.stream(data.config), partial(_held_back, data.text))
+        stream = data.stream(data.config)
+        return Prepared(data.config, data.tokenizer, stream, partial(_held_back, data.text), parent, model)
 
     pairs = _usable_pairs(text)
     config = as_the_pairs_show(config, pairs)
@@ -82,7 +119,17 @@ def prepare(
         if not len(kept):
             raise UserError(f"{too_long}. Raise it, or split them.")
         log.warning("%s, and are left out", too_long)
-    return Prepared(config, tokenizer, training_data.batch_stream(config, tokenizer, tokens, [kept]), lambda split: [])
+    stream = training_data.batch_stream(config, tokenizer, tokens, [kept])
+    return Prepared(config, tokenizer, stream, lambda split: [], parent, model)
+
+
+def _with_parent(config: Config, factory: Any) -> tuple[Config, "Parent | None"]:
+    """Opens the model in `train.init_from`, if any, and settles what the settings inherit from it."""
+    if not config.train.init_from:
+        return config, None
+    from attn_jax.training.plan.settings import settle
+
+    return (settle(config, factory=factory) if factory else settle(config))[:2]
 
 
 def _held_back(text: Selection, split: Any) -> list[Pair]:

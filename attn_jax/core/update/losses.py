@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, PRNGKeyArray
 
-from attn_jax.batches.stream import Batch
-from attn_jax.config.schema import Config
+from attn_jax.core.batch import Batch
 from attn_jax.core.model.transformer import Params, Transformer
+from attn_jax.core.ops.attention import pad_rows_for
 from attn_jax.core.ops.loss import Loss
+from attn_jax.core.update.recipe import RunSettings
 
 Terms = dict[str, Array]
 # Sums over the real tokens of one micro-batch, given the weights and a key for dropout.
@@ -20,13 +21,13 @@ LossFunction = Callable[[Params, Batch, PRNGKeyArray], tuple[Loss, Terms]]
 UsersLoss = Callable[[Any, Params, Batch, PRNGKeyArray], Any]
 
 
-def token_loss(model: Transformer, config: Config, chunk_tokens: int | None) -> LossFunction:
-    """The paper's: cross entropy with smoothed labels. Beside it stand the "losses" that a user's parts sow."""
+def token_loss(model: Transformer, config: RunSettings, chunk_tokens: int | None) -> LossFunction:
+    """Makes the paper's loss, cross entropy with smoothed labels. Sown "losses" become further terms."""
 
     def loss(params: Params, batch: Batch, key: PRNGKeyArray) -> Any:
         sums, sown = model.apply(
             {"params": params},
-            *batch,
+            *pad_rows_for(model.backend, list(batch)),
             smoothing=config.train.label_smoothing,
             r_drop=config.train.r_drop,
             chunk_tokens=chunk_tokens,
@@ -47,7 +48,7 @@ def token_loss(model: Transformer, config: Config, chunk_tokens: int | None) -> 
 
 
 def users_loss(function: UsersLoss, model: Any) -> LossFunction:
-    """Turns its means into sums, which micro-batches and devices can add up."""
+    """Wraps a user's loss so that its means become sums, which micro-batches and devices can add up."""
 
     def loss(params: Params, batch: Batch, key: PRNGKeyArray) -> tuple[Loss, Terms]:
         result = function(model, params, batch, key)
@@ -70,7 +71,7 @@ def _summed(name: str, mean: Any, tokens: Array) -> Array:
 
 
 def _unless_empty(loss: LossFunction) -> LossFunction:
-    """A device or a micro-batch may get no tokens, and a mean of those would be NaN, with its gradient."""
+    """Zeroes the loss and the gradient of a micro-batch without tokens, whose mean would be NaN."""
 
     def guarded(params: Params, batch: Batch, key: PRNGKeyArray) -> tuple[Loss, Terms]:
         has_tokens = batch.target_segments.any()

@@ -5,13 +5,13 @@ one pool of slots for their own: step `t` writes slots `t * beams` onwards, and 
 has a mask of the slots that its ancestors wrote, so reordering the beams reorders the masks alone.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from attn_jax.core.ops.meshes import with_rows_like
+from attn_jax.core.ops.meshes import shard_rows_like
 
 
 class KeyValues(NamedTuple):
@@ -24,7 +24,7 @@ class KeyValues(NamedTuple):
 
     def write(self, new: "KeyValues", slot: Int[Array, ""]) -> "KeyValues":
         def written(old: Array, x: Array) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(with_rows_like(old, x), x.astype(old.dtype), slot, axis=2)
+            return jax.lax.dynamic_update_slice_in_dim(shard_rows_like(old, x), x.astype(old.dtype), slot, axis=2)
 
         return jax.tree.map(written, self, new)
 
@@ -36,9 +36,15 @@ class Cache(NamedTuple):
     target: tuple[KeyValues, ...]
     target_mask: Bool[Array, "batch beams slots"]
 
+    @classmethod
+    def empty(cls, source: Any, segments: Array | None, target: Any, shape: tuple[int, ...], like: Any) -> "Cache":
+        """Makes the cache before the first step. `shape` is [batch, beams, slots], and its rows are sharded `like`."""
+        source_mask = None if segments is None else segments[:, None].astype(bool)
+        return cls(jnp.int32(0), source, source_mask, *shard_rows_like((target, jnp.zeros(shape, bool)), like))
+
     @property
     def steps(self) -> int:
-        """That it has room for."""
+        """The maximum number of decoding steps."""
         _, beams, slots = self.target_mask.shape
         return slots // beams
 
@@ -47,25 +53,25 @@ class Cache(NamedTuple):
         _, beams, slots = self.target_mask.shape
         return jnp.arange(slots) // beams
 
-    def if_there_is_room(self, x: Array) -> Array:
-        """A step past the end would write over the last. That is an error or, where `jit` hides the position, NaN."""
+    def check_capacity(self, x: Array) -> Array:
+        """Returns `x`, unless the cache is full. That is an error or, where `jit` hides the position, gives NaN."""
         if not isinstance(self.position, jax.core.Tracer) and self.position >= self.steps:
             raise ValueError(f"This cache has room for {self.steps} steps, and all are used. Give `start` more steps.")
         return jnp.where(self.position < self.steps, x, jnp.nan)
 
     def mask_with_this_step(self) -> Bool[Array, "batch beams slots"]:
-        """Each beam sees its ancestors' slots, and the one that it is about to write."""
+        """Returns the slots that each beam sees: its ancestors', and the one that it is about to write."""
         _, beams, slots = self.target_mask.shape
         own_slot = self.position * beams + jnp.arange(beams)[:, None]
         return self.target_mask | (jnp.arange(slots) == own_slot)
 
     def reorder(self, parents: Int[Array, "batch beams"]) -> "Cache":
         """Makes beam `i` continue what was beam `parents[:, i]`."""
-        parents = with_rows_like(parents, self.target_mask)
+        parents = shard_rows_like(parents, self.target_mask)
         return self._replace(target_mask=jnp.take_along_axis(self.target_mask, parents[:, :, None], axis=1))
 
     def select(self, rows: Int[Array, " chosen"], steps: int) -> "Cache":
-        """The cache of these sentences alone, grown to have room for `steps` steps in all."""
+        """Returns the cache of these sentences alone, grown to have room for `steps` steps in all."""
         _, beams, slots = self.target_mask.shape
 
         def grown(x: Array) -> Array:

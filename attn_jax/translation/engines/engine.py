@@ -1,0 +1,75 @@
+"""What a translator needs of an engine, and the sentence pairs that an engine scores."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from attn_jax.batches.token_store import Sentences, TokenPairs
+from attn_jax.config.schema import Config, DecodeConfig
+from attn_jax.errors import UserError
+from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.translation.sentences.engine import Hypothesis, Ids
+
+
+class Likelihoods(NamedTuple):
+    """Sums over each target's tokens, EOS included."""
+
+    log_probability: np.ndarray
+    uniform: np.ndarray  # the same for a token drawn evenly from the vocabulary, which label smoothing mixes in
+    tokens: np.ndarray
+
+    def loss(self, smoothing: float = 0.0) -> float:
+        """Returns the loss per token, as training has it."""
+        return float(-((1 - smoothing) * self.log_probability + smoothing * self.uniform).sum() / self.tokens.sum())
+
+
+class Engine(Protocol):
+    """Runs a model on token ids. Sources come without EOS."""
+
+    config: Config
+    tokenizer: Tokenizer
+    origin: str  # which weights these are, in words
+    runtime: Any  # what it runs on, to be logged
+    positions: int  # the maximum number of tokens in a sentence
+    batch_tokens: int  # for a call whose settings name none
+    calls_at_once: int  # how many concurrent calls are worth making
+
+    def search(
+        self, decode: DecodeConfig, n: int, sentences: list[Ids], names: list[str], forced: Sequence[int] = ()
+    ) -> list[list[Hypothesis]]:
+        """Finds each sentence's `n` best outputs, or `n` samples seeded by its name. All begin with `forced`."""
+
+    def attention(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
+        """Returns each pair's cross-attention as [target tokens, source tokens], by which markup is placed."""
+
+    def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
+        """Scores each target, given its source."""
+
+    def warm_up(self, decode: DecodeConfig, longest: int, forced: Sequence[int]) -> None:
+        """Compiles all that `search` and `attention` can need for sources of up to `longest` tokens."""
+
+    def describe(self, decode: DecodeConfig) -> str:
+        """Says where a search with these settings runs."""
+
+    def in_jax(self, wanted: str) -> Any:
+        """Returns the model's `JaxEngine`, or refuses what is `wanted` if the user has ruled JAX out."""
+
+
+def perplexity_of(loss: float) -> float:
+    return math.exp(min(loss, 700))  # e^710 overflows
+
+
+def encode_pairs(
+    sources: Sequence[str], targets: Sequence[str], tokenizer: Tokenizer, positions: int, name: str, first_line: int = 1
+) -> TokenPairs:
+    """Tokenises pairs to be scored. Every pair counts, so one that is too long is refused and not left out."""
+    pairs = TokenPairs(Sentences.of(tokenizer.encode(sources)), Sentences.of(tokenizer.encode(targets, "target")))
+    lengths = np.maximum(pairs.source.lengths, pairs.target.lengths) + 1
+    if lengths.max(initial=0) > positions:
+        raise UserError(
+            f"{name}, line {lengths.argmax() + first_line:,}: {lengths.max():,} tokens are more than the model's "
+            f"{positions:,} positions. Split the line into sentences."
+        )
+    return pairs
