@@ -13,7 +13,6 @@ from attn_jax.text.languages import sentence_ends
 from attn_jax.translation.sentences.engine import Hypothesis
 from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.numbers import changed_numbers
-from attn_jax.translation.sentences.repeats import repeated
 from attn_jax.translation.sentences.spans import protected_texts
 from tests.helpers import ROOT, write_lines
 from tests.translation.scripted import WORDS, Dictionary, Script, handled, small_tokenizer
@@ -378,8 +377,10 @@ def test_only_numbers_that_really_changed_count_as_lost(source, translation, los
 
 
 def test_only_repeats_that_the_source_lacks_count():
-    assert repeated("no, no, no, no, no", "nein, nein, nein, nein, nein") is None
-    assert repeated("a man", "ein Mann in einem blauen Hemd ein Mann in einem blauen Hemd")
+    stuck = "ein Mann in einem blauen Hemd ein Mann in einem blauen Hemd"
+    answers = {"no, no, no, no, no": "nein, nein, nein, nein, nein", "a man": stuck}
+    handled(Script(answers), list(answers), doubts=(doubts := []), split_sentences=False)
+    assert doubts == [(2, "the translation repeats itself: 'ein mann in einem blauen hemd'")]
 
 
 @pytest.mark.parametrize(

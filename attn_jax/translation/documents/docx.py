@@ -10,7 +10,7 @@ from attn_jax.translation.documents import office
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.units import Unit
 from attn_jax.translation.documents.xml_tree import Element, escaped, parsed
-from attn_jax.translation.sentences.carried import Use
+from attn_jax.translation.sentences.spans import Use
 
 _PARTS_WITH_TEXT = re.compile(r"word/((?:document|header|footer|footnotes|endnotes|comments)\d*)\.xml")
 _AROUND_RUNS = ("hyperlink", "ins", "moveTo", "smartTag", "customXml", "sdt", "sdtContent", "dir", "bdo")

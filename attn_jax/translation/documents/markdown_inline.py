@@ -16,7 +16,7 @@ from attn_jax.translation.documents import html
 from attn_jax.translation.documents.html_events import events
 from attn_jax.translation.documents.job import DEEPEST, Job
 from attn_jax.translation.documents.units import Piece, Unit
-from attn_jax.translation.sentences.carried import Use
+from attn_jax.translation.sentences.spans import Use
 
 _BREAK = re.compile(r"[ \t]*\\?\n[ \t]*")
 # What common extensions add: a task's box, an alert, a footnote, a heading's id, a fence of colons, and mathematics.

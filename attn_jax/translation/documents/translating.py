@@ -15,8 +15,8 @@ from attn_jax.text.reading import chunks, plain_lines
 from attn_jax.text.writing import visible, write_bytes, write_chunks
 from attn_jax.translation.documents.job import Job
 from attn_jax.translation.documents.kinds import KINDS, MOST_BYTES, Document, kind_of
-from attn_jax.translation.sentences.carried import without_markup
 from attn_jax.translation.sentences.legibility import visible as legible
+from attn_jax.translation.sentences.spans import without_markup
 
 log = logging.getLogger(__name__)
 

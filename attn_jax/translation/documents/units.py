@@ -1,6 +1,5 @@
 """A paragraph, cue, cell or message: prose with markup in it, as one text to translate."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count, takewhile
@@ -8,9 +7,7 @@ from typing import Any
 
 from attn_jax.errors import UserError
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.sentences.carried import CARRIED, MOST_IN_A_TEXT, Use, character
-
-_SPLIT_AT_MARKUP = re.compile(f"({CARRIED.pattern})")
+from attn_jax.translation.sentences.spans import CARRIED, MAX_CARRIED, Use, encode_markup
 
 
 @dataclass(eq=False)
@@ -77,7 +74,7 @@ class Unit:
         translation = (
             inner_before[len(_text_of(before)) :] + translation + inner_after[: len(inner_after) - len(_text_of(after))]
         )
-        found = [markup.get(part) or [Piece("", text=part)] for part in _SPLIT_AT_MARKUP.split(translation) if part]
+        found = [markup.get(part) or [Piece("", text=part)] for part in CARRIED.split(translation) if part]
         return [*before, *(piece for pieces in found for piece in pieces), *after]
 
     @staticmethod
@@ -100,9 +97,9 @@ class Unit:
                 markup[parts[-1]].append(piece)
             else:
                 number_of[piece] = number_of[piece.partner] if use == Use.CLOSES else next(numbers)
-                if number_of[piece] >= MOST_IN_A_TEXT:
-                    raise UserError(f"{place}: one paragraph has over {MOST_IN_A_TEXT:,} tags. Split it.")
-                parts.append(character(use, number_of[piece]))
+                if number_of[piece] >= MAX_CARRIED:
+                    raise UserError(f"{place}: one paragraph has over {MAX_CARRIED:,} tags. Split it.")
+                parts.append(encode_markup(use, number_of[piece]))
                 markup[parts[-1]] = [piece]
             last_use = use
         return "".join(parts), markup
@@ -112,7 +109,7 @@ class Unit:
         pieces = []
         for piece in self.pieces:
             if piece.use is None:
-                parts = filter(None, _SPLIT_AT_MARKUP.split(piece.text))
+                parts = filter(None, CARRIED.split(piece.text))
                 pieces += [
                     Piece("", text=part) if not CARRIED.match(part) else Piece(part, Use.WORD, part) for part in parts
                 ]

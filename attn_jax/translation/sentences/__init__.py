@@ -1,1 +1,1 @@
-"""The text handling around a search: sentences, placeholders, tags, a glossary and warnings. None of it needs JAX."""
+"""Handles the text around a search, without JAX: sentences, placeholders, tags, a glossary and warnings."""

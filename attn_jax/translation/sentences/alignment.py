@@ -1,6 +1,6 @@
-"""Which words of a translation stand for which words of its source.
+"""Aligns the words of a translation with those of its source.
 
-The model's attention to the source shows that, as it writes the translation once more.
+The alignment comes from the model's cross-attention, in a second pass over the finished translation.
 """
 
 from collections.abc import Sequence
@@ -10,27 +10,24 @@ import numpy as np
 import regex
 
 from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.translation.sentences.spans import Span
 from attn_jax.translation.sentences.words import WORD
 
 _JOINT = regex.compile(r"(?<=\w)(?=[-.,:]\w)|(?<=\w[-.,:])(?=\w)")
 _WEAKEST_LINK = 0.05  # a share of a word's attention
-_SLIGHT = 0.01
+_EPSILON = 0.01
 
 
 @dataclass(eq=False)
 class Word:
-    """Of a translation."""
+    """A word of a translation, with its alignment to the source."""
 
     text: str
     space: str  # before it
     weights: np.ndarray  # its attention to each source word
     source: int | None = None  # the source word that it is linked to
     joined: bool = False  # to the word before, as the parts of T-Shirt and 3.5 are
-    is_ours: bool = False  # a placeholder or a term, and not the model's own text
-
-    @property
-    def strength(self) -> float:
-        return 0.0 if self.source is None else float(self.weights[self.source])
+    span: Span | None = None  # the placeholder or term that it is, if it is not the model's own text
 
 
 def unlinked_words(translation: str, source_words: int) -> list[Word]:
@@ -45,15 +42,11 @@ def unlinked_words(translation: str, source_words: int) -> list[Word]:
 def linked_words(
     source: str, source_ids: list[int], translation: str, ids: list[int], attention: np.ndarray, tokenizer: Tokenizer
 ) -> list[Word]:
-    """The words of `translation`, which `ids` spell. `attention` is [ids, source_ids]."""
-    sources, targets = (
-        _overlaps(source, tokenizer.byte_counts(source_ids)),
-        _overlaps(translation, tokenizer.byte_counts(ids)),
-    )
-    sources, targets = (
-        sources / np.maximum(sources.sum(0), _SLIGHT),
-        targets / np.maximum(targets.sum(1, keepdims=True), _SLIGHT),
-    )
+    """Returns the words of `translation`, which `ids` spell, linked to the source. `attention` is [ids, source_ids]."""
+    sources = _overlaps(source, tokenizer.byte_counts(source_ids))
+    targets = _overlaps(translation, tokenizer.byte_counts(ids))
+    sources /= np.maximum(sources.sum(0), _EPSILON)
+    targets /= np.maximum(targets.sum(1, keepdims=True), _EPSILON)
     weights = targets @ np.nan_to_num(attention) @ sources.T
     words = unlinked_words(translation, len(sources))
     for word, own in zip(words, weights, strict=True):
@@ -72,14 +65,14 @@ def linked_words(
 
 
 def _overlaps(text: str, token_bytes: Sequence[int]) -> np.ndarray:
-    """[words, tokens]: the bytes that each two share. Where a tokenizer has changed the text, all shift a little."""
+    """Returns the bytes that [words, tokens] share. If the tokenizer changed the text, offsets are scaled to fit."""
     words = np.cumsum([0, *(len(word.encode()) for word in WORD.findall(text))])
     tokens = np.cumsum([0, *token_bytes]) * words[-1] / max(1, sum(token_bytes))
     return np.maximum(0, np.minimum(words[1:, None], tokens[1:]) - np.maximum(words[:-1, None], tokens[:-1]))
 
 
 def best_stretch(words: list[Word], sources: range, low: int, high: int) -> tuple[float, int, int]:
-    """The words from `low` to `high` that best stand for `sources`: how well, where they start and where they end."""
+    """Returns the score, start and end of the run of words in `low:high` that aligns best with `sources`."""
     best, total, start = (-np.inf, low, low), 0.0, low
     for at in range(low, high):
         if total <= 0:
@@ -90,16 +83,16 @@ def best_stretch(words: list[Word], sources: range, low: int, high: int) -> tupl
     if best[0] <= 0 and low < high:  # they have no link of their own, as when two words become one
         at = max(range(low, high), key=lambda at: words[at].weights[sources].max())
         best = (0.0, at, at + 1)
-    merit, start, end = best
+    score, start, end = best
     while low < start < end and words[start].joined:
         start -= 1
     while start < end < high and words[end].joined:
         end += 1
-    return merit, start, end
+    return score, start, end
 
 
 def place_before(words: list[Word], source: int, source_words: int) -> int:
-    """Where something goes that stood before this source word: next to the nearest word that has a link."""
+    """Returns the target position for what stood before word `source`: next to the nearest linked word."""
     if source in (0, source_words):
         return len(words) if source else 0
     linked = {word.source: at for at, word in enumerate(words) if word.source is not None}
@@ -112,6 +105,6 @@ def place_before(words: list[Word], source: int, source_words: int) -> int:
 
 def _gain(word: Word, sources: range) -> float:
     if word.source is not None:
-        return word.strength if word.source in sources else -word.strength
+        return float(word.weights[word.source]) * (1 if word.source in sources else -1)
     belongs = len(sources) > 1 and word.weights.max() >= _WEAKEST_LINK and word.weights.argmax() in sources
-    return _SLIGHT if belongs else -_SLIGHT
+    return _EPSILON if belongs else -_EPSILON

@@ -1,9 +1,8 @@
-"""What a model cannot read: invisible characters, and letters and signs that its vocabulary lacks."""
+"""Finds what a model cannot read: invisible characters, and letters and signs that its vocabulary lacks."""
 
 import functools
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
 
 import regex
 
@@ -23,7 +22,7 @@ _PIECES_OF_A_KNOWN_SCRIPT, _SHARE_OF_A_KNOWN_SCRIPT = 100, 0.01  # either will d
 
 
 def visible(text: str, spans: list[Span]) -> str:
-    """With plain spaces, and without soft hyphens, direction marks and their like. `spans` stay as they are."""
+    """Normalises spaces and removes invisible characters, such as soft hyphens, everywhere but in `spans`."""
     prose = [_ODD_SPACE.sub(" ", _INVISIBLE.sub("", text[a:b])) for a, b in stretches_between(spans, len(text))]
     return "".join(before + span.text for before, span in zip(prose, spans, strict=False)) + prose[-1]
 
@@ -33,24 +32,19 @@ def has_invisible(text: str) -> bool:
 
 
 def with_unreadable(spans: list[Span], text: str, tokenizer: Tokenizer) -> list[Span]:
-    """`spans`, and between them what the model would lose or make something up for."""
+    """Adds a span for each phrase or sign between `spans` that the model would lose, or invent something for."""
     if not (unreadable := {one for one in set(text) if not _can_read(tokenizer.unframed, one)}):
         return spans
-    found = [span for start, end in stretches_between(spans, len(text)) for span in _in(text, start, end, unreadable)]
-    return sorted(spans + found, key=lambda span: span.start)
-
-
-def _in(text: str, start: int, end: int, unreadable: set[str]) -> Iterator[Span]:
-    """Words that follow each other are one phrase. A sign stands between words."""
     found: list[Span] = []
-    for word in _WORD_OR_FORMULA.finditer(text, start, end):
-        if not unreadable.isdisjoint(word[0]):
-            kind, first = Kind.KEPT if any(map(str.isalnum, word[0])) else Kind.MARK, word.start()
-            goes_on = found and found[-1].kind == kind == Kind.KEPT
-            if goes_on and _WITHIN_A_PHRASE.fullmatch(text, found[-1].end, first):
-                first = found.pop().start
-            found.append(Span(first, word.end(), kind, "", opens=text[word.end() : word.end() + 1].isalnum()))
-    return (span._replace(text=text[span.start : span.end]) for span in found)
+    for start, end in stretches_between(spans, len(text)):
+        for word in _WORD_OR_FORMULA.finditer(text, start, end):
+            if not unreadable.isdisjoint(word[0]):
+                kind, first = Kind.KEPT if any(map(str.isalnum, word[0])) else Kind.MARK, word.start()
+                goes_on = found and found[-1].start >= start and found[-1].kind == kind == Kind.KEPT
+                if goes_on and _WITHIN_A_PHRASE.fullmatch(text, found[-1].end, first):
+                    first = found.pop().start
+                found.append(Span(first, word.end(), kind, "", opens=text[word.end() : word.end() + 1].isalnum()))
+    return sorted(spans + [x._replace(text=text[x.start : x.end]) for x in found], key=lambda span: span.start)
 
 
 @functools.lru_cache(maxsize=2**14)
@@ -74,5 +68,5 @@ def _known_scripts(tokenizer: Tokenizer) -> set[str]:
 
 @functools.lru_cache(maxsize=2**14)
 def _script(letter: str) -> str:
-    """Such as LATIN, CYRILLIC or CJK."""
+    """Returns the name of a letter's script, such as LATIN, CYRILLIC or CJK."""
     return unicodedata.name(unicodedata.normalize("NFKC", letter)[0], "?").replace("-", " ").split()[0]

@@ -12,13 +12,13 @@ from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.translation.sentences.engine import Engine, Ids
 
 # For the languages that T5 translates into: the letters that it lacks, each with the spelling that stands in for it.
-_AT_A_WORDS_START = {
+_WORD_INITIAL = {
     "de": {"Ä": "ä", "Ö": "ö"},
     "fr": {"À": "à", "Â": "â", "Ç": "ç", "Ê": "ê", "Î": "î", "Ô": "ô", "Œ": "Oe", "œ": "oe"},
     "ro": {"Ă": "ă", "Ş": "ş", "Ţ": "ţ"},
 }
-_WITHIN_A_WORD = {"fr": {"œ": "oe", "ë": "e", "ï": "i"}}
-_CLEAR_LEAD = 1.0  # in nats, over the next likeliest letter
+_WORD_INTERNAL = {"fr": {"œ": "oe", "ë": "e", "ï": "i"}}
+_MIN_MARGIN = 1.0  # in nats, over the next likeliest letter
 
 
 class Restored(NamedTuple):
@@ -32,12 +32,12 @@ class _Gap(NamedTuple):
 
 
 def lacking_letters(tokenizer: Tokenizer, language: str) -> set[str]:
-    letters = {*_AT_A_WORDS_START.get(language, ()), *_WITHIN_A_WORD.get(language, ())}
+    letters = {*_WORD_INITIAL.get(language, ()), *_WORD_INTERNAL.get(language, ())}
     return {letter for letter in letters if tokenizer.unk_id in tokenizer.encode_one(letter)}
 
 
-def restored(pairs: list[tuple[Ids, Ids]], engine: Engine, language: str) -> list[Restored | None]:
-    """For each source and its translation: the text with a letter for each unknown token, or None if none fits."""
+def restore_letters(pairs: list[tuple[Ids, Ids]], engine: Engine, language: str) -> list[Restored | None]:
+    """Returns each translation with a letter in place of each unknown token, or None where no letter fits."""
     tokenizer = engine.tokenizer
     if not (pairs and (lacking := lacking_letters(tokenizer, language)) and {"a", "o"} <= set(tokenizer.pieces)):
         return [None] * len(pairs)
@@ -57,13 +57,13 @@ def restored(pairs: list[tuple[Ids, Ids]], engine: Engine, language: str) -> lis
         for gap in gaps:
             own = list(itertools.islice(scores, len(gap.spellings)))
             letters[gap.place] = list(gap.spellings)[np.argmax(own)]
-            is_sure &= len(own) > 1 and max(own) - sorted(own)[-2] >= _CLEAR_LEAD
+            is_sure &= len(own) > 1 and max(own) - sorted(own)[-2] >= _MIN_MARGIN
         results.append(Restored("".join(letters), bool(is_sure)) if gaps else None)
     return results
 
 
 def _gaps(ids: Ids, tokenizer: Tokenizer, language: str, lacking: set[str]) -> tuple[str, list[_Gap]]:
-    """The text with an a for each unknown token, and those places. There are none unless a letter fits in each."""
+    """Returns the text with an a for each unknown token, and those gaps, or no gaps unless a letter fits in each."""
     text, other = (
         tokenizer.decode([filler if index == tokenizer.unk_id else index for index in ids])
         for filler in map(tokenizer.pieces.index, "ao")
@@ -71,7 +71,7 @@ def _gaps(ids: Ids, tokenizer: Tokenizer, language: str, lacking: set[str]) -> t
     gaps = []
     for place in [at for at, (one, another) in enumerate(zip(text, other, strict=False)) if one != another]:
         is_within, goes_on = text[:place][-1:].isalpha(), text[place + 1 : place + 2].isalpha()
-        spellings = (_WITHIN_A_WORD if is_within else _AT_A_WORDS_START).get(language, {})
+        spellings = (_WORD_INTERNAL if is_within else _WORD_INITIAL).get(language, {})
         may_stand_there = is_within or goes_on or "À" in spellings  # which is a word by itself
         gaps.append(_Gap(place, {x: spellings[x] for x in spellings if x in lacking and may_stand_there}))
     return text, gaps if all(gap.spellings for gap in gaps) else []

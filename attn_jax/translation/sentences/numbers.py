@@ -1,7 +1,6 @@
-"""Which numbers and codes of a source its translation lacks, and which it has in their place."""
+"""Finds the numbers and codes that a translation lost, and those that it has in their place."""
 
 import re
-import unicodedata
 from collections import Counter
 from typing import NamedTuple
 
@@ -19,7 +18,7 @@ class Changes(NamedTuple):
 
 
 def changed_numbers(source: str, translation: str) -> Changes:
-    """1,500.5 may become 1 500,5, 3 pm may become 15, and the parts of a date or a time may change places."""
+    """Compares numbers by value: 1,500.5 may become 1 500,5, 3 pm may become 15, and a date may be reordered."""
     if not _DIGITS.search(source + translation):
         return Changes([], [])
     written: dict[tuple[str, ...], list[re.Match[str]]] = {}
@@ -33,16 +32,16 @@ def changed_numbers(source: str, translation: str) -> Changes:
             unmatched.append(number)
 
     stray = [number for numbers in written.values() for number in numbers]
-    parts, lost = Counter(part for number in stray for part in _parts(number)), []
+    parts, lost = Counter(part for number in stray for part in _parts(_value(number))), []
     for number in unmatched:
-        forms = (Counter(filter(None, map(_bare, form))) for form in _forms(number))
+        forms = (Counter(_parts(form)) for form in _forms(number))
         own = next((form for form in forms if form and form <= parts), None)
         is_decimal = len(_value(number)) == 2 and ":" not in number[0]
         if own and not is_decimal:
             parts -= own
         else:
             lost.append(number.span())
-    return Changes(lost, sorted(number.span() for number in stray if any(parts[part] for part in _parts(number))))
+    return Changes(lost, sorted(x.span() for x in stray if any(parts[part] for part in _parts(_value(x)))))
 
 
 def _forms(number: re.Match[str]) -> list[tuple[str, ...]]:
@@ -53,18 +52,11 @@ def _forms(number: re.Match[str]) -> list[tuple[str, ...]]:
 
 
 def _value(number: re.Match[str]) -> tuple[str, ...]:
-    return (number[0],) if number["code"] else tuple(_groups(_BEFORE_THOUSANDS.sub("", number[0])))
+    """Returns a code as it is, or a number's runs of digits in ASCII, whatever their script."""
+    runs = _DIGITS.findall(_BEFORE_THOUSANDS.sub("", number[0]))
+    return (number[0],) if number["code"] else tuple("".join(str(int(digit)) for digit in run) for run in runs)
 
 
-def _parts(number: re.Match[str]) -> list[str]:
-    return list(filter(None, map(_bare, _value(number))))
-
-
-def _bare(group: str) -> str:
-    """The 05 of a date is 5, and the 00 of a time is nothing."""
-    return group.lstrip("0") if len(group) == 2 else group
-
-
-def _groups(text: str) -> list[str]:
-    """Its runs of digits, of whatever script."""
-    return ["".join(str(unicodedata.digit(digit)) for digit in run) for run in _DIGITS.findall(text)]
+def _parts(value: tuple[str, ...]) -> list[str]:
+    """Returns the runs without zero padding: the 05 of a date is 5, and the 00 of a time is dropped."""
+    return [run.lstrip("0") if len(run) == 2 else run for run in value if run != "00"]

@@ -1,4 +1,4 @@
-"""From texts to their translations: cut into sentences, search, put back what was kept out, and join."""
+"""Translates texts: it splits them into sentences, searches, restores the protected spans, and joins the results."""
 
 import re
 from collections import Counter
@@ -37,7 +37,7 @@ class _Text(NamedTuple):
 
 
 def as_texts(texts: Any, name: str) -> list[str]:
-    """What a caller gave as `name`, as a list. A bare string is one text."""
+    """Checks the argument called `name`, and returns it as a list of texts. A bare string is one text."""
     texts = [texts] if isinstance(texts, str) else texts
     if isinstance(texts, bytes) or not isinstance(texts, Iterable):
         raise UserError(f"{name} should be a string or a list of strings, but is {texts!r:.60}.")
@@ -48,7 +48,7 @@ def as_texts(texts: Any, name: str) -> list[str]:
 
 
 def longest_sentence(data: DataConfig, decode: DecodeConfig, positions: int) -> int:
-    """In tokens, without a language tag or EOS. A longer one is cut in parts."""
+    """Returns the most tokens that a sentence may have before it is split, without a language tag or EOS."""
     return min(decode.split_above or data.max_length - 1, positions - 1)
 
 
@@ -65,7 +65,7 @@ class Handling:
         self._space = "" if target_language in _UNSPACED else " "
 
     def __call__(self, sources: Sequence[str], n: int, first_line: int, on_doubt: OnDoubt) -> list[list[Translation]]:
-        """`n` translations of each text. A text's k-th is its sentences' k-th, end to end."""
+        """Returns `n` translations of each text. The k-th joins the k-th translations of the text's sentences."""
         if self._decode.plain:
             self._check_each_fits(sources, first_line)
             tagged = [("", source.strip()) for source in sources]
@@ -75,30 +75,31 @@ class Handling:
             self._text(self._line(text), tag, str(number)) for number, (tag, text) in enumerate(tagged, first_line)
         ]
         self._worker.search([task for text in texts for task in text.tasks])
-        texts = self._with_failures_in_parts(texts)
-        self._worker.put_back([task for text in texts for task in text.tasks])
+        self._retry_in_halves(texts)
+        self._worker.restore_spans([task for text in texts for task in text.tasks])
 
         for number, text in enumerate(texts, first_line):
             if text.was_cut:
                 too_long = f"a sentence has more than decode.split_above={self._limit} tokens"
                 on_doubt(number, f"{too_long}, so the text was translated in {len(text.tasks)} parts")
-            for doubt in [doubt for task in text.tasks for doubt in task.doubts] if self._decode.warn else ():
+            for doubt in [x for task in text.tasks for x in self._worker.doubts(task)] if self._decode.warn else ():
                 on_doubt(number, doubt)
         return [
-            [self._joined(source, text, rank) for rank in range(n)]
+            [self._join(source, text, rank) for rank in range(n)]
             for (_, source), text in zip(tagged, texts, strict=True)
         ]
 
     def pass_at(self, source: str, cursor: int) -> tuple[Ids, Ids] | None:
-        """What the model reads and writes for the sentence at this character of `source`, if it has any."""
+        """Returns the source and target ids of the sentence at character `cursor`, or None if there is no sentence."""
         [(tag, rest)] = (
             [("", source)] if self._decode.plain else with_tags([source], self._tokenizer, self._data, self._decode, 1)
         )
         task, cursor = _task_at(self._text(self._line(rest), tag, "1"), cursor - len(source) + len(rest))
         if task:
             self._worker.search([task])
-            task, _ = _task_at(self._with_failures_in_parts([_Text([task], ["", ""])])[0], cursor)
-        return (self._worker.encoded([task])[0], task.hypotheses[0].ids) if task else None
+            self._retry_in_halves([alone := _Text([task], ["", ""])])
+            task, _ = _task_at(alone, cursor)
+        return (self._worker.encoded([task])[0], task.output.hypotheses[0].ids) if task else None
 
     def _line(self, text: str) -> Line:
         if self._decode.plain:
@@ -113,24 +114,16 @@ class Handling:
         tasks = [self._worker.task(sentence, tag, f"{name} {place}") for place, sentence in enumerate(line.sentences)]
         return _Text(tasks, line.gaps, line.was_cut)
 
-    def _with_failures_in_parts(self, texts: list[_Text]) -> list[_Text]:
-        """A sentence that was cut off or got stuck is tried in halves, which take its place if neither fails."""
+    def _retry_in_halves(self, texts: list[_Text]) -> None:
+        """Retries each sentence that was cut off or got stuck in halves, which replace it if neither fails."""
         may_cut = self._split.by_sentence and not self._decode.sample
-        failed = [task for text in texts for task in text.tasks if task.failure and may_cut]
-        halves = {x: self._text(self._split(*x.sentence, in_parts=True), x.tag, x.name) for x in failed}
-        halves = {task: parts for task, parts in halves.items() if len(parts.tasks) > 1}
-        self._worker.search([half for parts in halves.values() for half in parts.tasks])
-        mended = {task: parts for task, parts in halves.items() if not any(half.failure for half in parts.tasks)}
-
-        def with_halves(text: _Text) -> _Text:
-            tasks, gaps = [], [text.gaps[0]]
-            for task, after in zip(text.tasks, text.gaps[1:], strict=True):
-                parts = mended.get(task) or _Text([task], ["", ""])
-                tasks += parts.tasks
-                gaps[-1:] = [gaps[-1] + parts.gaps[0], *parts.gaps[1:-1], parts.gaps[-1] + after]
-            return _Text(tasks, gaps, text.was_cut)
-
-        return list(map(with_halves, texts)) if mended else texts
+        failed = [((text, at), x) for text in texts for at, x in enumerate(text.tasks) if x.failure and may_cut]
+        retries = [(*at, self._text(self._split(*x.sentence, in_parts=True), x.tag, x.name)) for at, x in failed]
+        self._worker.search([half for *_, halves in retries if len(halves.tasks) > 1 for half in halves.tasks])
+        for text, at, (halves, gaps, _) in reversed(retries):  # from the end, so that the other indices hold
+            if len(halves) > 1 and not any(half.failure for half in halves):
+                text.tasks[at : at + 1] = halves
+                text.gaps[at : at + 2] = [text.gaps[at] + gaps[0], *gaps[1:-1], gaps[-1] + text.gaps[at + 1]]
 
     def _check_each_fits(self, texts: Sequence[str], first_line: int) -> None:
         for number, ids in enumerate(self._tokenizer.encode(texts), first_line):
@@ -140,8 +133,8 @@ class Handling:
                     "Shorten it, or set decode.plain=false to have it cut in parts."
                 )
 
-    def _joined(self, source: str, text: _Text, rank: int) -> Translation:
-        """The guarantee: if the model wrote markup of its own, or its words run into ours, they give way."""
+    def _join(self, source: str, text: _Text, rank: int) -> Translation:
+        """Joins a text's sentences, under a stricter `Guard` each time, until the markup is exactly the source's."""
         if not text.tasks:
             return Translation(source, 0.0)
         wanted = Counter(protected_texts(source) if self._decode.keep_markup else ())
@@ -152,13 +145,13 @@ class Handling:
             inner = [self._space if gap in ("", " ") else gap for gap in text.gaps[1:-1]]
             after = [*(gap or " " * (guard == Guard.SPACES) for gap in inner), text.gaps[-1]]
             joined = text.gaps[0] + "".join(x.text(rank, guard) + gap for x, gap in zip(text.tasks, after, strict=True))
-            if not wanted or _has_just(wanted, source, joined):
+            if not wanted or _has_exactly(wanted, source, joined):
                 break
-        return Translation(joined, sum((task.hypotheses[rank].score for task in text.tasks), 0.0))
+        return Translation(joined, sum((task.output.hypotheses[rank].score for task in text.tasks), 0.0))
 
 
 def _task_at(text: _Text, cursor: int) -> tuple[Task | None, int]:
-    """With the cursor's place in it. Past the last sentence, it is that one."""
+    """Returns the task at `cursor`, or the last if the cursor is past it, and the cursor's offset in that task."""
     for task, before in zip(text.tasks, text.gaps, strict=False):
         cursor -= len(before)
         if cursor <= len(task.sentence.text) or task is text.tasks[-1]:
@@ -167,8 +160,8 @@ def _task_at(text: _Text, cursor: int) -> tuple[Task | None, int]:
     return None, 0
 
 
-def _has_just(wanted: Counter[str], source: str, translation: str) -> bool:
-    """Whether it has this markup and no other, not even as part of a word."""
+def _has_exactly(wanted: Counter[str], source: str, translation: str) -> bool:
+    """Returns whether `translation` has the `wanted` markup and no other, not even as part of a word."""
     found = Counter(x for x in protected_texts(translation) if x in wanted or not _PERCENTAGE.fullmatch(x))
     return found == wanted and all(
         translation.count(x) == source.count(x) for x in wanted if len(x) > 2 and x in source

@@ -4,7 +4,6 @@ import enum
 import re
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -15,17 +14,17 @@ import regex
 from attn_jax.translation.sentences.alignment import Word, best_stretch, place_before
 from attn_jax.translation.sentences.numbers import changed_numbers
 from attn_jax.translation.sentences.spans import Kind, Span
-from attn_jax.translation.sentences.words import WORD, Shown
+from attn_jax.translation.sentences.words import WORD, ModelInput
 
-_SURE = 1000.0  # more than any attention
-_DEEPEST = 32  # tags below this keep their order, and are not placed as pairs
+_FORCED_WEIGHT = 1000.0  # more than any attention
+_MAX_DEPTH = 32  # tags below this keep their order, and are not placed as pairs
 _UNNUMBERED = re.compile(r"%(?!\d+\$|[(<{%])[-+#'.*\d]*[A-Za-z@]|\{(?:[:!][^{}]*)?\}")
 _MAKES_MARKUP = regex.compile(r"[<>{}\[\]%$@#&`\\_\p{ExtPict}\p{Regional_Indicator}\p{Co}\u20e3\u2669-\u266c]")
-_SURELY_THE_SAME = 0.2  # the share of its attention at which a word is taken for the model's form of a span
+_MIN_ATTENTION = 0.2  # the share of its attention at which a word is taken for the model's form of a span
 
 
 class Guard(enum.IntEnum):
-    """Against a model that writes markup of its own, or runs its words into ours."""
+    """How strictly a translation is cleaned, if the model wrote markup of its own or ran its words into a span."""
 
     NONE = 0
     SIGNS = 1  # those that make markup are left out of its words
@@ -43,7 +42,6 @@ class _Element:
     """A pair of tags with what they enclose, or a lone mark."""
 
     opening: Span
-    space: str
     closing: Span | None = None
     children: list["_Element"] = field(default_factory=list)
 
@@ -59,7 +57,7 @@ class Placed(NamedTuple):
         parts = []
         for place, word in enumerate([*self.words, Word("", "", np.zeros(0))]):
             text, space = word.text, word.space
-            if guard and not word.is_ours:
+            if guard and not word.span:
                 text = _MAKES_MARKUP.sub("", text)
             if guard == Guard.SPACES:
                 space = "" if text in ".,!?" else " "
@@ -72,78 +70,69 @@ class Placed(NamedTuple):
         return "".join(parts).strip()
 
 
-def missing(source: Shown, words: list[Word]) -> int:
-    """How many spans cannot be found by their text: it is not there or, for a stand-in, is there too often."""
-    wanted = Counter((span.kind, text) for span, text in zip(source.spans, source.expected, strict=True))
-    count = 0
+def count_missing(source: ModelInput, words: list[Word]) -> int:
+    """Counts the spans that cannot be found by their text: it is absent or, for a stand-in, occurs too often."""
+    wanted, count = Counter((span.kind, span.expected) for span in source.spans if span.kind != Kind.MARK), 0
     for (kind, text), times in wanted.items():
-        if kind != Kind.MARK:
-            lacking = times - len(list(_occurrences(text, words, kind)))
-            count += abs(lacking) if kind == Kind.KEPT else max(0, lacking)
+        lacking = times - len(_occurrences(text, words, kind))
+        count += abs(lacking) if kind == Kind.KEPT else max(0, lacking)
     return count
 
 
-def with_lost_numbers(source: Shown, translation: str) -> Shown:
-    """With a span for each number or code that the translation lacks."""
+def with_lost_numbers(source: ModelInput, translation: str) -> ModelInput:
+    """Returns `source` with an added span for each number or code that `translation` lacks."""
     taken = [span for span in source.spans if span.kind != Kind.MARK]
     lost = [
-        (Span(start, end, Kind.NUMBER, source.text[start:end]), "")
+        Span(start, end, Kind.NUMBER, source.text[start:end])
         for start, end in changed_numbers(source.text, translation).lost
         if not any(start < span.end and span.start < end for span in taken)
     ]
-    if not lost:
-        return source
-    both = sorted([*zip(source.spans, source.expected, strict=True), *lost], key=lambda one: one[0].start)
-    return source._replace(spans=[span for span, _ in both], expected=[text for _, text in both])
+    return source._replace(spans=sorted(source.spans + lost, key=lambda span: span.start))
 
 
-def placed(source: Shown, words: list[Word]) -> Placed:
-    """`words` are the translation of `source`. They need links if it has marks, or if anything is `missing`."""
+def place_spans(source: ModelInput, words: list[Word]) -> Placed:
+    """Puts the spans of `source` into its translation. `words` must be linked if a span is a mark, or is missing."""
     placer = _Placer(source, words)
     placer.put_words()
     if source.in_capitals:
         for word in words:
-            word.text = word.text if word in placer.kept else word.text.upper()
-    return Placed(words, placer.all_marks(_elements(source)))
+            word.text = word.text if word.span and word.span.kind == Kind.KEPT else word.text.upper()
+    return Placed(words, placer.all_marks(_mark_tree(source)))
 
 
 class _Placer:
-    def __init__(self, source: Shown, words: list[Word]) -> None:
+    def __init__(self, source: ModelInput, words: list[Word]) -> None:
         self.source, self.words = source, words
-        self.kept: dict[Word, Span] = {}
         found = list(WORD.finditer(source.text))
         self._starts, self._ends = [word.start() for word in found], [word.end() for word in found]
         self._has_letters = [word[0][0].isalnum() for word in found]
         self._stray = _stray_numbers(source.text, words)
 
     def put_words(self) -> None:
-        """First those that the model wrote as expected, so that the others do not take their places."""
-        spans = zip(self.source.spans, self.source.expected, strict=True)
-        wanted, lacking = [(span, expected) for span, expected in spans if span.kind != Kind.MARK], []
-        for span, expected in wanted:
+        """Places the spans that stand for words. Those that the model copied go first, and so keep their places."""
+        lacking = []
+        for span in (span for span in self.source.spans if span.kind != Kind.MARK):
             sources = self._sources(span.start, span.end)
-            found = list(_occurrences(expected, self.words, span.kind))
-            if found:
+            if found := _occurrences(span.expected, self.words, span.kind):
                 self._replace(max(found, key=lambda at: self.words[at.start].weights[sources].sum()), span)
             else:
                 lacking.append(span)
         for span in lacking:
-            if span.kind == Kind.NUMBER and (garbled := self._garbled(span)):
-                ending = re.search(r"(?<=\d)[^\W\d]*$|$", self.words[garbled[-1]].text)  # as in 90er
-                self._replace(
-                    garbled, span._replace(text=span.text + (ending[0] if ending and span.text.isdigit() else ""))
-                )
+            if span.kind == Kind.NUMBER and (garbled := self._garbled_number(span)):
+                ending = span.text.isdigit() and re.search(r"(?<=\d)[^\W\d]*$", self.words[garbled[-1]].text)  # 90er
+                self._replace(garbled, span._replace(text=span.text + ending[0]) if ending else span)
             else:
                 self._replace(self._stretch_for(span), span)
 
         # Arguments fill %s and {} in the order that they stand, so those cannot change places.
-        places = [at for at, word in enumerate(self.words) if word in self.kept and _UNNUMBERED.search(word.text)]
-        in_order = sorted((self.words[at] for at in places), key=lambda word: self.kept[word].start)
+        starts = {word: word.span.start for word in self.words if word.span and word.span.kind == Kind.KEPT}
+        places = [at for at, word in enumerate(self.words) if word in starts and _UNNUMBERED.search(word.text)]
+        in_order = sorted((self.words[at] for at in places), key=starts.__getitem__)
         for at, word, space in zip(places, in_order, [self.words[at].space for at in places], strict=True):
             self.words[at], word.space = word, space
 
     def all_marks(self, elements: list[_Element]) -> list[Mark]:
-        """A tag whose partner is in another sentence divides this one: no other may cross it."""
+        """Places all marks. A tag whose partner is in another sentence divides this one, and no pair may cross it."""
         marks: list[Mark] = []
         low, first = 0, 0
         for index, element in enumerate(elements):
@@ -188,7 +177,7 @@ class _Placer:
         return place_before(self.words, bisect_left(self._starts, element.opening.start), len(self._starts))
 
     def _sources(self, start: int, end: int) -> range:
-        """The source words that this stretch of text touches."""
+        """Returns the indices of the source words that overlap this range of characters."""
         return range(bisect_right(self._ends, start), bisect_left(self._starts, end))
 
     def _enclosed(self, element: _Element) -> range:
@@ -197,14 +186,14 @@ class _Placer:
         return self._sources(element.opening.start, element.closing.start)
 
     def _stretch(self, sources: range, low: int, high: int) -> tuple[float, int, int]:
-        merit, start, end = best_stretch(self.words, sources, low, high)
+        score, start, end = best_stretch(self.words, sources, low, high)
         if not any(self._has_letters[: sources.start] + self._has_letters[sources.stop :]):  # all but the punctuation
             with_letters = [at for at in range(low, high) if self.words[at].text[0].isalnum()]
             start, end = min([start, *with_letters]), max([end, *(at + 1 for at in with_letters)])
-        return merit, start, end
+        return score, start, end
 
-    def _garbled(self, span: Span) -> range:
-        """The number that the model wrote for this one, if any."""
+    def _garbled_number(self, span: Span) -> range:
+        """Returns the words of the wrong number that the model wrote for `span`, or an empty range."""
         sources = self._sources(span.start, span.end)
 
         def weight(number: list[Word]) -> float:
@@ -216,18 +205,18 @@ class _Placer:
         return range(self.words.index(best[0]), self.words.index(best[-1]) + 1)
 
     def _stretch_for(self, span: Span) -> range:
-        """What the model wrote for a span. It is empty, at a likely place, if the model left the span out."""
+        """Returns the words that the model wrote for `span`, or an empty range at a likely place if it wrote none."""
         sources, words = self._sources(span.start, span.end), self.words
         stray = {word for number in self._stray for word in number}
-        is_wall = [word.is_ours or (word not in stray and any(map(str.isdigit, word.text))) for word in words]
+        is_wall = [word.span or (word not in stray and any(map(str.isdigit, word.text))) for word in words]
         walls = [-1, *(at for at in range(len(words)) if is_wall[at]), len(words)]
         rooms = [(before + 1, after) for before, after in pairwise(walls)]
-        merit, start, end = max(best_stretch(words, sources, *room) for room in rooms)
+        score, start, end = max(best_stretch(words, sources, *room) for room in rooms)
         while start < end and not words[start].text[0].isalnum():
             start += 1
         while start < end and not words[end - 1].text[0].isalnum():
             end -= 1
-        if merit > (0 if span.kind == Kind.TERM else _SURELY_THE_SAME) and start < end:
+        if score > (0 if span.kind == Kind.TERM else _MIN_ATTENTION) and start < end:
             return range(start, end)
         place = place_before(words, sources.start, len(self._starts))
         return range(place, place)
@@ -235,36 +224,32 @@ class _Placer:
     def _replace(self, stretch: range, span: Span) -> None:
         words, sources = self.words, self._sources(span.start, span.end)
         weights = np.zeros(len(self._starts))
-        weights[sources] = _SURE
+        weights[sources] = _FORCED_WEIGHT
         space = words[stretch.start].space if stretch else " "
         if not stretch and stretch.start < len(words) and words[stretch.start].text[0].isalnum():
             words[stretch.start].space = words[stretch.start].space or " "
         for other in words:
             other.source = None if other.source in sources else other.source
-        word = Word(span.text, space, weights, sources.start if sources else None, is_ours=True)
-        words[stretch.start : stretch.stop] = [word]
-        if span.kind == Kind.KEPT:
-            self.kept[word] = span
+        words[stretch.start : stretch.stop] = [Word(span.text, space, weights, min(sources, default=None), span=span)]
 
 
 def _lone_mark(element: _Element, place: int) -> Mark:
-    text = element.opening.text
-    opens = element.opening.opens or (bool(element.space) and text[0] in "<[{" and text[1:2] != "/")
-    return Mark(place, text if opens else element.space + text, opens)
+    text, space = element.opening.text, element.opening.expected
+    opens = element.opening.opens or (bool(space) and text[0] in "<[{" and text[1:2] != "/")
+    return Mark(place, text if opens else space + text, opens)
 
 
-def _occurrences(text: str, words: list[Word], kind: Kind) -> Iterator[range]:
-    """Where the model wrote `text`. A term may be in any case, but the stand-in Tom is not the Swedish word tom."""
+def _occurrences(text: str, words: list[Word], kind: Kind) -> list[range]:
+    """Finds `text` in the model's words. A term matches in any case, but the stand-in Tom is not the Swedish tom."""
     spelled = str.casefold if kind == Kind.TERM else str
     wanted = WORD.findall(spelled(text))
-    written = [None if word.is_ours else spelled(word.text) for word in words]
-    return (
-        range(at, at + len(wanted)) for at in range(len(words)) if wanted and written[at : at + len(wanted)] == wanted
-    )
+    written = [None if word.span else spelled(word.text) for word in words]
+    size = len(wanted)
+    return [range(at, at + size) for at in range(len(words)) if wanted and written[at : at + size] == wanted]
 
 
 def _stray_numbers(source: str, words: list[Word]) -> list[list[Word]]:
-    """The words of each number that the model wrote, and the source does not have."""
+    """Returns the words of each number that the model wrote and the source does not have."""
     ends = list(accumulate(len(word.space + word.text) for word in words))
     text, found = "".join(word.space + word.text for word in words), []
     for start, end in changed_numbers(source, text).stray:
@@ -274,17 +259,17 @@ def _stray_numbers(source: str, words: list[Word]) -> list[list[Word]]:
     return found
 
 
-def _elements(source: Shown) -> list[_Element]:
-    """The marks as a tree. A tag whose partner is in another sentence counts as a lone mark."""
-    marks = [(span, space) for span, space in zip(source.spans, source.expected, strict=True) if span.kind == Kind.MARK]
-    last = {span.pair: index for index, (span, _) in enumerate(marks)}
+def _mark_tree(source: ModelInput) -> list[_Element]:
+    """Returns the marks as a tree. A tag whose partner is in another sentence counts as a lone mark."""
+    marks = [span for span in source.spans if span.kind == Kind.MARK]
+    last = {span.pair: index for index, span in enumerate(marks)}
     root: list[_Element] = []
     unclosed: list[_Element] = []
-    for index, (span, space) in enumerate(marks):
+    for index, span in enumerate(marks):
         if unclosed and span.pair == unclosed[-1].opening.pair:
             unclosed.pop().closing = span
             continue
-        (unclosed[-1].children if unclosed else root).append(element := _Element(span, space))
-        if span.pair is not None and last[span.pair] > index and len(unclosed) < _DEEPEST:
+        (unclosed[-1].children if unclosed else root).append(element := _Element(span))
+        if span.pair is not None and last[span.pair] > index and len(unclosed) < _MAX_DEPTH:
             unclosed.append(element)
     return root

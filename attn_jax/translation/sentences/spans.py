@@ -1,14 +1,18 @@
-"""The stretches of a text that no model should touch: placeholders, links, tags, emoji and line breaks."""
+"""Finds the spans of a text that no model should change: placeholders, links, tags, emoji and line breaks.
+
+A document's own markup is carried in the text as one private-use character for each tag, code or field. So no pattern
+has to find that markup again, and no text of a user's can be mistaken for it.
+"""
 
 import enum
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import regex
 
 from attn_jax.text.languages import UNSPACED_LETTERS
-from attn_jax.translation.sentences.carried import CARRIED, Use, meaning
 
 
 class Kind(enum.Enum):
@@ -26,7 +30,19 @@ class Span(NamedTuple):
     text: str  # what the translation gets
     pair: int | None = None  # a number that a tag shares with the one that closes it
     opens: bool = False  # whether it is a tag that belongs with the word after it
+    expected: str = ""  # in a model's input: the stand-in or term to look for in the output, or the space before a mark
 
+
+class Use(enum.IntEnum):
+    WORD = 0  # stands for a word, as inline code does
+    LONE = 1  # stands between words, as a picture does
+    BREAK = 2  # ends a sentence
+    OPENS = 3
+    CLOSES = 4  # what the character of the same number opened
+
+
+CARRIED = re.compile("([\U00100000-\U0010fffd])")
+_FIRST_CARRIED, MAX_CARRIED = 0x100000, (2**16 - 2) // len(Use)
 
 # Every repeat is possessive or bounded, so that no text takes quadratic time.
 _ATTRIBUTES = r"""(?:[\s=](?:[^<>"']++|"[^"<]*+"|'[^'<]*+'|"[^"]{0,200}+"|["']){0,200}+)?"""
@@ -94,9 +110,24 @@ _GLUE = re.compile(r"[A-Za-z0-9_]*")
 _JOINT = re.compile(r"[\w/:.=?&#@+*|-]{0,200}", re.ASCII)
 
 
+def encode_markup(use: Use, number: int) -> str:
+    return chr(_FIRST_CARRIED + number * len(Use) + use)
+
+
+def _decode_markup(character: str) -> tuple[Use, int]:
+    number, use = divmod(ord(character) - _FIRST_CARRIED, len(Use))
+    return Use(use), number
+
+
+def without_markup(text: str) -> str:
+    """Returns `text` as people should read it, without the characters that carry markup."""
+    shown = {Use.WORD: "\u2026", Use.BREAK: " "}
+    return CARRIED.sub(lambda found: shown.get(_decode_markup(found[0])[0], ""), text)
+
+
 def protected_texts(text: str) -> list[str]:
-    """Each placeholder, link, tag and emoji, as it is written."""
-    return [span.text for span in _found(text) if span.text.strip(" .\n\r\t\u2028\u2029\u2026\u00b7-=")]
+    """Returns each placeholder, link, tag and emoji in `text`, as it is written."""
+    return [span.text for span in _match_spans(text) if span.text.strip(" .\n\r\t\u2028\u2029\u2026\u00b7-=")]
 
 
 def line_breaks(text: str) -> list[Span]:
@@ -104,18 +135,18 @@ def line_breaks(text: str) -> list[Span]:
 
 
 def find_spans(text: str) -> list[Span]:
-    """In order, and not overlapping."""
-    return _with_glued_text(_paired(list(_found(text))), text)
+    """Returns the spans of `text` in order. They do not overlap."""
+    return _join_adjacent_text(_pair_tags(list(_match_spans(text))), text)
 
 
-def stretches_between(spans: list[Span], length: int) -> list[tuple[int, int]]:
-    """Of a text of this length: before each span, and after the last."""
+def stretches_between(spans: Sequence[Span | tuple[int, int]], length: int) -> list[tuple[int, int]]:
+    """Returns the start and end of the text before each span, and of the text after the last."""
     edges = [0, *(edge for span in spans for edge in span[:2]), length]
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def _found(text: str) -> Iterator[Span]:
-    """No pattern reaches across carried markup."""
+def _match_spans(text: str) -> Iterator[Span]:
+    """Yields each carried character and each match of a pattern. No match reaches across a carried character."""
     if not _MAY_HAVE_SPANS.search(text):
         return
     start = 0
@@ -123,14 +154,14 @@ def _found(text: str) -> Iterator[Span]:
         for found in _SPAN.finditer(text[start : carried and carried.start()]):
             yield Span(start + found.start(), start + found.end(), Kind[str(found.lastgroup)], found[0])
         if carried:
-            yield Span(*carried.span(), _CARRIED_KINDS.get(meaning(carried[0])[0], Kind.MARK), carried[0])
+            yield Span(*carried.span(), _CARRIED_KINDS.get(_decode_markup(carried[0])[0], Kind.MARK), carried[0])
             start = carried.end()
 
 
-def _as_a_tag(mark: str) -> tuple[str, bool] | None:
-    """The name that it shares with its partner, and whether it closes. None for what has no partner."""
+def _parse_tag(mark: str) -> tuple[str, bool] | None:
+    """Returns a tag's name and whether it is a closing tag, or None for a mark that cannot have a partner."""
     if CARRIED.match(mark):
-        use, number = meaning(mark)
+        use, number = _decode_markup(mark)
         return None if use == Use.LONE else (f" {number}", use == Use.CLOSES)
     if mark in ("[", "![") or mark.startswith("]("):
         return "[", mark.startswith("]")
@@ -140,19 +171,19 @@ def _as_a_tag(mark: str) -> tuple[str, bool] | None:
     return (tag[2].lower(), bool(tag[1])) if tag and not mark.endswith("/>") else None
 
 
-def _paired(spans: list[Span]) -> list[Span]:
-    """Pairs never cross. An unknown tag that nothing closes, as in `ssh <host>`, stands for a word."""
+def _pair_tags(spans: list[Span]) -> list[Span]:
+    """Pairs tags so that none cross. An unknown tag that nothing closes, as in `ssh <host>`, counts as a word."""
     unclosed: list[tuple[str, int]] = []
-    open_count: dict[str, int] = {}
+    open_count = Counter[str]()
     for index, span in enumerate(spans):
-        if span.kind != Kind.MARK or not (tag := _as_a_tag(span.text)):
+        if span.kind != Kind.MARK or not (tag := _parse_tag(span.text)):
             continue
         name, closes = tag
         if not closes:
             spans[index] = span._replace(opens=True)
             unclosed.append((name, index))
-            open_count[name] = open_count.get(name, 0) + 1
-        while closes and open_count.get(name):
+            open_count[name] += 1
+        while closes and open_count[name]:
             last, opening = unclosed.pop()
             open_count[last] -= 1
             if last == name:
@@ -164,8 +195,8 @@ def _paired(spans: list[Span]) -> list[Span]:
     return spans
 
 
-def _with_glued_text(spans: list[Span], text: str) -> list[Span]:
-    """`{width}px` and `%d:%02d` are one word each."""
+def _join_adjacent_text(spans: list[Span], text: str) -> list[Span]:
+    """Widens placeholders over the text that touches them, so that `{width}px` and `%d:%02d` are one word each."""
     merged: list[Span] = []
     for index, span in enumerate(spans):
         if span.kind == Kind.KEPT and span.text != AMPERSAND:

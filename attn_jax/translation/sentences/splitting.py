@@ -9,7 +9,7 @@ from typing import NamedTuple
 import regex
 
 from attn_jax.text.languages import sentence_ends, shortest_code
-from attn_jax.translation.sentences.spans import Kind, Span
+from attn_jax.translation.sentences.spans import Kind, Span, stretches_between
 
 _LETTER = regex.compile(r"[^\W\d_\0]")
 _BULLETS = re.compile(r"\s*(?:(?:[-*#>=\u2013\u2014\u2022\u00b7]{1,6}|\d{1,3}[.)])\s+|-(?=[A-Z]))*")
@@ -36,6 +36,8 @@ _DOTTED_ORDINALS = (
 )
 _IN_BRACKETS = re.compile(r"\[[^\[\]]+\]|\([^()]+\)")
 _QUOTES = regex.compile(r"[\"\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d()]")
+# The characters that mask the start of a span, and the rest of it. NUL and SOH stand for a word.
+_MASKS = {Kind.MARK: (" ", " "), Kind.BREAK: ("\n", "\n"), Kind.KEPT: ("\0", "\1"), Kind.TERM: ("X", "\1")}
 
 
 class Sentence(NamedTuple):
@@ -56,48 +58,49 @@ class Splitter(NamedTuple):
     fits: Callable[[Sentence], bool]
 
     def __call__(self, text: str, spans: list[Span], *, in_parts: bool = False) -> Line:
-        """`in_parts` cuts even what fits."""
+        """Splits `text` into sentences that fit the model. With `in_parts`, it cuts even a sentence that fits."""
         outline, starts = _outline(text, spans), [span.start for span in spans]
 
+        def spans_in(start: int, end: int) -> list[Span]:
+            return spans[bisect_left(starts, start) : bisect_left(starts, end)]
+
         def sentence(start: int, end: int) -> Sentence:
-            own = spans[bisect_left(starts, start) : bisect_left(starts, end)]
-            return Sentence(text[start:end], [x._replace(start=x.start - start, end=x.end - start) for x in own])
+            own = [x._replace(start=x.start - start, end=x.end - start) for x in spans_in(start, end)]
+            return Sentence(text[start:end], own)
 
         def pieces(start: int, end: int) -> list[tuple[int, int]]:
-            """Trimmed to what the model should see."""
-            cuts = [start + at for at in sentence_ends(_readable(outline[start:end]), self.language)]
+            """Returns the start and end of each sentence in this range."""
+            readable = outline[start:end].replace("\0", "X").replace("\1", "x")
+            cuts = [start + at for at in sentence_ends(readable, self.language)]
             cuts = [at for at in cuts if not self._ordinal_before(outline, start, at)]
             return [trimmed(*piece) for piece in pairwise([start, *cuts, end])]
 
-        def trimmed(start: int, end: int) -> tuple[int, int]:
-            return _with_partners(*self._core(outline, start, end), start, end, spans, starts)
+        def trimmed(low: int, high: int) -> tuple[int, int]:
+            """Narrows a range to what the model should see, with the tags at its edges that pair up with inner ones."""
+            start, end = self._strip(outline, low, high)
+            inside = {span.pair for span in spans_in(start, end)} - {None}
+            partners = [span for span in spans_in(low, high) if span.pair in inside]
+            return (min(start, partners[0].start), max(end, partners[-1].end)) if partners else (start, end)
 
+        lines = [line.span() for line in re.finditer("[^\n]+", outline)]
+        waiting = [x for line in lines for x in (pieces(*line) if self.by_sentence else [trimmed(*line)])][::-1]
         stretches, was_cut = [], False
-        for line in re.finditer("[^\n]+", outline):
-            found = pieces(*line.span()) if self.by_sentence else [trimmed(*line.span())]
-            waiting = found[::-1]
-            while waiting:
-                start, end = waiting.pop()
-                if start == end:
-                    continue
-                if not (in_parts and not was_cut) and self.fits(sentence(start, end)):
-                    stretches.append((start, end))
-                    continue
-                was_cut = True
-                parts = pieces(start, end)
+        while waiting:
+            start, end = waiting.pop()
+            parts = []
+            if start < end and ((in_parts and not was_cut) or not self.fits(sentence(start, end))):
+                was_cut, parts = True, pieces(start, end)
                 if len(parts) == 1:
                     parts = [trimmed(*half) for half in _halves(outline, start, end)]
-                if parts:
-                    waiting += parts[::-1]
-                else:
-                    stretches.append((start, end))
+                waiting += parts[::-1]
+            if start < end and not parts:
+                stretches.append((start, end))
 
-        edges = [0, *(edge for stretch in stretches for edge in stretch), len(text)]
-        gaps = [text[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True)]
+        gaps = [text[start:end] for start, end in stretches_between(stretches, len(text))]
         return Line([sentence(*stretch) for stretch in stretches], gaps, was_cut)
 
-    def _core(self, outline: str, start: int, end: int) -> tuple[int, int]:
-        """Without the spaces, marks and bullets around it. It is empty if there is nothing to translate."""
+    def _strip(self, outline: str, start: int, end: int) -> tuple[int, int]:
+        """Returns the range without the spaces, marks and bullets around it, or an empty one if nothing is left."""
         if self.copy_wordless:
             after = _BULLETS.match(outline, start, end).end()  # type: ignore[union-attr]
             start = ordinal.start() if (ordinal := self._ordinal_before(outline, start, after)) else after
@@ -106,50 +109,30 @@ class Splitter(NamedTuple):
             return start, start
         start, end = end - len(piece.lstrip()), start + len(piece.rstrip())
         if self.copy_wordless and _IN_BRACKETS.fullmatch(outline, start, end):
-            return self._replace(copy_wordless=False)._core(outline, start + 1, end - 1)
+            return self._replace(copy_wordless=False)._strip(outline, start + 1, end - 1)
         # A quotation or a bracket of several sentences leaves one half with each of the outer two.
         if self.by_sentence and len(_QUOTES.findall(outline, start, end)) == 1 and end - start > 1:
             start, end = start + bool(_QUOTES.match(outline[start])), end - bool(_QUOTES.match(outline[end - 1]))
         return start, end
 
     def _ordinal_before(self, outline: str, start: int, end: int) -> re.Match[str] | None:
-        """If the text opens with one, as German does with "3. Oktober"."""
+        """Matches the ordinal that the range ends in, if no word precedes it, as in the German "3. Oktober"."""
         if shortest_code(self.language) not in _DOTTED_ORDINALS or _LETTER.search(outline, start, end):
             return None
         return _ORDINAL.search(outline, start, end)
 
 
 def _outline(text: str, spans: list[Span]) -> str:
-    """As long as `text`, with spaces for marks, newlines for breaks, and NUL and SOH for what stands as a word."""
-    parts, done = [], 0
-    for span in spans:
-        length = span.end - span.start
-        filler = {
-            Kind.MARK: " " * length,
-            Kind.BREAK: "\n" * length,
-            Kind.KEPT: "\0" + "\1" * (length - 1),
-            Kind.TERM: "X" + "\1" * (length - 1),
-        }
-        parts += [text[done : span.start], filler[span.kind]]
-        done = span.end
-    return "".join([*parts, text[done:]])
-
-
-def _readable(outline: str) -> str:
-    return outline.replace("\0", "X").replace("\1", "x")
-
-
-def _with_partners(start: int, end: int, low: int, high: int, spans: list[Span], starts: list[int]) -> tuple[int, int]:
-    """Widens a sentence, within `low` and `high`, to the tags at its edges that pair up with tags inside it."""
-    inside = {span.pair for span in spans[bisect_left(starts, start) : bisect_left(starts, end)]} - {None}
-    for span in spans[bisect_left(starts, low) : bisect_left(starts, high)] if inside else ():
-        if span.pair in inside:
-            start, end = min(start, span.start), max(end, span.end)
-    return start, end
+    """Returns `text` with its spans masked, at the same length, so that no cut falls inside one."""
+    characters = list(text)
+    for start, end, kind, *_ in spans:
+        first, rest = _MASKS[kind]
+        characters[start:end] = first + rest * (end - start - 1)
+    return "".join(characters)
 
 
 def _halves(outline: str, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """Cut near the middle: after a comma if there is one, else between words, and never inside a span."""
+    """Cuts a range near its middle: after a comma if there is one, else between words, and never inside a span."""
     piece = outline[start:end]
     first, last = len(piece) - len(piece.lstrip()) + 1, len(piece.rstrip())
     middle, third = (first + last) // 2, (last - first) // 3

@@ -1,4 +1,4 @@
-"""Text as a row of words, and the form of a sentence that a model is shown."""
+"""Defines a word, and builds a model's input from a sentence: recased, without tags, and with stand-ins."""
 
 import unicodedata
 from typing import NamedTuple
@@ -26,41 +26,39 @@ _COUNTS = regex.compile(
     r"\d+|%[^A-Za-z]*(?:\(\w+\))?[^A-Za-z]*l*[dfiu]|\{\w*:[^{}]*[df]\}|.*[{(]\s*(?:n|num|number|\w*[cC]ount(?:er)?)\s*[})].*"
 )
 _ENGLISH_PLURAL = regex.compile(r" (?!does)[a-z]{2,}[^\Wsui]s\b")
-_OF_A_WORD = regex.compile(rf"(?V1)[\w--[{UNSPACED_LETTERS}]]")
+_WORD_CHARACTER = regex.compile(rf"(?V1)[\w--[{UNSPACED_LETTERS}]]")
 _LONG_IN_LOWER_CASE = regex.compile(r"(?<![\w-])\p{Ll}{5}")
 
 
-class Shown(NamedTuple):
-    """A sentence without its marks, and with stand-ins for what is kept."""
+class ModelInput(NamedTuple):
+    """A sentence as the model sees it: without its marks, and with a stand-in for each span that is kept."""
 
     text: str
     spans: list[Span]  # where they are in `text`, in which marks take no room
-    expected: list[str]  # for each span, what to look for in the translation: a stand-in or a term. For a mark, the
-    # spaces before it.
     in_capitals: bool
 
 
-def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool, attempt: int = 0) -> Shown:
+def model_input(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool, attempt: int = 0) -> ModelInput:
     prose = [sentence.text[start:end] for start, end in stretches_between(sentence.spans, len(sentence.text))]
     terms = [sentence.text[span.start : span.end] for span in sentence.spans if span.kind == Kind.TERM]
     in_capitals = recase and is_in_capitals("".join(prose + terms))
     is_heading = recase and language == "en" and _is_in_title_case(" ".join(prose + terms), tokenizer)
     is_recased = in_capitals or is_heading
     if not (sentence.spans or is_recased):
-        return Shown(sentence.text, [], [], False)
+        return ModelInput(sentence.text, [], False)
 
     def readable(text: str) -> str:
         text = unicodedata.normalize("NFC", text)
-        return _in_usual_case(text, tokenizer, in_capitals) if is_recased else text
+        return _truecase(text, tokenizer, in_capitals) if is_recased else text
 
     taken = set(WORD.findall(sentence.text.casefold()))
-    text, spans, expected = readable(prose[0]), list[Span](), []
+    text, spans = readable(prose[0]), list[Span]()
     last_stand_in_end = -1
     for span, after in zip(sentence.spans, map(readable, prose[1:]), strict=True):
         if span.kind == Kind.MARK:
             word, wanted = "", " " if sentence.text[span.start - 1 : span.start].isspace() else ""
             if not text or text[-1].isspace():
-                after = after.lstrip() if after[:1].isspace() else after
+                after = after.lstrip()
             elif span.pair is None and text[-1].isascii() and text[-1].isalnum() and after[:1].isalnum():
                 after = f" {after}"
         elif span.kind == Kind.TERM:
@@ -73,15 +71,14 @@ def shown(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool,
             pool = (_FOR_ONE if span.text == ONE else usual)[attempt]
             word = wanted = next((one for one in pool if one.casefold() not in taken), pool[len(spans) % len(pool)])
             taken.add(word.casefold())
-        if span.kind == Kind.KEPT and word != "&" and _OF_A_WORD.match(text[-1:]):
+        if span.kind == Kind.KEPT and word != "&" and _WORD_CHARACTER.match(text[-1:]):
             text += " "  # only a tag stood between them
-        elif span.kind == Kind.MARK and last_stand_in_end == len(text) and _OF_A_WORD.match(after[:1]):
+        elif span.kind == Kind.MARK and last_stand_in_end == len(text) and _WORD_CHARACTER.match(after[:1]):
             after = f" {after}"
         last_stand_in_end = len(text) + len(word) if span.kind == Kind.KEPT else last_stand_in_end
-        spans.append(span._replace(start=len(text), end=len(text) + len(word)))
-        expected.append(wanted)
+        spans.append(span._replace(start=len(text), end=len(text) + len(word), expected=wanted))
         text += word + after
-    return Shown(text[:1].upper()[:1] + text[1:] if is_recased else text, spans, expected, in_capitals)
+    return ModelInput(text[:1].upper()[:1] + text[1:] if is_recased else text, spans, in_capitals)
 
 
 def is_a_count(placeholder: str) -> bool:
@@ -89,12 +86,12 @@ def is_a_count(placeholder: str) -> bool:
 
 
 def is_in_capitals(text: str) -> bool:
-    """Scripts without capitals do not count, though they may hold an acronym."""
+    """Returns whether `text` is all upper case. An acronym in a script that has no capitals does not count."""
     return text.isupper() and 2 * sum(map(str.isupper, text)) > max(2, sum(map(str.isalpha, text)))
 
 
 def _is_in_title_case(text: str, tokenizer: Tokenizer) -> bool:
-    """As English headings are. A list of names has as many capitals, but there the vocabulary agrees with them."""
+    """Returns whether `text` is cased like an English heading. In a list of names, the vocabulary prefers capitals."""
     if _LONG_IN_LOWER_CASE.search(text):
         return False
     words = [word for word in regex.findall(r"\w+", text)[1:] if word.istitle() and len(word) > 3]
@@ -103,8 +100,8 @@ def _is_in_title_case(text: str, tokenizer: Tokenizer) -> bool:
     return common >= 2 and 2 * common > len(words)
 
 
-def _in_usual_case(text: str, tokenizer: Tokenizer, in_capitals: bool) -> str:
-    """Each word as the vocabulary knows it best. Of forms that it knows equally well, the first is taken."""
+def _truecase(text: str, tokenizer: Tokenizer, in_capitals: bool) -> str:
+    """Gives each word the case that the vocabulary knows best. Of equally good forms, the first is taken."""
 
     def usual(found: regex.Match[str]) -> str:
         word = found[0]
@@ -120,6 +117,6 @@ def _in_usual_case(text: str, tokenizer: Tokenizer, in_capitals: bool) -> str:
 
 
 def _cost(word: str, tokenizer: Tokenizer) -> tuple[int, int]:
-    """Fewer pieces are better, and of single pieces the commoner, which has the lower id."""
+    """Returns a sort key that prefers fewer pieces and, of single pieces, the commoner one, which has the lower id."""
     ids = tokenizer.encode_one(word)
     return len(ids), ids[0] if len(ids) == 1 else 0
