@@ -31,7 +31,7 @@ from attn_jax.serving.sharing import Client, Scheduler
 from attn_jax.serving.spec import spec
 from attn_jax.translation.documents.job import Job
 from attn_jax.translation.documents.kinds import KINDS, Document, kind_of
-from attn_jax.translation.documents.translating import unless_the_same
+from attn_jax.translation.documents.translating import by_source
 from attn_jax.translation.translator import Translator
 
 log = logging.getLogger(__name__)
@@ -169,8 +169,7 @@ class Service:
     ) -> dict[str, str]:
         if direction and self._translator(direction).config.decode.plain:
             raise UserError("this server runs with decode.plain=true, so it cannot keep markup. Use format=text.")
-        found = await self._translated(request, direction, texts, keep_markup=True)
-        return dict(zip(texts, map(unless_the_same, texts, found), strict=True))
+        return by_source(texts, await self._translated(request, direction, texts, keep_markup=True))
 
     async def _translated(
         self, request: Request, direction: Direction | None, texts: list[str], **rules: Any

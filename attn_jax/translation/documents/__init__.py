@@ -1,4 +1,4 @@
-"""Whole files: each gives its texts, and is written again with their translations.
+"""Translates whole files: each format extracts a file's texts, and rewrites the file with their translations.
 
 A new format is a function `(source, Job) -> source` in this folder, and a line in `kinds.py`.
 """

@@ -1,26 +1,20 @@
-"""Catalogues of messages in JSON and YAML. Strings are replaced where they stand, so keys, order and comments stay."""
+"""Translates message catalogues in JSON and YAML. Strings are replaced in place, so keys, order and comments stay."""
 
 import json
 import re
 from collections.abc import Container, Iterator
+from contextlib import suppress
 from typing import Any
 
 import yaml
 
-from attn_jax.errors import UserError
 from attn_jax.translation.documents import messages
 from attn_jax.translation.documents.job import Edit, Job, edited, newline_of
 
 _JSON_TOKEN = re.compile(r"""("(?:[^"\\]++|\\.)*+"?)(\s*+:)?|[\[\]{}]""")
-_FOR_PROGRAMS = ("@", "$schema")  # keys, as in Flutter's .arb
+_METADATA_KEYS = ("@", "$schema")  # keys, as in Flutter's .arb
 _IDENTIFIER = re.compile(r"[:@#][\w.:-]+|[\w./-]*(?:\w[_/]\w|[a-z][A-Z])[\w./-]*|[a-z]{2}-[A-Z]{2}", re.ASCII)
-_OPENING = (
-    yaml.BlockMappingStartToken,
-    yaml.BlockSequenceStartToken,
-    yaml.FlowMappingStartToken,
-    yaml.FlowSequenceStartToken,
-)
-_CLOSING = (yaml.BlockEndToken, yaml.FlowMappingEndToken, yaml.FlowSequenceEndToken)
+_OPENING, _CLOSING = ("<block mapping start>", "<block sequence start>", "{", "["), ("<block end>", "}", "]")
 
 
 def rewritten_json(source: str, job: Job) -> str:
@@ -28,7 +22,7 @@ def rewritten_json(source: str, job: Job) -> str:
     for token in _JSON_TOKEN.finditer(source):
         if token[2]:
             keys[-1] = token[1][1:]
-        elif token[1] and not any(key.startswith(_FOR_PROGRAMS) for key in keys):
+        elif token[1] and not any(key.startswith(_METADATA_KEYS) for key in keys):
             strings.append((token, keys[-1].removesuffix('"')))
         elif not token[1]:
             keys = [*keys, ""] if token[0] in "[{" else keys[:-1] or [""]
@@ -36,9 +30,8 @@ def rewritten_json(source: str, job: Job) -> str:
     try:
         json.loads(source, parse_int=str)
     except json.JSONDecodeError as error:
-        raise job.refusal(
-            error.pos, f"not JSON: {error.msg.removesuffix(' at')}. Correct it, or give --format lines."
-        ) from None
+        problem = error.msg.removesuffix(" at")
+        raise job.refusal(error.pos, f"not JSON: {problem}. Correct it, or give --format lines.") from None
 
     edits, escapes_all = [], source.isascii() and "\\u" in source
     for token, key in strings:
@@ -50,39 +43,26 @@ def rewritten_json(source: str, job: Job) -> str:
 
 def rewritten_yaml(source: str, job: Job) -> str:
     try:
-        return edited(source, list(_yaml_edits(source, job, 0, None)))
+        return edited(source, list(yaml_edits(source, job)))
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
-        offset, problem = (
-            mark.index if mark else getattr(error, "position", 0),
-            getattr(error, "problem", "a control character"),
-        )
+        offset = mark.index if mark else getattr(error, "position", 0)
+        problem = getattr(error, "problem", "a control character")
         raise job.refusal(offset, f"not YAML: {problem}. Correct it, or give --format lines.") from None
 
 
-def front_matter_edits(source: str, job: Job, offset: int, keys: Container[str]) -> list[Edit]:
-    """Of the values under `keys`. Front matter that is not YAML is left alone."""
-    try:
-        return list(_yaml_edits(source, job, offset, keys))
-    except (yaml.YAMLError, UserError):
-        return []
-
-
 def _translated(text: str, key: str, job: Job, offset: int) -> str:
-    is_prose = not _IDENTIFIER.fullmatch(text[:200]) and not re.search("[\ud800-\udfff]", text)
-    return (
-        messages.translated(text, job.place(offset), job, is_singular=key.rpartition("_")[2] == "one")
-        if is_prose
-        else text
-    )
+    if _IDENTIFIER.fullmatch(text[:200]) or re.search("[\ud800-\udfff]", text):
+        return text
+    return messages.translated(text, job.place(offset), job, is_singular=key.rpartition("_")[2] == "one")
 
 
-def _yaml_edits(source: str, job: Job, offset: int, keys: Container[str] | None) -> Iterator[Edit]:
-    """Nothing is built from the file, so its tags run no code and its aliases take no room."""
+def yaml_edits(source: str, job: Job, offset: int = 0, keys: Container[str] | None = None) -> Iterator[Edit]:
+    """Translates the strings, or those under `keys`. Nothing is built, so tags run no code and aliases take no room."""
     depth, key, before = 0, "", None
     token: Any
     for token in yaml.scan(source, yaml.SafeLoader):
-        depth += isinstance(token, _OPENING) - isinstance(token, _CLOSING)
+        depth += (token.id in _OPENING) - (token.id in _CLOSING)
         start, end = token.start_mark.index, token.end_mark.index
         job.check_depth(depth, offset + start)
         if isinstance(token, yaml.ScalarToken) and isinstance(before, yaml.KeyToken):
@@ -102,7 +82,7 @@ def _is_a_string(plain: str) -> bool:
 
 
 def _scalar(text: str, raw: str, style: str | None) -> str:
-    """In the style that it had, if that can hold it."""
+    """Writes `text` as a YAML scalar in the style of `raw` if that style can hold it, and else in double quotes."""
     newline, after = newline_of(raw), raw[len(raw.rstrip()) :]
     if style in ("|", ">"):
         header, *lines = raw.splitlines()
@@ -111,14 +91,10 @@ def _scalar(text: str, raw: str, style: str | None) -> str:
         same = newline.join([header, *(line and indent + line for line in body.split("\n"))])
     else:
         same = "'" + text.replace("'", "''") + "'" if style == "'" else text
-    try:
-        # A plain one is tried in a list in brackets, where the fewest characters are allowed.
-        probe = f"- {same}{after}" if style else f"[{same}]"
-        is_same = style != '"' and [
-            x.value for x in yaml.parse(probe, yaml.SafeLoader) if isinstance(x, yaml.ScalarEvent)
-        ] == [text]
-    except yaml.YAMLError:
-        is_same = False
-    if is_same and (style or _is_a_string(text)):
-        return same
+    # A plain one is tried in a list in brackets, where the fewest characters are allowed.
+    probe = f"- {same}{after}" if style else f"[{same}]"
+    with suppress(yaml.YAMLError):
+        events = yaml.parse(probe, yaml.SafeLoader) if style != '"' else []
+        if [x.value for x in events if isinstance(x, yaml.ScalarEvent)] == [text] and (style or _is_a_string(text)):
+            return same
     return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=2**30).rstrip()

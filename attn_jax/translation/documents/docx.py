@@ -1,4 +1,4 @@
-"""Word's DOCX. Each paragraph is a unit, in which a change of style or a link is a pair of tags."""
+"""Translates Word's DOCX. Each paragraph is a unit, in which a change of style or a link is a pair of tags."""
 
 import re
 from collections import Counter
@@ -13,8 +13,8 @@ from attn_jax.translation.documents.xml_tree import Element, escaped, parsed
 from attn_jax.translation.sentences.spans import Use
 
 _PARTS_WITH_TEXT = re.compile(r"word/((?:document|header|footer|footnotes|endnotes|comments)\d*)\.xml")
-_AROUND_RUNS = ("hyperlink", "ins", "moveTo", "smartTag", "customXml", "sdt", "sdtContent", "dir", "bdo")
-_NO_LOOK = re.compile(r"<\w+:(?:lang|noProof)\b[^>]*/>|<\w+:rFonts \w+:hint=\S+/>|</?\w+:rPr/?>")
+_RUN_CONTAINERS = ("hyperlink", "ins", "moveTo", "smartTag", "customXml", "sdt", "sdtContent", "dir", "bdo")
+_INVISIBLE_PROPERTIES = re.compile(r"<\w+:(?:lang|noProof)\b[^>]*/>|<\w+:rFonts \w+:hint=\S+/>|</?\w+:rPr/?>")
 _AS_TEXT = {"noBreakHyphen": "\u2011", "softHyphen": "", "lastRenderedPageBreak": ""}
 
 
@@ -46,7 +46,7 @@ class _Part:
         return self._source[: self._root.start] + self._with_paragraphs(self._root) + self._source[self._root.end :]
 
     def _with_paragraphs(self, element: Element) -> str:
-        """An element, with the paragraphs in it translated. A text box has some within a paragraph."""
+        """Returns the XML of `element` with its paragraphs translated. Those of a text box are inside a paragraph."""
         found = [x for x in element.outermost("p") if x.prefix == self._w]
         edits = [Edit(x.start - element.start, x.end - element.start, self._paragraph(x)) for x in found]
         return edited(element.raw(self._source), edits)
@@ -75,9 +75,8 @@ class _Part:
             if isinstance(piece.name, _Style):
                 styles_open = [*styles_open, piece.name] if piece.use == Use.OPENS else styles_open[:-1] or [usual]
             elif piece.text:
-                parts.append(
-                    self._run(styles_open[-1], f'<{self._w}t xml:space="preserve">{escaped(piece.text)}</{self._w}t>')
-                )
+                text = f'<{self._w}t xml:space="preserve">{escaped(piece.text)}</{self._w}t>'
+                parts.append(self._run(styles_open[-1], text))
             else:
                 parts.append(piece.raw)
         return "".join([*parts, self._source[paragraph.inner_end : paragraph.end]])
@@ -94,10 +93,10 @@ class _Part:
                     unit.opens(style, "")
                 style_open = style
 
-        for element, *field in _with_fields_together(elements):
-            if field or element.name in _AROUND_RUNS:
+        for element, *field in _group_fields(elements):
+            if field or element.name in _RUN_CONTAINERS:
                 change_to(usual)
-                self._add_field(unit, [element, *field], usual) if field else self._add_around(unit, element, usual)
+                self._add_field(unit, [element, *field], usual) if field else self._add_container(unit, element, usual)
             elif element.name == "r":
                 style = self._style(element)
                 for child in (child for child in element.children if child.name != "rPr"):
@@ -112,7 +111,7 @@ class _Part:
                 (unit.word if is_word else unit.lone)(self._with_paragraphs(element))
         change_to(usual)
 
-    def _add_around(self, unit: Unit, element: Element, usual: _Style) -> None:
+    def _add_container(self, unit: Unit, element: Element, usual: _Style) -> None:
         inner = element.child("sdtContent") or element
         if not (body := [child for child in inner.children if not child.name.endswith("Pr")]):
             unit.lone(element.raw(self._source))
@@ -122,7 +121,7 @@ class _Part:
         unit.closes(element, self._source[body[-1].end : element.end])
 
     def _add_field(self, unit: Unit, runs: list[Element], usual: _Style) -> None:
-        """Word works out the text of most, such as a page's number. That of a link is the writer's."""
+        """Adds a field. Word computes the text of most, such as a page number, so only that of a link is translated."""
         middle = next((at for at, run in enumerate(runs) if _field_part(run) == "separate"), 0)
         if middle and "HYPERLINK" in "".join(run.all_text() for run in runs[:middle]):
             unit.opens(runs[0], self._source[runs[0].start : runs[middle].end])
@@ -133,14 +132,14 @@ class _Part:
 
     def _style(self, run: Element) -> _Style:
         properties = found.raw(self._source) if (found := run.child("rPr")) else ""
-        return _Style(_NO_LOOK.sub("", properties), properties)
+        return _Style(_INVISIBLE_PROPERTIES.sub("", properties), properties)
 
     def _run(self, style: _Style, content: str) -> str:
         return f"<{self._w}r>{style.properties}{content}</{self._w}r>"
 
 
-def _with_fields_together(elements: list[Element]) -> Iterator[list[Element]]:
-    """Each element alone, but the runs from a field's beginning to its end as one list."""
+def _group_fields(elements: list[Element]) -> Iterator[list[Element]]:
+    """Yields each element in a list of its own, but all the runs of a field in one list."""
     ends, begun = {}, []
     for at, element in enumerate(elements):
         if _field_part(element) == "begin":
@@ -154,6 +153,6 @@ def _with_fields_together(elements: list[Element]) -> Iterator[list[Element]]:
 
 
 def _field_part(run: Element) -> str:
-    """Which of begin, separate and end a run marks, if any."""
+    """Returns the part of a field that `run` marks: "begin", "separate", "end" or ""."""
     marks = [child for child in run.children if child.name == "fldChar"]
     return marks[0].attributes.get(f"{run.prefix}fldCharType", "") if len(marks) == 1 else ""

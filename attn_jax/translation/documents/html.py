@@ -1,11 +1,11 @@
-"""HTML. Each block's text is a unit, and so is each title and alternative text. No tag is written anew."""
+"""Translates HTML. Each block's text is a unit, as is each title and alternative text. Tags keep their bytes."""
 
 import html
 import re
 from collections.abc import Container
+from html.parser import HTMLParser
 from typing import NamedTuple
 
-from attn_jax.translation.documents.html_events import Event, events
 from attn_jax.translation.documents.job import Job
 from attn_jax.translation.documents.units import Unit
 
@@ -16,6 +16,7 @@ _BLOCKS = {
     *("noscript", "ol", "optgroup", "option", "p", "pre", "section", "summary", "table", "tbody", "td", "tfoot"),
     *("th", "thead", "title", "tr", "ul"),
 }
+_VOID = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "param", "source", "track", "wbr"}
 CODE = {"code", "kbd", "math", "pre", "samp", "svg", "textarea", "tt", "var"}
 _UNSEEN = {"iframe", "noembed", "noframes", "rp", "rt", "script", "style", "xmp"}  # copied, and no word of the sentence
 _MAY_STAND_ALONE = ("a", "button", "label")
@@ -36,7 +37,15 @@ _ATTRIBUTE = re.compile(r"""([^\s"'<>/=]++)\s*+=\s*+("[^"]*+"|'[^']*+'|[^\s>]++)
 _READ_BY_PEOPLE = ("alt", "title", "placeholder", "aria-label", "aria-description", "label")
 _DESCRIPTION = re.compile(r"(og:|twitter:)?(description|title|image:alt)", re.IGNORECASE)
 _IS_NO_PROSE = re.compile(r"\s*([@#]|www\.|\w+://)\S+\s*")  # a mention, a hashtag or an address
-_MOST_EVENTS_OF_A_MENTION = 16
+_MAX_MENTION_EVENTS = 16
+
+
+class Event(NamedTuple):
+    start: int
+    raw: str
+    kind: str  # text, start, empty, end or other
+    tag: str
+    attributes: dict[str, str]
 
 
 class _Element(NamedTuple):
@@ -46,14 +55,14 @@ class _Element(NamedTuple):
 
 
 def rewritten(source: str, job: Job, offset: int = 0) -> str:
-    """`offset` is where `source` stands in its file."""
+    """Returns `source` translated. `offset` is where `source` starts in its file."""
     parts, unit, unit_start = [], Unit(), 0
     stack, found = [_Element("", is_translated=True, is_seen=True)], events(source)
     for index, event in enumerate(found):
         raw, element = event.raw, stack[-1]
         if event.kind in ("start", "empty"):
-            _end_implied(stack, event.tag)
-            element = _element(event, stack[-1], found[index + 1 : index + _MOST_EVENTS_OF_A_MENTION])
+            _close_implied(stack, event.tag)
+            element = _element(event, stack[-1], found[index + 1 : index + _MAX_MENTION_EVENTS])
             raw = with_attributes(event, job, job.place(offset + event.start)) if element.is_translated else raw
             if event.kind == "start":
                 stack.append(element)
@@ -89,7 +98,7 @@ def add_inline(unit: Unit, event: Event) -> None:
 
 
 def with_attributes(event: Event, job: Job, place: str) -> str:
-    """A start tag, with those of its attributes translated that people read."""
+    """Returns a start tag with the attributes that people read, such as alt, translated."""
     names, given = list(_READ_BY_PEOPLE), event.attributes
     if event.tag == "meta" and _DESCRIPTION.fullmatch(given.get("name") or given.get("property", "")):
         names.append("content")
@@ -98,7 +107,7 @@ def with_attributes(event: Event, job: Job, place: str) -> str:
 
     def translated(found: re.Match[str]) -> str:
         quote = found[2][0] if found[2][0] in "\"'" else ""
-        text = " ".join(html.unescape(found[2].strip(quote) if quote else found[2]).split())
+        text = " ".join(html.unescape(found[2].strip(quote)).split())
         if found[1].lower() not in names or (translation := job.translate(text, place)) == text:
             return found[0]
         quote = quote or '"'
@@ -120,7 +129,7 @@ def _element(event: Event, parent: _Element, following: list[Event]) -> _Element
     return _Element(event.tag, is_seen and (wish in ("", "yes") or (parent.is_translated and not is_copied)), is_seen)
 
 
-def _end_implied(stack: list[_Element], tag: str) -> None:
+def _close_implied(stack: list[_Element], tag: str) -> None:
     rules = [({"p"}, _SCOPE)] if tag in _BLOCKS else []
     for ended, scope in [*rules, *([_IMPLIED_ENDS[tag]] if tag in _IMPLIED_ENDS else [])]:
         while depth := _depth_of(stack, ended, scope):
@@ -128,10 +137,56 @@ def _end_implied(stack: list[_Element], tag: str) -> None:
 
 
 def _depth_of(stack: list[_Element], tags: Container[str], scope: Container[str]) -> int:
-    """Of the innermost of `tags`, or 0 if one of `scope` comes first."""
+    """Returns the depth of the innermost element among `tags`, or 0 if an element of `scope` is further in."""
     for depth in reversed(range(len(stack))):
         if stack[depth].tag in tags:
             return depth
         if stack[depth].tag in scope:
             break
     return 0
+
+
+def events(source: str) -> list[Event]:
+    """Splits `source` into tags and texts. Their `raw` strings, joined, are `source` again."""
+    parser = _Tokenizer(source)
+    parser.feed(source)
+    # What is left is text, or a tag that never ends. In some Pythons, `close` takes quadratic time over that.
+    is_text = not parser.cdata_elem and not re.match("<[A-Za-z/!?]", parser.rawdata)
+    parser.note("text" if is_text else "other")
+    ends = [*(event.start for event in parser.found[1:]), len(source)]
+    return [x._replace(raw=source[x.start : end]) for x, end in zip(parser.found, ends, strict=True) if end > x.start]
+
+
+class _Tokenizer(HTMLParser):
+    CDATA_CONTENT_ELEMENTS = ("iframe", "noembed", "noframes", "script", "style", "textarea", "title", "xmp")  # type: ignore[misc]
+
+    def __init__(self, source: str) -> None:
+        super().__init__()
+        self._line_starts = [0, *(newline.end() for newline in re.finditer("\n", source))]
+        self.found = [Event(0, "", "other", "", {})]
+
+    def note(self, kind: str, tag: str = "", attributes: list[tuple[str, str | None]] | None = None) -> None:
+        (line, column), values = self.getpos(), {name: value or "" for name, value in attributes or ()}
+        if not kind == self.found[-1].kind == "text":  # adjacent texts are one event
+            self.found.append(Event(self._line_starts[line - 1] + column, "", kind, tag, values))
+
+    def handle_starttag(self, tag: str, attributes: list[tuple[str, str | None]]) -> None:
+        self.note("empty" if tag in _VOID else "start", tag, attributes)
+
+    def handle_startendtag(self, tag: str, attributes: list[tuple[str, str | None]]) -> None:
+        self.note("empty", tag, attributes)
+
+    def handle_endtag(self, tag: str) -> None:
+        self.note("end", tag)
+
+    def handle_data(self, _data: str) -> None:
+        self.note("text")
+
+    def handle_comment(self, _data: str) -> None:
+        self.note("other")
+
+    handle_decl = handle_pi = unknown_decl = handle_comment  # type: ignore[assignment]
+
+    def parse_marked_section(self, start: int, report: int = 1) -> int:
+        """Reads <![CDATA[ and <![if ...]> as comments, as a browser does."""
+        return self.parse_bogus_comment(start, bool(report))

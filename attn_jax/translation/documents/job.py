@@ -1,4 +1,4 @@
-"""What a format's code is given: the user's wishes, and a way to ask for translations."""
+"""Holds what the code of every format uses: the user's options, the translations, and edits to a text."""
 
 import re
 from bisect import bisect_right
@@ -10,15 +10,9 @@ from attn_jax.errors import UserError
 DEEPEST = 256  # elements, lists or quotes, one within another
 
 
-class Doubt(NamedTuple):
-    place: str
-    text: str
-    reason: str
-
-
 @dataclass
 class Job:
-    """A format's `rewritten` runs twice: first with no `translations`, to learn the texts, and then with them."""
+    """One pass over a file. The first has no `translations`, and collects the texts; the second puts them in."""
 
     name: str
     source_lang: str | None = None
@@ -27,13 +21,13 @@ class Job:
     encoding: str = "utf-8"  # of the output; a format may change it
     translations: dict[str, str] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)  # where each text is first met
-    doubts: list[Doubt] = field(default_factory=list)
+    doubts: list[tuple[str, str, str]] = field(default_factory=list)  # each a place, its text and a reason
     has_changed: bool = False
     _part: str = ""
     _line_starts: list[int] = field(default_factory=list)
 
     def reads(self, source: str, part: str = "") -> None:
-        """Offsets are counted in this text from now on. A `part` of an archive has no lines that people see."""
+        """Sets the text that offsets refer to. In an archive, places are named by `part` and not by line."""
         self._part, self._line_starts = part, [found.end() for found in re.finditer(r"\r\n?|\n", source)]
 
     def place(self, offset: int) -> str:
@@ -48,7 +42,7 @@ class Job:
         return translation
 
     def doubt(self, place: str, text: str, reason: str) -> None:
-        self.doubts.append(Doubt(place, text, reason))
+        self.doubts.append((place, text, reason))
 
     def refusal(self, offset: int, fault: str) -> UserError:
         return UserError(f"{self.name}, {self.place(offset)}: {fault}")
@@ -70,7 +64,7 @@ class Edit(NamedTuple):
 
 
 def edited(source: str, edits: list[Edit]) -> str:
-    """All that no edit covers stays as it is."""
+    """Returns `source` with the edits applied. They may come in any order, but must not overlap."""
     parts, done = [], 0
     for start, end, text in sorted(edits, key=lambda edit: edit[:2]):
         parts += [source[done:start], text]

@@ -1,4 +1,4 @@
-"""The kinds of file, and `Document`, which takes any of them from bytes to texts and back."""
+"""Lists the file formats. `Document` takes a file of any of them from bytes to texts and back."""
 
 import codecs
 import re
@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from attn_jax.corpus.formats.po_entries import stated_charset
 from attn_jax.errors import UserError
 from attn_jax.translation.documents import catalogues, docx, html, markdown, po, subtitles, tables, xliff
-from attn_jax.translation.documents.job import Doubt, Edit, Job, edited
+from attn_jax.translation.documents.job import Job
 
 MOST_BYTES = 2**26
 _MARKS = {
@@ -37,8 +37,7 @@ def _declared_in_markup(start: bytes) -> str | None:
 
 
 def _rewritten_text(source: str, job: Job) -> str:
-    lines = re.finditer(r"[^\r\n]+", source)
-    return edited(source, [Edit(*line.span(), job.translate(line[0], job.place(line.start()))) for line in lines])
+    return re.sub(r"[^\r\n]+", lambda line: job.translate(line[0], job.place(line.start())), source)
 
 
 _MARKUP: dict[str, Any] = {"declared_encoding": _declared_in_markup, "unwritable": "xmlcharrefreplace"}
@@ -71,10 +70,10 @@ def kind_of(name: str, suffix: str) -> str | None:
 
 
 class Document:
-    """`places` has each distinct text, and where it first stands. A damaged file is refused as soon as it is given."""
+    """A file to translate. `places` maps each distinct text to where it first stands. A damaged file is refused."""
 
     def __init__(self, content: bytes | str, kind: str, job: Job, encoding: str | None = None) -> None:
-        """A byte-order mark overrules what the file declares, and that overrules `encoding`."""
+        """Reads the file in the encoding of its byte-order mark, else in the one it declares, else in `encoding`."""
         if len(content) > MOST_BYTES:
             raise UserError(
                 f"{job.name} is over {MOST_BYTES >> 20} MiB. Split it, or give --format lines for plain text."
@@ -86,13 +85,13 @@ class Document:
             job = replace(job, encoding=encoding)
             self._source = _decoded(content[len(self._mark) :], job)
         self._job = job
-        self.places, self.doubts = self._rewritten({})[1].places, list[Doubt]()
+        self.places, self.doubts = self._rewritten({})[1].places, list[tuple[str, str, str]]()
 
     def text_with(self, translations: Mapping[str, str]) -> str:
         return self._rewritten(translations)[0]
 
     def bytes_with(self, translations: Mapping[str, str]) -> bytes:
-        """In the encoding that it came in or, if that lacks a letter of the translation, in UTF-8."""
+        """Returns the translated file in its own encoding or, if that lacks a letter of the translation, in UTF-8."""
         result, job = self._rewritten(translations)
         self.doubts = job.doubts
         if isinstance(result, bytes):

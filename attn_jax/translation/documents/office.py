@@ -1,4 +1,4 @@
-"""The zip archive of XML parts that a Word or an Excel file is."""
+"""Reads and rewrites the zip archive of XML parts that makes up a Word or Excel file."""
 
 import io
 import zipfile

@@ -1,4 +1,4 @@
-"""SRT, WebVTT and ASS. What is said is joined into sentences, translated, and shared out over its lines again."""
+"""Translates SRT, WebVTT and ASS. Speech is joined into sentences, translated, and spread over its lines again."""
 
 import html
 import re
@@ -16,12 +16,13 @@ from attn_jax.translation.documents.units import Unit, joined
 _TIME = r"(?:\d+:)?\d+:\d+(?:[.,]\d+)?"
 _TIMING = re.compile(rf"\s*({_TIME})\s*-->\s*({_TIME})")
 _TAG = r"<[/A-Za-z\d][^<>]*>|\{[^{}]*\}"
-_UNSAID = rf"(?:{_TAG}|[\s\p{{Cf}}]|&lrm;|&rlm;)*+"
+_UNSPOKEN = rf"(?:{_TAG}|[\s\p{{Cf}}]|&lrm;|&rlm;)*+"
 _TURN = r"[-\u2013\u2014\u266a\u266b>]|&gt;|\p{Lu}[\p{Lu}\d .']{1,24}:(?=\s)"  # a dash, a note, or a speaker
-_LEAD = regex.compile(rf"(?P<turn>(?:{_UNSAID}(?:{_TURN}))*+){_UNSAID}")
+_LEAD = regex.compile(rf"(?P<turn>(?:{_UNSPOKEN}(?:{_TURN}))*+){_UNSPOKEN}")
 _TRAIL = regex.compile(rf"(?r)(?:{_TAG}|[\s\u266a\u266b])*")
 _ENDS_A_SENTENCE = regex.compile(r"[\p{STerm}\u2026][\p{Pf}\p{Pi}\"']*$|[)\]]$")
 _CUT = regex.compile(rf" +|(?<=[{UNSPACED_LETTERS}\u3001\u3002\uff0c])(?=[{UNSPACED_LETTERS}])")
+_ASS_LINE = re.compile(r"(?:\{[^{}]*+\}|\\(?![Nn])|(?<!\\)[Nn]|[^\\Nn])++")  # up to a \N or \n
 _LONGEST_PAUSE, _MOST_LINES = 2.0, 8  # within one sentence; the pause is in seconds
 
 
@@ -33,7 +34,7 @@ class _Cue(NamedTuple):
 
 
 class _Line(NamedTuple):
-    """What is said in it, without the tags, dashes and speaker's name around that."""
+    """The spoken part of a cue's line, without the tags, dashes and speaker's name around it."""
 
     start: int
     end: int
@@ -68,7 +69,7 @@ def _rewritten(source: str, job: Job, cues: list[_Cue], read: Callable[[str], st
             continue
         # Spaces in tags are hidden, so that no cut falls there.
         text = "".join(joined([x], write) if x.use is None else x.raw.replace(" ", "\0") for x in pieces)
-        parts = [part.replace("\0", " ") for part in _shared_out(text, [line.end - line.start for line in group])]
+        parts = [part.replace("\0", " ") for part in _distribute(text, [line.end - line.start for line in group])]
         for at, line in enumerate(group):
             if at < len(parts) or line.cue is not group[at - 1].cue:  # with too few words, the last stay on show
                 edits.append(Edit(line.start, line.end, parts[min(at, len(parts) - 1)]))
@@ -79,7 +80,7 @@ def _rewritten(source: str, job: Job, cues: list[_Cue], read: Callable[[str], st
 
 
 def _cues(source: str) -> list[_Cue]:
-    """Of SRT or WebVTT: the lines after each pair of times, up to a blank one or to the next cue's number."""
+    """Parses SRT or WebVTT. A cue is the lines after a pair of times, up to a blank line or the next cue's number."""
     lines = list(re.finditer(r"([^\r\n]*)(?:\r\n?|\n|$)", source))
     cues: list[_Cue] = []
     is_in_a_cue = False
@@ -95,7 +96,7 @@ def _cues(source: str) -> list[_Cue]:
 
 
 def _dialogues(source: str) -> list[_Cue]:
-    """Of ASS. The text is the last field, and may be a drawing."""
+    """Parses ASS, where the text is the last field of a dialogue. Drawings are skipped."""
     names, cues = ["layer", "start", "end", "style", "name", "", "", "", "", "text"], []
     for line in re.finditer(r"(?<![^\r\n])(Format|Dialogue):([^\r\n]*)", source):
         if line[1] == "Format":
@@ -103,20 +104,15 @@ def _dialogues(source: str) -> list[_Cue]:
             continue
         fields = dict(zip(names, line[2].split(",", len(names) - 1), strict=False))
         if (text := fields.get("text")) and not re.search(r"\\p[1-9]", text):
-            start = line.end() - len(text)
-            lines = [
-                (start + x.start(), start + x.end())
-                for x in re.finditer(r"(?:\{[^{}]*+\}|\\(?![Nn])|(?<!\\)[Nn]|[^\\Nn])++", text)
-            ]
+            lines = [x.span() for x in _ASS_LINE.finditer(source, line.end() - len(text), line.end())]
             voice = f"{fields.get('style')} {fields.get('name')}"
             cues.append(_Cue(_seconds(fields.get("start", "")), _seconds(fields.get("end", "")), lines, voice))
     return cues
 
 
 def _seconds(time: str) -> float:
-    return sum(
-        float(part) * 60**at for at, part in enumerate(re.findall(r"\d+(?:\.\d+)?", time.replace(",", "."))[:-4:-1])
-    )
+    parts = re.findall(r"\d+(?:\.\d+)?", time.replace(",", "."))
+    return sum(float(part) * 60**at for at, part in enumerate(parts[:-4:-1]))
 
 
 def _lines(source: str, cue: _Cue) -> Iterator[_Line]:
@@ -130,22 +126,19 @@ def _lines(source: str, cue: _Cue) -> Iterator[_Line]:
             yield _Line(first, last, cue, starts_anew, has_tags)
 
 
-def _groups(lines: list[_Line], source: str) -> Iterator[list[_Line]]:
-    """Lines that a sentence runs through. A tag among the words must stay in its cue."""
-    group: list[_Line] = []
-    for line in lines:
-        if group:
-            last = group[-1]
-            follows = -0.1 <= line.cue.start - last.cue.end <= _LONGEST_PAUSE and line.cue.voice == last.cue.voice
-            may_join = line.cue is last.cue or (follows and not any(x.has_tags for x in (*group, line)))
-            may_join &= not (line.has_tags and group[0].cue is not line.cue)
-            has_ended = _ENDS_A_SENTENCE.search(re.sub(_TAG, "", source[last.start : last.end]).rstrip())
-            if has_ended or line.starts_anew or not may_join or len(group) == _MOST_LINES:
-                yield group
-                group = []
-        group.append(line)
-    if group:
-        yield group
+def _groups(lines: list[_Line], source: str) -> list[list[_Line]]:
+    """Groups the lines that one sentence runs through. A tag among the words must stay in its cue."""
+    groups = [[line] for line in lines[:1]]
+    for last, line in pairwise(lines):
+        group = groups[-1]
+        follows = -0.1 <= line.cue.start - last.cue.end <= _LONGEST_PAUSE and line.cue.voice == last.cue.voice
+        may_join = line.cue is last.cue or (follows and not any(x.has_tags for x in (*group, line)))
+        may_join &= not (line.has_tags and group[0].cue is not line.cue)
+        has_ended = _ENDS_A_SENTENCE.search(re.sub(_TAG, "", source[last.start : last.end]).rstrip())
+        if has_ended or line.starts_anew or not may_join or len(group) == _MOST_LINES:
+            groups.append([])
+        groups[-1].append(line)
+    return groups
 
 
 def _add(unit: Unit, raw: str, read: Callable[[str], str]) -> None:
@@ -158,8 +151,8 @@ def _add(unit: Unit, raw: str, read: Callable[[str], str]) -> None:
             unit.lone(part)
 
 
-def _shared_out(text: str, lengths: list[int]) -> list[str]:
-    """In parts of about these proportions, or in fewer if it has too few words. A cut after punctuation is better."""
+def _distribute(text: str, lengths: list[int]) -> list[str]:
+    """Cuts `text` in proportion to `lengths`, preferably after punctuation. Too few words give fewer parts."""
     text = re.sub(" +", " ", text).strip()
     cuts, parts, start = list(_CUT.finditer(text)), [], 0
     for done, share in enumerate(list(accumulate(lengths))[:-1], 1):

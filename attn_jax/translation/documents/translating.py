@@ -1,8 +1,9 @@
-"""What `attn-jax translate` does with a file: by its kind, or a line at a time."""
+"""Translates a file for `attn-jax translate`, either whole in its format or a line at a time."""
 
 import json
 import logging
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import IO, Any, NamedTuple
 
 from attn_jax.corpus.formats import read_sentences
@@ -27,7 +28,7 @@ Source = File | IO[bytes]
 
 
 class Review:
-    """The units that a person should look at. They are warned of, unless they are kept for a report."""
+    """Collects the units that a person should check for a report or, if there is none, warns of them."""
 
     def __init__(self, *, is_kept: bool) -> None:
         self.lines: list[str] = []
@@ -53,7 +54,7 @@ class Work(NamedTuple):
     review: Review
 
     def by_lines(self, source: Source, output: Name | None, *, is_numbered: bool) -> None:
-        """In chunks, as the lines come, so that the file's size does not matter."""
+        """Translates the lines in chunks as they arrive, so that the file's size does not matter."""
         if isinstance(source, File):
             lines = read_sentences(
                 source, Request((Side("source", self.job.source_lang, self.job.column),), self.encoding)
@@ -63,20 +64,15 @@ class Work(NamedTuple):
         write_chunks(self._translated_lines(lines, is_numbered, shows_progress=output is not None), output)
 
     def whole(self, source: Source, output: Name | None, kind: str) -> None:
-        if isinstance(source, File):
-            with open_bytes(source) as stream:
-                content = stream.read(MOST_BYTES + 1)
-        else:
-            content = source.read(MOST_BYTES + 1)
+        with open_bytes(source) if isinstance(source, File) else nullcontext(source) as stream:
+            content = stream.read(MOST_BYTES + 1)
         document = Document(content, kind, self.job, self.encoding)
         texts, translations = list(document.places), dict[str, str]()
         with Progress("unit", len(texts)) as progress:
             for first in range(0, len(texts), _UNITS_AT_ONCE):
                 chunk = texts[first : first + _UNITS_AT_ONCE]
                 ranked = self._ranked(chunk, first, [document.places[text] for text in chunk], keep_markup=True)
-                translations |= {
-                    text: unless_the_same(text, best.text) for text, [best] in zip(chunk, ranked, strict=True)
-                }
+                translations |= by_source(chunk, [best.text for [best] in ranked])
                 progress.update(len(translations), kind)
         result = document.bytes_with(translations)
         for place, text, reason in document.doubts:
@@ -108,17 +104,18 @@ class Work(NamedTuple):
         return ranked
 
 
-def unless_the_same(text: str, translation: str) -> str:
-    """A unit in which only spaces and invisible characters have changed stays as it was."""
-    return text if legible(text, []).split() == legible(translation, []).split() else translation
+def by_source(texts: list[str], translations: list[str]) -> dict[str, str]:
+    """Maps each text to its translation, or to itself if the two differ only in spaces and invisible characters."""
+    pairs = zip(texts, translations, strict=True)
+    return {old: old if legible(old, []).split() == legible(new, []).split() else new for old, new in pairs}
 
 
 def chosen_kind(source: Source, wanted: str | None, *, is_plain: bool, is_numbered: bool) -> str:
-    """One of `KINDS`, or "lines": that is the default for an n-best list, and for a model without rules."""
+    """Returns one of `KINDS`, or "lines", which is the default for an n-best list and under `decode.plain`."""
     if wanted not in (None, "lines", *KINDS):
         raise UserError(f"the format {wanted} is not known. Choose from lines, {', '.join(KINDS)}.")
     by_name = kind_of(str(source), source.suffix) if isinstance(source, File) and not wanted else None
-    kind = wanted or (by_name if by_name not in (None, "text") and not (is_plain or is_numbered) else None) or "lines"
+    kind = wanted or (by_name if by_name != "text" and not (is_plain or is_numbered) else None) or "lines"
     if kind != "lines" and is_plain:
         raise UserError(f"--format {kind} needs the rules that decode.plain=true turns off. Set it to false.")
     if kind != "lines" and is_numbered:

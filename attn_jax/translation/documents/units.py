@@ -1,6 +1,6 @@
-"""A paragraph, cue, cell or message: prose with markup in it, as one text to translate."""
+"""Turns a paragraph, cue, cell or message, which is prose with markup in it, into one text to translate."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count, takewhile
 from typing import Any
@@ -22,7 +22,7 @@ class Piece:
 
 
 class Unit:
-    """Whatever the model writes, each piece of markup comes back once, and pairs nest as they did."""
+    """Collects prose and markup. Whatever the model writes, each piece of markup comes back once, nested as it was."""
 
     def __init__(self) -> None:
         self.pieces: list[Piece] = []
@@ -41,7 +41,7 @@ class Unit:
         self.pieces.append(Piece(raw, Use.BREAK))
 
     def opens(self, name: Any, raw: str, *, may_stand_alone: bool = False) -> None:
-        """Where a unit is nothing but pairs that `may_stand_alone`, as a menu's links are, each is a sentence."""
+        """Adds an opening tag. If all the words are in pairs that `may_stand_alone`, like links, each is a sentence."""
         self.pieces.append(Piece(raw, Use.LONE, name=name, may_stand_alone=may_stand_alone))  # until it is closed
         self._unclosed.setdefault(name, []).append(self.pieces[-1])
 
@@ -62,34 +62,26 @@ class Unit:
     def translated(
         self, job: Job, place: str, translate: Callable[[str, str], str] | None = None
     ) -> list[Piece] | None:
-        """Its markup among new prose, or None if the translation is the text itself."""
+        """Returns the unit's markup among the translated prose, or None if the translation equals the source."""
         if not any(character.isalpha() for piece in self.pieces for character in piece.text):
             return None
         text, markup = self._with_carried_markup(f"{job.name}, {place}")
         core = text.strip()
         if (translation := (translate or job.translate)(core, place)) == core:
             return None
-        before, after = self._space_at_the_edge(self.pieces), self._space_at_the_edge(self.pieces[::-1])[::-1]
-        inner_before, _, inner_after = text.partition(core)
-        translation = (
-            inner_before[len(_text_of(before)) :] + translation + inner_after[: len(inner_after) - len(_text_of(after))]
-        )
+        before, after = _leading_space(self.pieces), _leading_space(self.pieces[::-1])[::-1]
+        start, end = sum(len(x.text) for x in before), len(text) - sum(len(x.text) for x in after)
+        translation = text[start:end].replace(core, translation, 1)
         found = [markup.get(part) or [Piece("", text=part)] for part in CARRIED.split(translation) if part]
         return [*before, *(piece for pieces in found for piece in pieces), *after]
 
-    @staticmethod
-    def _space_at_the_edge(pieces: list[Piece]) -> list[Piece]:
-        """It stays as the file has it, with its line breaks."""
-        blank = takewhile(lambda piece: piece.use is None and not piece.text.strip(), pieces)
-        return [Piece(piece.raw, Use.LONE, piece.text) for piece in blank]
-
     def _with_carried_markup(self, place: str) -> tuple[str, dict[str, list[Piece]]]:
-        alone, numbers = self._standing_alone(), count()
+        alone, numbers = self._standalone_tags(), count()
         number_of: dict[Piece | None, int] = {}
         parts: list[str] = []
         markup: dict[str, list[Piece]] = {}
         last_use = None
-        for piece in self._pieces_apart():
+        for piece in self._split_pieces():
             use = Use.BREAK if piece in alone else piece.use
             if use is None:
                 parts.append(piece.text)
@@ -104,20 +96,15 @@ class Unit:
             last_use = use
         return "".join(parts), markup
 
-    def _pieces_apart(self) -> list[Piece]:
-        """A character of the user's that is one of ours, as some fonts' symbols are, is carried like any word."""
-        pieces = []
+    def _split_pieces(self) -> Iterator[Piece]:
+        """Yields the pieces, with a word for each character of prose, such as a font's symbol, that encodes markup."""
         for piece in self.pieces:
             if piece.use is None:
-                parts = filter(None, CARRIED.split(piece.text))
-                pieces += [
-                    Piece("", text=part) if not CARRIED.match(part) else Piece(part, Use.WORD, part) for part in parts
-                ]
+                yield from (Piece(x, Use.WORD if CARRIED.match(x) else None, x) for x in CARRIED.split(piece.text) if x)
             else:
-                pieces.append(piece)
-        return pieces
+                yield piece
 
-    def _standing_alone(self) -> set[Piece | None]:
+    def _standalone_tags(self) -> set[Piece | None]:
         found: set[Piece | None] = set()
         depth = 0
         for piece in self.pieces:
@@ -135,5 +122,7 @@ def joined(pieces: list[Piece], escaped: Callable[[str], str]) -> str:
     return "".join(escaped(piece.text) if piece.use is None else piece.moved or piece.raw for piece in pieces)
 
 
-def _text_of(pieces: list[Piece]) -> str:
-    return "".join(piece.text for piece in pieces)
+def _leading_space(pieces: list[Piece]) -> list[Piece]:
+    """Returns the blank pieces at the start as markup, so that they keep their bytes and line breaks."""
+    blank = takewhile(lambda piece: piece.use is None and not piece.text.strip(), pieces)
+    return [Piece(piece.raw, Use.LONE, piece.text) for piece in blank]
