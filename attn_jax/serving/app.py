@@ -1,4 +1,4 @@
-"""The routes of the service, as an ASGI application."""
+"""Defines the routes of the service, as an ASGI application."""
 
 import asyncio
 import copy
@@ -23,9 +23,8 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from attn_jax.errors import UserError
-from attn_jax.serving.admission import SOON, Room, while_wanted
+from attn_jax.serving.admission import MINUTES_KEPT, RETRY_SOON, Capacity, Downloads, run_in_thread
 from attn_jax.serving.directions import Direction, Directions
-from attn_jax.serving.downloads import MINUTES_KEPT, Downloads
 from attn_jax.serving.requests import Fields, Limits, read_fields, read_upload
 from attn_jax.serving.sharing import Client, Scheduler
 from attn_jax.serving.spec import spec
@@ -47,7 +46,7 @@ _SUFFIXES = [suffix for kind in KINDS.values() for suffix in kind.suffixes]
 
 
 class Service:
-    """Until `is_ready` is set, it lists its languages and shows its page, but answers all else with 503."""
+    """The web service. Until `is_ready` is set, it lists its languages and shows its page, but refuses work (503)."""
 
     def __init__(
         self, models: Mapping[str, Translator], limits: Limits, api_key: str | None = None, origins: Sequence[str] = ()
@@ -55,12 +54,9 @@ class Service:
         self.directions, self.is_ready = Directions(models), False
         self._models, self._limits, self._api_key = models, limits, api_key
         self._schedulers = {name: Scheduler(model.engine) for name, model in models.items()}
-        self._queues = {name: Room(limits.requests) for name in models}
-        self._backlog, self._views, self._files = (
-            Room(_BACKLOG * limits.characters),
-            Room(_MOST_VIEWS),
-            Room(_MOST_FILES),
-        )
+        self._queues = {name: Capacity(limits.requests) for name in models}
+        self._backlog = Capacity(_BACKLOG * limits.characters)
+        self._views, self._files = Capacity(_MOST_VIEWS), Capacity(_MOST_FILES)
         self._threads, self._downloads = ThreadPoolExecutor(len(models) * limits.requests, "request"), Downloads()
         self._translator = functools.lru_cache(256)(self._translator_for)
         routes = [
@@ -106,7 +102,7 @@ class Service:
                 "suggestions": False,
                 "filesTranslation": True,
                 "supportedFilesFormat": _SUFFIXES,
-                "language": self.directions.usual(),
+                "language": self.directions.default(),
                 "fileBytesLimit": self._limits.file_bytes,
                 "fileMinutesKept": MINUTES_KEPT,
                 "attention": all(x.engine != "ctranslate2" and x.precision != "int8" for x in runtimes),
@@ -114,7 +110,7 @@ class Service:
         )
 
     async def _translate(self, request: Request) -> Response:
-        fields = await self._admitted(request)
+        fields = await self._authorized_fields(request)
         if fields.format == "html":
             pages = await asyncio.to_thread(lambda: [Document(text, "html", Job("q")) for text in fields.texts])
             texts = list(dict.fromkeys(text for page in pages for text in page.places))
@@ -134,12 +130,12 @@ class Service:
 
     async def _translate_file(self, request: Request) -> Response:
         self._check_warm()
-        with self._files.taken():
+        with self._files.reserve():
             fields, (name, content) = await read_upload(request, self._limits)
             self._check_key(fields)
             if not (kind := kind_of(name, PurePath(name).suffix.lower())):
                 raise UserError(f"the file's format is not supported. Send one of {' '.join(_SUFFIXES)}")
-            source = self.directions.usual()["source"]["code"] if fields.source == "auto" else fields.source
+            source = self.directions.default()["source"]["code"] if fields.source == "auto" else fields.source
             document = await asyncio.to_thread(Document, content, kind, Job(name, source, fields.target, fields.column))
             if sum(map(len, texts := list(document.places))) > (most := _BACKLOG * self._limits.characters):
                 raise HTTPException(413, f"a file may have {most:,} characters to translate. Split it.")
@@ -152,17 +148,17 @@ class Service:
         return self._downloads.response(request.path_params["name"])
 
     async def _detect(self, request: Request) -> Response:
-        fields = await self._admitted(request)
+        fields = await self._authorized_fields(request)
         return JSONResponse(self.directions.detect(" ".join(fields.texts)))
 
     async def _attention(self, request: Request) -> Response:
-        fields = await self._admitted(request)
+        fields = await self._authorized_fields(request)
         if not (direction := self._direction(fields, fields.texts)[0]):
             raise UserError("the text is in the target language already, so the model does not read it.")
         text = _tagged(direction, " ".join(fields.texts))
         draw = functools.partial(_attention_view, text=text, cursor=fields.cursor + len(_tagged(direction, "")))
-        with self._views.taken():
-            return JSONResponse({"html": await self._with_the_model(request, direction, draw)})
+        with self._views.reserve():
+            return JSONResponse({"html": await self._run_on_model(request, direction, draw)})
 
     async def _translated_units(
         self, request: Request, direction: Direction | None, texts: list[str]
@@ -182,16 +178,16 @@ class Service:
         if not direction:
             return texts
         characters = sum(map(len, texts))
-        with self._backlog.taken(characters if characters > _SHORT_CHARACTERS else 0):
-            return await self._with_the_model(request, direction, translate)
+        with self._backlog.reserve(characters if characters > _SHORT_CHARACTERS else 0):
+            return await self._run_on_model(request, direction, translate)
 
-    async def _with_the_model(self, request: Request, direction: Direction, work: Callable[[Translator], T]) -> T:
+    async def _run_on_model(self, request: Request, direction: Direction, work: Callable[[Translator], T]) -> T:
         translator: Any = copy.copy(self._translator(direction))
         translator.engine = client = Client(self._schedulers[direction.model])
-        with self._queues[direction.model].taken():
-            return await while_wanted(request, client, self._threads, functools.partial(work, translator))
+        with self._queues[direction.model].reserve():
+            return await run_in_thread(request, client, self._threads, functools.partial(work, translator))
 
-    async def _admitted(self, request: Request) -> Fields:
+    async def _authorized_fields(self, request: Request) -> Fields:
         self._check_warm()
         fields = await read_fields(request, self._limits)
         self._check_key(fields)
@@ -203,14 +199,14 @@ class Service:
 
     def _check_warm(self) -> None:
         if not self.is_ready:
-            raise HTTPException(503, "the server is warming up. Try again shortly.", SOON)
+            raise HTTPException(503, "the server is warming up. Try again shortly.", RETRY_SOON)
 
     def _translator_for(self, direction: Direction) -> Translator:
         model = self._models[direction.model]
         return model.towards(direction.source, direction.target) if direction.is_framed else model
 
     def _direction(self, fields: Fields, texts: list[str]) -> tuple[Direction | None, dict[str, Any] | None]:
-        """With the language that was detected, if the request left that to us."""
+        """Returns the direction that a request asks for and, if its source is auto, the language that was detected."""
         if not fields.target:
             raise UserError(f"the request has no target. This server translates {self.directions}.")
         if fields.source != "auto":
@@ -231,7 +227,7 @@ def _attention_view(translator: Translator, *, text: str, cursor: int) -> str:
 
 
 def _guarded(route: Callable[[Request], Awaitable[Response]]) -> Callable[[Request], Awaitable[Response]]:
-    """No exception reaches the server, which would log its message, and with it perhaps a user's text."""
+    """Wraps a route so that no exception reaches uvicorn, which would log its message, and perhaps a user's text."""
 
     async def answer(request: Request) -> Response:
         try:

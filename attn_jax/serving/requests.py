@@ -1,4 +1,4 @@
-"""From the bytes of a request to its checked fields, within limits."""
+"""Reads and checks the fields of a request, within the server's limits."""
 
 import asyncio
 import codecs
@@ -13,7 +13,7 @@ from starlette.requests import Request
 from attn_jax.errors import UserError
 
 MOST_TEXTS = 1000
-_MOST_BYTES_OF_A_CHARACTER, _OTHER_BYTES = 12, 2**16  # an emoji, escaped for JSON or for a form
+_MAX_BYTES_PER_CHARACTER, _OTHER_BYTES = 12, 2**16  # an emoji, escaped for JSON or for a form
 _SECONDS_TO_SEND = 120
 _JSON_OBJECT = pydantic.TypeAdapter(dict[str, Any])
 _EXPECTED = {"q": "a text or a list of texts", "format": "text or html", "alternatives": "a number from 0"}
@@ -48,12 +48,12 @@ class Upload(NamedTuple):
 
 
 async def read_fields(request: Request, limits: Limits) -> Fields:
-    """From JSON, a form or the query string."""
+    """Reads the fields from JSON, a form or the query string."""
     too_large = HTTPException(
         413, f"a request may have {limits.characters:,} characters, in {MOST_TEXTS:,} texts. Send it in parts."
     )
-    body = await _body(request, _MOST_BYTES_OF_A_CHARACTER * limits.characters + _OTHER_BYTES, too_large)
-    fields = _checked(await _values(request, body))
+    body = await _body(request, _MAX_BYTES_PER_CHARACTER * limits.characters + _OTHER_BYTES, too_large)
+    fields = _validate(await _values(request, body))
     if len(fields.texts) > MOST_TEXTS or sum(map(len, fields.texts)) > limits.characters:
         raise too_large
     return fields
@@ -66,7 +66,7 @@ async def read_upload(request: Request, limits: Limits) -> tuple[Fields, Upload]
         raise UserError("the request has no file. Send a multipart form with file, source and target.")
     if len(upload.content) > limits.file_bytes:
         raise too_large
-    return _checked(values | {"q": [], "format": None}), upload
+    return _validate(values | {"q": [], "format": None}), upload
 
 
 async def _body(request: Request, most_bytes: int, too_large: HTTPException) -> bytes:
@@ -90,19 +90,19 @@ async def _values(request: Request, body: bytes) -> dict[str, Any]:
     body = body.removeprefix(codecs.BOM_UTF8).lstrip()  # as a file that is sent with curl may begin
     kind = request.headers.get("content-type", "").lower()
     try:
-        values = _from_pairs(_url_encoded(request.scope["query_string"]))
+        values = _url_encoded(request.scope["query_string"])
         if kind.startswith("multipart/"):
             return values | _from_pairs(await _multipart(request, body))
         # curl calls whatever it sends a form, unless it is told otherwise.
         if body.startswith((b"{", b"[")) or (body and "json" in kind):
             return values | _JSON_OBJECT.validate_json(body)
-        return values | _from_pairs(_url_encoded(body))
+        return values | _url_encoded(body)
     except ValueError:
         raise UserError("the request should be a form or a JSON object, in UTF-8, with q, source and target.") from None
 
 
-def _url_encoded(content: bytes) -> list[tuple[str, Any]]:
-    return list(parse_qsl(content.decode(), keep_blank_values=True, errors="strict"))
+def _url_encoded(content: bytes) -> dict[str, Any]:
+    return _from_pairs(parse_qsl(content.decode(), keep_blank_values=True, errors="strict"))
 
 
 async def _multipart(request: Request, body: bytes) -> list[tuple[str, Any]]:
@@ -123,16 +123,13 @@ def _from_pairs(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs) | ({"q": texts} if len(texts) > 1 or "q[]" in dict(pairs) else {})
 
 
-def _checked(values: dict[str, Any]) -> Fields:
-    """A field that is left empty is one that is left out."""
+def _validate(values: dict[str, Any]) -> Fields:
+    """Validates the fields. An empty field counts as a missing one."""
     try:
         return Fields.model_validate({name: x for name, x in values.items() if name == "q" or x not in ("", None)})
     except pydantic.ValidationError as failure:
-        raise UserError(_complaint(failure.errors()[0])) from None
-
-
-def _complaint(error: Any) -> str:
-    name = error["loc"][0]
+        error = failure.errors()[0]
+    name = str(error["loc"][0])
     if error["type"] == "missing":
-        return f"the request has no {name}. Send q, source and target."
-    return f"{name} should be {_EXPECTED.get(name, 'a short text')}."
+        raise UserError(f"the request has no {name}. Send q, source and target.")
+    raise UserError(f"{name} should be {_EXPECTED.get(name, 'a short text')}.")

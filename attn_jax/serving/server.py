@@ -33,9 +33,9 @@ def serve(
     should_stop: Callable[[], bool] = lambda: False,
     **options: Any,
 ) -> None:
-    """Does what `attn-jax serve` does, until an interrupt or until `should_stop` says so.
+    """Runs the server of `attn-jax serve`, until an interrupt or until `should_stop` returns true.
 
-    There is a model for each direction in `paths`. `overrides` and `options` are those of `load`.
+    `paths` names the models, no two of the same direction. `overrides` and `options` are those of `load`.
     """
     if not (names := [str(paths)] if isinstance(paths, str | os.PathLike) else list(dict.fromkeys(map(str, paths)))):
         raise UserError("no model is named. Give a saved model or a run folder, as in attn-jax serve runs/demo.")
@@ -46,7 +46,7 @@ def serve(
     from attn_jax.serving.app import Service
     from attn_jax.serving.requests import Limits
 
-    with _listening(host, port) as listener:
+    with _listen(host, port) as listener:
         address, port = listener.getsockname()[:2]
         if not (api_key or ipaddress.ip_address(address).is_loopback):
             log.warning("anyone who can reach this machine can use the server. Set --api-key to prevent that.")
@@ -57,7 +57,7 @@ def serve(
         _run(service, listener, f"http://{f'[{address}]' if ':' in address else address}:{port}", should_stop)
 
 
-def _listening(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=2048)
@@ -67,7 +67,7 @@ def _listening(host: str, port: int) -> socket.socket:
 
 
 def _run(service: "Service", listener: socket.socket, url: str, should_stop: Callable[[], bool]) -> None:
-    """The server has a thread of its own, and so leaves the signals to us."""
+    """Runs the server in a thread of its own, so that uvicorn leaves the signals to the caller."""
     import uvicorn
 
     options = uvicorn.Config(

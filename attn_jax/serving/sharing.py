@@ -1,4 +1,4 @@
-"""One model's engine, shared fairly between requests.
+"""Shares one model's engine fairly between requests.
 
 Each request has a thread, in which it runs as it would alone, up to each call of the engine. Those calls meet here.
 Short ones are joined into batches, and long ones take turns, a slice at a time.
@@ -21,7 +21,7 @@ _PAUSE_SECONDS, _MOST_PAUSES = 0.003, 10
 
 
 class GoneError(Exception):
-    """Nobody waits for this work any more."""
+    """Raised in the thread of a request whose client has disconnected."""
 
 
 @dataclass(eq=False)
@@ -43,7 +43,7 @@ class _Call:
 
 
 class Scheduler:
-    """Short calls and long ones may each fill the engine, and a spare lane keeps either from shutting the other out."""
+    """Runs calls in lanes. Short or long ones may fill the engine, and a spare lane keeps the others moving."""
 
     def __init__(self, engine: Any) -> None:
         self.engine, self._lanes = engine, engine.calls_at_once
@@ -97,7 +97,7 @@ class Scheduler:
         return [call for call in self._calls if call.to_do and call.is_short == short]
 
     def _joined_short_calls(self) -> list[tuple[_Call, int]]:
-        """At most a fair share of them, so that the other lanes get some."""
+        """Returns a batch of the waiting short calls. It takes only a fair share, so that the other lanes get some."""
         for _ in range(_MOST_PAUSES):
             before = len(self._calls)
             if not self._changed.wait_for(lambda before=before: len(self._calls) != before, _PAUSE_SECONDS):  # type: ignore[misc]
@@ -122,10 +122,9 @@ class Scheduler:
 
     def _run(self, batch: list[tuple[_Call, int]]) -> None:
         calls = list(dict.fromkeys(call for call, _ in batch))
+        columns = map(list, zip(*(call.rows[at] for call, at in batch), strict=True))
         try:
-            results = (
-                calls[0].run(*map(list, zip(*(call.rows[at] for call, at in batch), strict=True))) if batch else []
-            )
+            results = calls[0].run(*columns) if batch else []
         except Exception as error:
             for call in calls if len(calls) > 1 else ():  # one request's fault must not fail the others
                 self._run([one for one in batch if one[0] is call])

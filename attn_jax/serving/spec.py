@@ -1,4 +1,4 @@
-"""The API, as Swagger 2 describes one."""
+"""Describes the API in Swagger 2."""
 
 from typing import Any
 
@@ -11,31 +11,23 @@ _FIELDS = {
     "column": "The name or number of a table's column.",
     "api_key": "If the server asks for one.",
 }
-_POSTED = {
+_ROUTES = {  # each with its summary and, if it is posted, its fields
+    "/languages": ("List the languages, each with its targets", ()),
+    "/frontend/settings": ("Give the limits, and the kinds of file", ()),
+    "/health": ("Say whether the server is ready", ()),
     "/translate": ("Translate text", ("q", "source", "target", "format", "api_key")),
     "/translate_file": ("Translate a file", ("file", "source", "target", "column", "api_key")),
     "/detect": ("Tell the language of a text", ("q", "api_key")),
-}
-_READ = {
-    "/languages": "List the languages, each with its targets",
-    "/frontend/settings": "Give the limits, and the kinds of file",
-    "/health": "Say whether the server is ready",
 }
 
 
 def spec(version: str) -> dict[str, Any]:
     answers = {"200": {"description": "The result, in JSON."}, "default": {"description": "JSON with an error."}}
-    paths: dict[str, Any] = {path: {"get": {"summary": text, "responses": answers}} for path, text in _READ.items()}
-    for path, (summary, names) in _POSTED.items():
+    paths = {}
+    for path, (summary, names) in _ROUTES.items():
         consumes = ["multipart/form-data" if "file" in names else "application/x-www-form-urlencoded"]
-        paths[path] = {
-            "post": {
-                "summary": summary,
-                "consumes": consumes,
-                "parameters": list(map(_field, names)),
-                "responses": answers,
-            }
-        }
+        form = {"consumes": consumes, "parameters": list(map(_field, names))} if names else {}
+        paths[path] = {"post" if names else "get": {"summary": summary, **form, "responses": answers}}
     # Clients know the API by this title.
     info = {"title": "LibreTranslate", "description": "LibreTranslate's API, served by attn-jax.", "version": version}
     return {"swagger": "2.0", "info": info, "paths": paths}

@@ -18,9 +18,8 @@ from libretranslatepy import LibreTranslateAPI
 from starlette.exceptions import HTTPException
 
 import attn_jax
-from attn_jax.serving.codes import client_code, detected, serving
-from attn_jax.serving.directions import Directions
-from attn_jax.serving.downloads import Downloads
+from attn_jax.serving.admission import Downloads
+from attn_jax.serving.directions import Directions, client_code, detect_languages, match_code
 from attn_jax.text.framing import Framing
 from tests.helpers import ended, process, read_lines, wait_until
 
@@ -224,7 +223,7 @@ def test_a_models_language_tags_are_its_directions(tags, needs_tag, expected):
     [("zh-TW", "zh-Hant"), ("zt", "zh-Hant"), ("zh", "zh-Hans"), ("no", "nb"), ("pt-br", "pt"), ("sr-Latn", None)],
 )
 def test_a_code_is_served_in_its_own_script_alone(wanted, served_as):
-    assert serving(wanted, map(client_code, ["zho_Hans", "zho_Hant", "nob_Latn", "por", "srp_Cyrl"])) == served_as
+    assert match_code(wanted, map(client_code, ["zho_Hans", "zho_Hant", "nob_Latn", "por", "srp_Cyrl"])) == served_as
 
 
 @pytest.mark.parametrize(
@@ -236,7 +235,7 @@ def test_a_code_is_served_in_its_own_script_alone(wanted, served_as):
     ],
 )
 def test_languages_are_detected_by_their_clients_codes(text, code):
-    assert detected(text, dict.fromkeys(["en", "nb", "zh-Hans", "zh-Hant"], 6))[0]["language"] == code
+    assert detect_languages(text, dict.fromkeys(["en", "nb", "zh-Hans", "zh-Hant"], 6))[0]["language"] == code
 
 
 def test_text_in_the_target_language_comes_back_and_an_unserved_one_is_named(url):
