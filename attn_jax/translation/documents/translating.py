@@ -28,7 +28,7 @@ Source = File | IO[bytes]
 
 
 class Review:
-    """Collects the units that a person should check for a report or, if there is none, warns of them."""
+    """Collects the units that a person should check. Without a report to keep them for, it logs warnings."""
 
     def __init__(self, *, is_kept: bool) -> None:
         self.lines: list[str] = []

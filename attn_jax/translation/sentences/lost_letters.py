@@ -20,15 +20,12 @@ _WORD_INITIAL = {
 _WORD_INTERNAL = {"fr": {"œ": "oe", "ë": "e", "ï": "i"}}
 _MIN_MARGIN = 1.0  # in nats, over the next likeliest letter
 
+_Gaps = dict[int, dict[str, str]]  # for each place in a text, the letters that could stand there, and their spellings
+
 
 class Restored(NamedTuple):
     text: str
     is_sure: bool
-
-
-class _Gap(NamedTuple):
-    place: int  # in the text
-    spellings: dict[str, str]  # by the letters that could stand there
 
 
 def lacking_letters(tokenizer: Tokenizer, language: str) -> set[str]:
@@ -43,10 +40,10 @@ def restore_letters(pairs: list[tuple[Ids, Ids]], engine: Engine, language: str)
         return [None] * len(pairs)
     found = [_gaps(target, tokenizer, language, lacking) for _, target in pairs]
     trials = [
-        (source, text[: gap.place] + spelling + text[gap.place + 1 :])
+        (source, text[:place] + spelling + text[place + 1 :])
         for (source, _), (text, gaps) in zip(pairs, found, strict=True)
-        for gap in gaps
-        for spelling in gap.spellings.values()
+        for place, spellings in gaps.items()
+        for spelling in spellings.values()
     ]
     targets = [ids[: engine.positions - 1] for ids in tokenizer.encode([text for _, text in trials], "target")]
     scores = iter(engine.log_probabilities([source for source, _ in trials], targets) if trials else ())
@@ -54,24 +51,24 @@ def restore_letters(pairs: list[tuple[Ids, Ids]], engine: Engine, language: str)
     results: list[Restored | None] = []
     for text, gaps in found:
         letters, is_sure = list(text), True
-        for gap in gaps:
-            own = list(itertools.islice(scores, len(gap.spellings)))
-            letters[gap.place] = list(gap.spellings)[np.argmax(own)]
+        for place, spellings in gaps.items():
+            own = list(itertools.islice(scores, len(spellings)))
+            letters[place] = list(spellings)[np.argmax(own)]
             is_sure &= len(own) > 1 and max(own) - sorted(own)[-2] >= _MIN_MARGIN
         results.append(Restored("".join(letters), bool(is_sure)) if gaps else None)
     return results
 
 
-def _gaps(ids: Ids, tokenizer: Tokenizer, language: str, lacking: set[str]) -> tuple[str, list[_Gap]]:
+def _gaps(ids: Ids, tokenizer: Tokenizer, language: str, lacking: set[str]) -> tuple[str, _Gaps]:
     """Returns the text with an a for each unknown token, and those gaps, or no gaps unless a letter fits in each."""
     text, other = (
         tokenizer.decode([filler if index == tokenizer.unk_id else index for index in ids])
         for filler in map(tokenizer.pieces.index, "ao")
     )
-    gaps = []
+    gaps = {}
     for place in [at for at, (one, another) in enumerate(zip(text, other, strict=False)) if one != another]:
         is_within, goes_on = text[:place][-1:].isalpha(), text[place + 1 : place + 2].isalpha()
         spellings = (_WORD_INTERNAL if is_within else _WORD_INITIAL).get(language, {})
         may_stand_there = is_within or goes_on or "À" in spellings  # which is a word by itself
-        gaps.append(_Gap(place, {x: spellings[x] for x in spellings if x in lacking and may_stand_there}))
-    return text, gaps if all(gap.spellings for gap in gaps) else []
+        gaps[place] = {x: spellings[x] for x in spellings if x in lacking and may_stand_there}
+    return text, gaps if all(gaps.values()) else {}

@@ -115,7 +115,7 @@ class Handling:
         return _Text(tasks, line.gaps, line.was_cut)
 
     def _retry_in_halves(self, texts: list[_Text]) -> None:
-        """Retries each sentence that was cut off or got stuck in halves, which replace it if neither fails."""
+        """Halves each sentence whose translation was cut off or stuck. The halves replace it if neither fails."""
         may_cut = self._split.by_sentence and not self._decode.sample
         failed = [((text, at), x) for text in texts for at, x in enumerate(text.tasks) if x.failure and may_cut]
         retries = [(*at, self._text(self._split(*x.sentence, in_parts=True), x.tag, x.name)) for at, x in failed]

@@ -13,7 +13,7 @@ from attn_jax.translation.sentences.spans import Kind, Span
 from attn_jax.translation.sentences.splitting import Sentence
 from attn_jax.translation.sentences.words import ATTEMPTS, WORD, ModelInput, model_input
 
-_SMALL_NUMBER = re.compile("[2-9]|1[0-2]")
+_SMALL_NUMBER = re.compile("[2-9]|1[0-2]")  # not 1, whose stand-in would make its noun plural
 _REPEAT = re.compile(r"(.{2,60}?)\1{2,}|(.{20,120}?)\2")
 _SHORTEST_REPEAT = 12  # characters, in all
 _ALIGNED_AT_ONCE = 1024
@@ -112,7 +112,7 @@ class Worker:
         return retries
 
     def _with_small_numbers_masked(self, tasks: list[Task]) -> Iterator[tuple[Task, ModelInput]]:
-        """Yields inputs with stand-ins for the numbers that the model spelled out. One for 1 would bring a plural."""
+        """Yields inputs with stand-ins for the small numbers that the model spelled out, as it copies stand-ins."""
         for task in tasks:
             text, spans = task.sentence
             lost = [
