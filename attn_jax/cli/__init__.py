@@ -5,15 +5,10 @@ from collections.abc import Callable
 
 import typer
 
-from attn_jax.cli.commands.compare import compare
 from attn_jax.cli.commands.convert import export, import_model, save
-from attn_jax.cli.commands.corpus import corpus, prepare
-from attn_jax.cli.commands.evaluate import evaluate, score
-from attn_jax.cli.commands.info import info
-from attn_jax.cli.commands.runs import runs
-from attn_jax.cli.commands.serve import serve
-from attn_jax.cli.commands.train import train
-from attn_jax.cli.commands.translate import attention, rescore, translate
+from attn_jax.cli.commands.evaluate import compare, evaluate, runs, score
+from attn_jax.cli.commands.train import corpus, info, prepare, train
+from attn_jax.cli.commands.translate import attention, rescore, serve, translate
 from attn_jax.cli.log import flush_or_drop, say, set_up_logging
 from attn_jax.cli.process import keep_freed_memory
 from attn_jax.cli.signals import heeding_signals

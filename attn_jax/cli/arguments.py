@@ -35,6 +35,7 @@ Factory = Annotated[
 ]
 
 
-def is_setting(word: str) -> bool:
-    """Tells KEY=VALUE from the name of a file, where a command takes both."""
-    return bool(re.match(r"(seed|[a-z]+\.\w+)=", word))
+def split_settings(words: list[str]) -> tuple[list[str], list[str]]:
+    """Separates the names of files from the KEY=VALUE settings, for a command that takes both."""
+    settings = [word for word in words if re.match(r"(seed|[a-z]+\.\w+)=", word)]
+    return [word for word in words if word not in settings], settings

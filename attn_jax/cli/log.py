@@ -40,11 +40,10 @@ def say(line: str) -> None:
 
 def flush_or_drop(stream: IO[str] | None) -> None:
     """Python would try again as it exits, and then change the exit status."""
-    try:
-        if stream and not stream.closed:
+    if stream and not stream.closed:
+        try:
             stream.flush()
-    except OSError:
-        if stream:
+        except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 

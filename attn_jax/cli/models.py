@@ -21,10 +21,8 @@ def open_translator(
     **use: bool,
 ) -> Any:
     set_up_to_translate(models, overrides, factory, is_directed=any(languages), **use)
-    options = {"source_lang": languages[0], "target_lang": languages[1]}
-    return attn_jax.load(
-        models, *overrides, checkpoint=checkpoint, model=factory_named(factory) if factory else None, **options
-    )
+    make, (source, target) = factory_named(factory) if factory else None, languages
+    return attn_jax.load(models, *overrides, checkpoint=checkpoint, model=make, source_lang=source, target_lang=target)
 
 
 def set_up_to_translate(
@@ -84,8 +82,7 @@ def _imported(flag: str, form: str, name: str) -> Any:
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
-        is_missing = isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}.")
-        if is_missing:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             problem = f"{module_name} is neither in {folder} nor installed. Check the name."
         else:
             problem = f"{_described(error)}. Mend that, and run the command again."

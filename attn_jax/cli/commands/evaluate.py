@@ -1,53 +1,52 @@
-"""`attn-jax eval` and `score`"""
+"""`attn-jax eval`, `score`, `compare` and `runs`, which print scores."""
 
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 import attn_jax
-from attn_jax.cli.arguments import (
-    Checkpoint,
-    Column,
-    Encoding,
-    Ensemble,
-    Factory,
-    GlossaryFile,
-    JsonFile,
-    Language,
-    Metrics,
-    Model,
-    Overrides,
-    Tokenize,
-)
-from attn_jax.cli.models import open_translator
+from attn_jax.cli import arguments as arg
+from attn_jax.cli.models import factory_named, open_translator, set_up_to_translate
 from attn_jax.corpus.formats import read_columns
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.evaluation.metrics import METRICS
 from attn_jax.text.archives import one_file
 from attn_jax.text.writing import check_outputs, visible, write_json, write_lines
 
+if TYPE_CHECKING:
+    from attn_jax.evaluation.runs import Checkpoint, Run
+
+# A score's name, its heading and its decimals.
+_COLUMNS = [
+    ("valid_bleu", "valid BLEU", 2),
+    ("valid_loss", "valid loss", 3),
+    ("valid_exact_match", "exact match", 2),
+    ("valid_cer", "CER", 2),
+]
+
 
 def evaluate(
-    model: Model,
-    overrides: Overrides = None,
+    model: arg.Model,
+    overrides: arg.Overrides = None,
     source: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: the run's own data.")] = None,
     reference: Annotated[list[Path] | None, typer.Option(metavar="FILE...", help="One or more references.")] = None,
     split: Annotated[Literal["test", "valid"], typer.Option(help="Which of the run's own data to use.")] = "test",
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the translations here.")] = None,
-    json_file: JsonFile = None,
-    ensemble: Ensemble = None,
-    source_lang: Language = None,
-    target_lang: Language = None,
-    checkpoint: Checkpoint = None,
+    json_file: arg.JsonFile = None,
+    ensemble: arg.Ensemble = None,
+    source_lang: arg.Language = None,
+    target_lang: arg.Language = None,
+    checkpoint: arg.Checkpoint = None,
     examples: Annotated[int, typer.Option(metavar="N", min=0, help="Show the first N translations.")] = 0,
-    metric: Metrics = None,
-    encoding: Encoding = None,
-    source_column: Column = None,
-    target_column: Column = None,
-    factory: Factory = None,
-    tokenize: Tokenize = None,
-    glossary: GlossaryFile = None,
+    metric: arg.Metrics = None,
+    encoding: arg.Encoding = None,
+    source_column: arg.Column = None,
+    target_column: arg.Column = None,
+    factory: arg.Factory = None,
+    tokenize: arg.Tokenize = None,
+    glossary: arg.GlossaryFile = None,
 ) -> None:
     """Translate a test set, and print BLEU, chrF and perplexity."""
     from attn_jax.evaluation.evaluate import evaluate_on
@@ -79,11 +78,11 @@ def score(
         str, typer.Option(metavar="CODE", help="Their language, if any: it picks BLEU's tokenizer.")
     ] = "",
     more_references: Annotated[list[Path] | None, typer.Argument(metavar="", hidden=True)] = None,
-    json_file: JsonFile = None,
-    metric: Metrics = None,
-    encoding: Encoding = None,
-    target_column: Column = None,
-    tokenize: Tokenize = None,
+    json_file: arg.JsonFile = None,
+    metric: arg.Metrics = None,
+    encoding: arg.Encoding = None,
+    target_column: arg.Column = None,
+    tokenize: arg.Tokenize = None,
 ) -> None:
     """Score a file of translations with BLEU and chrF. Needs no model."""
     files = [one_file(path) for path in (hypothesis, *reference, *(more_references or []))]
@@ -117,3 +116,126 @@ def print_scores(results: dict[str, Any], json_file: Path | None) -> None:
     if json_file:
         write_json(results, json_file)
     write_lines(lines, None)
+
+
+def compare(
+    systems: Annotated[
+        list[str], typer.Argument(metavar="BASELINE OTHER...", help="Files of translations, runs or saved models.")
+    ],
+    reference: Annotated[list[Path] | None, typer.Option(metavar="FILE", help="Repeat it for more references.")] = None,
+    source_lang: arg.Language = None,
+    target_lang: Annotated[str | None, typer.Option(metavar="CODE", help="Default: that of the first model.")] = None,
+    source: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="For models. Default: the first run's data.")
+    ] = None,
+    split: Annotated[Literal["test", "valid"], typer.Option(help="Which of the first run's data to use.")] = "test",
+    examples: Annotated[int, typer.Option(metavar="N", min=0, help="Show the N sentences that differ most.")] = 5,
+    json_file: arg.JsonFile = None,
+    encoding: arg.Encoding = None,
+    factory: arg.Factory = None,
+    tokenize: arg.Tokenize = None,
+    metric: arg.Metrics = None,
+) -> None:
+    """Test whether systems differ from a baseline by more than chance."""
+    from attn_jax.evaluation import significance
+    from attn_jax.evaluation.comparing import is_a_model
+
+    if any(map(is_a_model, systems)):
+        set_up_to_translate(systems, [], factory)
+    test_set = {"source": source, "references": reference or (), "split": split, "encoding": encoding}
+    scoring = {"source_lang": source_lang, "target_lang": target_lang, "metrics": metric or (), "tokenize": tokenize}
+    options: dict[str, Any] = {**test_set, **scoring, "model": factory and factory_named(factory)}
+    rows, labels, outputs, scorer = attn_jax.compare(systems, json_file=json_file, **options)
+    width, samples = max(map(len, outputs)) + 2, significance.bootstrap_samples(len(scorer.references[0]))
+    lines = [f"{'':<{width}}{''.join(f'{label:<28}' for label in labels.values())}".rstrip()]
+    for row in rows:
+        cells = (
+            f"{row[x]:.2f} +- {row[f'{x}_interval']:.2f}" + (f"  p = {row[f'{x}_p']:.3f}" if row[f"{x}_p"] else "")
+            for x in labels
+        )
+        lines.append(f"{row['system']:<{width}}{''.join(f'{cell:<28}' for cell in cells)}".rstrip())
+    lines.append(f"95% intervals and paired bootstrap, {samples:,} samples. A p under 0.05 is unlikely to be chance.")
+    (baseline, first), *others = outputs.items()
+    for name, second in others:
+        for index, gain in significance.largest_differences(scorer, first, second, examples):
+            texts = {"reference": scorer.references[0][index], baseline: first[index], name: second[index]}
+            lines += ["", f"line {index + 1}: {name} has {gain:+.0f} chrF"]
+            lines += [f"{label:<{max(width, 11)}}{text}" for label, text in texts.items()]
+    write_lines(map(visible, lines), None)
+
+
+def runs(
+    folders: Annotated[list[str], typer.Argument(metavar="DIR...", help="Run folders, or folders of them.")],
+    json_file: arg.JsonFile = None,
+) -> None:
+    """List runs and their checkpoints: steps, validation scores, time, and the settings that differ."""
+    from attn_jax.evaluation.runs import differing_keys, over_seeds
+
+    check_outputs([json_file], [])
+    found = attn_jax.list_runs(*folders)
+    keys, groups = differing_keys(found), over_seeds(found)
+    if json_file:
+        content = {"runs": [_as_json(run, keys) for run in found], "seeds": [group._asdict() for group in groups]}
+        write_json(content, json_file)
+
+    has_other_tasks = not all(run.settings["data.is_translation"] for run in found)
+    columns = _COLUMNS if has_other_tasks else _COLUMNS[:2]
+    rows = [["run", "steps", "time", *(label for _, label, _ in columns), "settings that differ" if keys else ""]]
+    for run in found:
+        planned = None if run.is_finished else run.settings["train.steps"]
+        steps = f"{run.step:,} of {planned:,}" if planned else f"{run.step:,}"
+        settings = " ".join(f"{key}={_shown(run.settings[key])}" for key in keys)
+        rows.append([run.name, steps, _duration(run.seconds), *_scores(run.best, columns), settings])
+        rows += [
+            [f"  {x.kind}", f"{x.step:,}", _duration(x.seconds), *_scores(x, columns), ""] for x in run.checkpoints
+        ]
+    lines = _table(rows)
+    if groups:
+        rows = [["mean +- standard deviation", "valid BLEU", "valid loss", "runs"]]
+        for group in groups:
+            scores = "{:.2f} +- {:.2f}".format(*group.valid_bleu), "{:.3f} +- {:.3f}".format(*group.valid_loss)
+            rows.append([f"of {len(group.runs)} seeds", *scores, " ".join(group.runs)])
+        lines += ["", *_table(rows)]
+    write_lines(lines, None)
+
+
+def _as_json(run: "Run", keys: list[str]) -> dict[str, Any]:
+    return {
+        "run": run.name,
+        "step": run.step,
+        "finished": run.is_finished,
+        "seconds": run.seconds,
+        "best": run.best._asdict() if run.best else None,
+        "checkpoints": [checkpoint._asdict() for checkpoint in run.checkpoints],
+        "settings": {key: run.settings[key] for key in keys},
+    }
+
+
+def _scores(checkpoint: "Checkpoint | None", columns: list[tuple[str, str, int]]) -> list[str]:
+    values = [(getattr(checkpoint, name, None), decimals) for name, _, decimals in columns]
+    return ["-" if value is None else f"{value:.{decimals}f}" for value, decimals in values]
+
+
+def _duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
+
+
+def _shown(value: Any) -> str:
+    """About as it is typed. A corpus shows only the keys that are set."""
+    from attn_jax.config.loading import as_typed
+
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key}: {_shown(inner)}" for key, inner in value.items() if inner) + "}"
+    return f"[{', '.join(map(_shown, value))}]" if isinstance(value, tuple | list) else as_typed(value)
+
+
+def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+    """Numbers stand right, between a first and a last column of text. Escape codes in that are spelt out."""
+    rows = [["".join(x if x.isprintable() else ascii(x)[1:-1] for x in cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for first, *numbers, last in rows:
+        cells = [cell.rjust(width) for cell, width in zip(numbers, widths[1:], strict=False)]
+        lines.append("  ".join([first.ljust(widths[0]), *cells, last]).rstrip())
+    return lines

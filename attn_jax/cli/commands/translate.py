@@ -1,25 +1,18 @@
-"""`attn-jax translate`, `rescore` and `attention`, which put a model to work on text"""
+"""`attn-jax translate`, `rescore`, `attention` and `serve`, which run a model on text."""
 
 import logging
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import attn_jax
-from attn_jax.cli.arguments import (
-    Checkpoint,
-    Column,
-    Encoding,
-    Ensemble,
-    Factory,
-    GlossaryFile,
-    Language,
-    Model,
-    Overrides,
-)
-from attn_jax.cli.models import open_translator
+from attn_jax.cli import arguments as arg
+from attn_jax.cli.log import never_wait_for_the_log
+from attn_jax.cli.models import factory_named, open_translator, set_up_to_translate
+from attn_jax.cli.process import shorten_pythons_pauses
+from attn_jax.cli.signals import stop_request
 from attn_jax.text.archives import one_file
 from attn_jax.text.writing import check_outputs, write_lines
 
@@ -27,28 +20,28 @@ log = logging.getLogger(__name__)
 
 
 def translate(
-    model: Model,
-    overrides: Overrides = None,
+    model: arg.Model,
+    overrides: arg.Overrides = None,
     input_file: Annotated[Path | None, typer.Option("--input", metavar="FILE", help="Default: standard input.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
     file_format: Annotated[
         str | None,
         typer.Option("--format", metavar="KIND", help="Such as markdown, po or lines. Default: by the name."),
     ] = None,
-    column: Column = None,
+    column: arg.Column = None,
     report: Annotated[
         Path | None, typer.Option(metavar="FILE", help="List what a person should check, as JSONL.")
     ] = None,
     n_best: Annotated[
         int | None, typer.Option(metavar="N", help="N lines for each: its number, a score and the text, tab-separated.")
     ] = None,
-    ensemble: Ensemble = None,
-    source_lang: Language = None,
-    target_lang: Language = None,
-    checkpoint: Checkpoint = None,
-    encoding: Encoding = None,
-    factory: Factory = None,
-    glossary: GlossaryFile = None,
+    ensemble: arg.Ensemble = None,
+    source_lang: arg.Language = None,
+    target_lang: arg.Language = None,
+    checkpoint: arg.Checkpoint = None,
+    encoding: arg.Encoding = None,
+    factory: arg.Factory = None,
+    glossary: arg.GlossaryFile = None,
 ) -> None:
     """Translate lines of text, or a file into the same kind of file."""
     check_outputs([output, report], [one_file(input_file).path if input_file else Path("/dev/stdin"), glossary])
@@ -69,17 +62,17 @@ def translate(
 
 
 def rescore(
-    model: Model,
+    model: arg.Model,
     source: Annotated[Path, typer.Option(metavar="FILE", help="The sources, or one file with both sides.")],
-    overrides: Overrides = None,
+    overrides: arg.Overrides = None,
     target: Annotated[Path | None, typer.Option(metavar="FILE", help="Their translations.")] = None,
     output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
-    ensemble: Ensemble = None,
-    source_lang: Language = None,
-    target_lang: Language = None,
-    checkpoint: Checkpoint = None,
-    encoding: Encoding = None,
-    factory: Factory = None,
+    ensemble: arg.Ensemble = None,
+    source_lang: arg.Language = None,
+    target_lang: arg.Language = None,
+    checkpoint: arg.Checkpoint = None,
+    encoding: arg.Encoding = None,
+    factory: arg.Factory = None,
 ) -> None:
     """Print each pair's score, log-probability and target tokens, for reranking or for filtering a corpus."""
     check_outputs([output], [one_file(path).path for path in (source, target) if path])
@@ -90,15 +83,15 @@ def rescore(
 
 
 def attention(
-    model: Model,
+    model: arg.Model,
     source: Annotated[str, typer.Option(metavar="TEXT", help="One sentence.")],
-    overrides: Overrides = None,
+    overrides: arg.Overrides = None,
     target: Annotated[str | None, typer.Option(metavar="TEXT", help="Default: the model's translation.")] = None,
     output: Annotated[Path, typer.Option(metavar="FILE", help="The page to write.")] = Path("attention.html"),
-    source_lang: Language = None,
-    target_lang: Language = None,
-    checkpoint: Checkpoint = None,
-    factory: Factory = None,
+    source_lang: arg.Language = None,
+    target_lang: arg.Language = None,
+    checkpoint: arg.Checkpoint = None,
+    factory: arg.Factory = None,
 ) -> None:
     """Save what a model attends to in a sentence pair, as one HTML file that needs no network."""
     check_outputs([output], [])
@@ -107,3 +100,36 @@ def attention(
     )
     write_lines([attn_jax.attention_maps(translator, source, target).html().removesuffix("\n")], output)
     log.info("saved the attention of %s as %s", translator.origin, output)
+
+
+def serve(
+    words: Annotated[list[str], typer.Argument(metavar="MODEL... [KEY=VALUE]...", help="One for each direction.")],
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(metavar="N", min=0, max=65535, help="0 takes any free one.")] = 5000,
+    api_key: Annotated[
+        str | None, typer.Option(metavar="KEY", envvar="ATTN_JAX_API_KEY", help="What clients must send as api_key.")
+    ] = None,
+    max_characters: Annotated[int, typer.Option(metavar="N", min=1, help="In a request; more get 413.")] = 50_000,
+    max_queue: Annotated[int, typer.Option(metavar="N", min=1, help="Open requests a model; more get 429.")] = 256,
+    max_file_mb: Annotated[int, typer.Option(metavar="N", min=1, max=64, help="Of an upload; more get 413.")] = 10,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ORIGIN", help="A site or extension that may call it from a browser, or *."),
+    ] = None,
+    checkpoint: arg.Checkpoint = None,
+    factory: arg.Factory = None,
+) -> None:
+    """Serve translations over HTTP, by LibreTranslate's API, with a page to try them on."""
+
+    def should_stop() -> bool:  # first asked once the server is warm; from then on, a signal lets open requests finish
+        shorten_pythons_pauses()
+        return stop_request()
+
+    names, overrides = arg.split_settings(words)
+    for name in names:
+        set_up_to_translate([name], ["runtime.engine=auto", *overrides], factory)
+    never_wait_for_the_log()
+    limits = {"max_characters": max_characters, "max_queue": max_queue, "max_file_mb": max_file_mb}
+    loading = {"checkpoint": checkpoint, "model": factory_named(factory) if factory else None}
+    options: dict[str, Any] = {"host": host, "port": port, "api_key": api_key, **limits, **loading}
+    attn_jax.serve(names, *overrides, allow_origins=allow_origin or (), should_stop=should_stop, **options)
