@@ -9,9 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from attn_jax.batches.augmentation import Augmenter
+from attn_jax.batches.augmentation import Augmenter, SubwordDropout
 from attn_jax.batches.packing import Plan, Shape, batch_shapes, plan_updates
-from attn_jax.batches.subword_dropout import SubwordDropout
 from attn_jax.batches.token_store import Sentences, TokenPairs
 
 T = TypeVar("T")

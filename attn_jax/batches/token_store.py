@@ -17,7 +17,7 @@ from attn_jax.text.languages import Role
 from attn_jax.text.tokenizer import JSON, Tokenizer
 
 FORMAT_VERSION = 1
-_SIDES: tuple[Role, Role] = ("source", "target")
+SIDES: tuple[Role, Role] = ("source", "target")
 _PAIRS_AT_ONCE, _PAIRS_BETWEEN_REPORTS = 20_000, 500_000
 
 
@@ -63,7 +63,7 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
 def open_store(corpora: Sequence[Corpus], tokenizer: Tokenizer, cache: Path) -> TokenPairs:
     """The tokens of `corpora`, one after another. Each is tokenised only if the cache lacks it."""
     folders = [_cached_folder(corpus, tokenizer, cache) for corpus in corpora]
-    return TokenPairs(*(_open_side(folders, side) for side in _SIDES))
+    return TokenPairs(*(_open_side(folders, side) for side in SIDES))
 
 
 def _cached_folder(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> Path:
@@ -84,10 +84,10 @@ def _write(corpus: Corpus, tokenizer: Tokenizer, folder: Path) -> None:
                 file.write(array.tobytes())
 
     # SentencePiece uses all cores. With a thread for each side, and this one reading on, none of them waits for Python.
-    with ThreadPoolExecutor(len(_SIDES)) as threads, Progress("tokenising", corpus.size) as progress:
+    with ThreadPoolExecutor(len(SIDES)) as threads, Progress("tokenising", corpus.size) as progress:
         chunk = list(islice(pairs, _PAIRS_AT_ONCE))
         while chunk:
-            writing, done = threads.map(append, _SIDES, zip(*chunk, strict=True)), done + len(chunk)
+            writing, done = threads.map(append, SIDES, zip(*chunk, strict=True)), done + len(chunk)
             chunk = list(islice(pairs, _PAIRS_AT_ONCE))
             list(writing)
             progress.update(done, "pairs", milestone=done % _PAIRS_BETWEEN_REPORTS == 0)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from attn_jax.batches.augmentation import Augmenter
+from attn_jax.batches.augmentation import Augmenter, SubwordDropout
 from attn_jax.batches.stream import BatchStream
-from attn_jax.batches.subword_dropout import SubwordDropout
 from attn_jax.batches.token_store import Sentences, TokenPairs, open_store
 from attn_jax.batches.vocabulary import check_coverage, fitted_vocab_size, lost_characters, trained_tokenizer
 from attn_jax.config.loading import sources_of

@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
+from attn_jax.batches.token_store import SIDES
 from attn_jax.config.schema import TokenizerConfig
 from attn_jax.corpus.selection import Selection
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached
-from attn_jax.text.languages import Role
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import SOURCE, Tokenizer, normalize
 
@@ -73,8 +73,7 @@ def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> N
     """Logs how much of the text a tokenizer from elsewhere loses, and refuses a tag that it lacks."""
     if missing := [tag for tag in _tags(text) if tag not in tokenizer.tags]:
         raise UserError(f"the tokenizer has no tag {missing[0]}. Its tags are: {', '.join(tokenizer.tags) or 'none'}.")
-    roles: tuple[Role, Role] = ("source", "target")
-    for role, texts in zip(roles, zip(*text.sample(_CHECKED_PAIRS), strict=True), strict=True):
+    for role, texts in zip(SIDES, zip(*text.sample(_CHECKED_PAIRS), strict=True), strict=True):
         unknown = tokenizer.unknown_text(texts, role)
         share = len(unknown) / max(1, sum(map(len, tokenizer.encode(texts, role))))
         commonest = Counter("".join(unknown).replace("▁", "")).most_common(10)
@@ -88,10 +87,9 @@ def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> N
 
 def lost_characters(tokenizer: Tokenizer, text: Selection) -> list[str]:
     """All those of the training text that become the unknown token."""
-    roles: tuple[Role, Role] = ("source", "target")
     pairs, lost = text.pairs(text.kept), set[str]()
     while some := list(itertools.islice(pairs, _CHECKED_PAIRS)):
-        for role, texts in zip(roles, zip(*some, strict=True), strict=True):
+        for role, texts in zip(SIDES, zip(*some, strict=True), strict=True):
             lost.update(*tokenizer.unknown_text(texts, role))
     return sorted(character for character in lost if character != "▁" and not character.isspace())
 

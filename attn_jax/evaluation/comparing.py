@@ -9,9 +9,14 @@ from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError
 from attn_jax.evaluation.evaluate import translations_to_score
 from attn_jax.evaluation.metrics import METRICS
-from attn_jax.evaluation.scores import Scorer, scorer_for
+from attn_jax.evaluation.scores import (
+    Scorer,
+    bootstrap_samples,
+    paired_bootstrap,
+    paired_bootstrap_of_fractions,
+    scorer_for,
+)
 from attn_jax.evaluation.sets import check_unseen, evaluation_set
-from attn_jax.evaluation.significance import bootstrap_samples, paired_bootstrap, paired_bootstrap_of_fractions
 from attn_jax.files.paths import Name, as_path, exists
 from attn_jax.interop.hub import is_hub_name
 from attn_jax.storage.run_folder import RunFolder, stored_settings
@@ -44,9 +49,9 @@ def compare(
     json_file: Name | None = None,
 ) -> Comparison:
     """Does what `attn-jax compare` does. The first system is the baseline, and `rows` has each one's scores."""
-    offered = [name for name, metric in METRICS.items() if metric.fractions]
-    if refused := [name for name in metrics if name not in offered]:
-        choices = " or ".join(offered)
+    testable = [name for name, metric in METRICS.items() if metric.fractions]
+    if refused := [name for name in metrics if name not in testable]:
+        choices = " or ".join(testable)
         raise UserError(f"compare does not offer --metric {refused[0]}. Choose {choices}, or use `attn-jax score`.")
     names = [str(as_path(name)) for name in systems]
     if len(set(names)) < max(2, len(names)):
@@ -80,10 +85,14 @@ def compare(
                 raise UserError(f"{name} has {len(lines):,} lines, but {test.name} has {count:,}. Translate that set.")
         outputs = {name: texts.get(name) or translations_to_score(translators[name], test.sources) for name in names}
 
-    comparison = _tested(scorer, outputs, metrics)
+    for name, lines in outputs.items():
+        scorer.warn_about(lines, f"the lines of {name}")
+    rows, chosen = paired_bootstrap(scorer, outputs), scorer.chosen(metrics)
+    if any(metric.fractions for metric in chosen):
+        rows = [row | more for row, more in zip(rows, paired_bootstrap_of_fractions(scorer, outputs), strict=True)]
     if json_file:
-        write_json({"systems": comparison.rows, "samples": bootstrap_samples(len(scorer.references[0]))}, json_file)
-    return comparison
+        write_json({"systems": rows, "samples": bootstrap_samples(len(scorer.references[0]))}, json_file)
+    return Comparison(rows, {"bleu": "BLEU"} | {metric.key: metric.label for metric in chosen}, outputs, scorer)
 
 
 def is_a_model(name: Name) -> bool:
@@ -101,12 +110,3 @@ def _loaded(names: list[str], factory: Any, **languages: Any) -> dict[str, Trans
         if (source, target) != directions[names[0]]:
             raise UserError(f"{name} translates {source} to {target}, unlike {names[0]}. Give models of one direction.")
     return loaded
-
-
-def _tested(scorer: Scorer, outputs: dict[str, list[str]], metrics: Sequence[str]) -> Comparison:
-    for name, lines in outputs.items():
-        scorer.warn_about(lines, f"the lines of {name}")
-    rows, chosen = paired_bootstrap(scorer, outputs), scorer.chosen(metrics)
-    if any(metric.fractions for metric in chosen):
-        rows = [row | more for row, more in zip(rows, paired_bootstrap_of_fractions(scorer, outputs), strict=True)]
-    return Comparison(rows, {"bleu": "BLEU"} | {metric.key: metric.label for metric in chosen}, outputs, scorer)

@@ -7,9 +7,8 @@ from typing import Any
 
 from attn_jax.config.loading import with_decoding
 from attn_jax.errors import UserError, only_reporting
-from attn_jax.evaluation.scores import Scorer, scorer_for
+from attn_jax.evaluation.scores import Scorer, bleu_by_length, paired_bootstrap, scorer_for
 from attn_jax.evaluation.sets import EvaluationSet, check_unseen, evaluation_set, with_language_tags
-from attn_jax.evaluation.significance import bleu_by_length, paired_bootstrap
 from attn_jax.files.paths import Name, as_path
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.translation.loading import load
@@ -80,15 +79,19 @@ def evaluate_on(
     scorer = scorer_for(test.data, test.references, tokenize)
     scorer.chosen(metrics)  # refuses a wrong name before the work
     check_unseen(translator.paths, test, is_alone=len(translator.paths) == 1)
-    perplexity = _perplexity(translator, test._replace(references=scorer.references), settings)  # refuses a long line
+    search = {name: value for name, value in settings.items() if name not in ("glossary", "plain_eval")}
+    decode = with_decoding(translator.config, search).decode
+    is_plain = decode.plain or settings.get("plain_eval", decode.plain_eval)
+    sources = test.sources if is_plain else with_language_tags(translator, test.sources)  # as they are translated
+    fit = translator.score(sources, scorer.references[0], name=test.name, **search)  # first, as it refuses a long line
+    fit = [pair for pair, reference in zip(fit, scorer.references[0], strict=True) if reference.strip()]
     log.info("%s", translator.runtime)
     log.info("translating %s lines: %s", f"{len(test.sources):,}", test.name)
     found = translations_to_score(translator, test.sources, **settings)
-    decode = with_decoding(translator.config, _for_the_search(settings)).decode
     details: dict[str, Any] = scorer(found, metrics) | {
         "bleu_interval": paired_bootstrap(scorer, {"system": found}, ("bleu",))[0]["bleu_interval"],
         "bleu_by_length": bleu_by_length(scorer, test.sources, found),
-        "perplexity": perplexity,
+        "perplexity": perplexity_of(-sum(x.log_probability for x in fit) / sum(x.tokens for x in fit)),
         "sentences": len(found),
         "model": f"{translator.origin}, {'sampled' if decode.sample else f'beam {decode.beam_size}'}",
     }
@@ -115,19 +118,6 @@ def translations_to_score(translator: Translator, sources: list[str], **settings
         settings = {"plain": True} | settings
     # No warnings: a weak model would get one on most lines, and its score says as much.
     return [" ".join(best.text.splitlines()) for [best] in translator.n_best(sources, 1, first_line=None, **settings)]
-
-
-def _perplexity(translator: Translator, test: EvaluationSet, settings: dict[str, Any]) -> float:
-    decode = with_decoding(translator.config, _for_the_search(settings)).decode
-    is_plain = decode.plain or settings.get("plain_eval", decode.plain_eval)
-    sources = test.sources if is_plain else with_language_tags(translator, test.sources)  # as they are translated
-    fit = translator.score(sources, test.references[0], name=test.name, **_for_the_search(settings))
-    fit = [one for one, reference in zip(fit, test.references[0], strict=True) if reference.strip()]
-    return perplexity_of(-sum(x.log_probability for x in fit) / sum(x.tokens for x in fit))
-
-
-def _for_the_search(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name not in ("glossary", "plain_eval")}
 
 
 def _one_for_each(texts: list[str], references: Any) -> list[list[str]]:

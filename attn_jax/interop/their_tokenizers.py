@@ -56,12 +56,9 @@ def from_library(theirs: Theirs, library: Any) -> Tokenizer:
         options = {key: bool(token[key]) for key in _OPTIONS_OF_A_TOKEN if key in token}
         if options or token["content"] not in known:
             library.add_tokens([tokenizers_library().AddedToken(token["content"], **options)])
-    # BART's <mask> may lie past the last row.
-    ids = {
-        piece: index
-        for piece, index in library.get_vocab().items()
-        if piece != "<mask>" or index < theirs["vocab_size"]
-    }
+    ids = library.get_vocab()
+    if "<mask>" in ids and ids["<mask>"] >= theirs["vocab_size"]:  # BART's may lie past the last row
+        del ids["<mask>"]
     return JsonTokenizer({JSON: library.to_str().encode(), VOCABULARY: _vocabulary(theirs, ids)})
 
 
@@ -91,16 +88,12 @@ def from_sentencepiece(
         processor = processor_of(content)
     except RuntimeError:
         raise UserError(f"{theirs.folder / name} is damaged. {AGAIN}") from None
-    pieces = pieces_of(processor)
+    pieces, size = pieces_of(processor), theirs["vocab_size"]
     extra = [] if "▁<extra_id_0>" in pieces else [f"<extra_id_{number}>" for number in reversed(range(sentinels))]
-    ids = ids or {
-        piece: index for index, piece in enumerate([*pieces, *extra][: max(len(pieces), theirs["vocab_size"])])
-    }
+    ids = ids or {piece: index for index, piece in enumerate([*pieces, *extra][: max(len(pieces), size)])}
     added = {token["content"]: index for index, token in added_tokens(theirs).items()}
     ids = {**ids, **added}
-    hidden = [ids[piece] for piece in ids if is_control(piece)] + sorted(
-        set(range(theirs["vocab_size"])) - set(ids.values())
-    )
+    hidden = [ids[piece] for piece in ids if is_control(piece)] + sorted(set(range(size)) - set(ids.values()))
     whole = [piece for piece in dict.fromkeys([*extra, *added]) if piece in ids and not is_control(piece)]
     vocabulary = _vocabulary(theirs, ids, kept, hidden_ids=hidden, added=whole)
     return SentencePieceTokenizer({SOURCE: content, VOCABULARY: vocabulary})

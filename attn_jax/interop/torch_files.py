@@ -31,8 +31,7 @@ _STORAGES = {
     "CharStorage": np.int8,
     "ByteStorage": np.uint8,
 }
-
-
+_PARSING_ERRORS = (ValueError, LookupError, TypeError, AttributeError, EOFError, struct.error, zipfile.BadZipFile)
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINSTRING", "GLOBAL")
 
@@ -115,15 +114,7 @@ def open_torch_file(path: Path) -> Iterator[dict[str, Stored]]:
             if any(x.start + x.size * x.dtype.itemsize > path.stat().st_size for x in storages.values()):
                 raise ValueError("the file is cut short")
             found = {name: _stored(file, x, storages[x.storage]) for name, x in tensors.items() if x.shape}
-        except (
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            EOFError,
-            struct.error,
-            zipfile.BadZipFile,
-        ) as error:
+        except _PARSING_ERRORS as error:
             raise UserError(f"{path} is damaged, or holds more than tensors. Save the model as safetensors.") from error
         yield found
 

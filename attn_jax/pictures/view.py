@@ -23,7 +23,7 @@ def page(kinds: Mapping[str, tuple[np.ndarray, list[str], list[str]]], model_nam
     data: dict[str, Any] = {"model": model_name} | {
         kind: {
             "shape": weights.shape,
-            "bytes": _one_byte_each(weights),
+            "bytes": base64.b64encode(np.round(np.nan_to_num(weights) * 255).astype(np.uint8).tobytes()).decode(),
             "queries": _labels(queries),
             "keys": _labels(keys),
         }
@@ -70,7 +70,3 @@ def _as_text(piece: str) -> str:
 
 def _joins(character: str) -> bool:
     return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)
-
-
-def _one_byte_each(weights: np.ndarray) -> str:
-    return base64.b64encode(np.round(np.nan_to_num(weights) * 255).astype(np.uint8).tobytes()).decode()

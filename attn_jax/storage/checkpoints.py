@@ -114,13 +114,10 @@ def check_can_save(run: RunFolder) -> None:
 
 def read_bookmark(run: RunFolder, step: int) -> Bookmark:
     folder = run.checkpoints / str(step)
-    try:
-        mark = Bookmark(**_read_manifest(folder)["bookmark"])
-    except TypeError:
-        raise _damaged(folder) from None
-    if mark.step != step:
-        raise _damaged(folder)
-    return mark
+    with suppress(TypeError):
+        if (mark := Bookmark(**_read_manifest(folder)["bookmark"])).step == step:
+            return mark
+    raise _damaged(folder)
 
 
 def read_latest(run: RunFolder, like: Mapping[str, Any]) -> tuple[Bookmark, dict[str, Any]]:

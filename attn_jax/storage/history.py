@@ -3,12 +3,12 @@
 import json
 import math
 import os
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
@@ -59,10 +59,8 @@ class MetricsLog:
         self, run: RunFolder, step: int, *, repeats_validation: bool, is_leader: bool, on_record: OnRecord | None = None
     ) -> None:
         self._stack, self._run, self._on_record = ExitStack(), run, on_record if is_leader else None
-        if is_leader and isinstance(run.path, Path):
-            self._folder, self._publishes = run.path.absolute(), False
-        else:
-            self._folder, self._publishes = Path(self._stack.enter_context(tempfile.TemporaryDirectory())), is_leader
+        is_local = is_leader and isinstance(run.path, Path)
+        self._folder = Path(run.path if is_local else self._stack.enter_context(TemporaryDirectory())).absolute()
         self.tensorboard = self._folder / run.tensorboard.name
         self._lines = self._folder / run.metrics.name
         self._board: Any = None
@@ -71,11 +69,11 @@ class MetricsLog:
             is_repeated = repeats_validation and record["step"] == step and "valid_bleu" in record
             return record["step"] <= step and not is_repeated
 
-        publishes, self._publishes = self._publishes, False  # until the earlier lines are here, or they would be lost
+        self._publishes = False  # until the earlier lines are here, or they would be lost
         with only_reporting(f"writing {run.metrics}"):
             earlier = _records(read_bytes(run.metrics)) if is_leader and exists(run.metrics) else []
             write_bytes(self._lines, b"".join(_line(record) for record in earlier if is_kept(record)))
-            self._publishes = publishes
+            self._publishes = is_leader and not is_local
         with only_reporting(f"writing {run.tensorboard}"):
             self._open_board(step + 1)
 
@@ -129,10 +127,7 @@ def _records(content: bytes) -> list[dict[str, float]]:
     """Leaves out lines that are torn."""
     records = []
     for line in content.split(b"\n")[:-1]:
-        try:
-            record = json.loads(line)
-            if record["step"] >= 0:
+        with suppress(ValueError, KeyError, TypeError):
+            if (record := json.loads(line))["step"] >= 0:
                 records.append(record)
-        except (ValueError, KeyError, TypeError):
-            continue
     return records

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from attn_jax.config.loading import as_dict, with_values
 from attn_jax.config.schema import Config, DataConfig, Sources
 from attn_jax.errors import DamagedError, UserError
+from attn_jax.files.locks import Lease, sole_trainer
 from attn_jax.files.manifests import read_manifest, write_manifest
 from attn_jax.files.paths import AnyPath, copy_folder, entries, exists, read_bytes, remove
 from attn_jax.files.writing import has_lost_its_writer, whole_folder, write_bytes, write_text
-from attn_jax.storage.lease import Lease, sole_trainer
 from attn_jax.storage.migrations import model_settings, run_settings, with_todays_keys
 from attn_jax.storage.model_files import MANIFEST, MODEL_VERSION, TRAINED_ON, read_tokenizer
 from attn_jax.text.tokenizer import TOKENIZER_FILES, Tokenizer

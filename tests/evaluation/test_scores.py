@@ -9,8 +9,7 @@ import pytest
 import sacrebleu
 
 from attn_jax.errors import UserError
-from attn_jax.evaluation.scores import Scorer
-from attn_jax.evaluation.significance import bleu_by_length, paired_bootstrap, paired_bootstrap_of_fractions
+from attn_jax.evaluation.scores import Scorer, bleu_by_length, paired_bootstrap, paired_bootstrap_of_fractions
 from tests.helpers import write_lines
 
 FOUND = ["A cat.", "The old man rides his bike down the road.", "Two girls play."]

@@ -4,8 +4,7 @@ import numpy as np
 import pytest
 import sacrebleu
 
-from attn_jax.evaluation.scores import Scorer
-from attn_jax.evaluation.significance import bleu_by_length, paired_bootstrap
+from attn_jax.evaluation.scores import Scorer, bleu_by_length, paired_bootstrap
 from tests.helpers import write_lines
 
 RNG = np.random.default_rng(0)

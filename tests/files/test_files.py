@@ -16,10 +16,9 @@ import pytest
 
 import attn_jax
 from attn_jax.errors import UserError
-from attn_jax.files import buckets
+from attn_jax.files import buckets, locks
 from attn_jax.files.cache import cached
 from attn_jax.files.writing import write_text, writing_file, writing_folder
-from attn_jax.storage import lease as leases
 from attn_jax.storage.weights import read_any
 from tests.helpers import contents, stop_after
 
@@ -83,7 +82,7 @@ def poor_locks(request, monkeypatch):
             raise OSError(errno.ENOSYS, "Function not implemented")
 
     monkeypatch.setattr(fcntl, "flock", flock)
-    monkeypatch.setattr(leases, "_RENEW_SECONDS", 0.1)
+    monkeypatch.setattr(locks, "_RENEW_SECONDS", 0.1)
 
 
 def test_without_locks_the_first_whole_cache_entry_wins(poor_locks, tmp_path):
@@ -101,18 +100,18 @@ def test_without_locks_the_first_whole_cache_entry_wins(poor_locks, tmp_path):
 
 
 def test_without_locks_a_live_trainer_is_seen_and_a_dead_one_is_not_waited_for(poor_locks, tmp_path, monkeypatch):
-    with leases.sole_trainer(tmp_path):
+    with locks.sole_trainer(tmp_path):
         lease = (tmp_path / ".lease").read_bytes()
         monkeypatch.setattr(socket, "gethostname", lambda: "another-host")
-        with pytest.raises(UserError, match="another process is training"), leases.sole_trainer(tmp_path):
+        with pytest.raises(UserError, match="another process is training"), locks.sole_trainer(tmp_path):
             pass
     (tmp_path / ".lease").write_bytes(lease)  # as a kill leaves it
-    with leases.sole_trainer(tmp_path):
+    with locks.sole_trainer(tmp_path):
         assert (tmp_path / ".lease").read_text().startswith("another-host")
 
 
 def test_a_trainer_that_wakes_to_find_its_folder_taken_stops(poor_locks, tmp_path):
-    with leases.sole_trainer(tmp_path) as lease:
+    with locks.sole_trainer(tmp_path) as lease:
         lease.check()
         with lease._renewing:  # as a pause holds up all of its threads
             time.sleep(0.25)
@@ -124,7 +123,7 @@ def test_a_trainer_that_wakes_to_find_its_folder_taken_stops(poor_locks, tmp_pat
 
 
 def test_it_then_writes_nothing_more_to_the_run(run_with, tmp_path, monkeypatch):
-    monkeypatch.setattr(leases, "_RENEW_SECONDS", 0.5)
+    monkeypatch.setattr(locks, "_RENEW_SECONDS", 0.5)
     is_time, before = stop_after(4), {}
 
     def pause():

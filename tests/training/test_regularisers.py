@@ -9,8 +9,8 @@ import pytest
 import scipy.special
 
 import attn_jax
+from attn_jax.batches.augmentation import SubwordDropout
 from attn_jax.batches.stream import Cursor
-from attn_jax.batches.subword_dropout import SubwordDropout
 from attn_jax.batches.token_store import Sentences
 from attn_jax.config.loading import load_config
 from attn_jax.config.schema import ModelConfig, RuntimeConfig

@@ -137,8 +137,8 @@ def compare(
     metric: arg.Metrics = None,
 ) -> None:
     """Test whether systems differ from a baseline by more than chance."""
-    from attn_jax.evaluation import significance
     from attn_jax.evaluation.comparing import is_a_model
+    from attn_jax.evaluation.scores import bootstrap_samples, largest_differences
 
     if any(map(is_a_model, systems)):
         set_up_to_translate(systems, [], factory)
@@ -146,7 +146,7 @@ def compare(
     scoring = {"source_lang": source_lang, "target_lang": target_lang, "metrics": metric or (), "tokenize": tokenize}
     options: dict[str, Any] = {**test_set, **scoring, "model": factory and factory_named(factory)}
     rows, labels, outputs, scorer = attn_jax.compare(systems, json_file=json_file, **options)
-    width, samples = max(map(len, outputs)) + 2, significance.bootstrap_samples(len(scorer.references[0]))
+    width, samples = max(map(len, outputs)) + 2, bootstrap_samples(len(scorer.references[0]))
     lines = [f"{'':<{width}}{''.join(f'{label:<28}' for label in labels.values())}".rstrip()]
     for row in rows:
         cells = (
@@ -157,7 +157,7 @@ def compare(
     lines.append(f"95% intervals and paired bootstrap, {samples:,} samples. A p under 0.05 is unlikely to be chance.")
     (baseline, first), *others = outputs.items()
     for name, second in others:
-        for index, gain in significance.largest_differences(scorer, first, second, examples):
+        for index, gain in largest_differences(scorer, first, second, examples):
             texts = {"reference": scorer.references[0][index], baseline: first[index], name: second[index]}
             lines += ["", f"line {index + 1}: {name} has {gain:+.0f} chrF"]
             lines += [f"{label:<{max(width, 11)}}{text}" for label, text in texts.items()]

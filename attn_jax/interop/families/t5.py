@@ -20,6 +20,7 @@ PREFIX, SENTENCEPIECE = "", "spiece.model"
 TUNING = {"train.learning_rate": 3e-4, "train.label_smoothing": 0.0}
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "silu": "swish"}
 _GATED = {"gelu_new": "geglu", "silu": "swiglu"}
+_SUBLAYERS = {"self_attention": "SelfAttention", "cross_attention": "EncDecAttention", "feed_forward": "DenseReluDense"}
 
 
 def model_settings(theirs: Theirs) -> dict[str, Any]:
@@ -55,14 +56,8 @@ def links(config: ModelConfig) -> Iterator[Link]:
         first = f"{stack}.block.0.layer.0.SelfAttention"
         yield Link(f"{stack}/position_bias/table", [f"{first}.relative_attention_bias.weight"])
         yield from norm(f"{stack}/final_norm", f"{stack}.final_layer_norm", config)
-        parts = {
-            "self_attention": "SelfAttention",
-            "cross_attention": "EncDecAttention",
-            "feed_forward": "DenseReluDense",
-        }
-        if stack == "encoder":
-            del parts["cross_attention"]
-        for index, (place, (part, their_part)) in product(range(layers), enumerate(parts.items())):
+        parts = [part for part in _SUBLAYERS.items() if stack == "decoder" or part[0] != "cross_attention"]
+        for index, (place, (part, their_part)) in product(range(layers), enumerate(parts)):
             ours, theirs = f"{stack}/layers_{index}/{part}", f"{stack}.block.{index}.layer.{place}"
             yield from norm(f"{ours}_norm/norm", f"{theirs}.layer_norm", config)
             if part != "feed_forward":

@@ -70,10 +70,8 @@ def converted(name: Name, checkpoint: str | int | None, factory: Any, precision:
         }
         write_manifest(folder / _MANIFEST, FORMAT_VERSION, facts)
 
-    root, inputs = (
-        cache_root(),
-        [FORMAT_VERSION, _EXPORT, version, identity, str(checkpoint), factory is None, precision],
-    )
+    root = cache_root()
+    inputs = [FORMAT_VERSION, _EXPORT, version, identity, str(checkpoint), factory is None, precision]
     with in_use(entry_for(root, _KIND, inputs)):
         folder = cached(root, _KIND, inputs, build)
         facts = read_manifest(folder / _MANIFEST, FORMAT_VERSION, ("settings", "origin", "tokenizer"))
