@@ -56,8 +56,8 @@ def links(config: ModelConfig) -> Iterator[Link]:
         first = f"{stack}.block.0.layer.0.SelfAttention"
         yield Link(f"{stack}/position_bias/table", [f"{first}.relative_attention_bias.weight"])
         yield from norm(f"{stack}/final_norm", f"{stack}.final_layer_norm", config)
-        parts = [part for part in _SUBLAYERS.items() if stack == "decoder" or part[0] != "cross_attention"]
-        for index, (place, (part, their_part)) in product(range(layers), enumerate(parts)):
+        parts = {part: name for part, name in _SUBLAYERS.items() if (stack, part) != ("encoder", "cross_attention")}
+        for index, (place, (part, their_part)) in product(range(layers), enumerate(parts.items())):
             ours, theirs = f"{stack}/layers_{index}/{part}", f"{stack}.block.{index}.layer.{place}"
             yield from norm(f"{ours}_norm/norm", f"{theirs}.layer_norm", config)
             if part != "feed_forward":

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from attn_jax.errors import DivergedError, UserError
-from attn_jax.files.paths import remove
-from attn_jax.storage.checkpoints import set_aside
+from attn_jax.storage.checkpoints import rewind, set_aside
 from attn_jax.storage.history import History
-from attn_jax.storage.run_folder import STEP_MANIFEST, RunFolder, whole_steps
+from attn_jax.storage.run_folder import RunFolder, whole_steps
 
 _RUINED = 3  # times the loss of a model that knows nothing
 
@@ -51,10 +50,7 @@ class Health:
         for step in whole_steps(run.checkpoints):
             if not self.was_sound_at(step):
                 set_aside(run.checkpoints / str(step), "diverged")
-        resumes_at = max(whole_steps(run.checkpoints), default=-1)
-        for step in whole_steps(run.snapshots):
-            if step > resumes_at:
-                remove(run.snapshots / str(step), first=STEP_MANIFEST)
+        rewind(run, max(whole_steps(run.checkpoints), default=-1))
 
     def error(self, run: RunFolder, step: int) -> DivergedError:
         what = f"rose to {self._latest:.3g}" if self.is_ruined else "or its gradient was not finite"
