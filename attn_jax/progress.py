@@ -16,7 +16,7 @@ from attn_jax.errors import only_reporting
 log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS, _SECONDS_BETWEEN_LINES = 0.5, 30
-_WHAT = "the progress bar"
+_BAR_NAME = "the progress bar"
 
 
 def clock(seconds: float) -> str:
@@ -75,7 +75,7 @@ class Progress:
         self._bar: _TerminalBar | _NotebookBar | None = None
 
     def __enter__(self) -> Self:
-        with only_reporting(_WHAT):
+        with only_reporting(_BAR_NAME):
             console = rich.console.Console(stderr=True)
             if self._shown and console.is_jupyter:
                 self._bar = _NotebookBar()
@@ -87,7 +87,7 @@ class Progress:
 
     def __exit__(self, *_: object) -> None:
         if self._bar:
-            with only_reporting(_WHAT):
+            with only_reporting(_BAR_NAME):
                 self._bar.close()
 
     def update(self, done: int, status: str, *, milestone: bool = False) -> None:
@@ -99,7 +99,7 @@ class Progress:
         if self.total and first_done < done <= self.total:
             line += f"  {clock((now - since) / (done - first_done) * (self.total - done))} left"
         if self._bar:
-            with only_reporting(_WHAT):
+            with only_reporting(_BAR_NAME):
                 self._bar.show(done, self.total, line)
         elif milestone or now - self._logged_at > _SECONDS_BETWEEN_LINES:
             log.info("%s", line)

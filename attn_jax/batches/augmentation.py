@@ -21,8 +21,8 @@ Partners = Mapping[str, set[str]]  # for a source word, the target words that of
 _WORD = regex.compile(r"\w+(?:[-'\u2019]\w+)*")
 _NUMBER = re.compile(r"\d+")
 _PAIRS_FOR_PARTNERS, _WORDS_FOR_PARTNERS = 30_000, 60
-_LEAST_DICE, _LEAST_COUNT = 0.3, 3
-_MOST_DIGITS = 8
+_MIN_DICE, _MIN_COUNT = 0.3, 3
+_MAX_DIGITS = 8
 
 
 class SubwordDropout(NamedTuple):
@@ -116,27 +116,27 @@ def partners_in(pairs: Sequence[Pair]) -> Partners:
         occurs.append(csr_array((np.ones(len(rows), np.int32), (rows, columns)), (len(pairs), len(numbers) + 1)))
     together = (occurs[0].T @ occurs[1]).tocoo()
     dice = 2 * together.data / (occurs[0].sum(0)[together.row] + occurs[1].sum(0)[together.col])
-    often = (dice >= _LEAST_DICE) & (together.data >= _LEAST_COUNT)
+    often = (dice >= _MIN_DICE) & (together.data >= _MIN_COUNT)
     partners: dict[str, set[str]] = {}
     for source, target in zip(together.row[often], together.col[often], strict=True):
         partners.setdefault(words[0][source], set()).add(words[1][target])
     return partners
 
 
-def _in_capitals(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+def _uppercase(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
     """One word as often as the whole, since capitals fall into many pieces."""
     if dice.random() < 0.5:
         return pair[0].upper(), pair[1].upper()
-    return _with_words_changed(pair, partners, dice, 1, lambda source, target: (source.upper(), target.upper()))
+    return _change_aligned_words(pair, partners, dice, 1, lambda source, target: (source.upper(), target.upper()))
 
 
-def _in_title_case(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+def _title_case(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
     """Only the source: other languages do not write headings so."""
     shortest = dice.choice((1, 4))
     return _WORD.sub(lambda word: word[0].capitalize() if len(word[0]) >= shortest else word[0], pair[0]), pair[1]
 
 
-def _with_a_slip(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+def _add_typo(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
     """A letter of the source is left out, doubled, or swapped with the next."""
     text = pair[0]
     if not (places := [at for at in range(1, len(text) - 1) if text[at - 1 : at + 2].isalpha()]):
@@ -146,11 +146,11 @@ def _with_a_slip(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -
     return text[:at] + dice.choice((second, first + first + second, second + first)) + text[at + 2 :], pair[1]
 
 
-def _with_numbers(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+def _vary_numbers(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
     """Other numbers for those that both sides have, or else new ones, in place of some words or before them."""
 
     def number() -> str:
-        digits = dice.randint(1, _MOST_DIGITS)
+        digits = dice.randint(1, _MAX_DIGITS)
         return str(dice.randrange(10 ** (digits - 1), 10**digits))
 
     found = [sorted(_NUMBER.findall(text)) for text in pair]
@@ -158,10 +158,10 @@ def _with_numbers(pair: Pair, _: Pair, partners: Partners, dice: random.Random) 
         others = {old: number() for old in found[0]}
         source, target = (_NUMBER.sub(lambda old: others[old[0]], text) for text in pair)
         return source, target
-    return _with_copies(pair, partners, dice, number)
+    return _insert_copies(pair, partners, dice, number)
 
 
-def _with_names(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+def _insert_names(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
     """Made-up names and codes, which can only be copied."""
 
     def name() -> str:
@@ -171,26 +171,26 @@ def _with_names(pair: Pair, _: Pair, partners: Partners, dice: random.Random) ->
         first = dice.randrange(2)
         return "".join(dice.choice(sounds[(first + at) % 2]) for at in range(dice.randint(3, 6))).capitalize()
 
-    return _with_copies(pair, partners, dice, name)
+    return _insert_copies(pair, partners, dice, name)
 
 
-def _joined(pair: Pair, other: Pair, partners: Partners, dice: random.Random) -> Pair:
+def _concatenate(pair: Pair, other: Pair, partners: Partners, dice: random.Random) -> Pair:
     return f"{pair[0]} {other[0]}", f"{pair[1]} {other[1]}"
 
 
-def _with_copies(pair: Pair, partners: Partners, dice: random.Random, make: Callable[[], str]) -> Pair:
+def _insert_copies(pair: Pair, partners: Partners, dice: random.Random, make: Callable[[], str]) -> Pair:
     def copied(source: str, target: str) -> Pair:
         new = make()
         return (new, new) if dice.random() < 0.6 else (f"{new} {source}", f"{new} {target}")
 
-    changed = _with_words_changed(pair, partners, dice, dice.randint(1, 2), copied)
+    changed = _change_aligned_words(pair, partners, dice, dice.randint(1, 2), copied)
     if changed == pair:  # no word is known to match, as in scripts without spaces
         new = make()
         return f"{new} {pair[0]}", f"{new} {pair[1]}"
     return changed
 
 
-def _with_words_changed(
+def _change_aligned_words(
     pair: Pair, partners: Partners, dice: random.Random, count: int, change: Callable[[str, str], Pair]
 ) -> Pair:
     """Changes up to `count` words that have just one match on the other side, and that match."""
@@ -213,4 +213,4 @@ def _with_words_changed(
 
 
 # How often each is chosen. Copying digit by digit takes the most practice.
-_CHANGES = {_with_numbers: 10, _with_names: 4, _with_a_slip: 3, _in_title_case: 1, _in_capitals: 1, _joined: 1}
+_CHANGES = {_vary_numbers: 10, _insert_names: 4, _add_typo: 3, _title_case: 1, _uppercase: 1, _concatenate: 1}

@@ -67,7 +67,7 @@ def plan_updates(
 
 
 @dataclass(slots=True, eq=False)
-class _Kind:
+class _Bucket:
     """The pairs that have the same two lengths. Those from `next` to `end` in the pool's order are not yet placed."""
 
     longer: int
@@ -76,31 +76,31 @@ class _Kind:
     end: int
 
 
-class _Shelf:
+class _BucketIndex:
     """Pairs that lean the same way, looked up by the length of their longer side."""
 
-    def __init__(self, kinds: list[_Kind]) -> None:
-        self._kinds: dict[int, list[_Kind]] = defaultdict(list)
-        for kind in reversed(kinds):  # so each list ends with its most lopsided kind
-            self._kinds[kind.longer].append(kind)
-        self.sizes = sorted(self._kinds)
+    def __init__(self, buckets: list[_Bucket]) -> None:
+        self._buckets: dict[int, list[_Bucket]] = defaultdict(list)
+        for bucket in reversed(buckets):  # so each list ends with its most lopsided bucket
+            self._buckets[bucket.longer].append(bucket)
+        self.sizes = sorted(self._buckets)
 
-    def take(self, long_room: int, short_room: int, is_first: bool) -> _Kind | None:
-        """Removes the pair that best fills the room, and returns its kind."""
+    def take(self, long_room: int, short_room: int, is_first: bool) -> _Bucket | None:
+        """Removes the pair that best fills the room, and returns its bucket."""
         sizes, place = self.sizes, bisect_right(self.sizes, long_room) - 1
         # If nothing would fit the gap that the longest leaves, two pairs of half the size may do better.
         if place > 0 and not is_first and 0 < long_room - sizes[place] < sizes[0] <= long_room // 2:
             place = bisect_right(sizes, long_room // 2) - 1
         while place >= 0:
-            kinds = self._kinds[sizes[place]]
-            kind = kinds[-1]
-            if kind.shorter <= short_room:
-                kind.next += 1
-                if kind.next == kind.end:
-                    kinds.pop()
-                    if not kinds:
+            buckets = self._buckets[sizes[place]]
+            bucket = buckets[-1]
+            if bucket.shorter <= short_room:
+                bucket.next += 1
+                if bucket.next == bucket.end:
+                    buckets.pop()
+                    if not buckets:
                         del sizes[place]
-                return kind
+                return bucket
             place -= 1
         return None
 
@@ -112,31 +112,31 @@ class _Pool:
         longer, shorter = np.maximum(source, target).astype(np.int64), np.minimum(source, target)
         shape = (2, longer.max(initial=0) + 1, longer.max(initial=0) + 1)
         codes = np.ravel_multi_index((source <= target, longer, shorter), shape)
-        # By kind, and within a kind from the last pair to the first. Resuming a run depends on this order.
+        # By bucket, and within a bucket from the last pair to the first. Resuming a run depends on this order.
         order = np.argsort(codes * len(codes) - np.arange(len(codes)))
         self._indices = indices[order]
         distinct, starts, counts = np.unique(codes[order], return_index=True, return_counts=True)
-        kinds: list[list[_Kind]] = [[], []]
+        buckets: list[list[_Bucket]] = [[], []]
         for side, *fields in np.transpose([*np.unravel_index(distinct, shape), starts, starts + counts]).tolist():
-            kinds[side].append(_Kind(*fields))
-        self._shelves = [_Shelf(own) for own in kinds]
+            buckets[side].append(_Bucket(*fields))
+        self._by_side = [_BucketIndex(own) for own in buckets]
 
     def longest(self) -> int:
-        return max(self._shelves[0].sizes[-1:] + self._shelves[1].sizes[-1:], default=0)
+        return max(self._by_side[0].sizes[-1:] + self._by_side[1].sizes[-1:], default=0)
 
     def take_rows(self, length: int, most: int) -> Rows:
-        """A row is like the one before until some kind runs out, so only the first of each run is worked out."""
+        """A row is like the one before until some bucket runs out, so only the first of each run is worked out."""
         places: list[int] = []  # in the pool's order, of each pair of those first rows
         strides: list[int] = []  # from there to its match in the run's next row
         widths: list[int] = []
         runs: list[int] = []
         while most and (row := self._take_row(length)):
-            kinds = [kind for kind, _ in row]
-            uses = [kinds.count(kind) for kind in kinds]
-            spare = [(kind.end - kind.next - 1) // used for kind, used in zip(kinds, uses, strict=True)]
+            buckets = [bucket for bucket, _ in row]
+            uses = [buckets.count(bucket) for bucket in buckets]
+            spare = [(bucket.end - bucket.next - 1) // used for bucket, used in zip(buckets, uses, strict=True)]
             repeats = max(0, min(most - 1, *spare))
-            for kind, place in row:
-                kind.next += repeats
+            for bucket, place in row:
+                bucket.next += repeats
                 places.append(place)
             strides += uses
             widths.append(len(row))
@@ -151,17 +151,17 @@ class _Pool:
         chosen = np.array(places, np.int64)[like.indices] + number_in_run * np.array(strides, np.int64)[like.indices]
         return Rows(self._indices[chosen], like.counts)
 
-    def _take_row(self, length: int) -> list[tuple[_Kind, int]]:
-        """Each pair's kind, and its place in the pool's order."""
-        row: list[tuple[_Kind, int]] = []
-        shelves, room = self._shelves, [length, length]  # both for the source, then the target
-        side = int(shelves[0].sizes[-1:] <= shelves[1].sizes[-1:])
+    def _take_row(self, length: int) -> list[tuple[_Bucket, int]]:
+        """Each pair's bucket, and its place in the pool's order."""
+        row: list[tuple[_Bucket, int]] = []
+        by_side, room = self._by_side, [length, length]  # both for the source, then the target
+        side = int(by_side[0].sizes[-1:] <= by_side[1].sizes[-1:])
         while True:
-            if not (kind := shelves[side].take(room[side], room[1 - side], not row)):
+            if not (bucket := by_side[side].take(room[side], room[1 - side], not row)):
                 side = 1 - side
-                if not (kind := shelves[side].take(room[side], room[1 - side], not row)):
+                if not (bucket := by_side[side].take(room[side], room[1 - side], not row)):
                     return row
-            row.append((kind, kind.next - 1))
-            room[side] -= kind.longer
-            room[1 - side] -= kind.shorter
+            row.append((bucket, bucket.next - 1))
+            room[side] -= bucket.longer
+            room[1 - side] -= bucket.shorter
             side = int(room[0] <= room[1])

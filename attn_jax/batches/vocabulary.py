@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 
 _RECIPE_VERSION = 1  # part of the cache's key: raise it when `_train` would give another model
 _CHECKED_PAIRS = 50_000
-_WORRYING_SHARE = 0.001
-_MOST_FITTED_PIECES = 8000
-_LONGEST_SENTENCE = 4192  # in bytes; SentencePiece passes over a longer one
+_WARNING_SHARE = 0.001
+_MAX_FITTED_PIECES = 8000
+_MAX_SENTENCE_BYTES = 4192  # in bytes; SentencePiece passes over a longer one
 
 
 def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
@@ -58,7 +58,7 @@ def fitted_vocab_size(text: Selection) -> int:
         for corpus, kept in zip(text.corpora, text.by_corpus(text.kept), strict=True)
     )
     characters = {character for pair in text.sample(_CHECKED_PAIRS) for character in "".join(pair)}
-    size = max(min(2.4 * math.sqrt(kept_bytes), _MOST_FITTED_PIECES), 2 * len(characters) + 500)
+    size = max(min(2.4 * math.sqrt(kept_bytes), _MAX_FITTED_PIECES), 2 * len(characters) + 500)
     return 500 * math.ceil(size / 500)
 
 
@@ -82,7 +82,7 @@ def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> N
         if lost:
             message += f"; the commonest lost characters are {lost}"
             message += ". tokenizer.add_characters=true adds them" if can_add else ""
-        log.log(logging.WARNING if share > _WORRYING_SHARE else logging.INFO, "%s", message)
+        log.log(logging.WARNING if share > _WARNING_SHARE else logging.INFO, "%s", message)
 
 
 def lost_characters(tokenizer: Tokenizer, text: Selection) -> list[str]:
@@ -115,7 +115,7 @@ def _train(sentences: Iterator[str], config: TokenizerConfig, tags: tuple[str, .
         options |= {"character_coverage": 1.0, "add_dummy_prefix": False, "remove_extra_whitespaces": False}
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(text.encode()[:_LONGEST_SENTENCE].decode(errors="ignore") for text in sentences),
+            sentence_iterator=(text.encode()[:_MAX_SENTENCE_BYTES].decode(errors="ignore") for text in sentences),
             model_writer=model,
             model_type=config.type,
             vocab_size=vocab_size,

@@ -11,7 +11,7 @@ from attn_jax.cli.commands.train import corpus, info, prepare, train
 from attn_jax.cli.commands.translate import attention, rescore, serve, translate
 from attn_jax.cli.log import flush_or_drop, say, set_up_logging
 from attn_jax.cli.process import keep_freed_memory
-from attn_jax.cli.signals import heeding_signals
+from attn_jax.cli.signals import handling_signals
 from attn_jax.errors import UserError, explained
 
 # Each with the example that its help starts with.
@@ -50,7 +50,7 @@ def main(command: str | None = None) -> None:
     set_up_logging()
     if (command or "".join(sys.argv[1:2])) in ("train", "info"):  # info times training's step
         keep_freed_memory()  # here, as no thread has started yet
-    with heeding_signals():
+    with handling_signals():
         try:
             app()
         except (UserError, OSError) as error:  # no permission, a full disk: nothing that a traceback would help with

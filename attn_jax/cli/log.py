@@ -58,7 +58,7 @@ def never_silent() -> Iterator[None]:
     """Gives a sign of life during long work, such as compiling, to a log that goes to a file or a pipe."""
     began, is_over = time.monotonic(), threading.Event()
 
-    def keep_saying(handler: _StderrHandler) -> None:
+    def log_heartbeats(handler: _StderrHandler) -> None:
         while not is_over.wait(_MOST_SILENT_SECONDS / 10):
             if (now := time.monotonic()) - handler.last_line_at > _MOST_SILENT_SECONDS:
                 handler.last_line_at = now  # also where this host's lines are filtered out
@@ -66,7 +66,7 @@ def never_silent() -> Iterator[None]:
 
     if sys.stderr and not sys.stderr.isatty():
         for handler in _stderr_handlers():
-            threading.Thread(target=keep_saying, args=[handler], daemon=True).start()
+            threading.Thread(target=log_heartbeats, args=[handler], daemon=True).start()
     try:
         yield
     finally:
@@ -84,10 +84,10 @@ def set_up_logging() -> None:
     for name in ("absl", "gcsfs"):  # Orbax and gcsfs log tracebacks of errors that they also raise
         logging.getLogger(name).setLevel(logging.CRITICAL)
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # it quotes bytes of a request that it refuses
-    sys.unraisablehook = _unless_from_a_failed_save
+    sys.unraisablehook = _report_unraisable
 
 
-def _unless_from_a_failed_save(problem: Any) -> None:
+def _report_unraisable(problem: Any) -> None:
     """Once one array has failed, TensorStore reports each of the others to an event loop that Orbax has closed."""
     if str(problem.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(problem)

@@ -48,7 +48,7 @@ def factory_named(name: str | None) -> Any:
     """What makes the Transformer. The module is looked for in the working directory too, or may be a .py file."""
     if name is None:
         return attn_jax.Transformer
-    factory = _imported("--model", "MODULE:FACTORY, such as my_package.models:make", name)
+    factory = _import_object("--model", "MODULE:FACTORY, such as my_package.models:make", name)
 
     def make(config: Any, vocab_size: int) -> Any:
         try:
@@ -57,19 +57,19 @@ def factory_named(name: str | None) -> Any:
             raise
         except Exception as error:
             remedy = "It is called with the model's settings and the vocabulary's size."
-            raise UserError(f"--model {name}: {_described(error)}. {remedy}") from None
+            raise UserError(f"--model {name}: {_describe_error(error)}. {remedy}") from None
 
     return make
 
 
 def loss_named(name: str | None) -> Any:
-    loss = _imported("--loss", "MODULE:FUNCTION, such as my_package.losses:focal", name) if name else None
+    loss = _import_object("--loss", "MODULE:FUNCTION, such as my_package.losses:focal", name) if name else None
     if name and not callable(loss):
         raise UserError(f"--loss {name} is no function. Name one that takes the model, its weights, a batch and a key.")
     return loss
 
 
-def _imported(flag: str, form: str, name: str) -> Any:
+def _import_object(flag: str, form: str, name: str) -> Any:
     module_name, _, attribute = name.rpartition(":")
     if not (module_name and attribute):
         raise UserError(f"{flag} takes {form}, but got {name}.")
@@ -85,7 +85,7 @@ def _imported(flag: str, form: str, name: str) -> Any:
         if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             problem = f"{module_name} is neither in {folder} nor installed. Check the name."
         else:
-            problem = f"{_described(error)}. Mend that, and run the command again."
+            problem = f"{_describe_error(error)}. Mend that, and run the command again."
         raise UserError(f"{flag} {name}: {problem}") from None
     try:
         return reduce(getattr, attribute.split("."), module)
@@ -94,7 +94,7 @@ def _imported(flag: str, form: str, name: str) -> Any:
         raise UserError(f"{flag} {name}: {place} has no {attribute}. Check the name.") from None
 
 
-def _described(error: Exception) -> str:
+def _describe_error(error: Exception) -> str:
     """With the last line of the user's code that led to it."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     theirs = [x for x in frames if not x.filename.startswith(("<", sys.prefix, sys.base_prefix))]

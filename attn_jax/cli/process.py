@@ -21,9 +21,9 @@ from attn_jax.files.cache import cache_root
 log = logging.getLogger(__name__)
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
-_WIDEST_SPLIT_MODEL = 256
-_MOST_BYTES = 2**31
-_JAXS_WARNING = re.compile(r"Error (reading|writing) persistent compilation cache entry for '([^']*)': (.*)")
+_MAX_D_MODEL_TO_SPLIT = 256
+_MAX_CACHE_BYTES = 2**31
+_CACHE_WARNING = re.compile(r"Error (reading|writing) persistent compilation cache entry for '([^']*)': (.*)")
 
 
 def set_up_jax(cache_dir: str | None = None) -> None:
@@ -33,24 +33,24 @@ def set_up_jax(cache_dir: str | None = None) -> None:
     is_ours = jax.config.values["jax_compilation_cache_dir"] is None
     if is_ours:
         jax.config.update("jax_compilation_cache_dir", str(cache_root(cache_dir) / "compiled"))
-        jax.config.update("jax_compilation_cache_max_size", _MOST_BYTES)
+        jax.config.update("jax_compilation_cache_max_size", _MAX_CACHE_BYTES)
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     # On a GPU, XLA would keep its autotuning there too, with no limit on the size, and fail to compile if it cannot.
     if "JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES" not in os.environ:
         jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
-    _handle_jaxs_warnings(jax.config.values["jax_compilation_cache_dir"], may_repair=is_ours)
+    _handle_cache_warnings(jax.config.values["jax_compilation_cache_dir"], may_repair=is_ours)
     # On a TPU host, JAX insists on the TPU, so nothing could translate while a run holds it. Training checks anyway.
     if "JAX_PLATFORMS" not in os.environ and jax.config.values["jax_platforms"] == "tpu,cpu":
         jax.config.update("jax_platforms", "")
 
 
-def _handle_jaxs_warnings(folder: str, *, may_repair: bool) -> None:
+def _handle_cache_warnings(folder: str, *, may_repair: bool) -> None:
     """JAX warns of each program that it cannot read or write, and leaves a damaged entry as it is."""
     show, has_warned = warnings.showwarning, False
 
     def handle(message: Any, *details: Any, **options: Any) -> None:
         nonlocal has_warned
-        if not (found := _JAXS_WARNING.match(str(message))):
+        if not (found := _CACHE_WARNING.match(str(message))):
             show(message, *details, **options)
             return
         action, program, cause = found.groups()
@@ -99,7 +99,7 @@ def split_the_cpu_in_two() -> None:
 
 def split_the_cpu_to_train(config: Config) -> None:
     """Not for a wide model: its updates are long, and XLA ends a process in which one device waits long for another."""
-    if config.cluster.coordinator in (None, "alone") and config.model.d_model <= _WIDEST_SPLIT_MODEL:
+    if config.cluster.coordinator in (None, "alone") and config.model.d_model <= _MAX_D_MODEL_TO_SPLIT:
         split_the_cpu_in_two()
 
 

@@ -17,7 +17,7 @@ from typing import NoReturn
 from attn_jax.files.writing import discard_unfinished
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_ECHO_SECONDS = 0.25  # a launcher passes on the Ctrl-C that the terminal has sent us as well
+_DUPLICATE_SECONDS = 0.25  # a launcher passes on the Ctrl-C that the terminal has sent us as well
 _SHOW_CURSOR = b"\x1b[?25h\n"  # which a progress bar hides
 
 
@@ -39,11 +39,11 @@ class StopRequest:
 
     def note(self, number: int) -> None:
         if not self._is_saving:
-            _end_now(number)
+            _exit_now(number)
         if number == signal.SIGINT:
             self._interrupted_at = self._interrupted_at or time.monotonic()
-            if time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
-                _end_now(number)
+            if time.monotonic() - self._interrupted_at > _DUPLICATE_SECONDS:
+                _exit_now(number)
         self.signal = self.signal or number
 
 
@@ -51,21 +51,21 @@ stop_request = StopRequest()  # one for the process, as its signals are
 
 
 @contextmanager
-def heeding_signals() -> Iterator[None]:
+def handling_signals() -> Iterator[None]:
     """One that the process was told to ignore, as by `nohup`, stays ignored."""
-    heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    handled = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     receiver, sender = socket.socketpair()
     sender.setblocking(False)
 
     def watch() -> None:
         with receiver:
             while byte := receiver.recv(1):
-                if byte[0] in heeded:
+                if byte[0] in handled:
                     stop_request.note(byte[0])
 
     threading.Thread(target=watch, daemon=True).start()
     earlier_descriptor = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
-    earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in heeded}
+    earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in handled}
     try:
         yield
     finally:
@@ -77,7 +77,7 @@ def heeding_signals() -> Iterator[None]:
         stop_request.release()
 
 
-def _end_now(number: int) -> NoReturn:
+def _exit_now(number: int) -> NoReturn:
     try:
         discard_unfinished()
         with suppress(OSError):

@@ -16,11 +16,11 @@ from attn_jax.cli.log import say
 from attn_jax.devices.hosts import propose_verdict, read_verdict
 from attn_jax.errors import TRY_AGAIN, UserError, explained
 
-_leaving = threading.Lock()
+_abort_lock = threading.Lock()
 
 
 @contextmanager
-def watching_the_others(timeout_minutes: float) -> Iterator[Callable[[], None]]:
+def watching_other_hosts(timeout_minutes: float) -> Iterator[Callable[[], None]]:
     """Yields a function to call at each sign of progress. From its first call on, a long gap ends the process."""
     if jax.process_index():
         logging.getLogger("attn_jax").setLevel(logging.WARNING)
@@ -28,11 +28,11 @@ def watching_the_others(timeout_minutes: float) -> Iterator[Callable[[], None]]:
         with _watchdog(60 * timeout_minutes) as on_progress:
             yield on_progress
     except (UserError, OSError) as error:
-        _leave(explained(error).status, str(explained(error)))
+        _abort(explained(error).status, str(explained(error)))
     except (jax.errors.JaxRuntimeError, ValueError) as error:
         if not re.search("gloo|nccl|UNAVAILABLE", str(error), re.IGNORECASE):
             raise
-        _leave(TRY_AGAIN, f"another host is gone ({str(error).splitlines()[0][-100:]}). Start all again to go on.")
+        _abort(TRY_AGAIN, f"another host is gone ({str(error).splitlines()[0][-100:]}). Start all again to go on.")
 
 
 @contextmanager
@@ -48,10 +48,10 @@ def _watchdog(seconds: float) -> Iterator[Callable[[], None]]:
         while not done.wait(0.5):
             verdict = read_verdict()
             if verdict and not done.wait(0.5):  # time for the main thread to tidy up, if it is on its way out too
-                _leave(*verdict)
+                _abort(*verdict)
             if time.monotonic() - progress_at > seconds:
                 minutes = f"cluster.timeout_minutes={seconds / 60:g}"
-                _leave(TRY_AGAIN, f"no update for {minutes}; a host may hang. Start all again.")
+                _abort(TRY_AGAIN, f"no update for {minutes}; a host may hang. Start all again.")
 
     thread = threading.Thread(target=watch, daemon=True)
     thread.start()
@@ -62,7 +62,7 @@ def _watchdog(seconds: float) -> Iterator[Callable[[], None]]:
         thread.join(2)
 
 
-def _leave(status: int, message: str) -> NoReturn:
+def _abort(status: int, message: str) -> NoReturn:
     """With the status of the first host that failed. A usual exit would wait for the others, and they for this one."""
 
     def agree() -> None:
@@ -70,7 +70,7 @@ def _leave(status: int, message: str) -> NoReturn:
         propose_verdict(status, message)
         status, message = read_verdict() or (status, message)
 
-    with _leaving:
+    with _abort_lock:
         asking = threading.Thread(target=agree, daemon=True)  # the coordinator may be gone
         asking.start()
         asking.join(2)

@@ -21,7 +21,7 @@ from attn_jax.errors import UserError
 log = logging.getLogger(__name__)
 
 _NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/nvidia0"), Path("/usr/lib/wsl/lib/nvidia-smi"))
-_JAXS_NOTICES = ("Jax plugin configuration error", "may be present on this machine", "backend failed to initialize")
+_JAX_NOTICES = ("Jax plugin configuration error", "may be present on this machine", "backend failed to initialize")
 
 
 @functools.cache
@@ -29,19 +29,19 @@ def start_back_ends() -> str:
     """Comes before anything else that needs a device. Returns why an accelerator did not start, if JAX says why."""
     causes = []
 
-    def keep_the_cause(record: logging.LogRecord) -> bool:
+    def record_cause(record: logging.LogRecord) -> bool:
         if record.exc_info:
-            causes.append(_in_one_line(record.exc_info[1]))
-        return not any(notice in str(record.msg) for notice in _JAXS_NOTICES)
+            causes.append(_one_line_message(record.exc_info[1]))
+        return not any(notice in str(record.msg) for notice in _JAX_NOTICES)
 
-    jaxs_log = logging.getLogger("jax._src.xla_bridge")
-    jaxs_log.addFilter(keep_the_cause)
+    jax_log = logging.getLogger("jax._src.xla_bridge")
+    jax_log.addFilter(record_cause)
     try:
         try:
             jax.devices()
         except Exception as error:  # a plugin may raise anything
-            causes.append(_in_one_line(error))
-            _pass_over_the_plugin_behind(error)
+            causes.append(_one_line_message(error))
+            _disable_failed_plugin(error)
             jax.devices()  # the CPU, if it started before the one that failed
     except Exception:
         platforms = jax.config.values["jax_platforms"]
@@ -51,7 +51,7 @@ def start_back_ends() -> str:
             f"{_remedy(_accelerator())} To use the CPU, set JAX_PLATFORMS=cpu."
         ) from None
     finally:
-        jaxs_log.removeFilter(keep_the_cause)
+        jax_log.removeFilter(record_cause)
     return "; ".join(causes)
 
 
@@ -85,7 +85,7 @@ def fallback_to_the_cpu() -> str:
     return f"a plugin of JAX did not start ({cause})." if cause else ""
 
 
-def _pass_over_the_plugin_behind(error: Exception) -> None:
+def _disable_failed_plugin(error: Exception) -> None:
     """JAX goes on without a plugin only if importing it raises `ImportError`, which None in `sys.modules` ensures."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if (name := frame.f_globals.get("__name__", "")).startswith("jax_plugins."):
@@ -116,7 +116,7 @@ def _remedy(accelerator: str) -> str:
     return f"Run pip install 'jax[{'cuda13' if has_cuda_13 else 'cuda'}]', and check {to_check}."
 
 
-def _in_one_line(error: BaseException | None) -> str:
+def _one_line_message(error: BaseException | None) -> str:
     """Without JAX's own advice, which it adds in brackets."""
     text = " ".join(str(error).split())
     return text.partition(" (you may need to ")[0].partition(" (set JAX_PLATFORMS")[0][:200].rstrip(".")

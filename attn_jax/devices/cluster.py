@@ -12,7 +12,7 @@ from attn_jax.config.schema import ClusterConfig
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.errors import UserError
 
-_SILENT_SECONDS = 100  # after which JAX takes a host for dead
+_HEARTBEAT_SECONDS = 100  # after which JAX takes a host for dead
 
 
 def join_cluster(config: ClusterConfig) -> bool:
@@ -26,8 +26,8 @@ def join_cluster(config: ClusterConfig) -> bool:
         jax.config.update("jax_enable_compilation_cache", False)
         jax.distributed.initialize(
             **arguments,
-            initialization_timeout=max(_SILENT_SECONDS, seconds),
-            heartbeat_timeout_seconds=min(_SILENT_SECONDS, max(10, seconds)),
+            initialization_timeout=max(_HEARTBEAT_SECONDS, seconds),
+            heartbeat_timeout_seconds=min(_HEARTBEAT_SECONDS, max(10, seconds)),
         )
     start_back_ends()
     return True
@@ -95,10 +95,10 @@ def _slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
     for_each = re.search(r"(\d+)$", environment.get("SLURM_GPUS_PER_TASK", ""))  # 2, or a100:2
     for_each = for_each or re.search(r"gpu(?::[\w.-]+)?[:=](\d+)", environment.get("SLURM_TRES_PER_TASK", ""))
     if for_each:
-        return _own_gpus(visible, int(for_each[1]), task)
+        return _task_gpus(visible, int(for_each[1]), task)
     if visible == 1 and not on_node:
         return [0]
-    return _own_gpus(visible, _share(max(on_node, visible), tasks), task)
+    return _task_gpus(visible, _gpus_per_task(max(on_node, visible), tasks), task)
 
 
 def _mpi_gpus(environment: Mapping[str, str]) -> list[int] | None:
@@ -106,16 +106,16 @@ def _mpi_gpus(environment: Mapping[str, str]) -> list[int] | None:
     if visible <= 1:  # a wrapper may have given each process its own
         return [0] if visible else None
     tasks, task = int(environment["OMPI_COMM_WORLD_LOCAL_SIZE"]), int(environment["OMPI_COMM_WORLD_LOCAL_RANK"])
-    return _own_gpus(visible, _share(visible, tasks), task)
+    return _task_gpus(visible, _gpus_per_task(visible, tasks), task)
 
 
-def _share(gpus: int, tasks: int) -> int:
+def _gpus_per_task(gpus: int, tasks: int) -> int:
     if gpus % tasks:
         raise UserError(f"{tasks} tasks cannot share a node's {gpus} GPUs evenly. Ask for one task a node or a GPU.")
     return gpus // tasks
 
 
-def _own_gpus(visible: int, count: int, task: int) -> list[int]:
+def _task_gpus(visible: int, count: int, task: int) -> list[int]:
     """A task may see only its own, or those of its socket, or all. Neighbouring tasks see the same ones."""
     count = min(count, visible)
     first = task % (visible // count) * count

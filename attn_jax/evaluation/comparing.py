@@ -68,7 +68,7 @@ def compare(
         outputs = dict(zip(names, columns, strict=False))
         scorer = Scorer(columns[len(names) :], target_lang or "", tokenize)
     else:
-        translators = _loaded(models, model, source_lang=source_lang, target_lang=target_lang)
+        translators = _load_translators(models, model, source_lang=source_lang, target_lang=target_lang)
         runs = [name for name in models if exists(RunFolder(as_path(name)).manifest)]
         if not (source or references or runs):
             raise UserError("saved models name no test set. Give --source and --reference.")
@@ -99,7 +99,7 @@ def is_a_model(name: Name) -> bool:
     return as_path(name).is_dir() or is_hub_name(name)
 
 
-def _loaded(names: list[str], factory: Any, **languages: Any) -> dict[str, Translator]:
+def _load_translators(names: list[str], factory: Any, **languages: Any) -> dict[str, Translator]:
     """`factory` is for those that need it, so that a changed model can be compared with the paper's."""
     stored = {name: stored_settings(as_path(name)) for name in names}
     custom = [name for name, config in stored.items() if config and config.model.custom]

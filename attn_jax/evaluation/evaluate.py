@@ -52,7 +52,7 @@ def evaluate(
     """
     translator = translator.towards(settings.pop("source_lang", None), settings.pop("target_lang", None))
     sources = as_texts(sources, "sources")
-    test = EvaluationSet("the pairs", [], sources, _one_for_each(sources, references), translator.config.data)
+    test = EvaluationSet("the pairs", [], sources, _reference_sets(sources, references), translator.config.data)
     return evaluate_on(translator, test, metrics, tokenize, **settings)
 
 
@@ -66,7 +66,7 @@ def score(
 ) -> dict[str, Any]:
     """What `attn-jax score` gives, by name. It needs no model. `references` are as in `evaluate`."""
     lines = as_texts(translations, "translations")
-    return Scorer(_one_for_each(lines, references), target_lang, tokenize)(lines, metrics) | {"sentences": len(lines)}
+    return Scorer(_reference_sets(lines, references), target_lang, tokenize)(lines, metrics) | {"sentences": len(lines)}
 
 
 def evaluate_on(
@@ -120,7 +120,7 @@ def translations_to_score(translator: Translator, sources: list[str], **settings
     return [" ".join(best.text.splitlines()) for [best] in translator.n_best(sources, 1, first_line=None, **settings)]
 
 
-def _one_for_each(texts: list[str], references: Any) -> list[list[str]]:
+def _reference_sets(texts: list[str], references: Any) -> list[list[str]]:
     """A list of lines for each reference translation, whether the caller gave one or several."""
     given = references if isinstance(references, str) or not isinstance(references, Iterable) else list(references)
     if isinstance(given, list) and given and isinstance(given[0], Iterable) and not isinstance(given[0], str):

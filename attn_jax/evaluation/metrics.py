@@ -44,7 +44,7 @@ def _tokenised_bleu(splitter: Callable[[str], Callable[[str], str]], how: str, t
     return bleu.score, f"{how}; not comparable with sacreBLEU"
 
 
-def as_in_the_paper(language: str) -> Callable[[str], str]:
+def _paper_tokenizer(language: str) -> Callable[[str], str]:
     """tensor2tensor's get_ende_bleu.sh: ASCII punctuation, Moses's tokens, and compounds split at hyphens."""
     from sacremoses import MosesPunctNormalizer, MosesTokenizer
 
@@ -59,7 +59,7 @@ def as_for_multi30k(language: str) -> Callable[[str], str]:
     return lambda line: tokenizer.tokenize(normalizer.normalize(line.lower()), return_str=True)
 
 
-def _edits(texts: Texts) -> np.ndarray:
+def _edit_distances(texts: Texts) -> np.ndarray:
     """To each line's nearest reference, and that one's length. White space at a line's ends does not count."""
     from rapidfuzz.distance import Levenshtein
 
@@ -67,8 +67,8 @@ def _edits(texts: Texts) -> np.ndarray:
     return np.array([min((Levenshtein.distance(ours, x), len(x)) for x in references) for ours, *references in lines])
 
 
-def _matches(texts: Texts) -> np.ndarray:
-    edits, characters = _edits(texts).T
+def _exact_matches(texts: Texts) -> np.ndarray:
+    edits, characters = _edit_distances(texts).T
     return np.stack([(edits == 0) & (characters > 0), characters > 0], axis=1).astype(int)
 
 
@@ -76,17 +76,17 @@ def percentage(fractions: np.ndarray) -> float:
     return 100 * float(fractions[:, 0].sum() / fractions[:, 1].sum())
 
 
-def _in_percent(key: str, label: str, fractions: Callable[[Texts], np.ndarray], meaning: str) -> Metric:
+def _percentage_metric(key: str, label: str, fractions: Callable[[Texts], np.ndarray], meaning: str) -> Metric:
     return Metric(key, label, lambda texts: (percentage(fractions(texts)), meaning), fractions)
 
 
-_PAPERS = partial(_tokenised_bleu, as_in_the_paper, "Moses-tokenised, compounds split")
-_MULTI30KS = partial(_tokenised_bleu, as_for_multi30k, "lowercased, Moses-tokenised")
+_PAPER_BLEU = partial(_tokenised_bleu, _paper_tokenizer, "Moses-tokenised, compounds split")
+_MULTI30K_BLEU = partial(_tokenised_bleu, as_for_multi30k, "lowercased, Moses-tokenised")
 METRICS = {
     "chrf": Metric("chrf", "chrF2", _chrf),
     "chrf++": Metric("chrf++", "chrF2++", partial(_chrf, word_order=2)),
-    "paper": Metric("paper_bleu", "paper BLEU", _PAPERS),
-    "lowercased": Metric("lowercased_bleu", "lc BLEU", _MULTI30KS),
-    "exact": _in_percent("exact_match", "exact match", _matches, "percent of the lines"),
-    "cer": _in_percent("cer", "CER", _edits, "edits for each 100 characters of the reference"),
+    "paper": Metric("paper_bleu", "paper BLEU", _PAPER_BLEU),
+    "lowercased": Metric("lowercased_bleu", "lc BLEU", _MULTI30K_BLEU),
+    "exact": _percentage_metric("exact_match", "exact match", _exact_matches, "percent of the lines"),
+    "cer": _percentage_metric("cer", "CER", _edit_distances, "edits for each 100 characters of the reference"),
 }

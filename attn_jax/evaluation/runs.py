@@ -50,7 +50,7 @@ def list_runs(*names: Name) -> list[Run]:
     runs = []
     for folder in dict.fromkeys(folder for name in names for folder in _run_folders(as_path(name))):
         try:
-            runs.append(_read(RunFolder(folder)))
+            runs.append(_read_run(RunFolder(folder)))
         except UserError as error:
             log.warning("%s", error)
     if not runs:
@@ -60,28 +60,30 @@ def list_runs(*names: Name) -> list[Run]:
 
 
 def differing_keys(runs: Sequence[Run]) -> list[str]:
-    return [key for key in runs[0].settings if len({_identity(run, key) for run in runs}) > 1]
+    return [key for key in runs[0].settings if len({_comparable_setting(run, key) for run in runs}) > 1]
 
 
 def over_seeds(runs: Sequence[Run]) -> list[Seeds]:
     groups: dict[Any, dict[int, Run]] = defaultdict(dict)
     for run in runs:
         if run.is_finished and run.best and None not in (run.best.valid_bleu, run.best.valid_loss):
-            same = tuple(_identity(run, key) for key in run.settings if key != "seed")
+            same = tuple(_comparable_setting(run, key) for key in run.settings if key != "seed")
             groups[same].setdefault(run.settings["seed"], run)  # a copy of a run is no second draw
 
-    def spread(members: list[Run], score: str) -> tuple[float, float]:
+    def mean_and_stdev(members: list[Run], score: str) -> tuple[float, float]:
         values = [getattr(run.best, score) for run in members]
         return statistics.mean(values), statistics.stdev(values)
 
     return [
-        Seeds([run.name for run in members], spread(members, "valid_bleu"), spread(members, "valid_loss"))
+        Seeds(
+            [run.name for run in members], mean_and_stdev(members, "valid_bleu"), mean_and_stdev(members, "valid_loss")
+        )
         for members in (list(group.values()) for group in groups.values())
         if len(members) > 1
     ]
 
 
-def _identity(run: Run, key: str) -> str:
+def _comparable_setting(run: Run, key: str) -> str:
     return repr(run.texts.get(key) or run.settings[key] if key in CORPUS_KEYS else run.settings[key])
 
 
@@ -96,7 +98,7 @@ def _run_folders(path: AnyPath) -> list[AnyPath]:
     return found
 
 
-def _read(run: RunFolder) -> Run:
+def _read_run(run: RunFolder) -> Run:
     record, kept = run.read(), whole_steps(run.checkpoints)
     lines = History.read(str(run.path)).records if exists(run.metrics) else []
     validated = {line["step"]: line for line in lines if "valid_bleu" in line}

@@ -16,8 +16,8 @@ from attn_jax.text import appearance, languages
 
 log = logging.getLogger(__name__)
 
-_OWN_TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
-_SAMPLES, _MOST_DRAWS = 1000, 10**7
+_LANGUAGE_TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
+_SAMPLES, _MAX_DRAWS = 1000, 10**7
 _LENGTH_GROUPS = 4
 
 
@@ -29,13 +29,13 @@ class Scorer:
     """
 
     def __init__(self, references: Sequence[Sequence[str]], target_lang: str, tokenize: str | None = None) -> None:
-        self._as_written = _without_blanks(references)
-        self.references = list(map(_composed, self._as_written))
+        self._as_written = _fill_blank_references(references)
+        self.references = list(map(_to_nfc, self._as_written))
         language = languages.shortest_code(target_lang)
         self._language = language = "zh" if language == "yue" else language  # Cantonese is split as Mandarin is
         if tokenize not in (None, *BLEU.TOKENIZERS):
             raise UserError(f"--tokenize should be one of {', '.join(BLEU.TOKENIZERS)}, but is {tokenize}.")
-        self._tokenize = tokenize or _OWN_TOKENIZERS.get(language)
+        self._tokenize = tokenize or _LANGUAGE_TOKENIZERS.get(language)
         is_unspaced = not self._tokenize and appearance.is_unspaced(self.references[0])
         self._tokenize = self._tokenize or ("char" if is_unspaced else "13a")
         try:  # `force` stops a warning that `warn_about` words better
@@ -62,7 +62,7 @@ class Scorer:
 
     def comparable(self, hypotheses: Sequence[str]) -> list[str]:
         """In NFC. One without a reference becomes blank, and so counts for nothing."""
-        pairs = zip(_composed(hypotheses), self.references[0], strict=True)  # sacreBLEU would drop a surplus
+        pairs = zip(_to_nfc(hypotheses), self.references[0], strict=True)  # sacreBLEU would drop a surplus
         return [hypothesis if reference.strip() else "" for hypothesis, reference in pairs]
 
     def fractions(self, hypotheses: Sequence[str]) -> dict[str, np.ndarray]:
@@ -120,7 +120,7 @@ def scorer_for(data: DataConfig, references: Sequence[Sequence[str]], tokenize: 
 
 def bootstrap_samples(sentences: int) -> int:
     """Fewer beyond 10,000 sentences, since sacreBLEU holds all samples in memory."""
-    return max(40, min(_SAMPLES, _MOST_DRAWS // sentences))
+    return max(40, min(_SAMPLES, _MAX_DRAWS // sentences))
 
 
 def paired_bootstrap(
@@ -198,7 +198,7 @@ def largest_differences(
     return sorted(gains, key=lambda gain: -abs(gain[1]))[:count]
 
 
-def _without_blanks(references: Sequence[Sequence[str]]) -> list[list[str]]:
+def _fill_blank_references(references: Sequence[Sequence[str]]) -> list[list[str]]:
     """Another reference of the same line stands in for a blank one, since a repeated reference changes no score."""
     by_line = [[text for text in line if text.strip()] for line in zip(*references, strict=True)]
     if not any(by_line):
@@ -212,5 +212,5 @@ def _without_blanks(references: Sequence[Sequence[str]]) -> list[list[str]]:
     ]
 
 
-def _composed(lines: Sequence[str]) -> list[str]:
+def _to_nfc(lines: Sequence[str]) -> list[str]:
     return [unicodedata.normalize("NFC", line) for line in lines]

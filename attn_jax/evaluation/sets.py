@@ -83,12 +83,12 @@ def evaluation_set(
     if specs(data, split) != specs(config.data, split):  # the caller's own
         data = replace(data, encoding=encoding or data.encoding)
         check_reading_options(data, split)
-        parts = _parts(data, run, split)
+        parts = _read_parts(data, run, split)
     elif own_direction(data) != own_direction(asked):  # the same languages, as other files spell them
-        parts = _parts(data, run, split)
+        parts = _read_parts(data, run, split)
     else:
         stored = replace(data, source_lang=config.data.source_lang, target_lang=config.data.target_lang)
-        parts = _towards(translator, stored if all(own_direction(stored)) else data, run, split)
+        parts = _parts_in_direction(translator, stored if all(own_direction(stored)) else data, run, split)
     if not parts:
         raise UserError(f"this model has no data.{split}. Give --source and --reference, or data.{split}=FILE.")
     sources, targets = map(list, zip(*(pair for part in parts for pair in part.pairs), strict=True))
@@ -102,7 +102,7 @@ def with_language_tags(translator: Translator, sources: Sequence[str]) -> list[s
     return [f"{tag} {text}" if tag else text for tag, text in tagged]
 
 
-def _parts(data: DataConfig, run: RunFolder, split: Split) -> list[_Part]:
+def _read_parts(data: DataConfig, run: RunFolder, split: Split) -> list[_Part]:
     """The corpora of this split, or else the set that the run has held out of its first corpus."""
     parts = [
         _Part(x.name, [file.path for file in x.origin.files], read_pairs([x], as_written=True), x.spec)
@@ -114,9 +114,9 @@ def _parts(data: DataConfig, run: RunFolder, split: Split) -> list[_Part]:
     return parts
 
 
-def _towards(translator: Translator, stored: DataConfig, run: RunFolder, split: Split) -> list[_Part]:
+def _parts_in_direction(translator: Translator, stored: DataConfig, run: RunFolder, split: Split) -> list[_Part]:
     """The run's sets in the translator's direction: as they are, with their sides swapped, or in other columns."""
-    parts, asked = _parts(stored, run, split), own_direction(translator.config.data)
+    parts, asked = _read_parts(stored, run, split), own_direction(translator.config.data)
     has_its_tag = matching(asked[1], language_tags(translator.config, translator.tokenizer))
     is_as_stored = is_same_direction(own_direction(stored), asked)
     if not parts or (is_as_stored and not has_its_tag):
@@ -124,7 +124,7 @@ def _towards(translator: Translator, stored: DataConfig, run: RunFolder, split: 
     if found := [part for part in parts if is_same_direction(stated_direction(part.spec, stored), asked)]:
         return found
     if found := [part for part in parts if is_same_direction(stated_direction(part.spec, stored)[::-1], asked)]:
-        return [_swapped(part, translator) for part in found]
+        return [_swap_sides(part, translator) for part in found]
     if is_as_stored:
         return parts
 
@@ -133,14 +133,14 @@ def _towards(translator: Translator, stored: DataConfig, run: RunFolder, split: 
         choice: dict[str, Any] = {"source_column": asked[0], "target_column": asked[1], "tag": None, "reverse": False}
         others: dict[str, Any] = {split: tuple(dict.fromkeys(replace(spec, **choice) for spec in corpora))}
         with suppress(UserError):
-            return _parts(replace(stored, source_lang=asked[0], target_lang=asked[1], **others), run, split)
+            return _read_parts(replace(stored, source_lang=asked[0], target_lang=asked[1], **others), run, split)
     raise UserError(
         f"{run.path} has no {split} set from {asked[0]} to {asked[1]}. "
         f"Give --source and --reference, or data.{split}=FILE."
     )
 
 
-def _swapped(part: _Part, translator: Translator) -> _Part:
+def _swap_sides(part: _Part, translator: Translator) -> _Part:
     sources = with_language_tags(translator, [target for _, target in part.pairs])
     targets = [source.removeprefix(translator.tokenizer.leading_tag(source) + " ") for source, _ in part.pairs]
     return part._replace(name=f"{part.name}, with its sides swapped", pairs=list(zip(sources, targets, strict=True)))

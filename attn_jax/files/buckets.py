@@ -10,7 +10,7 @@ from etils.epath.gpath import PosixGPath
 
 from attn_jax.errors import UserError
 
-_PASSING_STATUSES = {"408", "429", "500", "502", "503", "504"}
+_TRANSIENT_STATUSES = {"408", "429", "500", "502", "503", "504"}
 
 
 class BucketPath(PosixGPath):
@@ -66,7 +66,7 @@ class BucketPath(PosixGPath):
         except FileNotFoundError:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(self)) from None
         except Exception as error:
-            if _is_the_clients(error):
+            if _is_client_error(error):
                 raise self._as_os_error(error) from None
             raise
 
@@ -74,7 +74,7 @@ class BucketPath(PosixGPath):
         reason = " ".join(str(error).split())[:200] or type(error).__name__
         is_network = type(error).__module__.startswith(("aiohttp", "requests", "asyncio"))
         is_network |= type(error).__name__ in ("ChecksumError", "TimeoutError", "TransportError")
-        if is_network or str(getattr(error, "code", "")) in _PASSING_STATUSES:
+        if is_network or str(getattr(error, "code", "")) in _TRANSIENT_STATUSES:
             return ConnectionError(f"{self} is out of reach ({reason})")
         return PermissionError(f"{self} was refused ({reason}); `gcloud auth application-default login` signs in")
 
@@ -85,7 +85,7 @@ def _file_system() -> Any:
     return fsspec.filesystem("gcs", use_listings_cache=False)  # or one host would never see another's files
 
 
-def _is_the_clients(error: Exception) -> bool:
+def _is_client_error(error: Exception) -> bool:
     """As against one of the caller's own, from inside its `with` block. gcsfs also raises plain built-in errors."""
     is_foreign = type(error).__module__.startswith(("gcsfs", "google", "aiohttp", "requests", "asyncio"))
     return is_foreign or isinstance(error, TimeoutError) or str(error).startswith(("Forbidden", "Bad Request"))

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _CHECKSUMS = "checksums.json"
 _ABANDONED_SECONDS = 7 * 24 * 3600
-_SECONDS_TO_OPEN = 600  # on a disk without locks, an entry is taken to be in use for so long
+_IN_USE_SECONDS = 600  # on a disk without locks, an entry is taken to be in use for so long
 
 
 def cache_root(setting: str | None = None) -> Path:
@@ -47,7 +47,7 @@ def cached(
     The first release wrote no checksums. Its entries are made again too, unless `looks_whole` can vouch for them.
     """
     folder = entry_for(root, kind, inputs)
-    if _is_sound(folder):
+    if _is_intact(folder):
         return folder
     is_unchecked = exists(folder) and not exists(folder / _CHECKSUMS)
     try:
@@ -56,7 +56,7 @@ def cached(
             return folder
         if exists(folder) and not is_unchecked:
             log.warning("%s is damaged, and is being made again", folder)
-        _fill(folder, build)
+        _build_entry(folder, build)
     except OSError as error:
         if may_pass(error):
             raise
@@ -70,11 +70,11 @@ def cached(
     return folder
 
 
-def _fill(folder: Path, build: Callable[[Path], None]) -> None:
+def _build_entry(folder: Path, build: Callable[[Path], None]) -> None:
     """The lock only saves work. Where it does not hold, each process builds its own, and the first whole one wins."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with system_lock(folder.with_suffix(".lock"), wait_for=f"filling {folder}") as is_locked:
-        if _is_sound(folder):
+        if _is_intact(folder):
             return
         _remove_abandoned(folder.parent.glob(f".{folder.name}*.partial"), is_locked)
         with partial_of(folder) as partial:
@@ -82,10 +82,10 @@ def _fill(folder: Path, build: Callable[[Path], None]) -> None:
             build(partial)
             _seal(partial)
             try:
-                if not _is_sound(folder):
+                if not _is_intact(folder):
                     put_in_place(partial, folder)
             except OSError:
-                if not _is_sound(folder):  # or another has just won
+                if not _is_intact(folder):  # or another has just won
                     raise
 
 
@@ -102,7 +102,7 @@ def _seal(folder: Path) -> None:
     write_text(folder / _CHECKSUMS, json.dumps(file_checksums(folder)))
 
 
-def _is_sound(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
         expected = json.loads((folder / _CHECKSUMS).read_bytes())
         found = file_checksums(folder)
@@ -128,7 +128,7 @@ def evict(kind: Path, unwanted: Callable[[list[Path]], Iterable[Path]]) -> None:
         entries = [path for path in kind.iterdir() if path.is_dir() and not path.name.startswith(".")]
         for entry in unwanted(sorted(entries, key=lambda path: -path.stat().st_mtime_ns)):
             with suppress(OSError), system_lock(entry.with_suffix(".use")) as is_locked:
-                if is_locked or time.time() - entry.stat().st_mtime > _SECONDS_TO_OPEN:
+                if is_locked or time.time() - entry.stat().st_mtime > _IN_USE_SECONDS:
                     with partial_of(entry) as removed:  # in one step, as half an entry would pass for a damaged one
                         entry.rename(removed)
                     for suffix in (".lock", ".use"):

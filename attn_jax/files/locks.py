@@ -55,7 +55,7 @@ def sole_trainer(folder: AnyPath) -> Iterator["Lease"]:
             try:
                 is_locked, path = stack.enter_context(system_lock(folder / ".lock")), folder / ".lease"
             except filelock.Timeout:
-                raise _taken(folder) from None
+                raise _in_use_error(folder) from None
         yield stack.enter_context(Lease(path, is_locked))
 
 
@@ -77,7 +77,7 @@ class Lease:
         if not self._is_locked:
             time.sleep(_RENEW_SECONDS / 5)  # of two that start together, the later writer wins
         if self._read() != self._owner:
-            raise _taken(self._path.parent)
+            raise _in_use_error(self._path.parent)
         self._thread.start()
         return self
 
@@ -109,7 +109,7 @@ class Lease:
             if not (now := self._read()):
                 return
             if now != found:
-                raise _taken(self._path.parent)
+                raise _in_use_error(self._path.parent)
 
     def _keep_renewing(self) -> None:
         while not (self._done.wait(_RENEW_SECONDS) or self._is_lost):
@@ -134,5 +134,5 @@ class Lease:
             return ""
 
 
-def _taken(folder: AnyPath) -> UserError:
+def _in_use_error(folder: AnyPath) -> UserError:
     return UserError(f"another process is training in {folder}. Stop it, or give this run another folder.")

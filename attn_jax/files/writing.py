@@ -39,7 +39,7 @@ def writing_file(path: AnyPath) -> Iterator[IO[bytes]]:
     with partial_of(path) as partial:
         with partial.open("wb") as file:
             yield file
-        _flush(partial)
+        _fsync(partial)
         with suppress(OSError):  # there may be no older file, or no modes on this disk
             shutil.copymode(path, partial)
         partial.replace(path)
@@ -54,7 +54,7 @@ def writing_folder(path: AnyPath, *, last: str = "") -> Iterator[Path]:
     if not isinstance(path, Path):
         with tempfile.TemporaryDirectory() as name:
             yield Path(name)
-            spare = _spare_of(path)
+            spare = _spare_path(path)
             for target in [spare, path] if last and exists(path / last) else [path]:
                 remove(target, first=last)
                 copy_folder(Path(name), target, last=last)
@@ -106,10 +106,10 @@ def discard_unfinished() -> None:
 def put_in_place(partial: Path, folder: Path) -> None:
     mode = partial.stat().st_mode & 0o666  # by the umask, which some libraries ignore for their files
     for file in filter(Path.is_file, partial.rglob("*")):
-        _flush(file)
+        _fsync(file)
         with suppress(OSError):  # some disks have no modes
             file.chmod(mode)
-    spare = _spare_of(folder)
+    spare = _spare_path(folder)
     try:
         if exists(folder):
             remove_local(spare)
@@ -124,14 +124,14 @@ def put_in_place(partial: Path, folder: Path) -> None:
 
 def whole_folder(path: AnyPath, last: str) -> AnyPath:
     """`path`, or the spare that stands in for it if its writer was killed while replacing it."""
-    spare = _spare_of(resolved(path))
+    spare = _spare_path(resolved(path))
     return spare if not exists(path / last) and exists(spare / last) else path
 
 
-def _spare_of(folder: Any) -> Any:
+def _spare_path(folder: Any) -> Any:
     return folder.parent / f".{folder.name}.spare"
 
 
-def _flush(path: Path) -> None:
+def _fsync(path: Path) -> None:
     with path.open("rb+") as file:
         os.fsync(file.fileno())

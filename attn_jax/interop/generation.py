@@ -15,14 +15,21 @@ _FOR_TRANSLATION = {"data.is_translation": True, "decode.plain": False, "decode.
 _TRANSLATORS = ("marian", "pegasus", "m2m_100")  # by `model_type`; the others take prompts
 
 # Settings that would change the text, and that we lack. Each has the value at which it does nothing.
-_NOT_OFFERED: dict[str, Any] = {
+_UNSUPPORTED: dict[str, Any] = {
     **dict.fromkeys(("encoder_repetition_penalty", "guidance_scale", "num_beam_groups"), 1),
     **dict.fromkeys(("encoder_no_repeat_ngram_size", "penalty_alpha", "token_healing"), 0),
     **dict.fromkeys(("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias", "stop_strings")),
     **dict.fromkeys(("force_words_ids", "constraints", "forced_decoder_ids", "exponential_decay_length_penalty")),
     **dict.fromkeys(("dola_layers", "max_time", "watermarking_config")),
 }
-_NOT_IN_SAMPLING = {"num_beams": 1, "typical_p": 1, "min_p": 0, "epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None}
+_UNSUPPORTED_SAMPLING = {
+    "num_beams": 1,
+    "typical_p": 1,
+    "min_p": 0,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+}
 _EOS_KEYS = ("eos_token_id", "forced_eos_token_id")
 _NUMBERS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num_beams")
 
@@ -30,14 +37,14 @@ _NUMBERS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num
 def search_settings(theirs: Theirs, *, translating: bool = False) -> dict[str, Any]:
     """The model's own search. One that takes prompts, as T5 does, may have another for `translating`."""
     if theirs.get("model_type") in _TRANSLATORS:
-        return _settings(theirs, theirs.search) | _FOR_TRANSLATION
+        return _decode_settings(theirs, theirs.search) | _FOR_TRANSLATION
     if translating:
         search = theirs.search | {"max_length": None}
         for name, task in (theirs.get("task_specific_params") or {}).items():
             search |= {"do_sample": False} | task if TRANSLATION_TASK.fullmatch(name) else {}
-        return _settings(theirs, search) | _FOR_TRANSLATION
+        return _decode_settings(theirs, search) | _FOR_TRANSLATION
     # Each line goes to the model as it stands, and the answer's length does not follow from its own.
-    settings = _settings(theirs, theirs.search)
+    settings = _decode_settings(theirs, theirs.search)
     extra_length = min(settings["decode.max_length"] or _EXTRA_FOR_A_PROMPT, 8192)
     return settings | {"data.is_translation": False, "decode.plain": True, "decode.extra_length": extra_length}
 
@@ -45,12 +52,12 @@ def search_settings(theirs: Theirs, *, translating: bool = False) -> dict[str, A
 def check_first_token(theirs: Theirs, allowed: list[int]) -> None:
     """Refuses a forced first token that is none of those with which the family begins a target."""
     if theirs.search.get("forced_bos_token_id") not in (None, *allowed):
-        raise _refusal(theirs, theirs.search, "forced_bos_token_id")
+        raise _unsupported_error(theirs, theirs.search, "forced_bos_token_id")
 
 
-def _settings(theirs: Theirs, search: Mapping[str, Any]) -> dict[str, Any]:
+def _decode_settings(theirs: Theirs, search: Mapping[str, Any]) -> dict[str, Any]:
     """Their lengths count the decoder's start token, and a forced EOS takes the last place."""
-    _check_offered(theirs, search)
+    _check_supported(theirs, search)
     most = search.get("max_new_tokens") or (search.get("max_length") or 1) - 1
     is_closed = most > 2 and search.get("forced_eos_token_id") is not None
     is_sampled, stopping = bool(search.get("do_sample")), search.get("early_stopping")
@@ -73,8 +80,8 @@ def _settings(theirs: Theirs, search: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _check_offered(theirs: Theirs, search: Mapping[str, Any]) -> None:
-    neutral = _NOT_OFFERED | (_NOT_IN_SAMPLING if search.get("do_sample") else {})
+def _check_supported(theirs: Theirs, search: Mapping[str, Any]) -> None:
+    neutral = _UNSUPPORTED | (_UNSUPPORTED_SAMPLING if search.get("do_sample") else {})
     allowed: dict[str, list[Any]] = {key: [value, []] for key, value in neutral.items()}
     if theirs.get("model_type") in ("marian", "pegasus"):  # which never write their padding token here
         allowed["bad_words_ids"].append([[theirs.get("pad_token_id")]])
@@ -83,7 +90,7 @@ def _check_offered(theirs: Theirs, search: Mapping[str, Any]) -> None:
         allowed["decoder_start_token_id"] = [start_id]
     for key, values in allowed.items():
         if search.get(key) is not None and search[key] not in values:
-            raise _refusal(theirs, search, key)
+            raise _unsupported_error(theirs, search, key)
     if search.get("early_stopping") not in (None, True, False, "never"):
         found = search["early_stopping"]
         raise UserError(f'{theirs.search_path}: early_stopping should be true, false or "never", but is {found!r:.60}.')
@@ -92,7 +99,7 @@ def _check_offered(theirs: Theirs, search: Mapping[str, Any]) -> None:
             raise UserError(f"{theirs.search_path}: {key} should be a whole number, but is {search[key]!r:.60}.")
 
 
-def _refusal(theirs: Theirs, search: Mapping[str, Any], key: str) -> UserError:
+def _unsupported_error(theirs: Theirs, search: Mapping[str, Any], key: str) -> UserError:
     path = theirs.search_path if key in theirs.search else theirs.path
     return UserError(
         f"{path} has {key}={search[key]!r:.60}, which attn-jax does not offer. To run the model without it, "

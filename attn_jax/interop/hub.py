@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 _NAME = re.compile(r"(?!(?:runs|models)/)(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)  # OWNER/MODEL@REVISION
 _TOKENIZERS = ("tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "source.spm", "vocab.json")
 _SETTINGS = ("generation_config.json", "adapter_config.json")
-_BESIDE_A_TOKENIZER = (
+_TOKENIZER_EXTRAS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -42,7 +42,7 @@ def fetched(name: str, check: Callable[[Path], None]) -> Path:
     whole = None
     try:
         known = hub.try_to_load_from_cache(repository, "config.json", revision=revision or None)
-        whole = Path(known).parent if isinstance(known, str) and _is_whole(Path(known).parent) else None
+        whole = Path(known).parent if isinstance(known, str) and _is_complete(Path(known).parent) else None
         if whole and (revision in ("", whole.name) or hub.constants.HF_HUB_OFFLINE):
             return whole
         # All is fetched by its commit. Asking by the branch moves the cache's branch too, so that comes last.
@@ -50,27 +50,27 @@ def fetched(name: str, check: Callable[[Path], None]) -> Path:
         commit = hub.get_hf_file_metadata(url).commit_hash
         folder = Path(hub.hf_hub_download(repository, "config.json", revision=commit)).parent
         whole = None  # the hub answers, so an older copy is not what was asked for
-        if not _is_whole(folder):
+        if not _is_complete(folder):
             check(folder)
             log.info("downloading %s", name)
-            _fetch_the_rest(repository, folder)
+            _fetch_model_files(repository, folder)
         hub.hf_hub_download(repository, "config.json", revision=revision or None)
     except UserError:
         raise
     except Exception as error:  # the HTTP library's own errors come through too, and differ by version
-        if not (isinstance(problem := _explained(name, error), TemporaryError) and whole):
+        if not (isinstance(problem := _download_error(name, error), TemporaryError) and whole):
             raise problem from None
         log.warning("the hub cannot be reached, so %s is the copy in its cache", name)
         return whole
     return folder
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
     weights = weight_files(folder)
     return bool(weights) and all(map(Path.exists, weights)) and any((folder / name).exists() for name in _TOKENIZERS)
 
 
-def _fetch_the_rest(repository: str, folder: Path) -> None:
+def _fetch_model_files(repository: str, folder: Path) -> None:
     """The weights come last, so a folder that has them has everything."""
     import huggingface_hub as hub
 
@@ -86,7 +86,7 @@ def _fetch_the_rest(repository: str, folder: Path) -> None:
         fetch(file)
     check_no_adapter(folder)
     search_settings(Theirs(folder))  # refuses a search that is not offered
-    for file in (*_BESIDE_A_TOKENIZER, *_TOKENIZERS):
+    for file in (*_TOKENIZER_EXTRAS, *_TOKENIZERS):
         fetch(file)
     if not any((folder / file).exists() for file in _TOKENIZERS):
         raise UserError(f"{repository} has no tokenizer. Give a folder with both the model and its tokenizer.")
@@ -101,7 +101,7 @@ def _status_of(error: Exception) -> int | None:
     return getattr(response, "status_code", None)
 
 
-def _explained(name: str, error: Exception) -> UserError:
+def _download_error(name: str, error: Exception) -> UserError:
     from huggingface_hub import constants, errors
 
     if isinstance(error, errors.GatedRepoError):

@@ -30,10 +30,10 @@ def read_tensors(folder: Path) -> Tensors:
         if not file.is_file():
             raise UserError(f"{file} is missing. {AGAIN}")
         with (open_torch_file if file.suffix == ".bin" else _open_safetensors)(file) as found:
-            for name, stored in _floats_among(found, file).items():
+            for name, stored in _float_tensors(found, file).items():
                 earlier = (x for key, x in tensors.items() if name.endswith(_EMBEDDINGS) and key.endswith(_EMBEDDINGS))
                 same = next((x for x in earlier if _is_equal(stored, x)), None)
-                tensors[name] = _whole(stored) if same is None else same
+                tensors[name] = _read_float32(stored) if same is None else same
     return tensors
 
 
@@ -43,7 +43,7 @@ def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:
     return memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(np.float32).reshape(shape)
 
 
-def _floats_among(found: dict[str, Stored], file: Path) -> dict[str, Stored]:
+def _float_tensors(found: dict[str, Stored], file: Path) -> dict[str, Stored]:
     """Buffers of integers, such as `position_ids`, are of no use here. Weights of integers need scales that we lack."""
     for name, stored in found.items():
         if name.endswith(".weight") and stored.dtype not in _FLOATS:
@@ -51,18 +51,20 @@ def _floats_among(found: dict[str, Stored], file: Path) -> dict[str, Stored]:
     return {name: stored for name, stored in found.items() if stored.dtype in _FLOATS}
 
 
-def _whole(stored: Stored) -> np.ndarray:
+def _read_float32(stored: Stored) -> np.ndarray:
     array = aligned_empty(stored.shape)
-    for rows in _blocks(stored.shape):
+    for rows in _row_blocks(stored.shape):
         array[rows] = stored.read(rows)
     return array
 
 
 def _is_equal(stored: Stored, array: np.ndarray) -> bool:
-    return stored.shape == array.shape and all(np.array_equal(stored.read(x), array[x]) for x in _blocks(array.shape))
+    return stored.shape == array.shape and all(
+        np.array_equal(stored.read(x), array[x]) for x in _row_blocks(array.shape)
+    )
 
 
-def _blocks(shape: tuple[int, ...]) -> list[slice]:
+def _row_blocks(shape: tuple[int, ...]) -> list[slice]:
     step = max(1, _BLOCK // max(1, math.prod(shape[1:])))
     return [slice(first, min(first + step, shape[0])) for first in range(0, shape[0], step)]
 

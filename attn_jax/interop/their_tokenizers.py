@@ -15,14 +15,14 @@ from attn_jax.text.tokenizer import JSON, SOURCE, VOCABULARY, Tokenizer, is_cont
 
 _CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _ORIGINALS = ("config.json", "generation_config.json", _CONFIG, _SPECIAL, _ADDED)
-_NOT_OFFERED = ("legacy_behaviour", "separate_vocabs", "sp_model_kwargs", "split_special_tokens", "auto_map")
-_OPTIONS_OF_A_TOKEN = ("lstrip", "rstrip", "single_word", "normalized", "special")
+_UNSUPPORTED = ("legacy_behaviour", "separate_vocabs", "sp_model_kwargs", "split_special_tokens", "auto_map")
+_TOKEN_OPTIONS = ("lstrip", "rstrip", "single_word", "normalized", "special")
 
 
 def tokenizer_settings(theirs: Theirs) -> dict[str, Any]:
     """Its tokenizer_config.json, which must ask for nothing that we lack."""
     settings = theirs.json(_CONFIG)
-    for key in _NOT_OFFERED:
+    for key in _UNSUPPORTED:
         if settings.get(key):
             raise UserError(f"{theirs.folder / _CONFIG} has {key}, which attn-jax does not offer. Give another model.")
     return settings
@@ -53,7 +53,7 @@ def read_library(theirs: Theirs) -> Any:
 def from_library(theirs: Theirs, library: Any) -> Tokenizer:
     known = {token.content for token in library.get_added_tokens_decoder().values()}
     for token in added_tokens(theirs).values():
-        options = {key: bool(token[key]) for key in _OPTIONS_OF_A_TOKEN if key in token}
+        options = {key: bool(token[key]) for key in _TOKEN_OPTIONS if key in token}
         if options or token["content"] not in known:
             library.add_tokens([tokenizers_library().AddedToken(token["content"], **options)])
     ids = library.get_vocab()

@@ -36,9 +36,18 @@ _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": (
 _LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINSTRING", "GLOBAL")
 
 # How many values each instruction takes from the stack; 0 is all since the last mark. BUILD sets only metadata.
-_TAKES = {"TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "APPENDS": 0, "SETITEM": 2, "SETITEMS": 0}
-_TAKES |= {"BINPERSID": 1, "REDUCE": 2, "BUILD": 1}
-_STAND_INS: dict[str, Callable[..., Any]] = {
+_OPERAND_COUNTS = {
+    "TUPLE": 0,
+    "TUPLE1": 1,
+    "TUPLE2": 2,
+    "TUPLE3": 3,
+    "APPEND": 1,
+    "APPENDS": 0,
+    "SETITEM": 2,
+    "SETITEMS": 0,
+}
+_OPERAND_COUNTS |= {"BINPERSID": 1, "REDUCE": 2, "BUILD": 1}
+_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "collections OrderedDict": dict,
     "torch._utils _rebuild_tensor_v2": lambda *fields: _Tensor(*fields[:4]),
     "torch._utils _rebuild_parameter": lambda tensor, *_: tensor,
@@ -66,7 +75,7 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-def _parsed(file: IO[bytes], dtypes: dict[str, np.dtype]) -> Any:
+def _parse_pickle(file: IO[bytes], dtypes: dict[str, np.dtype]) -> Any:
     """The value that the next pickle describes. The dtype of each storage that it names goes into `dtypes`."""
     stacks: list[list[Any]] = [[]]
     memo: dict[Any, Any] = {}
@@ -83,12 +92,12 @@ def _parsed(file: IO[bytes], dtypes: dict[str, np.dtype]) -> Any:
         elif name == "MARK":
             stacks.append([])
         elif name not in ("PROTO", "STOP"):
-            items = [stack.pop() for _ in range(_TAKES[name])][::-1] if _TAKES[name] else stacks.pop()
-            _combine(name, items, stacks[-1], dtypes)
+            items = [stack.pop() for _ in range(_OPERAND_COUNTS[name])][::-1] if _OPERAND_COUNTS[name] else stacks.pop()
+            _apply_opcode(name, items, stacks[-1], dtypes)
     return stacks[0][-1]
 
 
-def _combine(name: str, items: list[Any], stack: list[Any], dtypes: dict[str, np.dtype]) -> None:
+def _apply_opcode(name: str, items: list[Any], stack: list[Any], dtypes: dict[str, np.dtype]) -> None:
     if name.startswith("TUPLE"):
         stack.append(tuple(items))
     elif name.startswith("APPEND"):
@@ -100,7 +109,7 @@ def _combine(name: str, items: list[Any], stack: list[Any], dtypes: dict[str, np
         dtypes[storage] = np.dtype(_STORAGES[kind.removeprefix("torch ")])
         stack.append(storage)
     elif name == "REDUCE":
-        stack.append(_STAND_INS[items[0]](*items[1]))
+        stack.append(_CONSTRUCTORS[items[0]](*items[1]))
 
 
 @contextmanager
@@ -113,7 +122,7 @@ def open_torch_file(path: Path) -> Iterator[dict[str, Stored]]:
             tensors, storages = _read_zip(file) if is_zip else _read_stream(file)
             if any(x.start + x.size * x.dtype.itemsize > path.stat().st_size for x in storages.values()):
                 raise ValueError("the file is cut short")
-            found = {name: _stored(file, x, storages[x.storage]) for name, x in tensors.items() if x.shape}
+            found = {name: _checked_tensor(file, x, storages[x.storage]) for name, x in tensors.items() if x.shape}
         except _PARSING_ERRORS as error:
             raise UserError(f"{path} is damaged, or holds more than tensors. Save the model as safetensors.") from error
         yield found
@@ -129,7 +138,7 @@ def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]
         dtypes: dict[str, np.dtype] = {}
         folder = archive.namelist()[0].partition("/")[0]
         with archive.open(f"{folder}/data.pkl") as pickled:
-            tensors = _parsed(pickled, dtypes)
+            tensors = _parse_pickle(pickled, dtypes)
         storages = {}
         for key, dtype in dtypes.items():
             member = archive.getinfo(f"{folder}/data/{key}")
@@ -142,7 +151,7 @@ def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]
 def _read_stream(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]:
     """The older one, which most OPUS-MT models have: five pickles, then each storage behind its length."""
     dtypes: dict[str, np.dtype] = {}
-    _magic, _version, _system, tensors, keys = (_parsed(file, dtypes) for _ in range(5))
+    _magic, _version, _system, tensors, keys = (_parse_pickle(file, dtypes) for _ in range(5))
     storages = {}
     for key in keys:
         [size] = struct.unpack("<I4x", file.read(8))
@@ -151,15 +160,15 @@ def _read_stream(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storag
     return tensors, storages
 
 
-def _stored(file: IO[bytes], tensor: _Tensor, storage: _Storage) -> Stored:
+def _checked_tensor(file: IO[bytes], tensor: _Tensor, storage: _Storage) -> Stored:
     if not all(isinstance(x, int) and x >= 0 for x in (tensor.offset, *tensor.shape, *tensor.strides)):
         raise ValueError("a size is no count")
     if max(math.prod(tensor.shape), tensor.offset + _extent(tensor.shape, tensor.strides)) > storage.size:
         raise ValueError("more values than are stored")
-    return Stored(tuple(tensor.shape), storage.dtype.name, functools.partial(_rows, file, tensor, storage))
+    return Stored(tuple(tensor.shape), storage.dtype.name, functools.partial(_read_rows, file, tensor, storage))
 
 
-def _rows(file: IO[bytes], tensor: _Tensor, storage: _Storage, rows: slice) -> np.ndarray:
+def _read_rows(file: IO[bytes], tensor: _Tensor, storage: _Storage, rows: slice) -> np.ndarray:
     shape, size = (rows.stop - rows.start, *tensor.shape[1:]), storage.dtype.itemsize
     file.seek(storage.start + size * (tensor.offset + rows.start * tensor.strides[0]))
     content = file.read(size * _extent(shape, tensor.strides))

@@ -15,8 +15,8 @@ from attn_jax.pictures.maps import AttentionMaps, Kind
 from attn_jax.storage.history import History
 from attn_jax.training.optimizer import learning_rate
 
-_AS_TYPED: dict[str, Any] = {"parse_math": False, "usetex": False}  # or "$5 and $6" would be a formula
-_HEADS_A_ROW, _INCHES_A_TOKEN, _MOST_INCHES = 4, 0.17, 12
+_PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # or "$5 and $6" would be a formula
+_HEADS_PER_ROW, _INCHES_PER_TOKEN, _MAX_INCHES = 4, 0.17, 12
 
 
 class _Figure(Figure):
@@ -30,11 +30,11 @@ class _Figure(Figure):
 def plot_attention(maps: AttentionMaps, kind: Kind = "cross", *, layer: int = -1, head: int | None = None) -> Figure:
     """A heat map for each head of a layer, or for one, with a row for each query. Both count from 0."""
     weights, queries, keys = maps.labelled(kind)
-    layer = _index("layer", layer, len(weights))
-    heads = range(weights.shape[1]) if head is None else [_index("head", head, weights.shape[1])]
-    columns = min(len(heads), _HEADS_A_ROW)
+    layer = _checked_index("layer", layer, len(weights))
+    heads = range(weights.shape[1]) if head is None else [_checked_index("head", head, weights.shape[1])]
+    columns = min(len(heads), _HEADS_PER_ROW)
     rows = -(-len(heads) // columns)
-    cell = min(_INCHES_A_TOKEN, _MOST_INCHES / max(len(queries), len(keys)))
+    cell = min(_INCHES_PER_TOKEN, _MAX_INCHES / max(len(queries), len(keys)))
     left, below = (0.45 * cell * max(map(len, tokens)) for tokens in (queries, keys))  # room for the longest token
     width, height = columns * (0.2 + cell * max(len(keys), 6)), rows * (0.4 + cell * max(len(queries), 6))
     figure = _figure(1.0 + left + width, 0.5 + below * (1 + bool(len(heads) % columns)) + height)
@@ -45,8 +45,8 @@ def plot_attention(maps: AttentionMaps, kind: Kind = "cross", *, layer: int = -1
             continue
         image = axes.imshow(weights[layer, heads[place]], vmin=0, vmax=1, cmap="Blues", interpolation="none")
         is_lowest, is_leftmost = place + columns >= len(heads), place % columns == 0
-        axes.set_xticks(range(len(keys) * is_lowest), keys * is_lowest, rotation=90, size=48 * cell, **_AS_TYPED)
-        axes.set_yticks(range(len(queries) * is_leftmost), queries * is_leftmost, size=48 * cell, **_AS_TYPED)
+        axes.set_xticks(range(len(keys) * is_lowest), keys * is_lowest, rotation=90, size=48 * cell, **_PLAIN_TEXT)
+        axes.set_yticks(range(len(queries) * is_leftmost), queries * is_leftmost, size=48 * cell, **_PLAIN_TEXT)
         axes.set_title(f"head {heads[place]}", size=9)
     figure.colorbar(image, ax=figure.axes, shrink=0.8)
     figure.suptitle(f"{kind} attention, layer {layer}", size=10)
@@ -88,10 +88,10 @@ def plot_history(runs: History | Mapping[str, History], names: Sequence[str] | N
     for axes, name in zip(figure.subplots(1, len(names), squeeze=False)[0], names, strict=True):
         lines = [axes.plot(*run.curve(name), marker=".")[0] for run in runs.values()]
         axes.set_xlabel("update")
-        axes.set_title(name, size=10, **_AS_TYPED)
+        axes.set_title(name, size=10, **_PLAIN_TEXT)
     if len(runs) > 1:
         for text in figure.legend(lines, list(runs), loc="outside right upper", frameon=False).get_texts():
-            text.set(**_AS_TYPED)
+            text.set(**_PLAIN_TEXT)
     return figure
 
 
@@ -99,7 +99,7 @@ def _figure(width: float, height: float) -> Figure:
     return _Figure((width, height), layout="constrained")
 
 
-def _index(name: str, index: int, count: int) -> int:
+def _checked_index(name: str, index: int, count: int) -> int:
     if not -count <= index < count:
         raise UserError(f"there is no {name} {index}. Choose one from 0 to {count - 1}.")
     return index % count

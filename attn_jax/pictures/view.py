@@ -16,7 +16,7 @@ from attn_jax.text.languages import UNSPACED_LETTERS
 
 _BYTE, _UNSPACED = re.compile("<0x([0-9A-F]{2})>"), regex.compile(f"[{UNSPACED_LETTERS}]")
 _CONTINUATION = re.compile("<0x[89AB].>")  # of a character in UTF-8
-_ROW_PIXELS, _HEADER_PIXELS, _MOST_PIXELS = 22, 310, 1000
+_ROW_PIXELS, _HEADER_PIXELS, _MAX_PIXELS = 22, 310, 1000
 
 
 def page(kinds: Mapping[str, tuple[np.ndarray, list[str], list[str]]], model_name: str) -> str:
@@ -36,7 +36,7 @@ def page(kinds: Mapping[str, tuple[np.ndarray, list[str], list[str]]], model_nam
 
 def inline(page: str, rows: int) -> str:
     """In a frame of its own, so that a notebook's styles, scripts and other views do not meet it."""
-    height = min(_MOST_PIXELS, _HEADER_PIXELS + _ROW_PIXELS * rows)
+    height = min(_MAX_PIXELS, _HEADER_PIXELS + _ROW_PIXELS * rows)
     style = f"width: 100%; height: {height}px; border: 0"
     return f'<iframe title="Attention" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
@@ -59,7 +59,7 @@ def _starts_a_word(piece: str, previous: str) -> bool:
     if previous == "▁" or _CONTINUATION.fullmatch(piece):
         return False
     piece, previous = _as_text(piece), _as_text(previous)
-    return not (_joins(previous[-1]) and _joins(piece[0]))
+    return not (_is_word_character(previous[-1]) and _is_word_character(piece[0]))
 
 
 def _as_text(piece: str) -> str:
@@ -68,5 +68,5 @@ def _as_text(piece: str) -> str:
     return piece if not byte else chr(int(byte[1], 16)) if int(byte[1], 16) < 0x80 else "a"
 
 
-def _joins(character: str) -> bool:
+def _is_word_character(character: str) -> bool:
     return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)

@@ -74,7 +74,7 @@ def write_step(folder: AnyPath, trees: Mapping[str, Any], checksums: Mapping[str
     except UserError:
         raise
     except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
-        _raise_if_not_the_files_fault(error)
+        _raise_if_system_failure(error)
         raise UserError(
             f"cannot write {folder}: {_reason(error)}. The disk may be full; earlier checkpoints are kept. "
             "Make room, and run the same command to go on."
@@ -94,7 +94,7 @@ def check_reads_back(folder: AnyPath, trees: Mapping[str, Any]) -> None:
             try:
                 is_same = checksum(_restore(local, tree)) == checksum(tree)
             except Exception as error:
-                _raise_if_not_the_files_fault(error)
+                _raise_if_system_failure(error)
                 is_same = False
         if not is_same:
             remove(folder, first=STEP_MANIFEST)
@@ -117,7 +117,7 @@ def read_bookmark(run: RunFolder, step: int) -> Bookmark:
     with suppress(TypeError):
         if (mark := Bookmark(**_read_manifest(folder)["bookmark"])).step == step:
             return mark
-    raise _damaged(folder)
+    raise _damaged_error(folder)
 
 
 def read_latest(run: RunFolder, like: Mapping[str, Any]) -> tuple[Bookmark, dict[str, Any]]:
@@ -141,31 +141,31 @@ def read_tree(folder: AnyPath, name: str, like: Any) -> Any:
         try:
             tree = _restore(local, like)
         except Exception as error:  # Orbax and TensorStore raise many kinds, for a torn file and for a failing disk
-            _raise_if_not_the_files_fault(error)
-            raise _diagnosis(error, folder, local, manifest.get("files", {}).get(name)) from None
+            _raise_if_system_failure(error)
+            raise _read_error(error, folder, local, manifest.get("files", {}).get(name)) from None
     if checksum(tree) != manifest["checksums"].get(name):
-        raise _damaged(folder)
+        raise _damaged_error(folder)
     return tree
 
 
-def _diagnosis(error: Exception, folder: AnyPath, local: Path, expected_files: dict[str, int] | None) -> Exception:
+def _read_error(error: Exception, folder: AnyPath, local: Path, expected_files: dict[str, int] | None) -> Exception:
     """What to raise for a read that has failed. Version 1 has no checksums of its files."""
     found_files = file_checksums(local) if exists(local) else {}
     if re.search("not compatible with the stored|structures do not match", str(error)):
         return UserError(f"{folder} does not fit this model. Pass the model that it was trained with.")
     if expected_files and expected_files.items() <= found_files.items():
         return OSError(errno.EIO, f"{folder} is sound, but could not be read ({_reason(error)})")
-    return _damaged(folder)
+    return _damaged_error(folder)
 
 
 def _read_manifest(folder: AnyPath) -> dict[str, Any]:
     try:
         return read_manifest(folder / STEP_MANIFEST, FORMAT_VERSION, ("bookmark", "checksums"))
     except (DamagedError, FileNotFoundError):
-        raise _damaged(folder) from None
+        raise _damaged_error(folder) from None
 
 
-def _damaged(folder: AnyPath) -> DamagedError:
+def _damaged_error(folder: AnyPath) -> DamagedError:
     return DamagedError(f"{folder} is damaged")
 
 
@@ -215,7 +215,7 @@ def set_aside(folder: AnyPath, why: str = "damaged") -> None:
 def _save(folder: Path, name: str, tree: Any) -> None:
     import orbax.checkpoint as ocp
 
-    with _plainly_named(folder) as plain, _checkpointer() as checkpointer:
+    with _orbax_safe_path(folder) as plain, _checkpointer() as checkpointer:
         checkpointer.save(plain / name, args=ocp.args.StandardSave(tree))
 
 
@@ -223,7 +223,7 @@ def _restore(folder: Path, like: Any) -> Any:
     import orbax.checkpoint as ocp
 
     target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
-    with _with_its_index(folder) as whole, _plainly_named(whole) as plain, _checkpointer() as checkpointer:
+    with _with_ocdbt_index(folder) as whole, _orbax_safe_path(whole) as plain, _checkpointer() as checkpointer:
         return checkpointer.restore(plain, args=ocp.args.StandardRestore(target))
 
 
@@ -237,18 +237,20 @@ def _checkpointer() -> Iterator[Any]:
         primary_host=host, active_processes={host}, barrier_sync_key_prefix="own"
     )
 
-    def is_news(record: logging.LogRecord) -> bool:  # Orbax logs dozens of lines a save, which would drown ours
+    def is_worth_logging(
+        record: logging.LogRecord,
+    ) -> bool:  # Orbax logs dozens of lines a save, which would drown ours
         return record.levelno >= logging.WARNING or "orbax" not in record.pathname
 
     with ExitStack() as stack:
-        logging.getLogger("absl").addFilter(is_news)
-        stack.callback(logging.getLogger("absl").removeFilter, is_news)
+        logging.getLogger("absl").addFilter(is_worth_logging)
+        stack.callback(logging.getLogger("absl").removeFilter, is_worth_logging)
         handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
         yield stack.enter_context(ocp.Checkpointer(handler, multiprocessing_options=alone))
 
 
 @contextmanager
-def _plainly_named(folder: Path) -> Iterator[Path]:
+def _orbax_safe_path(folder: Path) -> Iterator[Path]:
     """Orbax takes a path for a pattern or a URL, so any but a plain one is reached by way of a link."""
     folder = folder.resolve()
     is_plain = re.fullmatch(r"[\w./-]+", str(folder), re.ASCII) and not str(folder).startswith(("/gs", "/s3", "/az"))
@@ -262,7 +264,7 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _with_its_index(folder: Path) -> Iterator[Path]:
+def _with_ocdbt_index(folder: Path) -> Iterator[Path]:
     """Under a path that was not plain, version 1 lacks Orbax's index of all hosts' arrays. The one host's will do."""
     own = folder.absolute() / "ocdbt.process_0"
     if exists(folder / "manifest.ocdbt") or not exists(own):
@@ -274,7 +276,7 @@ def _with_its_index(folder: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def _raise_if_not_the_files_fault(error: Exception) -> None:
+def _raise_if_system_failure(error: Exception) -> None:
     failure = _as_os_error(error)
     if failure and (may_pass(failure) or isinstance(failure, PermissionError)):
         raise failure from None

@@ -52,7 +52,9 @@ def past_of(name: Name) -> Past:
         return Past(keys, held_out, is_on_record=True)
     if not exists(run.manifest):
         return Past()
-    return Past(_read_again(run, [text for pairs in held_out.values() for pair in pairs for text in pair]), held_out)
+    return Past(
+        _rebuild_trained_on(run, [text for pairs in held_out.values() for pair in pairs for text in pair]), held_out
+    )
 
 
 def own_past(run: RunFolder) -> Past:
@@ -77,7 +79,7 @@ def _held_out_of(run: RunFolder) -> dict[str, list[Pair]]:
     return sets if all(sets.values()) else {}
 
 
-def _read_again(run: RunFolder, held_out: list[str]) -> np.ndarray:
+def _rebuild_trained_on(run: RunFolder, held_out: list[str]) -> np.ndarray:
     """From those of its training files that are as they were, or have only grown at their end."""
     record, found = run.read(), [np.zeros(0, np.uint64)]
     data = record.config.data
@@ -94,12 +96,12 @@ def _read_again(run: RunFolder, held_out: list[str]) -> np.ndarray:
             continue
         held_out_keys = keys_among(held_out, np.unique(corpus.index["keys"]))
         left_out = np.concatenate([held_out_keys, *(telling_keys(other, data).ravel() for other in others)])
-        size = _size_when(corpus, fingerprint)
+        size = _size_at_fingerprint(corpus, fingerprint)
         found.append(corpus.index["keys"][:size, 0][~giving_away([corpus], left_out, data)[:size]])
     return np.unique(np.concatenate(found))
 
 
-def _size_when(corpus: Corpus, fingerprint: str) -> int:
+def _size_at_fingerprint(corpus: Corpus, fingerprint: str) -> int:
     """How many of its first pairs give this fingerprint, or 0 if none do."""
     if corpus.fingerprint == fingerprint:
         return corpus.size

@@ -184,18 +184,19 @@ def runs(
     for run in found:
         planned = None if run.is_finished else run.settings["train.steps"]
         steps = f"{run.step:,} of {planned:,}" if planned else f"{run.step:,}"
-        settings = " ".join(f"{key}={_shown(run.settings[key])}" for key in keys)
-        rows.append([run.name, steps, _duration(run.seconds), *_scores(run.best, columns), settings])
+        settings = " ".join(f"{key}={_format_setting(run.settings[key])}" for key in keys)
+        rows.append([run.name, steps, _format_duration(run.seconds), *_format_scores(run.best, columns), settings])
         rows += [
-            [f"  {x.kind}", f"{x.step:,}", _duration(x.seconds), *_scores(x, columns), ""] for x in run.checkpoints
+            [f"  {x.kind}", f"{x.step:,}", _format_duration(x.seconds), *_format_scores(x, columns), ""]
+            for x in run.checkpoints
         ]
-    lines = _table(rows)
+    lines = _format_table(rows)
     if groups:
         rows = [["mean +- standard deviation", "valid BLEU", "valid loss", "runs"]]
         for group in groups:
             scores = "{:.2f} +- {:.2f}".format(*group.valid_bleu), "{:.3f} +- {:.3f}".format(*group.valid_loss)
             rows.append([f"of {len(group.runs)} seeds", *scores, " ".join(group.runs)])
-        lines += ["", *_table(rows)]
+        lines += ["", *_format_table(rows)]
     write_lines(lines, None)
 
 
@@ -211,26 +212,26 @@ def _as_json(run: "Run", keys: list[str]) -> dict[str, Any]:
     }
 
 
-def _scores(checkpoint: "Checkpoint | None", columns: list[tuple[str, str, int]]) -> list[str]:
+def _format_scores(checkpoint: "Checkpoint | None", columns: list[tuple[str, str, int]]) -> list[str]:
     values = [(getattr(checkpoint, name, None), decimals) for name, _, decimals in columns]
     return ["-" if value is None else f"{value:.{decimals}f}" for value, decimals in values]
 
 
-def _duration(seconds: float) -> str:
+def _format_duration(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
-def _shown(value: Any) -> str:
+def _format_setting(value: Any) -> str:
     """About as it is typed. A corpus shows only the keys that are set."""
     from attn_jax.config.loading import as_typed
 
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_shown(inner)}" for key, inner in value.items() if inner) + "}"
-    return f"[{', '.join(map(_shown, value))}]" if isinstance(value, tuple | list) else as_typed(value)
+        return "{" + ", ".join(f"{key}: {_format_setting(inner)}" for key, inner in value.items() if inner) + "}"
+    return f"[{', '.join(map(_format_setting, value))}]" if isinstance(value, tuple | list) else as_typed(value)
 
 
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
+def _format_table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Numbers stand right, between a first and a last column of text. Escape codes in that are spelt out."""
     rows = [["".join(x if x.isprintable() else ascii(x)[1:-1] for x in cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

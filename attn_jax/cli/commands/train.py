@@ -46,7 +46,7 @@ def train(
     set_up_jax(settings.data.cache_dir)
     split_the_cpu_to_train(settings)
     with never_silent(), ExitStack() as stack:
-        from attn_jax.cli.watchdog import watching_the_others
+        from attn_jax.cli.watchdog import watching_other_hosts
         from attn_jax.devices.cluster import join_cluster
         from attn_jax.devices.hosts import Hosts
         from attn_jax.evaluation.evaluate import final_test
@@ -56,7 +56,7 @@ def train(
 
         folder, minutes = run or str(folder_for_a_preset(config)), settings.cluster.timeout_minutes
         has_others = join_cluster(settings.cluster)
-        note_progress = stack.enter_context(watching_the_others(minutes)) if has_others else lambda: None
+        note_progress = stack.enter_context(watching_other_hosts(minutes)) if has_others else lambda: None
 
         def test() -> None:
             with only_reporting("printing the test's scores"):
@@ -100,26 +100,26 @@ def info(
     with never_silent():
         found = attn_jax.estimate(settings, model=factory_named(factory))
     train, tokens = found.config.train, f"{found.config.train.batch_tokens:,}"
-    _show("parameters", f"{found.parameters:,}, with a vocabulary of {found.model.vocab_size:,}")
-    _show("FLOPs an update", f"{found.flops / 1e12:,.3g} TFLOP for {tokens} + {tokens} tokens")
+    _print_row("parameters", f"{found.parameters:,}, with a vocabulary of {found.model.vocab_size:,}")
+    _print_row("FLOPs an update", f"{found.flops / 1e12:,.3g} TFLOP for {tokens} + {tokens} tokens")
     if train.minutes is None:
-        _show("FLOPs in all", f"{found.flops * train.last_step:.2e} for {train.steps:,} updates")
-    _show("disk for the run", f"at most {found.disk_bytes / 1e9:,.2f} GB, apart from the cache")
+        _print_row("FLOPs in all", f"{found.flops * train.last_step:.2e} for {train.steps:,} updates")
+    _print_row("disk for the run", f"at most {found.disk_bytes / 1e9:,.2f} GB, apart from the cache")
 
     needs = found.on_devices(devices)
     parts = "1 micro-batch" if needs.micro_batches == 1 else f"{needs.micro_batches} micro-batches"
     amount = "more than it has" if math.isinf(needs.bytes) else f"about {needs.bytes / 1e9:,.2f} GB"
-    _show("memory a device", f"{amount} ({needs.hardware}, {parts})")
+    _print_row("memory a device", f"{amount} ({needs.hardware}, {parts})")
     if needs.seconds:
         how = f"{needs.seconds:.3g} s an update, " + ("timed here" if needs.is_measured else "guessed from the FLOPs")
         if train.minutes is None:
             length = f"{'at most ' if train.patience else ''}about {clock(train.last_step * needs.seconds)}, plus"
         else:
             length = f"room for about {int(60 * train.minutes / needs.seconds):,} updates, less"
-        _show("time", f"{length} start and validation ({how})")
+        _print_row("time", f"{length} start and validation ({how})")
 
 
-def _show(name: str, value: str) -> None:
+def _print_row(name: str, value: str) -> None:
     write_lines([f"{name:<18}{value}"], None)
 
 
@@ -164,7 +164,7 @@ def corpus(
     data = attn_jax.prepare_run(settings)
     if pairs:
         data.log_report()
-    write_lines(starmap(_json_line, data.clean_pairs()) if pairs else map(visible, _summary(data)), None)
+    write_lines(starmap(_json_line, data.clean_pairs()) if pairs else map(visible, _corpus_summary(data)), None)
 
 
 def _json_line(source: str, target: str) -> str:
@@ -173,7 +173,7 @@ def _json_line(source: str, target: str) -> str:
     return re.sub("[\x7f-\x9f\u2028\u2029]", lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def _summary(data: "TrainingData") -> Iterator[str]:
+def _corpus_summary(data: "TrainingData") -> Iterator[str]:
     yield from (f"warning: {line}" if level > logging.INFO else line for level, line in data.report())
     kept = data.text.kept
     for source, target in islice(data.text.pairs(kept), _FIRST_PAIRS):

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 PREFIX, EMBEDDING = "model.", "model.shared.weight"
 POSITION_TABLES = ("model.encoder.embed_positions.weight", "model.decoder.embed_positions.weight")
 _PIECE_FILES: dict[Role, str] = {"source": "source.spm", "target": "target.spm"}
-_FEWEST_KNOWN_PIECES = 0.7  # a shared vocabulary lacks only some rare ones
+_MIN_KNOWN_SHARE = 0.7  # a shared vocabulary lacks only some rare ones
 links = bart.links
 
 
@@ -61,7 +61,7 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
     except RuntimeError:
         raise UserError(f"{folder}: source.spm or target.spm is damaged. {AGAIN}") from None
     for role, name in _PIECE_FILES.items():
-        if (share := found.known_share(role)) < _FEWEST_KNOWN_PIECES:
+        if (share := found.known_share(role)) < _MIN_KNOWN_SHARE:
             raise UserError(
                 f"{folder}: vocab.json has only {share:.0%} of the pieces in {name}, so the two sides do not share "
                 "one vocabulary. Give another model."
@@ -71,7 +71,7 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
 
 def _framing(settings: dict[str, Any], tags: list[str]) -> Framing:
     """A model of a group of source languages takes any, since its files do not list them."""
-    source, target = (_language(settings.get(key)) for key in ("source_lang", "target_lang"))
+    source, target = (_language_code(settings.get(key)) for key in ("source_lang", "target_lang"))
     takes_any = settings.get("source_lang") and (source is None or is_a_group(source))
     prefixes: dict[str, list[int]] = {code: [] for code in [*tags, target] if code}
     return Framing(prefixes={ANY: prefixes} if takes_any and prefixes else {}, tags_are_languages=True)
@@ -88,7 +88,7 @@ def own_settings(theirs: Theirs, tensors: Tensors, model: ModelConfig, name: str
     tokenizer = tokenizer_settings(theirs)
     embedding = checked(tensors, EMBEDDING, (theirs["vocab_size"], model.d_model), name)
     return {
-        **{f"data.{key}": _language(tokenizer.get(key)) for key in ("source_lang", "target_lang")},
+        **{f"data.{key}": _language_code(tokenizer.get(key)) for key in ("source_lang", "target_lang")},
         # Marian itself starts from zeros. Training in transformers moves that row, since the output shares it.
         "model.start_id": model.start_id if embedding[model.start_id].any() else None,
     }
@@ -98,7 +98,7 @@ def position_table(length: int, config: ModelConfig) -> np.ndarray:
     return np.ascontiguousarray(np.asarray(sinusoids(length, config.d_model))[:, in_halves(config)])
 
 
-def _language(code: Any) -> str | None:
+def _language_code(code: Any) -> str | None:
     """As files are usually named: zh for zho. A list of languages gives none."""
     if not re.fullmatch(r"[\w.-]+", str(code or "")):
         return None

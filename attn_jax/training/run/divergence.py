@@ -9,7 +9,7 @@ from attn_jax.storage.checkpoints import rewind, set_aside
 from attn_jax.storage.history import History
 from attn_jax.storage.run_folder import RunFolder, whole_steps
 
-_RUINED = 3  # times the loss of a model that knows nothing
+_DIVERGENCE_FACTOR = 3  # times the loss of a model that knows nothing
 
 
 class Health:
@@ -17,9 +17,9 @@ class Health:
 
     def __init__(self, vocab_size: int, most_failures: int, earlier: Sequence[Sequence[float]]) -> None:
         """`earlier` has the step and the loss of each line that earlier starts logged."""
-        self._most_failures, self._guessing = most_failures, math.log(vocab_size)
-        self._untrained: float | None = None  # the loss of guessing, or the run's first if that was higher
-        self._last_sound, self._latest = 0, 0.0
+        self._most_failures, self._uniform_loss = most_failures, math.log(vocab_size)
+        self._untrained_loss: float | None = None  # the loss of guessing, or the run's first if that was higher
+        self._last_sound, self._latest_loss = 0, 0.0
         self.failures = 0  # updates in a row that were not finite, or whose loss was ruinous
         self.has_diverged = False
         for step, loss in earlier:
@@ -33,13 +33,13 @@ class Health:
         self.has_diverged |= self.failures >= self._most_failures
 
     def _note_finite(self, step: int, loss: float) -> None:
-        self._untrained, self._latest = self._untrained or max(self._guessing, abs(loss)), loss
-        if loss <= self._untrained:
+        self._untrained_loss, self._latest_loss = self._untrained_loss or max(self._uniform_loss, abs(loss)), loss
+        if loss <= self._untrained_loss:
             self._last_sound = step
 
     @property
     def is_ruined(self) -> bool:
-        return self._untrained is not None and self._latest > _RUINED * self._untrained
+        return self._untrained_loss is not None and self._latest_loss > _DIVERGENCE_FACTOR * self._untrained_loss
 
     def was_sound_at(self, step: int | None) -> bool:
         """Whether a later update has shown that."""
@@ -53,7 +53,7 @@ class Health:
         rewind(run, max(whole_steps(run.checkpoints), default=-1))
 
     def error(self, run: RunFolder, step: int) -> DivergedError:
-        what = f"rose to {self._latest:.3g}" if self.is_ruined else "or its gradient was not finite"
+        what = f"rose to {self._latest_loss:.3g}" if self.is_ruined else "or its gradient was not finite"
         steps = whole_steps(run.checkpoints)
         then = f"goes on from step {steps[-1]:,}, which was sound" if steps else "starts anew"
         return DivergedError(

@@ -15,7 +15,7 @@ from attn_jax.files.paths import AnyPath
 from attn_jax.storage.checkpoints import Bookmark, check_reads_back, checksum, prune, write_bookmark, write_step
 from attn_jax.storage.run_folder import RunFolder
 
-_MOST_PENDING = 2  # a snapshot and a checkpoint; each holds a copy in the host's memory
+_MAX_PENDING = 2  # a snapshot and a checkpoint; each holds a copy in the host's memory
 _TOPIC = "checkpoints"
 
 
@@ -31,7 +31,7 @@ class Saver:
         self._run, self._hosts, self._keep_snapshots = run, hosts, keep_snapshots
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._pending: deque[Future[None]] = deque()
-        self._has_read_one_back = False
+        self._has_verified = False
 
     def __enter__(self) -> Self:
         return self
@@ -53,21 +53,21 @@ class Saver:
         self._save(self._run.snapshots / str(step), {"weights": weights}, None)
 
     def _save(self, folder: AnyPath, trees: Mapping[str, Any], mark: Bookmark | None) -> None:
-        while len(self._pending) >= _MOST_PENDING:
+        while len(self._pending) >= _MAX_PENDING:
             self._pending.popleft().result()
         # The devices wait only for this. On a CPU, `device_get` gives views of memory that the next step reuses.
         copies = jax.tree.map(lambda x: x if x.flags.owndata else x.copy(), jax.device_get(trees))
         self._pending.append(self._submit(lambda: self._write(folder, unstacked(copies), mark)))
 
     def _submit(self, work: Callable[[], None]) -> Future[None]:
-        def unless_one_has_failed() -> None:
+        def run_unless_failed() -> None:
             try:
                 if not self.failure:  # a checkpoint past a failed snapshot would leave a gap in the average
                     work()
             except Exception as error:
                 self.failure = error
 
-        return self._thread.submit(unless_one_has_failed)
+        return self._thread.submit(run_unless_failed)
 
     def _write(self, folder: AnyPath, trees: Mapping[str, Any], mark: Bookmark | None) -> None:
         checksums = {name: checksum(tree) for name, tree in trees.items()}
@@ -79,9 +79,9 @@ class Saver:
 
         def write() -> None:
             write_step(folder, trees, checksums, mark)
-            if mark and not self._has_read_one_back:
+            if mark and not self._has_verified:
                 check_reads_back(folder, trees)
-                self._has_read_one_back = True
+                self._has_verified = True
 
         self._by_leader(write)
 

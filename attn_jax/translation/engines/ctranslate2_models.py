@@ -27,10 +27,10 @@ from attn_jax.text.tokenizer import Tokenizer
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1  # also part of the cache's key
-_EXPORT = 3  # goes up when a model is converted otherwise than before, so that it is converted again
+_EXPORT_VERSION = 3  # goes up when a model is converted otherwise than before, so that it is converted again
 _KIND, _MANIFEST = "ctranslate2", "converted.json"
 _MOST_BYTES = 2**32  # of all copies together
-_MOST_OF_ONE_MODEL = 4  # copies, which differ in their checkpoint or their precision
+_MAX_COPIES_PER_MODEL = 4  # copies, which differ in their checkpoint or their precision
 
 
 class Converted(NamedTuple):
@@ -50,7 +50,7 @@ def converted(name: Name, checkpoint: str | int | None, factory: Any, precision:
     """Its folder must be read within the block. After that, another process may remove it from the cache."""
     import_ctranslate2()
     version, path = importlib.metadata.version("ctranslate2"), locate(name)
-    source, identity = str(resolved(path)), _identity_of(path)
+    source, identity = str(resolved(path)), _model_checksums(path)
 
     def build(folder: Path) -> None:
         from attn_jax.interop.converting import read_to_convert
@@ -71,16 +71,16 @@ def converted(name: Name, checkpoint: str | int | None, factory: Any, precision:
         write_manifest(folder / _MANIFEST, FORMAT_VERSION, facts)
 
     root = cache_root()
-    inputs = [FORMAT_VERSION, _EXPORT, version, identity, str(checkpoint), factory is None, precision]
+    inputs = [FORMAT_VERSION, _EXPORT_VERSION, version, identity, str(checkpoint), factory is None, precision]
     with in_use(entry_for(root, _KIND, inputs)):
         folder = cached(root, _KIND, inputs, build)
         facts = read_manifest(folder / _MANIFEST, FORMAT_VERSION, ("settings", "origin", "tokenizer"))
         config = model_settings(facts["settings"], folder / _MANIFEST)
         yield Converted(folder, precision, config, read_tokenizer(folder, facts["tokenizer"]), facts["origin"])
-    evict(root / _KIND, partial(_unwanted, opened=folder, source=source, identity=identity))
+    evict(root / _KIND, partial(_copies_to_evict, opened=folder, source=source, identity=identity))
 
 
-def _unwanted(copies: list[Path], *, opened: Path, source: str, identity: dict[str, int]) -> Iterator[Path]:
+def _copies_to_evict(copies: list[Path], *, opened: Path, source: str, identity: dict[str, int]) -> Iterator[Path]:
     """Copies of what `source` held before, and of models that are gone; then those past a limit, by their last use."""
     kept_of: Counter[str] = Counter()
     kept_bytes = 0
@@ -93,7 +93,7 @@ def _unwanted(copies: list[Path], *, opened: Path, source: str, identity: dict[s
         its_source = facts.get("source", "")  # copies that name none count as those of one model
         is_outdated = its_source == source and facts["identity"] != identity
         is_orphan = os.path.isabs(its_source) and not os.path.exists(its_source)  # noqa: PTH110, PTH117
-        is_past_a_limit = kept_of[its_source] >= _MOST_OF_ONE_MODEL or kept_bytes + size > _MOST_BYTES
+        is_past_a_limit = kept_of[its_source] >= _MAX_COPIES_PER_MODEL or kept_bytes + size > _MOST_BYTES
         if copy != opened and (is_outdated or is_orphan or is_past_a_limit):
             yield copy
         else:
@@ -101,10 +101,10 @@ def _unwanted(copies: list[Path], *, opened: Path, source: str, identity: dict[s
             kept_bytes += size
 
 
-def _identity_of(path: AnyPath) -> dict[str, int]:
+def _model_checksums(path: AnyPath) -> dict[str, int]:
     """Checksums of all that decides which weights a folder stands for."""
     if isinstance(path, Path) and is_published(path):
-        return {file.name: _stamp_of(file) for file in sorted(Path(path).iterdir()) if file.is_file()}
+        return {file.name: _stat_checksum(file) for file in sorted(Path(path).iterdir()) if file.is_file()}
     run = RunFolder(path)
     names = [run.manifest.name, *FILES, *(f"{run.model.name}/{name}" for name in FILES)]
     for folder in (run.checkpoints, run.snapshots):  # a step's manifest holds the checksums of its arrays
@@ -116,7 +116,7 @@ def _identity_of(path: AnyPath) -> dict[str, int]:
     return found
 
 
-def _stamp_of(file: Path) -> int:
+def _stat_checksum(file: Path) -> int:
     """Published weights may be gigabytes, so they are not read. No copy keeps a ctime, and any write changes it."""
     stat = file.stat()
     return zlib.crc32(ascii((file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
