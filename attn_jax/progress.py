@@ -1,4 +1,4 @@
-"""Progress: a bar on a terminal or in a notebook, and plain log lines anywhere else."""
+"""Shows progress as a bar on a terminal or in a notebook, and as plain log lines anywhere else."""
 
 import html
 import logging
@@ -45,7 +45,7 @@ class _TerminalBar:
 
 
 class _NotebookBar:
-    """One output that is rewritten in place, which needs no widgets."""
+    """A progress bar in one notebook output that is updated in place, so it needs no widgets."""
 
     def __init__(self) -> None:
         from IPython.display import DisplayHandle
@@ -91,7 +91,7 @@ class Progress:
                 self._bar.close()
 
     def update(self, done: int, status: str, *, milestone: bool = False) -> None:
-        """The bar shows every update. Without one, each `milestone` gets a line, and so does every half minute."""
+        """Updates the bar. Without a bar, it logs a line at each `milestone` and every half minute."""
         now = time.monotonic()
         # The pace counts from the first update, which leaves compilation out of it.
         self._first = since, first_done = self._first or (now, done)

@@ -1,4 +1,4 @@
-"""Changes some training pairs into what users send and corpora lack: capitals, slips, numbers, names to copy.
+"""Data augmentation: subword dropout, and what users send but corpora lack (capitals, typos, numbers, names to copy).
 
 Every choice comes from the caller's generator, so a resumed run sees the same text.
 """
@@ -36,7 +36,7 @@ class SubwordDropout(NamedTuple):
 
     @classmethod
     def of(cls, pieces: Sequence[str], rate: float) -> "SubwordDropout":
-        """BPE numbers its pieces in the order of their merges, so a piece's halves are taken to be the earliest."""
+        """Finds each piece's halves. BPE numbers pieces in merge order, so the earliest possible pair is taken."""
         ids, halves = {piece: index for index, piece in enumerate(pieces)}, np.full((len(pieces), 2), -1, np.int32)
         for index, piece in enumerate(pieces):
             cuts = [(piece[:at], piece[at:]) for at in range(1, len(piece)) if piece[:at] in ids and piece[at:] in ids]
@@ -45,7 +45,7 @@ class SubwordDropout(NamedTuple):
         return cls(halves, rate)
 
     def __call__(self, side: Sentences, indices: np.ndarray, longest: int, rng: np.random.Generator) -> Sentences:
-        """These sentences, numbered from 0. Each token splits with the probability `rate`, and so does each half.
+        """Returns these sentences, renumbered from 0. Each token splits with probability `rate`, and so does each half.
         A sentence stops growing at `longest` tokens."""
         tokens, lengths = side.tokens(indices), side.lengths[indices]
         sentence, is_new = np.repeat(np.arange(len(indices)), lengths), np.ones(len(tokens), bool)
@@ -60,7 +60,7 @@ class SubwordDropout(NamedTuple):
 
 
 class Augmenter:
-    """Changes the share `rate` of the pairs that it is given, each in one way."""
+    """Applies one random change to each of a fraction `rate` of the pairs that it is given."""
 
     def __init__(self, tokenizer: Tokenizer, pairs: TokenPairs, kept: np.ndarray, rate: float, max_length: int) -> None:
         self._tokenizer, self._rate, self._max_length = tokenizer, rate, max_length
@@ -68,7 +68,7 @@ class Augmenter:
         self._partners = partners_in([pair for _, pair in self._texts(pairs, sample)])
 
     def __call__(self, pairs: TokenPairs, indices: np.ndarray, longest: int, rng: np.random.Generator) -> TokenPairs:
-        """These pairs, numbered from 0. One that would grow past `longest` tokens stays as it is."""
+        """Returns these pairs, renumbered from 0. A pair that would grow past `longest` tokens stays unchanged."""
         chosen = np.flatnonzero(rng.random(len(indices)) < self._rate)
         dice, texts = random.Random(int(rng.integers(2**63))), self._texts(pairs, indices[chosen])
         sources, targets = [], []
@@ -91,7 +91,7 @@ class Augmenter:
         return TokenPairs(*sides)
 
     def _texts(self, pairs: TokenPairs, indices: np.ndarray) -> list[tuple[str, Pair]]:
-        """Each pair's language tag, if it has one, and its text."""
+        """Returns each pair's language tag, if it has one, and its decoded text."""
         tokenizer, texts = self._tokenizer, []
         for source, target in zip(*(side.lists(indices) for side in pairs), strict=True):
             del source[: len(tokenizer.needed_frame().source)]
@@ -101,7 +101,7 @@ class Augmenter:
 
 
 def partners_in(pairs: Sequence[Pair]) -> Partners:
-    """Words that mostly occur together, by Dice's coefficient."""
+    """Finds the source and target words that mostly occur together, by Dice's coefficient."""
     from scipy.sparse import csr_array
 
     words, occurs = [], []
@@ -124,20 +124,20 @@ def partners_in(pairs: Sequence[Pair]) -> Partners:
 
 
 def _uppercase(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
-    """One word as often as the whole, since capitals fall into many pieces."""
+    """Uppercases the whole pair or, half the time, one word, since capitals split into many pieces."""
     if dice.random() < 0.5:
         return pair[0].upper(), pair[1].upper()
     return _change_aligned_words(pair, partners, dice, 1, lambda source, target: (source.upper(), target.upper()))
 
 
 def _title_case(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
-    """Only the source: other languages do not write headings so."""
+    """Puts only the source in title case, since other languages do not write headings that way."""
     shortest = dice.choice((1, 4))
     return _WORD.sub(lambda word: word[0].capitalize() if len(word[0]) >= shortest else word[0], pair[0]), pair[1]
 
 
 def _add_typo(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
-    """A letter of the source is left out, doubled, or swapped with the next."""
+    """Drops a letter of the source, doubles it, or swaps it with the next."""
     text = pair[0]
     if not (places := [at for at in range(1, len(text) - 1) if text[at - 1 : at + 2].isalpha()]):
         return pair
@@ -147,7 +147,7 @@ def _add_typo(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> P
 
 
 def _vary_numbers(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
-    """Other numbers for those that both sides have, or else new ones, in place of some words or before them."""
+    """Replaces the numbers that both sides share, or else inserts new ones in place of words or before them."""
 
     def number() -> str:
         digits = dice.randint(1, _MAX_DIGITS)
@@ -162,7 +162,7 @@ def _vary_numbers(pair: Pair, _: Pair, partners: Partners, dice: random.Random) 
 
 
 def _insert_names(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
-    """Made-up names and codes, which can only be copied."""
+    """Inserts made-up names and codes, which the model can only copy."""
 
     def name() -> str:
         if dice.random() < 0.3:
@@ -193,7 +193,7 @@ def _insert_copies(pair: Pair, partners: Partners, dice: random.Random, make: Ca
 def _change_aligned_words(
     pair: Pair, partners: Partners, dice: random.Random, count: int, change: Callable[[str, str], Pair]
 ) -> Pair:
-    """Changes up to `count` words that have just one match on the other side, and that match."""
+    """Changes up to `count` source words that have exactly one match in the target, and their matches."""
     sources, targets = (_WORD.findall(text) for text in pair)
     matches = [
         (source, target)

@@ -1,7 +1,7 @@
-"""Which pairs share a row, and which rows share an update. Only lengths matter here, never tokens.
+"""Packs pairs into rows, and rows into updates. Only lengths matter here, never tokens.
 
-Attention costs by the square of a row's length, so rows are short. The few pairs that do not fit get updates of a
-second shape, with fewer and longer rows.
+Attention is quadratic in a row's length, so rows are short. The few pairs that do not fit get updates of a second
+shape, with fewer and longer rows.
 """
 
 import time
@@ -23,7 +23,7 @@ class Shape(NamedTuple):
 
 
 class Rows:
-    """Pairs, row by row."""
+    """The indices of pairs, grouped into rows."""
 
     def __init__(self, indices: np.ndarray, counts: np.ndarray) -> None:
         self.indices, self.counts = indices, counts  # all rows' pairs end to end, and how many each row has
@@ -37,14 +37,14 @@ class Rows:
 
 
 class Plan(NamedTuple):
-    """An update's pairs. There may be fewer rows than the shape has room for."""
+    """The pairs of one update. There may be fewer rows than the shape has room for."""
 
     shape: Shape
     rows: Rows
 
 
 def batch_shapes(batch_tokens: int, row_length: int, longest: int) -> tuple[Shape, Shape]:
-    """The usual shape, and the one that holds a sentence of `longest` tokens. Lengths are multiples of 8."""
+    """Returns the usual shape, and one that holds a sentence of `longest` tokens. Lengths are multiples of 8."""
     usual = min(row_length, batch_tokens // 8 * 8)
     long = max(usual, -(-longest // 8) * 8)
     return Shape(batch_tokens // usual, usual), Shape(max(1, batch_tokens // long), long)
@@ -68,7 +68,7 @@ def plan_updates(
 
 @dataclass(slots=True, eq=False)
 class _Bucket:
-    """The pairs that have the same two lengths. Those from `next` to `end` in the pool's order are not yet placed."""
+    """The pairs that share both lengths. Those from `next` to `end` in the pool's order are not yet placed."""
 
     longer: int
     shorter: int
@@ -77,7 +77,7 @@ class _Bucket:
 
 
 class _BucketIndex:
-    """Pairs that lean the same way, looked up by the length of their longer side."""
+    """The buckets whose longer side is the same side, looked up by the length of that side."""
 
     def __init__(self, buckets: list[_Bucket]) -> None:
         self._buckets: dict[int, list[_Bucket]] = defaultdict(list)
@@ -86,7 +86,7 @@ class _BucketIndex:
         self.sizes = sorted(self._buckets)
 
     def take(self, long_room: int, short_room: int, is_first: bool) -> _Bucket | None:
-        """Removes the pair that best fills the room, and returns its bucket."""
+        """Removes the pair that best fills the remaining room, and returns its bucket."""
         sizes, place = self.sizes, bisect_right(self.sizes, long_room) - 1
         # If nothing would fit the gap that the longest leaves, two pairs of half the size may do better.
         if place > 0 and not is_first and 0 < long_room - sizes[place] < sizes[0] <= long_room // 2:
@@ -106,7 +106,7 @@ class _BucketIndex:
 
 
 class _Pool:
-    """Best-fit decreasing on both sides at once: each pick leans to the side of the row that has more room."""
+    """Packs by best-fit decreasing on both sides at once. Each pick is longer on the side that has more room."""
 
     def __init__(self, indices: np.ndarray, source: np.ndarray, target: np.ndarray) -> None:
         longer, shorter = np.maximum(source, target).astype(np.int64), np.minimum(source, target)
@@ -125,7 +125,7 @@ class _Pool:
         return max(self._by_side[0].sizes[-1:] + self._by_side[1].sizes[-1:], default=0)
 
     def take_rows(self, length: int, most: int) -> Rows:
-        """A row is like the one before until some bucket runs out, so only the first of each run is worked out."""
+        """Takes up to `most` rows. A row repeats until a bucket runs out, so only the first of a run is computed."""
         places: list[int] = []  # in the pool's order, of each pair of those first rows
         strides: list[int] = []  # from there to its match in the run's next row
         widths: list[int] = []
@@ -152,7 +152,7 @@ class _Pool:
         return Rows(self._indices[chosen], like.counts)
 
     def _take_row(self, length: int) -> list[tuple[_Bucket, int]]:
-        """Each pair's bucket, and its place in the pool's order."""
+        """Fills one row, and returns each pair's bucket and its position in the pool's order."""
         row: list[tuple[_Bucket, int]] = []
         by_side, room = self._by_side, [length, length]  # both for the source, then the target
         side = int(by_side[0].sizes[-1:] <= by_side[1].sizes[-1:])

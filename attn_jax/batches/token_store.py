@@ -22,7 +22,7 @@ _PAIRS_AT_ONCE, _PAIRS_BETWEEN_REPORTS = 20_000, 500_000
 
 
 class Sentences:
-    """One side of one or more corpora, numbered straight through. No EOS is stored."""
+    """The tokens of one side of one or more corpora, with sentences numbered consecutively. No EOS is stored."""
 
     def __init__(self, parts: Sequence[np.ndarray], lengths: np.ndarray) -> None:
         self.parts, self.lengths = parts, lengths  # each part is a corpus's tokens, end to end
@@ -33,7 +33,7 @@ class Sentences:
         return cls([np.fromiter(chain.from_iterable(sentences), np.int32)], np.array(list(map(len, sentences)), "<i4"))
 
     def tokens(self, indices: np.ndarray) -> np.ndarray:
-        """The tokens of these sentences, end to end."""
+        """Returns the tokens of these sentences, concatenated."""
         wanted = spans(self._starts[indices], self.lengths[indices])
         if len(self.parts) == 1:
             return self.parts[0][wanted].astype(np.int32)
@@ -45,7 +45,7 @@ class Sentences:
         return tokens
 
     def lists(self, indices: np.ndarray) -> list[list[int]]:
-        """The tokens of each of these sentences."""
+        """Returns a list of tokens for each of these sentences."""
         tokens = iter(self.tokens(indices).tolist())
         return [list(islice(tokens, length)) for length in self.lengths[indices].tolist()]
 
@@ -56,12 +56,12 @@ class TokenPairs(NamedTuple):
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
-    """`range(start, start + length)` for each, end to end."""
+    """Concatenates `range(start, start + length)` for each start and length."""
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
 def open_store(corpora: Sequence[Corpus], tokenizer: Tokenizer, cache: Path) -> TokenPairs:
-    """The tokens of `corpora`, one after another. Each is tokenised only if the cache lacks it."""
+    """Returns the tokens of `corpora`, concatenated. A corpus is tokenised only if the cache lacks it."""
     folders = [_cached_folder(corpus, tokenizer, cache) for corpus in corpora]
     return TokenPairs(*(_open_side(folders, side) for side in SIDES))
 

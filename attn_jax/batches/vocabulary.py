@@ -31,7 +31,7 @@ _MAX_SENTENCE_BYTES = 4192  # in bytes; SentencePiece passes over a longer one
 
 
 def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
-    """BPE or characters, with byte fallback, learned from both sides on first use and then taken from the cache."""
+    """Returns a BPE or character tokenizer with byte fallback, trained on both sides once and then cached."""
     tags = _tags(text)
 
     def sentences() -> Iterator[str]:  # drawn here, since SentencePiece's own sampling ignores its seed
@@ -52,7 +52,7 @@ def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
 
 
 def fitted_vocab_size(text: Selection) -> int:
-    """It grows with the root of the corpus's size, and leaves room for words in a script of many characters."""
+    """Returns a size that grows with the square root of the corpus, and leaves room for words in large scripts."""
     kept_bytes = sum(
         int(corpus.index["bytes"][kept].sum())
         for corpus, kept in zip(text.corpora, text.by_corpus(text.kept), strict=True)
@@ -63,14 +63,14 @@ def fitted_vocab_size(text: Selection) -> int:
 
 
 def tokenizer_of_texts(config: TokenizerConfig, pairs: Sequence[tuple[str, str]], seed: int) -> Tokenizer:
-    """The same, from text in memory."""
+    """Trains a tokenizer as `trained_tokenizer` does, but on pairs in memory and without the cache."""
     chosen = np.sort(np.random.default_rng(seed).permutation(len(pairs))[: config.sample_size])
     sentences = (normalize(text) for index in chosen for text in pairs[index] if text.strip())
     return SentencePieceTokenizer({SOURCE: _train(sentences, config, ())})
 
 
 def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> None:
-    """Logs how much of the text a tokenizer from elsewhere loses, and refuses a tag that it lacks."""
+    """Logs how much of the text an existing tokenizer maps to the unknown token, and refuses a tag that it lacks."""
     if missing := [tag for tag in _tags(text) if tag not in tokenizer.tags]:
         raise UserError(f"the tokenizer has no tag {missing[0]}. Its tags are: {', '.join(tokenizer.tags) or 'none'}.")
     for role, texts in zip(SIDES, zip(*text.sample(_CHECKED_PAIRS), strict=True), strict=True):
@@ -86,7 +86,7 @@ def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> N
 
 
 def lost_characters(tokenizer: Tokenizer, text: Selection) -> list[str]:
-    """All those of the training text that become the unknown token."""
+    """Returns all characters of the training text that become the unknown token."""
     pairs, lost = text.pairs(text.kept), set[str]()
     while some := list(itertools.islice(pairs, _CHECKED_PAIRS)):
         for role, texts in zip(SIDES, zip(*some, strict=True), strict=True):

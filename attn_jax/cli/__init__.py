@@ -14,7 +14,7 @@ from attn_jax.cli.process import keep_freed_memory
 from attn_jax.cli.signals import handling_signals
 from attn_jax.errors import UserError, explained
 
-# Each with the example that its help starts with.
+# Each command's function, and the example that its help starts with.
 _COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "train": (train, "demo --run runs/demo"),
     "eval": (evaluate, "runs/demo --split valid"),

@@ -1,4 +1,4 @@
-"""Arguments that several commands share."""
+"""The arguments and options that several commands share."""
 
 import enum
 import re

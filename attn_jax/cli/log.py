@@ -1,4 +1,4 @@
-"""The log on standard error, which never ends a command or holds it up."""
+"""Logging to standard error. A broken or stalled stream never ends or blocks a command."""
 
 import contextlib
 import logging
@@ -32,14 +32,14 @@ class _StderrHandler(logging.Handler):
 
 
 def say(line: str) -> None:
-    """To standard error, which is looked up each time: a progress bar swaps it to keep itself below the log."""
+    """Prints to `sys.stderr`, which is looked up each time because a progress bar replaces it."""
     with contextlib.suppress(OSError, ValueError, SystemExit):  # nobody is listening any more, and then Rich exits
         if sys.stderr:
             print("\n".join(map(visible, line.split("\n"))), file=sys.stderr, flush=True)
 
 
 def flush_or_drop(stream: IO[str] | None) -> None:
-    """Python would try again as it exits, and then change the exit status."""
+    """Flushes `stream` or else discards its buffer, so that Python does not retry at exit and change the status."""
     if stream and not stream.closed:
         try:
             stream.flush()
@@ -48,14 +48,14 @@ def flush_or_drop(stream: IO[str] | None) -> None:
 
 
 def never_wait_for_the_log() -> None:
-    """While its reader has stopped reading, lines are dropped."""
+    """Makes the log drop lines instead of blocking while nothing reads standard error."""
     for handler in _stderr_handlers():
         handler.may_drop_lines = True
 
 
 @contextlib.contextmanager
 def never_silent() -> Iterator[None]:
-    """Gives a sign of life during long work, such as compiling, to a log that goes to a file or a pipe."""
+    """Logs a heartbeat during long work, such as compiling, if the log goes to a file or a pipe."""
     began, is_over = time.monotonic(), threading.Event()
 
     def log_heartbeats(handler: _StderrHandler) -> None:
@@ -88,6 +88,6 @@ def set_up_logging() -> None:
 
 
 def _report_unraisable(problem: Any) -> None:
-    """Once one array has failed, TensorStore reports each of the others to an event loop that Orbax has closed."""
+    """Hides the errors that TensorStore sends to Orbax's closed event loop after a save has failed."""
     if str(problem.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(problem)

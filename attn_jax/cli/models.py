@@ -1,4 +1,4 @@
-"""From a command's MODEL to a translator, and `--model` and `--loss`, the only ways in which it runs a user's code."""
+"""Opens a command's MODEL, and imports `--model` and `--loss`, the only options that run a user's code."""
 
 import importlib
 import sys
@@ -45,7 +45,7 @@ def set_up_to_translate(
 
 
 def factory_named(name: str | None) -> Any:
-    """What makes the Transformer. The module is looked for in the working directory too, or may be a .py file."""
+    """Returns the model factory that `--model` names. Its module may be installed, local, or a .py file."""
     if name is None:
         return attn_jax.Transformer
     factory = _import_object("--model", "MODULE:FACTORY, such as my_package.models:make", name)
@@ -95,7 +95,7 @@ def _import_object(flag: str, form: str, name: str) -> Any:
 
 
 def _describe_error(error: Exception) -> str:
-    """With the last line of the user's code that led to it."""
+    """Describes `error`, with the last line of the user's code in its traceback."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     theirs = [x for x in frames if not x.filename.startswith(("<", sys.prefix, sys.base_prefix))]
     place = f"{theirs[-1].filename}, line {theirs[-1].lineno}: " if theirs else ""

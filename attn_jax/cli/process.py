@@ -1,4 +1,4 @@
-"""What only the command line may change in its process: JAX's settings, the allocator and the collector."""
+"""Process-wide settings that only the command line may change: JAX, the allocator and the garbage collector."""
 
 import contextlib
 import ctypes
@@ -45,7 +45,7 @@ def set_up_jax(cache_dir: str | None = None) -> None:
 
 
 def _handle_cache_warnings(folder: str, *, may_repair: bool) -> None:
-    """JAX warns of each program that it cannot read or write, and leaves a damaged entry as it is."""
+    """Repairs damaged cache entries, which JAX leaves in place, and reduces its warnings about them to one."""
     show, has_warned = warnings.showwarning, False
 
     def handle(message: Any, *details: Any, **options: Any) -> None:
@@ -69,7 +69,7 @@ def _handle_cache_warnings(folder: str, *, may_repair: bool) -> None:
 
 
 def _remove_entries_of(program: str, folder: Path) -> bool:
-    """Says whether there were any, and they are gone."""
+    """Removes the cache entries of `program`, and returns whether there were any and all are gone."""
     try:
         entries = list(folder.glob(f"{glob.escape(program)}-*"))
         for entry in entries:
@@ -80,7 +80,7 @@ def _remove_entries_of(program: str, folder: Path) -> bool:
 
 
 def _remove_unfinished_entries(folder: Path) -> None:
-    """JAX writes NAME-cache, and then NAME-atime. In JAX 0.10, a first without its second fails every later write."""
+    """Removes each NAME-cache file that lacks its NAME-atime, since in JAX 0.10 it fails every later write."""
     with contextlib.suppress(OSError):
         for entry in folder.glob("*-cache"):
             if not entry.with_name(f"{entry.name.removesuffix('-cache')}-atime").exists():
@@ -88,7 +88,7 @@ def _remove_unfinished_entries(folder: Path) -> None:
 
 
 def split_the_cpu_in_two() -> None:
-    """Makes two devices of it. XLA runs much of a small model on one core, so each core should have its own rows."""
+    """Makes the CPU two devices. XLA runs much of a small model on one core, so each core gets its own rows."""
     import jax
 
     user_chose = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
@@ -98,15 +98,15 @@ def split_the_cpu_in_two() -> None:
 
 
 def split_the_cpu_to_train(config: Config) -> None:
-    """Not for a wide model: its updates are long, and XLA ends a process in which one device waits long for another."""
+    """Splits the CPU unless the model is wide, since XLA aborts if one device waits too long for another."""
     if config.cluster.coordinator in (None, "alone") and config.model.d_model <= _MAX_D_MODEL_TO_SPLIT:
         split_the_cpu_in_two()
 
 
 @functools.cache
 def shorten_pythons_pauses() -> None:
-    """For the first update. A full garbage collection would stop the loop for 0.2 s to look through JAX's own objects,
-    and the thread that packs batches would keep it waiting for 5 ms at a time."""
+    """Shortens two pauses of the main loop: a full garbage collection takes 0.2 s to scan JAX's objects, and the thread
+    that packs batches holds the GIL for 5 ms at a time."""
     gc.collect()
     gc.freeze()
     sys.setswitchinterval(0.0002)
@@ -114,17 +114,17 @@ def shorten_pythons_pauses() -> None:
 
 @functools.cache
 def before_the_first_update() -> None:
-    """What compiling has freed lies in pieces that are too small for a step to use, so it goes back."""
+    """Shortens Python's pauses, and returns the memory that compiling freed, which is too fragmented to reuse."""
     shorten_pythons_pauses()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_freed_memory() -> None:
-    """On the CPU, XLA allocates a step's scratch space at every call, and glibc would map and fault it in anew.
+    """Stops glibc from returning freed memory, since on a CPU XLA would fault its scratch space in at every step.
 
-    It is for training, whose steps all need the same. A server would hold on to what its largest request took.
-    It must come before any thread starts: a thread gets an arena of its own, in which large blocks are always mapped.
+    Only training does this, as its steps all need the same amount. A server would keep what its largest request took.
+    Call it before any thread starts: a thread gets its own arena, in which large blocks are always mapped.
     """
     if platform.libc_ver()[0] != "glibc" or expects_an_accelerator():
         return

@@ -1,7 +1,7 @@
-"""What Ctrl-C, SIGTERM and a hang-up do to a command.
+"""Handles Ctrl-C, SIGTERM and hang-ups during a command.
 
-Python runs its handlers only between two steps of the main thread, so not while XLA compiles or SentencePiece learns,
-and an exception thrown into either can crash them. So the handlers here do nothing, and a thread acts on the signals.
+Python runs signal handlers only between bytecodes of the main thread, so not while XLA compiles or SentencePiece
+trains, and an exception raised into either can crash it. So the handlers here do nothing, and a thread acts instead.
 """
 
 import atexit
@@ -22,8 +22,8 @@ _SHOW_CURSOR = b"\x1b[?25h\n"  # which a progress bar hides
 
 
 class StopRequest:
-    """Says whether a signal has come. From the first time that it is asked, a signal no longer ends the process, but
-    for a second Ctrl-C. Until then there is nothing to save."""
+    """A callable that returns whether a signal has arrived. Before its first call there is nothing to save, so a signal
+    ends the process at once. After that, only a second Ctrl-C does."""
 
     def __init__(self) -> None:
         self.signal = 0
@@ -34,7 +34,7 @@ class StopRequest:
         return bool(self.signal)
 
     def release(self) -> None:
-        """All is saved, so signals end the process again."""
+        """Lets signals end the process again, once everything is saved."""
         self._is_saving = False
 
     def note(self, number: int) -> None:
@@ -52,7 +52,7 @@ stop_request = StopRequest()  # one for the process, as its signals are
 
 @contextmanager
 def handling_signals() -> Iterator[None]:
-    """One that the process was told to ignore, as by `nohup`, stays ignored."""
+    """Passes signals to `stop_request` during the block. An ignored signal, as under `nohup`, stays ignored."""
     handled = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     receiver, sender = socket.socketpair()
     sender.setblocking(False)

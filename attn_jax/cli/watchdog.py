@@ -37,7 +37,7 @@ def watching_other_hosts(timeout_minutes: float) -> Iterator[Callable[[], None]]
 
 @contextmanager
 def _watchdog(seconds: float) -> Iterator[Callable[[], None]]:
-    """This host may be waiting in a step for one that hangs, or that has left with an error."""
+    """Aborts from a thread, since the main one may be stuck in a step, waiting for a host that hangs or has failed."""
     done, progress_at = threading.Event(), math.inf
 
     def note_progress() -> None:
@@ -63,7 +63,7 @@ def _watchdog(seconds: float) -> Iterator[Callable[[], None]]:
 
 
 def _abort(status: int, message: str) -> NoReturn:
-    """With the status of the first host that failed. A usual exit would wait for the others, and they for this one."""
+    """Exits at once with the status of the first host that failed. A normal exit would deadlock with the others."""
 
     def agree() -> None:
         nonlocal status, message

@@ -1,6 +1,6 @@
-"""Notices a GPU or a TPU that JAX cannot use. Left to itself, JAX logs a traceback and goes on with the CPU.
+"""Detects a GPU or a TPU that JAX cannot use. By itself, JAX logs a traceback and falls back to the CPU.
 
-Only this machine's device files are looked at.
+Only this machine's device files are examined.
 """
 
 import functools
@@ -26,7 +26,7 @@ _JAX_NOTICES = ("Jax plugin configuration error", "may be present on this machin
 
 @functools.cache
 def start_back_ends() -> str:
-    """Comes before anything else that needs a device. Returns why an accelerator did not start, if JAX says why."""
+    """Starts JAX's back ends, before any use of a device. Returns why an accelerator failed, if JAX says why."""
     causes = []
 
     def record_cause(record: logging.LogRecord) -> bool:
@@ -56,7 +56,7 @@ def start_back_ends() -> str:
 
 
 def local_devices() -> list[Any]:
-    """JAX's own choice, with one warning if it has fallen back to the CPU."""
+    """Returns JAX's local devices, with one warning if it has fallen back to the CPU."""
     _warn_of_a_fallback()
     return jax.local_devices()
 
@@ -75,7 +75,7 @@ def check_training_devices(chosen_devices: Sequence[Any] | None = None) -> None:
 
 
 def fallback_to_the_cpu() -> str:
-    """Why JAX runs on the CPU though nobody asked for that, and the remedy. It is "" if all is well."""
+    """Returns why JAX has fallen back to the CPU unasked, with the remedy, or "" if it has not."""
     cause, accelerator = start_back_ends(), _accelerator()
     if jax.default_backend() != "cpu" or _asks_for_the_cpu(accelerator):
         return ""
@@ -86,7 +86,7 @@ def fallback_to_the_cpu() -> str:
 
 
 def _disable_failed_plugin(error: Exception) -> None:
-    """JAX goes on without a plugin only if importing it raises `ImportError`, which None in `sys.modules` ensures."""
+    """Makes the plugin that raised `error` fail with `ImportError`, the only error after which JAX skips a plugin."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if (name := frame.f_globals.get("__name__", "")).startswith("jax_plugins."):
             sys.modules[name] = None  # type: ignore[assignment]
@@ -117,6 +117,6 @@ def _remedy(accelerator: str) -> str:
 
 
 def _one_line_message(error: BaseException | None) -> str:
-    """Without JAX's own advice, which it adds in brackets."""
+    """Returns the message of `error` on one line, without the advice that JAX adds in brackets."""
     text = " ".join(str(error).split())
     return text.partition(" (you may need to ")[0].partition(" (set JAX_PLATFORMS")[0][:200].rstrip(".")

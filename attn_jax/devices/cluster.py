@@ -16,7 +16,7 @@ _HEARTBEAT_SECONDS = 100  # after which JAX takes a host for dead
 
 
 def join_cluster(config: ClusterConfig) -> bool:
-    """Says whether there are other hosts to join. Joining changes the process for good, as JAX's own call does."""
+    """Joins the other hosts, and returns whether there are any. Like JAX's own call, this cannot be undone."""
     if (arguments := how_to_join(config, os.environ)) is None:
         return False
     if not jax.distributed.is_initialized():
@@ -34,7 +34,7 @@ def join_cluster(config: ClusterConfig) -> bool:
 
 
 def how_to_join(config: ClusterConfig, environment: Mapping[str, str]) -> dict[str, Any] | None:
-    """The arguments of `jax.distributed.initialize`, or None for a run on this host alone."""
+    """Returns the arguments of `jax.distributed.initialize`, or None for a run on this host alone."""
     if config.coordinator is None:
         # In a batch script, SLURM_NTASKS counts the allocation's tasks, of which this would be the only one to work.
         tasks = environment.get("SLURM_STEP_NUM_TASKS") or environment.get("SLURM_NTASKS") or "1"
@@ -82,7 +82,7 @@ def how_to_join(config: ClusterConfig, environment: Mapping[str, str]) -> dict[s
 
 
 def _slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """This task's, among those that it sees. JAX's own choice is one GPU a task, however many stand idle."""
+    """Returns this task's share of the visible GPUs. JAX would take one GPU a task, however many stand idle."""
     on_node = int(environment.get("SLURM_GPUS_ON_NODE") or 0)
     visible = _listed_gpus(environment) or on_node or _installed_gpus()
     if not visible:
@@ -116,7 +116,7 @@ def _gpus_per_task(gpus: int, tasks: int) -> int:
 
 
 def _task_gpus(visible: int, count: int, task: int) -> list[int]:
-    """A task may see only its own, or those of its socket, or all. Neighbouring tasks see the same ones."""
+    """Picks a task's GPUs. It may see only its own, its socket's, or all; neighbouring tasks see the same ones."""
     count = min(count, visible)
     first = task % (visible // count) * count
     return list(range(first, first + count))

@@ -1,4 +1,4 @@
-"""The processes of one run, and what they tell each other outside the compiled step."""
+"""Communication between the processes of one run, outside the compiled step."""
 
 import json
 from collections import Counter
@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 
 class Hosts:
-    """Every host must make the same calls in the same order. With one host, they cost nothing.
+    """The hosts of a run. Every host must make the same calls in the same order. With one host, they cost nothing.
 
     Messages go through `jax.distributed`'s store rather than through collectives, which time out and occupy devices.
     """
@@ -24,7 +24,7 @@ class Hosts:
         self.is_leader = self.index == 0  # the one that writes
 
     def gather(self, value: T, topic: str = "main") -> list[T]:
-        """Each host's `value`, by way of JSON, however long it takes. Each thread needs a `topic` of its own."""
+        """Returns every host's `value`, sent as JSON, with no timeout. Each thread needs its own `topic`."""
         if self.count == 1:
             return [value]
         store, turn = _store(), _turns[topic]
@@ -62,7 +62,7 @@ class Hosts:
 
 
 def propose_verdict(status: int, message: str) -> None:
-    """Says why a run must end. The first host to do so decides for all."""
+    """Publishes why the run must end. The first host to do so decides for all."""
     with suppress(jax.errors.JaxRuntimeError):
         _store().key_value_set(_VERDICT, json.dumps([status, message]))
 
@@ -76,7 +76,7 @@ def read_verdict() -> tuple[int, str] | None:
 
 
 def _store() -> Any:
-    """JAX has no public name for it."""
+    """Returns the key-value store of `jax.distributed`, which has no public name."""
     return jax._src.distributed.global_state.client
 
 

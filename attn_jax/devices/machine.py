@@ -1,4 +1,4 @@
-"""What this machine has to work with. It does not import JAX, which the CTranslate2 engine runs without."""
+"""Reports this machine's cores, memory and accelerators without JAX, which the CTranslate2 engine does not import."""
 
 import importlib.util
 import os
@@ -11,7 +11,7 @@ def usable_cores() -> int:
 
 
 def usable_memory() -> int:
-    """In bytes: the machine's, or less in a container or a job that has a limit."""
+    """Returns the machine's memory in bytes, or the lower limit of a container or a job."""
     most = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with suppress(OSError, ValueError):  # it reads "max" where there is none
         most = min(most, int(Path("/sys/fs/cgroup/memory.max").read_text()))
@@ -19,14 +19,14 @@ def usable_memory() -> int:
 
 
 def expects_an_accelerator() -> bool:
-    """Whether JAX would use one, as far as can be told without starting it."""
+    """Returns whether JAX would use an accelerator, as far as that can be told without starting JAX."""
     if platforms := os.environ.get("JAX_PLATFORMS"):
         return not platforms.startswith("cpu")
     return any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
 
 
 def has_an_accelerator() -> bool:
-    """The same, and whether its device is there: a plugin may be installed on a machine without one."""
+    """Returns whether an accelerator is both expected and present, since a plugin may be installed without one."""
     devices = [
         path for pattern in ("nvidiactl", "dxg", "kfd", "accel*", "vfio/[0-9]*") for path in Path("/dev").glob(pattern)
     ]

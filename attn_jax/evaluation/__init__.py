@@ -1,1 +1,1 @@
-"""How good a model or a translation is: metrics, test sets, comparisons, and lists of runs."""
+"""Measures the quality of models and translations: metrics, test sets, comparisons, and lists of runs."""

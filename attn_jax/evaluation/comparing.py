@@ -29,7 +29,7 @@ from attn_jax.translation.translator import Translator
 
 class Comparison(NamedTuple):
     rows: list[dict[str, Any]]  # a system's scores, each with its `_interval` and its `_p` against the first
-    labels: dict[str, str]  # of the scores, by their keys
+    labels: dict[str, str]  # each score's label, by its key
     translations: dict[str, list[str]]
     scorer: Scorer
 
@@ -48,7 +48,7 @@ def compare(
     model: Any = None,
     json_file: Name | None = None,
 ) -> Comparison:
-    """Does what `attn-jax compare` does. The first system is the baseline, and `rows` has each one's scores."""
+    """Compares systems as `attn-jax compare` does. The first is the baseline, and `rows` has each one's scores."""
     testable = [name for name, metric in METRICS.items() if metric.fractions]
     if refused := [name for name in metrics if name not in testable]:
         choices = " or ".join(testable)
@@ -100,7 +100,7 @@ def is_a_model(name: Name) -> bool:
 
 
 def _load_translators(names: list[str], factory: Any, **languages: Any) -> dict[str, Translator]:
-    """`factory` is for those that need it, so that a changed model can be compared with the paper's."""
+    """Loads the models. Only custom ones get `factory`, so a changed model can be compared with the paper's."""
     stored = {name: stored_settings(as_path(name)) for name in names}
     custom = [name for name, config in stored.items() if config and config.model.custom]
     loaded = {name: load(name, model=factory if name in custom else None) for name in names}

@@ -21,8 +21,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Scores:
-    """sacreBLEU's BLEU, with its signature, and chrF; the perplexity of the first reference; and exact match and
-    character error rate, in percent."""
+    """The result of an evaluation: sacreBLEU's BLEU with its signature, chrF, the perplexity of the first reference,
+    and exact match and character error rate in percent."""
 
     bleu: float
     chrf: float
@@ -64,7 +64,7 @@ def score(
     metrics: Sequence[str] = (),
     tokenize: str | None = None,
 ) -> dict[str, Any]:
-    """What `attn-jax score` gives, by name. It needs no model. `references` are as in `evaluate`."""
+    """Returns the scores of `attn-jax score`, by name. It needs no model. `references` are as in `evaluate`."""
     lines = as_texts(translations, "translations")
     return Scorer(_reference_sets(lines, references), target_lang, tokenize)(lines, metrics) | {"sentences": len(lines)}
 
@@ -101,7 +101,7 @@ def evaluate_on(
 
 
 def final_test(folder: Name, factory: Any) -> tuple[EvaluationSet, Scores] | None:
-    """What `train.test_at_end` asks for, if anything. Its failure does the run no harm."""
+    """Evaluates a finished run if `train.test_at_end` is set. A failure is only logged."""
     run = RunFolder(as_path(folder))
     with only_reporting("the test at the end, which `attn-jax eval` repeats,"):
         config = run.read().config
@@ -113,7 +113,7 @@ def final_test(folder: Name, factory: Any) -> tuple[EvaluationSet, Scores] | Non
 
 
 def translations_to_score(translator: Translator, sources: list[str], **settings: Any) -> list[str]:
-    """What `translate` gives or, under `decode.plain_eval`, what the model alone makes of each line."""
+    """Translates as `translate` does or, under `decode.plain_eval`, with the bare model."""
     if settings.pop("plain_eval", translator.config.decode.plain_eval):
         settings = {"plain": True} | settings
     # No warnings: a weak model would get one on most lines, and its score says as much.
@@ -121,7 +121,7 @@ def translations_to_score(translator: Translator, sources: list[str], **settings
 
 
 def _reference_sets(texts: list[str], references: Any) -> list[list[str]]:
-    """A list of lines for each reference translation, whether the caller gave one or several."""
+    """Returns a list of lines for each reference translation, whether the caller gave one or several."""
     given = references if isinstance(references, str) or not isinstance(references, Iterable) else list(references)
     if isinstance(given, list) and given and isinstance(given[0], Iterable) and not isinstance(given[0], str):
         sets = [as_texts(lines, f"references[{index}]") for index, lines in enumerate(given)]

@@ -1,4 +1,4 @@
-"""The scores beside BLEU. An entry in `METRICS` gives `eval` and `score` a new `--metric`.
+"""The metrics other than BLEU. An entry in `METRICS` gives `eval` and `score` a new `--metric`.
 
 The libraries are imported late, so that the command line's help can list the names without them.
 """
@@ -12,7 +12,7 @@ import numpy as np
 
 
 class Texts(NamedTuple):
-    """In NFC. A line without a reference is blank."""
+    """The input of a metric, in Unicode NFC. A hypothesis without a reference is blank."""
 
     hypotheses: list[str]
     references: list[list[str]]  # a list of lines for each reference translation
@@ -45,7 +45,7 @@ def _tokenised_bleu(splitter: Callable[[str], Callable[[str], str]], how: str, t
 
 
 def _paper_tokenizer(language: str) -> Callable[[str], str]:
-    """tensor2tensor's get_ende_bleu.sh: ASCII punctuation, Moses's tokens, and compounds split at hyphens."""
+    """Returns the tokenizer of tensor2tensor's get_ende_bleu.sh: ASCII punctuation, Moses, and split compounds."""
     from sacremoses import MosesPunctNormalizer, MosesTokenizer
 
     plain, tokenizer = MosesPunctNormalizer(language).replace_unicode_punct, MosesTokenizer(language)
@@ -60,7 +60,7 @@ def as_for_multi30k(language: str) -> Callable[[str], str]:
 
 
 def _edit_distances(texts: Texts) -> np.ndarray:
-    """To each line's nearest reference, and that one's length. White space at a line's ends does not count."""
+    """Returns each line's edit distance to its nearest reference, and that reference's length. Lines are stripped."""
     from rapidfuzz.distance import Levenshtein
 
     lines = (map(str.strip, line) for line in zip(texts.hypotheses, *texts.references, strict=True))

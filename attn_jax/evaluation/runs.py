@@ -1,4 +1,4 @@
-"""Sums runs up from their folders, without reading weights: steps, scores, time, and the settings that differ."""
+"""Summarises runs from their folders, without reading weights: steps, scores, time, and the settings that differ."""
 
 import logging
 import statistics
@@ -38,7 +38,7 @@ class Run(NamedTuple):
 
 
 class Seeds(NamedTuple):
-    """Finished runs that differ only in `seed`: the mean and the standard deviation of their best scores."""
+    """The mean and standard deviation of the best scores of finished runs that differ only in `seed`."""
 
     runs: list[str]
     valid_bleu: tuple[float, float]
@@ -46,7 +46,7 @@ class Seeds(NamedTuple):
 
 
 def list_runs(*names: Name) -> list[Run]:
-    """What `attn-jax runs` shows. Each name is a run, or a folder of runs. One that cannot be read gets a warning."""
+    """Lists runs as `attn-jax runs` does. Each name is a run or a folder of runs. Unreadable ones get a warning."""
     runs = []
     for folder in dict.fromkeys(folder for name in names for folder in _run_folders(as_path(name))):
         try:

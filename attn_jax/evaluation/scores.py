@@ -1,4 +1,4 @@
-"""Brings translations and references into comparable form, and scores them by BLEU and by `metrics.py`."""
+"""Scores translations by BLEU and the metrics in `metrics.py`, and tests whether differences are significant."""
 
 import logging
 import unicodedata
@@ -49,7 +49,7 @@ class Scorer:
 
     @property
     def bleu_can_tell(self) -> bool:
-        """It counts runs of four words, and is 0 or mere noise where few references have one."""
+        """Returns whether BLEU is meaningful here. It is 0 or noise if few references have a 4-gram."""
         lengths = [len(self.bleu_metric.tokenizer(line).split()) for line in appearance.sample_of(self.references[0])]
         return 2 * sum(length >= 4 for length in lengths) >= len(lengths)
 
@@ -61,12 +61,12 @@ class Scorer:
         return self.bleu_metric.corpus_score(self.comparable(hypotheses), None).score
 
     def comparable(self, hypotheses: Sequence[str]) -> list[str]:
-        """In NFC. One without a reference becomes blank, and so counts for nothing."""
+        """Normalises hypotheses to NFC, and blanks those without a reference so that they count for nothing."""
         pairs = zip(_to_nfc(hypotheses), self.references[0], strict=True)  # sacreBLEU would drop a surplus
         return [hypothesis if reference.strip() else "" for hypothesis, reference in pairs]
 
     def fractions(self, hypotheses: Sequence[str]) -> dict[str, np.ndarray]:
-        """Of each metric that is a percentage, by its key."""
+        """Returns each line's numerator and denominator for every percentage metric, by the metric's key."""
         texts = Texts(self.comparable(hypotheses), self.references)
         return {metric.key: metric.fractions(texts) for metric in METRICS.values() if metric.fractions}
 
@@ -74,13 +74,13 @@ class Scorer:
         return {key: percentage(parts) for key, parts in self.fractions(hypotheses).items()}
 
     def chosen(self, names: Sequence[str]) -> list[Metric]:
-        """Those that are named, chrF and, where BLEU says little, the percentages."""
+        """Returns the named metrics, chrF and, where BLEU is not meaningful, the percentage metrics."""
         if unknown := [name for name in names if name not in METRICS]:
             raise UserError(f"{unknown[0]} is not a metric. Give a list of some of {', '.join(METRICS)}.")
         return [x for name, x in METRICS.items() if name in ("chrf", *names) or (x.fractions and not self.suits_bleu)]
 
     def warn_about(self, hypotheses: Sequence[str], name: str = "the translations") -> None:
-        """Of whatever makes the scores mean less than they seem to."""
+        """Warns about an unknown language or preprocessed text, either of which makes the scores misleading."""
         if not self._language:
             return
         if not languages.is_known(self._language):
@@ -96,7 +96,7 @@ class Scorer:
                 log.warning("%s look %s, so the scores compare with no others. Give plain text.", which, done)
 
     def __call__(self, hypotheses: Sequence[str], also: Sequence[str] = ()) -> dict[str, Any]:
-        """Each score, and a signature that says how it was worked out."""
+        """Returns each score, with a signature that says how it was computed."""
         self.warn_about(hypotheses)
         comparable = self.comparable(hypotheses)
         as_written = [line if counts else "" for counts, line in zip(comparable, hypotheses, strict=True)]
@@ -113,20 +113,20 @@ class Scorer:
 
 
 def scorer_for(data: DataConfig, references: Sequence[Sequence[str]], tokenize: str | None = None) -> Scorer:
-    """A model of tokenised text is scored on those tokens."""
+    """Returns the scorer for a run's data. A model of pre-tokenised text is scored on those tokens."""
     language = "" if data.is_translation is False else data.target_lang or ""
     return Scorer(references, language, tokenize or ("none" if data.tokenized else None))
 
 
 def bootstrap_samples(sentences: int) -> int:
-    """Fewer beyond 10,000 sentences, since sacreBLEU holds all samples in memory."""
+    """Returns the number of resamples, which falls beyond 10,000 sentences as sacreBLEU holds all in memory."""
     return max(40, min(_SAMPLES, _MAX_DRAWS // sentences))
 
 
 def paired_bootstrap(
     scorer: Scorer, systems: Mapping[str, Sequence[str]], names: Sequence[str] = ("bleu", "chrf")
 ) -> list[dict[str, Any]]:
-    """Koehn's (2004) test of each system against the first. An interval is half the width of the 95% one."""
+    """Tests each system against the first (Koehn, 2004). An interval is half the width of the 95% interval."""
     metrics = {name: scorer.bleu_metric if name == "bleu" else CHRF(references=scorer.references) for name in names}
     systems = {name: scorer.comparable(lines) for name, lines in systems.items()}
     _, table = PairedTest(
@@ -142,7 +142,7 @@ def paired_bootstrap(
 
 
 def paired_bootstrap_of_fractions(scorer: Scorer, systems: Mapping[str, Sequence[str]]) -> list[dict[str, Any]]:
-    """The same test, of exact match and character error rate."""
+    """Runs a paired bootstrap for exact match and character error rate, which sacreBLEU lacks."""
     count = len(scorer.references[0])
     draws = np.random.default_rng(0).integers(count, size=(bootstrap_samples(count), count))
     rows: list[dict[str, Any]] = []
@@ -164,7 +164,7 @@ def paired_bootstrap_of_fractions(scorer: Scorer, systems: Mapping[str, Sequence
 
 
 def bleu_by_length(scorer: Scorer, sources: Sequence[str], hypotheses: Sequence[str]) -> list[dict[str, Any]]:
-    """In about equal groups, by the sources' words or, in a script without spaces, their characters."""
+    """Returns BLEU for each quartile of source length, in words or, for a script without spaces, in characters."""
     unit, lengths = "words", np.array([len(source.split()) for source in sources])
     if sum(map(len, sources)) > 15 * lengths.sum():
         unit, lengths = "characters", np.array(list(map(len, sources)))
@@ -188,7 +188,7 @@ def bleu_by_length(scorer: Scorer, sources: Sequence[str], hypotheses: Sequence[
 def largest_differences(
     scorer: Scorer, first: Sequence[str], second: Sequence[str], count: int
 ) -> list[tuple[int, float]]:
-    """Indices of sentences, with the second's chrF less the first's. BLEU says little of a single sentence."""
+    """Returns the sentences whose chrF differs most, as (index, second - first). Sentence BLEU is too noisy."""
     chrf = CHRF()
     gains = [
         (index, chrf.sentence_score(b, wanted).score - chrf.sentence_score(a, wanted).score)
@@ -199,7 +199,7 @@ def largest_differences(
 
 
 def _fill_blank_references(references: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Another reference of the same line stands in for a blank one, since a repeated reference changes no score."""
+    """Replaces a blank reference with another of the same line, since a repeated reference changes no score."""
     by_line = [[text for text in line if text.strip()] for line in zip(*references, strict=True)]
     if not any(by_line):
         raise UserError("all references are blank. Give the right answer to each source, on its line.")

@@ -1,4 +1,4 @@
-"""Which sentences a model is scored on."""
+"""Chooses and reads the sentences that a model is evaluated on."""
 
 import logging
 from collections.abc import Sequence
@@ -36,14 +36,14 @@ class EvaluationSet(NamedTuple):
     files: list[Path]
     sources: list[str]
     references: list[list[str]]  # one list of lines for each reference translation
-    data: DataConfig  # whose languages it is in
+    data: DataConfig  # the settings that give its languages
 
 
 class _Part(NamedTuple):
     name: str
     files: list[Path]
     pairs: list[Pair]
-    spec: CorpusConfig  # of the corpus that they are from
+    spec: CorpusConfig  # the corpus that the pairs come from
 
 
 def evaluation_set(
@@ -55,10 +55,10 @@ def evaluation_set(
     encoding: str | None = None,
     columns: tuple[str | None, str | None] = (None, None),
 ) -> EvaluationSet:
-    """The `sources` and `references` in these files, or else those of the run that `translator` was loaded from,
-    in the direction that `translator` is set to.
+    """Reads a test set from the given files, or else from the run that `translator` was loaded from, in the direction
+    that `translator` is set to.
 
-    `overrides` are `data.*` settings, such as "data.test=FILE". `columns` names those of the source and the target.
+    `overrides` are `data.*` settings, such as "data.test=FILE". `columns` names the source and target columns.
     """
     if bool(source) != bool(references):
         raise UserError("--source and --reference go together. Give both, or neither to use the run's own data.")
@@ -97,13 +97,13 @@ def evaluation_set(
 
 
 def with_language_tags(translator: Translator, sources: Sequence[str]) -> list[str]:
-    """Each source behind the tag that `translate` would give it, if any."""
+    """Prefixes each source with the language tag that `translate` would give it, if any."""
     tagged = with_tags(sources, translator.tokenizer, translator.config.data, translator.config.decode, 1)
     return [f"{tag} {text}" if tag else text for tag, text in tagged]
 
 
 def _read_parts(data: DataConfig, run: RunFolder, split: Split) -> list[_Part]:
-    """The corpora of this split, or else the set that the run has held out of its first corpus."""
+    """Reads the corpora of this split, or else the set that the run held out of its first corpus."""
     parts = [
         _Part(x.name, [file.path for file in x.origin.files], read_pairs([x], as_written=True), x.spec)
         for x in open_corpora(data, split)
@@ -115,7 +115,7 @@ def _read_parts(data: DataConfig, run: RunFolder, split: Split) -> list[_Part]:
 
 
 def _parts_in_direction(translator: Translator, stored: DataConfig, run: RunFolder, split: Split) -> list[_Part]:
-    """The run's sets in the translator's direction: as they are, with their sides swapped, or in other columns."""
+    """Reads the run's sets in the translator's direction: unchanged, with sides swapped, or from other columns."""
     parts, asked = _read_parts(stored, run, split), own_direction(translator.config.data)
     has_its_tag = matching(asked[1], language_tags(translator.config, translator.tokenizer))
     is_as_stored = is_same_direction(own_direction(stored), asked)
@@ -147,8 +147,8 @@ def _swap_sides(part: _Part, translator: Translator) -> _Part:
 
 
 def check_unseen(models: Sequence[Name], test: EvaluationSet, *, is_alone: bool = False) -> None:
-    """Refuses a set that one of the models has trained on. A model that `is_alone` may well be scored on its training
-    text, and then the log says so."""
+    """Refuses a test set that one of the models has trained on. With `is_alone` the overlap is only logged, since
+    scoring a single model on its training text may be intended."""
     sources = [source for source in test.sources if source.strip()]
     for model in models:
         trained_on = read_trained_on(model_path(model)) if is_alone else past_of(model).trained_on

@@ -1,1 +1,1 @@
-"""Files on a disk or in a bucket: whole writes, retries, locks and the cache."""
+"""Files on a disk or in a bucket: atomic writes, retries, locks and the cache."""

@@ -14,8 +14,8 @@ _TRANSIENT_STATUSES = {"408", "429", "500", "502", "503", "504"}
 
 
 class BucketPath(PosixGPath):
-    """epath's path, less what would harm a run: epath caches listings, takes a name with `[` for a pattern, takes an
-    outage for an absence, and uploads a file whose writing failed. Every failure here is an `OSError`."""
+    """An epath path without the habits that would harm a run: epath caches listings, treats `[` as a pattern, takes an
+    outage for a missing file, and uploads a file whose writing failed. Every failure here is an `OSError`."""
 
     def exists(self) -> bool:
         return self._kind() is not None
@@ -30,11 +30,11 @@ class BucketPath(PosixGPath):
         return iter(sorted(found - {self}))
 
     def mkdir(self, *_: Any, **__: Any) -> None:
-        """A bucket's folders come with their first file."""
+        """Does nothing, since a folder in a bucket appears with its first file."""
 
     @contextmanager
     def open(self, mode: str) -> Iterator[IO[bytes]]:
-        """An object that is written appears when it is closed, and not at all if the block fails."""
+        """Opens the object. A written object appears when it is closed, and not at all if the block fails."""
         with self._client() as client:
             file = client.open(str(self), mode)
             try:
@@ -86,6 +86,6 @@ def _file_system() -> Any:
 
 
 def _is_client_error(error: Exception) -> bool:
-    """As against one of the caller's own, from inside its `with` block. gcsfs also raises plain built-in errors."""
+    """Returns whether gcsfs raised `error`, not the caller's `with` block. gcsfs also raises built-in errors."""
     is_foreign = type(error).__module__.startswith(("gcsfs", "google", "aiohttp", "requests", "asyncio"))
     return is_foreign or isinstance(error, TimeoutError) or str(error).startswith(("Forbidden", "Bad Request"))

@@ -1,4 +1,4 @@
-"""The cache. An entry is a folder that is checked against its checksums before each use, and made again if it fails."""
+"""The cache. An entry is a folder that is verified by its checksums before each use, and rebuilt if it is damaged."""
 
 import hashlib
 import json
@@ -42,9 +42,9 @@ def cached(
     build: Callable[[Path], None],
     looks_whole: Callable[[Path], bool] | None = None,
 ) -> Path:
-    """The cache's folder for these `inputs`, which `build` fills if there is no sound one.
+    """Returns the cache folder for `inputs`, and calls `build` to fill it if there is no intact one.
 
-    The first release wrote no checksums. Its entries are made again too, unless `looks_whole` can vouch for them.
+    The first release wrote no checksums. Its entries are rebuilt too, unless `looks_whole` accepts them.
     """
     folder = entry_for(root, kind, inputs)
     if _is_intact(folder):
@@ -71,7 +71,7 @@ def cached(
 
 
 def _build_entry(folder: Path, build: Callable[[Path], None]) -> None:
-    """The lock only saves work. Where it does not hold, each process builds its own, and the first whole one wins."""
+    """Builds an entry. The lock only saves work: without it each process builds, and the first to finish wins."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with system_lock(folder.with_suffix(".lock"), wait_for=f"filling {folder}") as is_locked:
         if _is_intact(folder):
@@ -90,7 +90,7 @@ def _build_entry(folder: Path, build: Callable[[Path], None]) -> None:
 
 
 def _remove_abandoned(partials: Iterable[Path], is_locked: bool) -> None:
-    """Those of the unfinished entries that a killed process left."""
+    """Removes the unfinished entries that a killed process left behind."""
     for left in partials:
         with suppress(FileNotFoundError):
             is_known_dead = is_locked and has_lost_its_writer(left)
@@ -113,7 +113,7 @@ def _is_intact(folder: Path) -> bool:
 
 @contextmanager
 def in_use(entry: Path) -> Iterator[None]:
-    """While the block runs, `evict` leaves the entry alone. It need not exist yet, and the cache may be read-only."""
+    """Protects `entry` from `evict` during the block. It need not exist yet, and the cache may be read-only."""
     with system_lock(entry.with_suffix(".use"), wait_for=f"opening {entry}"):
         with suppress(OSError):
             os.utime(entry)
@@ -121,8 +121,8 @@ def in_use(entry: Path) -> Iterator[None]:
 
 
 def evict(kind: Path, unwanted: Callable[[list[Path]], Iterable[Path]]) -> None:
-    """Removes the entries that `unwanted` picks from all in the folder `kind`, which it gets with the last used first.
-    One that is in use, or cannot be removed, is left to a later call."""
+    """Removes the entries of the folder `kind` that `unwanted` picks. It receives them most recently used first. An
+    entry that is in use, or cannot be removed, is left for a later call."""
     with suppress(OSError):
         _remove_abandoned(kind.glob(".*.partial"), is_locked=True)
         entries = [path for path in kind.iterdir() if path.is_dir() and not path.name.startswith(".")]

@@ -1,8 +1,8 @@
-"""Keeps a second trainer out of a run's folder.
+"""File locks that never outlive their process, and the lease that keeps a second trainer out of a run's folder.
 
-The system's own lock is freed when its holder dies. But a bucket has none, some shared disks have none, and on others
-it holds only among the processes of one host. So a trainer also keeps rewriting a lease: one that stands still was left
-by a dead process.
+The system frees a lock when its holder dies. But buckets and some shared disks have no locks, and on others a lock
+holds only within one host. So a trainer also keeps renewing a lease: one that stops changing was left by a dead
+process.
 """
 
 import logging
@@ -29,8 +29,8 @@ _RENEW_SECONDS = 10.0
 
 @contextmanager
 def system_lock(path: Path, *, wait_for: str = "") -> Iterator[bool]:
-    """Yields whether a lock can be had here at all. If another process holds this one, it raises `filelock.Timeout`
-    or, given what that process is doing as `wait_for`, says so and waits."""
+    """Locks `path`, and yields whether this disk supports locks. If another process holds the lock, this raises
+    `filelock.Timeout`, or waits and logs `wait_for`, which says what that process is doing."""
     lock = filelock.FileLock(path, fallback_to_soft=False, thread_local=False)  # a soft lock would outlive a kill
     try:
         lock.acquire(blocking=False)
@@ -60,8 +60,8 @@ def sole_trainer(folder: AnyPath) -> Iterator["Lease"]:
 
 
 class Lease:
-    """A trainer that was paused looks dead, and may wake to find the folder in other hands. So it calls `check` before
-    it writes."""
+    """A file that its owner keeps rewriting. A paused trainer looks dead and may lose its folder to another, so it
+    calls `check` before it writes."""
 
     def __init__(self, path: AnyPath, is_locked: bool) -> None:
         self._path, self._is_locked = path, is_locked
@@ -89,7 +89,7 @@ class Lease:
                 self._path.unlink(missing_ok=True)
 
     def check(self) -> None:
-        """Costs nothing while the lease is too fresh for another process to have taken it."""
+        """Raises if another process has taken over. This costs nothing while the lease is too fresh to be taken."""
         if time.time() - self._renewed_at > 2 * _RENEW_SECONDS:
             self._renew()
         if self._is_lost:

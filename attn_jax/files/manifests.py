@@ -1,4 +1,4 @@
-"""The JSON file that describes a stored format, and the checksums of its files."""
+"""Reads and writes manifests, the JSON files that describe stored formats, and computes checksums of files."""
 
 import json
 import zlib
@@ -11,7 +11,7 @@ from attn_jax.files.writing import write_text
 
 
 def file_checksums(folder: Path) -> dict[str, int]:
-    """The CRC-32 of each file in or below `folder`."""
+    """Returns the CRC-32 of each file in or below `folder`."""
     checksums: dict[str, int] = {}
     for entry in sorted(folder.iterdir()):
         if entry.is_dir():
@@ -29,7 +29,7 @@ def write_manifest(path: AnyPath, version: int, content: dict[str, Any]) -> None
 
 
 def read_manifest(path: AnyPath, version: int, keys: tuple[str, ...]) -> dict[str, Any]:
-    """What `write_manifest` wrote, which must have these `keys`, unless its format is newer than `version`."""
+    """Reads what `write_manifest` wrote. It must have these `keys`, and a format no newer than `version`."""
     text = read_bytes(path)
     try:
         content = json.loads(text)

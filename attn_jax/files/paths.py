@@ -1,4 +1,4 @@
-"""Finding, reading, copying and removing, on a disk or in a bucket."""
+"""Finds, reads, copies and removes files, on a disk or in a bucket."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ AnyPath: TypeAlias = "Path | BucketPath"
 
 
 def as_path(name: Name) -> AnyPath:
-    """A local path, or one in a bucket: gs://bucket/run."""
+    """Returns a local path, or a bucket path for a name such as gs://bucket/run."""
     text = os.fspath(name)
     if text.startswith("gs://"):
         from attn_jax.files.buckets import BucketPath  # epath is slow to import
@@ -32,7 +32,7 @@ def as_path(name: Name) -> AnyPath:
 
 @retried
 def exists(path: AnyPath) -> bool:
-    """Never takes a disk that fails for one that is empty, as `os.path.exists` does."""
+    """Returns whether `path` exists. Unlike `os.path.exists`, it raises if the disk fails."""
     if not isinstance(path, Path):
         return path.exists()
     try:
@@ -56,13 +56,13 @@ def read_bytes(path: AnyPath) -> bytes:
 
 
 def resolved(path: AnyPath) -> AnyPath:
-    """Absolute and without links, which a path in a bucket is already."""
+    """Makes a local path absolute and resolves its links. A bucket path is returned unchanged."""
     return path.resolve() if isinstance(path, Path) else path
 
 
 @contextmanager
 def local_folder(path: AnyPath) -> Iterator[Path]:
-    """The folder itself, or a copy of one that is in a bucket."""
+    """Yields a local folder itself, or a temporary copy of a folder in a bucket."""
     if isinstance(path, Path):
         yield path
         return
@@ -83,8 +83,8 @@ def copy_folder(source: AnyPath, target: AnyPath, *, last: str = "") -> None:
 
 @retried
 def remove(path: AnyPath, *, first: str = "") -> None:
-    """A file or a folder, if it is there. The file named `first` goes first, so that a half-removed folder does not
-    pass for a whole one."""
+    """Removes a file or a folder, if it exists. The file named `first` is removed first, so that a half-removed folder
+    is not mistaken for a complete one."""
     if first and exists(path / first):
         (path / first).unlink()
     if isinstance(path, Path):

@@ -1,4 +1,4 @@
-"""The one way in which a disk, a bucket or a download that fails for now is tried again."""
+"""Retries transient failures of a disk, a bucket or a download, with exponential backoff."""
 
 import logging
 from typing import Any, NoReturn

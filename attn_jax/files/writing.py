@@ -1,4 +1,4 @@
-"""Writes that appear whole or not at all, on a disk or in a bucket."""
+"""Atomic writes of files and folders, on a disk or in a bucket."""
 
 import os
 import secrets
@@ -29,7 +29,7 @@ def write_text(path: AnyPath, text: str) -> None:
 
 @contextmanager
 def writing_file(path: AnyPath) -> Iterator[IO[bytes]]:
-    """Yields a file that takes `path`'s place if the block succeeds."""
+    """Yields a file that replaces `path` if the block succeeds."""
     # A bucket's object appears when it is closed. Devices and pipes are to be written to, not replaced.
     if not isinstance(path, Path) or (path.exists() and not path.is_file()):
         with path.open("wb") as file:
@@ -47,10 +47,10 @@ def writing_file(path: AnyPath) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def writing_folder(path: AnyPath, *, last: str = "") -> Iterator[Path]:
-    """Yields an empty, local folder that takes `path`'s place if the block succeeds. The caller must be its only
-    writer. A bucket cannot rename a folder: there, the file named `last` arrives last, and shows that it is whole.
+    """Yields an empty local folder that replaces `path` if the block succeeds. The caller must be the only writer.
+    A bucket cannot rename a folder, so there the file named `last` is uploaded last, and marks it as complete.
 
-    While an older folder is being replaced, a whole one lies beside it: see `whole_folder`."""
+    While an older folder is being replaced, a complete spare lies beside it: see `whole_folder`."""
     if not isinstance(path, Path):
         with tempfile.TemporaryDirectory() as name:
             yield Path(name)
@@ -69,7 +69,7 @@ def writing_folder(path: AnyPath, *, last: str = "") -> Iterator[Path]:
 
 @contextmanager
 def partial_of(path: Path) -> Iterator[Path]:
-    """A name beside `path` that no other process on any host has. What is left under it is removed."""
+    """Yields a temporary path beside `path` that is unique across hosts, and removes whatever is left there."""
     partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.{os.getpid()}{partial_suffix()}")
     _unfinished.add(partial)
     try:
@@ -81,12 +81,12 @@ def partial_of(path: Path) -> Iterator[Path]:
 
 
 def partial_suffix() -> str:
-    """That of this host's partial files."""
+    """Returns the suffix that marks this host's partial files."""
     return f".{zlib.crc32(socket.gethostname().encode()):08x}.partial"
 
 
 def has_lost_its_writer(partial: Path) -> bool:
-    """Known only of those that were begun on this host."""
+    """Returns whether the process that wrote `partial` is dead. This is known only for files of this host."""
     if not partial.name.endswith(partial_suffix()):
         return False
     try:
@@ -97,7 +97,7 @@ def has_lost_its_writer(partial: Path) -> bool:
 
 
 def discard_unfinished() -> None:
-    """For a process that is about to end at once."""
+    """Removes this process's partial files, just before it exits without cleanup."""
     for partial in list(_unfinished):
         with suppress(OSError):
             remove_local(partial)
@@ -123,7 +123,7 @@ def put_in_place(partial: Path, folder: Path) -> None:
 
 
 def whole_folder(path: AnyPath, last: str) -> AnyPath:
-    """`path`, or the spare that stands in for it if its writer was killed while replacing it."""
+    """Returns `path`, or its spare if the writer was killed while replacing it."""
     spare = _spare_path(resolved(path))
     return spare if not exists(path / last) and exists(spare / last) else path
 

@@ -1,4 +1,4 @@
-"""transformers' generation settings as our `decode.*` settings. Each one is carried out or refused."""
+"""Converts between transformers' generation settings and our `decode.*` settings. Each is honoured or refused."""
 
 import re
 from collections.abc import Mapping
@@ -35,7 +35,7 @@ _NUMBERS = ("max_length", "max_new_tokens", "min_length", "min_new_tokens", "num
 
 
 def search_settings(theirs: Theirs, *, translating: bool = False) -> dict[str, Any]:
-    """The model's own search. One that takes prompts, as T5 does, may have another for `translating`."""
+    """Returns the model's decoding settings. One that takes prompts, as T5 does, may have others for `translating`."""
     if theirs.get("model_type") in _TRANSLATORS:
         return _decode_settings(theirs, theirs.search) | _FOR_TRANSLATION
     if translating:
@@ -50,13 +50,13 @@ def search_settings(theirs: Theirs, *, translating: bool = False) -> dict[str, A
 
 
 def check_first_token(theirs: Theirs, allowed: list[int]) -> None:
-    """Refuses a forced first token that is none of those with which the family begins a target."""
+    """Refuses a `forced_bos_token_id` that is not among the tokens with which the family begins a target."""
     if theirs.search.get("forced_bos_token_id") not in (None, *allowed):
         raise _unsupported_error(theirs, theirs.search, "forced_bos_token_id")
 
 
 def _decode_settings(theirs: Theirs, search: Mapping[str, Any]) -> dict[str, Any]:
-    """Their lengths count the decoder's start token, and a forced EOS takes the last place."""
+    """Converts generation settings. Their lengths count the decoder's start token, and a forced EOS."""
     _check_supported(theirs, search)
     most = search.get("max_new_tokens") or (search.get("max_length") or 1) - 1
     is_closed = most > 2 and search.get("forced_eos_token_id") is not None
@@ -108,7 +108,7 @@ def _unsupported_error(theirs: Theirs, search: Mapping[str, Any], key: str) -> U
 
 
 def as_generation(decode: DecodeConfig, *, has_forced_eos: bool) -> dict[str, Any]:
-    """The other way, for an export. Our own rules for stopping become transformers' default, which is the nearest."""
+    """Converts `decode` for an export. Our own stopping rules become transformers' default, which is the nearest."""
     search: dict[str, Any] = {
         "max_length": 1 + has_forced_eos + (decode.max_length or 510),
         "min_length": 1 + (decode.min_length or 0),

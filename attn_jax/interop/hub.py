@@ -27,14 +27,14 @@ _TOKENIZER_EXTRAS = (
 
 
 def is_hub_name(name: Name) -> bool:
-    """Whatever could be meant as a path, mistyped or not, stays one."""
+    """Returns whether `name` is a model on the hub. Anything that could be a path, even a mistyped one, is not."""
     return isinstance(name, str) and bool(_NAME.fullmatch(name)) and not os.path.lexists(name.partition("/")[0])
 
 
 def fetched(name: str, check: Callable[[Path], None]) -> Path:
-    """The model's folder. `check` sees its config.json before anything large is fetched.
+    """Downloads a model and returns its folder. `check` sees its config.json before anything large is fetched.
 
-    A model that is whole in the cache is used without asking the hub, unless the name has a branch or a tag.
+    A model that is complete in the cache is used without asking the hub, unless the name has a branch or a tag.
     """
     import huggingface_hub as hub
 
@@ -71,7 +71,7 @@ def _is_complete(folder: Path) -> bool:
 
 
 def _fetch_model_files(repository: str, folder: Path) -> None:
-    """The weights come last, so a folder that has them has everything."""
+    """Downloads all but config.json. The weights come last, so a folder that has them is complete."""
     import huggingface_hub as hub
 
     def fetch(file: str) -> bool:
@@ -96,7 +96,7 @@ def _fetch_model_files(repository: str, folder: Path) -> None:
 
 
 def _status_of(error: Exception) -> int | None:
-    """A mirror's answers lack the hub's error codes, and then the library wraps them in an error of its own."""
+    """Returns the HTTP status behind `error`. The library wraps a mirror's errors, which lack the hub's codes."""
     response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
     return getattr(response, "status_code", None)
 

@@ -22,7 +22,7 @@ _FLOATS = ("F64", "F32", "F16", "BF16", "float64", "float32", "float16", "bfloat
 
 
 def read_tensors(folder: Path) -> Tensors:
-    """The embedding matrix may be stored under four names. Where those are equal, they are one array here."""
+    """Reads all tensors. The embedding matrix may be stored under four names, and equal copies share one array."""
     if not (files := weight_files(folder)):
         raise UserError(f"{folder} has neither {' nor '.join(WEIGHT_FILES)}. Save the model with transformers.")
     tensors: Tensors = {}
@@ -44,7 +44,7 @@ def aligned_empty(shape: tuple[int, ...]) -> np.ndarray:
 
 
 def _float_tensors(found: dict[str, Stored], file: Path) -> dict[str, Stored]:
-    """Buffers of integers, such as `position_ids`, are of no use here. Weights of integers need scales that we lack."""
+    """Drops integer buffers such as `position_ids`, and refuses quantised weights, whose scales we lack."""
     for name, stored in found.items():
         if name.endswith(".weight") and stored.dtype not in _FLOATS:
             raise UserError(f"{file} has {name} in {stored.dtype}. Give a model whose weights are not quantised.")

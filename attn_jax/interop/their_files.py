@@ -1,4 +1,4 @@
-"""The files of a model in Hugging Face's layout. No code in them is run."""
+"""Reads the files of a model in Hugging Face's layout. No code in them is run."""
 
 import functools
 import json
@@ -13,7 +13,7 @@ AGAIN = "Fetch or save the model again."
 
 
 class Theirs(dict[str, Any]):
-    """A folder's config.json, where a missing key is the user's error."""
+    """A published model's config.json, as a dict in which a missing key raises `UserError`."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.path = folder, folder / "config.json"
@@ -26,17 +26,17 @@ class Theirs(dict[str, Any]):
         return UserError(f"{self.path} has {key}={self.get(key)}, but {why}. Give another model.")
 
     def json(self, name: str) -> dict[str, Any]:
-        """Empty if the folder lacks that file."""
+        """Returns the content of another JSON file in the folder, or {} if there is no such file."""
         return read_json(self.folder / name) if (self.folder / name).exists() else {}
 
     @property
     def search_path(self) -> Path:
-        """Older models have their generation settings in config.json."""
+        """The file with the generation settings, which is config.json for older models."""
         return path if (path := self.folder / "generation_config.json").exists() else self.path
 
     @functools.cached_property
     def search(self) -> dict[str, Any]:
-        """The generation settings, with the special ids in config.json that they leave out."""
+        """The generation settings, plus the special ids from config.json that they leave out."""
         ids = {key: self[key] for key in ("decoder_start_token_id", "eos_token_id") if key in self}
         return ids | {key: value for key, value in read_json(self.search_path).items() if value is not None}
 
@@ -59,7 +59,7 @@ def read_file(path: Path) -> bytes:
 
 
 def check_no_adapter(folder: Path) -> None:
-    """transformers would apply one that lies beside the weights."""
+    """Refuses a PEFT adapter beside the weights, which transformers would apply and we would not."""
     if (path := folder / "adapter_config.json").exists():
         raise UserError(
             f"{path} describes an adapter, which attn-jax does not apply. Merge it with PEFT's merge_and_unload, "
@@ -68,7 +68,7 @@ def check_no_adapter(folder: Path) -> None:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Those that the folder has or, by its index, should have."""
+    """Returns the weight files that the folder has or, according to its index, should have."""
     for name in WEIGHT_FILES:
         if (folder / name).exists():
             return [folder / name]

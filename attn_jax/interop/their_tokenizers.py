@@ -20,7 +20,7 @@ _TOKEN_OPTIONS = ("lstrip", "rstrip", "single_word", "normalized", "special")
 
 
 def tokenizer_settings(theirs: Theirs) -> dict[str, Any]:
-    """Its tokenizer_config.json, which must ask for nothing that we lack."""
+    """Returns the model's tokenizer_config.json, and refuses options that we do not support."""
     settings = theirs.json(_CONFIG)
     for key in _UNSUPPORTED:
         if settings.get(key):
@@ -29,7 +29,7 @@ def tokenizer_settings(theirs: Theirs) -> dict[str, Any]:
 
 
 def added_tokens(theirs: Theirs) -> dict[int, dict[str, Any]]:
-    """By their ids: the tokens that were added to its vocabulary, each with its `content` and its options."""
+    """Returns the tokens that were added to the vocabulary, by id, each with its `content` and its options."""
     ids, listed = theirs.json(_ADDED), tokenizer_settings(theirs).get("added_tokens_decoder") or {}
     try:
         found = {int(index): {"content": piece} for piece, index in ids.items()}
@@ -40,7 +40,7 @@ def added_tokens(theirs: Theirs) -> dict[int, dict[str, Any]]:
 
 
 def read_library(theirs: Theirs) -> Any:
-    """Its tokenizer.json, as an object of the `tokenizers` library."""
+    """Loads the model's tokenizer.json with the `tokenizers` library."""
     tokenizers, path = tokenizers_library(), theirs.folder / JSON
     content = read_file(path)
     try:
@@ -63,7 +63,7 @@ def from_library(theirs: Theirs, library: Any) -> Tokenizer:
 
 
 def has_class(theirs: Theirs, families: str) -> bool:
-    """Whether transformers would take its own tokenizer class of these `families`, which overrules tokenizer.json."""
+    """Returns whether transformers would use a tokenizer class of these `families`, which overrides tokenizer.json."""
     name = tokenizer_settings(theirs).get("tokenizer_class") or theirs.get("tokenizer_class")
     return not name or bool(re.fullmatch(f"({families})Tokenizer(Fast)?", str(name)))
 
@@ -79,9 +79,9 @@ def check_template(theirs: Theirs, library: Any, start: list[int]) -> None:
 def from_sentencepiece(
     theirs: Theirs, name: str, ids: Mapping[str, int] | None = None, *kept: str, sentinels: int = 0
 ) -> Tokenizer:
-    """Without `ids`, they are the SentencePiece model's own, and then T5's `sentinels`, which count down.
+    """Builds a tokenizer from the SentencePiece model `name`. `kept` names more JSON files to keep for an export.
 
-    `kept` names further JSON files of the maker's.
+    Without `ids`, the ids are SentencePiece's own, followed by T5's `sentinels` in descending order.
     """
     content = read_file(theirs.folder / name)
     try:
@@ -107,7 +107,7 @@ def with_framing(tokenizer: Tokenizer, framing: Framing) -> Tokenizer:
 
 
 def pieces_by_id(theirs: Theirs, ids: Mapping[str, int], unknown: str, name: str = "the tokenizer") -> list[str]:
-    """One for each row of the embeddings, which may outnumber the tokenizer's pieces."""
+    """Returns a piece for each row of the embeddings, with placeholders for rows that the tokenizer lacks."""
     size = theirs["vocab_size"]
     if unknown not in ids or any(index not in range(size) for index in [*ids.values(), theirs["eos_token_id"]]):
         raise UserError(f"{theirs.folder}: {name} does not fit vocab_size={size}, or lacks {unknown}. Restore it.")

@@ -55,11 +55,11 @@ _CONSTRUCTORS: dict[str, Callable[..., Any]] = {
 
 
 class Stored(NamedTuple):
-    """A tensor in a file."""
+    """A tensor in a file, whose rows are read on demand."""
 
     shape: tuple[int, ...]
     dtype: str  # as its format names it
-    read: Callable[[slice], np.ndarray]  # gives those of its rows
+    read: Callable[[slice], np.ndarray]  # reads a range of its rows
 
 
 class _Storage(NamedTuple):
@@ -76,7 +76,7 @@ class _Tensor(NamedTuple):
 
 
 def _parse_pickle(file: IO[bytes], dtypes: dict[str, np.dtype]) -> Any:
-    """The value that the next pickle describes. The dtype of each storage that it names goes into `dtypes`."""
+    """Returns the value that the next pickle describes, and adds the dtype of each of its storages to `dtypes`."""
     stacks: list[list[Any]] = [[]]
     memo: dict[Any, Any] = {}
     for opcode, argument, _ in pickletools.genops(file):
@@ -114,7 +114,7 @@ def _apply_opcode(name: str, items: list[Any], stack: list[Any], dtypes: dict[st
 
 @contextmanager
 def open_torch_file(path: Path) -> Iterator[dict[str, Stored]]:
-    """Its tensors by name, apart from single numbers."""
+    """Yields the file's tensors by name, apart from scalars."""
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
@@ -129,7 +129,7 @@ def open_torch_file(path: Path) -> Iterator[dict[str, Stored]]:
 
 
 def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]:
-    """The format since PyTorch 1.6."""
+    """Reads the zip format, which PyTorch has written since 1.6."""
     with zipfile.ZipFile(file) as archive:
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
             raise ValueError("PyTorch compresses nothing, and a small file must not unpack to a huge one")
@@ -149,7 +149,7 @@ def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]
 
 
 def _read_stream(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]:
-    """The older one, which most OPUS-MT models have: five pickles, then each storage behind its length."""
+    """Reads the older format of most OPUS-MT models: five pickles, then each storage after its length."""
     dtypes: dict[str, np.dtype] = {}
     _magic, _version, _system, tensors, keys = (_parse_pickle(file, dtypes) for _ in range(5))
     storages = {}
@@ -176,5 +176,5 @@ def _read_rows(file: IO[bytes], tensor: _Tensor, storage: _Storage, rows: slice)
 
 
 def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """How many numbers lie from a tensor's first to its last."""
+    """Returns how many elements of its storage a tensor spans, from its first to its last."""
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True)) if all(shape) else 0

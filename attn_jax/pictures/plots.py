@@ -21,14 +21,14 @@ _HEADS_PER_ROW, _INCHES_PER_TOKEN, _MAX_INCHES = 4, 0.17, 12
 
 class _Figure(Figure):
     def _repr_png_(self) -> bytes:
-        """For a notebook that has not imported pyplot."""
+        """Renders the figure, so that a notebook can show it without importing pyplot."""
         file = io.BytesIO()
         self.savefig(file, format="png")
         return file.getvalue()
 
 
 def plot_attention(maps: AttentionMaps, kind: Kind = "cross", *, layer: int = -1, head: int | None = None) -> Figure:
-    """A heat map for each head of a layer, or for one, with a row for each query. Both count from 0."""
+    """Plots a heat map for each head of a layer, or for one, with a row per query. Both indices count from 0."""
     weights, queries, keys = maps.labelled(kind)
     layer = _checked_index("layer", layer, len(weights))
     heads = range(weights.shape[1]) if head is None else [_checked_index("head", head, weights.shape[1])]
@@ -54,7 +54,7 @@ def plot_attention(maps: AttentionMaps, kind: Kind = "cross", *, layer: int = -1
 
 
 def plot_positions(length: int = 100, d_model: int = 128) -> Figure:
-    """The sinusoids of section 3.5, with a row for each position."""
+    """Plots the sinusoidal position encodings of section 3.5, with a row for each position."""
     figure = _figure(6, 3)
     axes = figure.subplots()
     image = axes.imshow(sinusoids(length, d_model), vmin=-1, vmax=1, cmap="RdBu", aspect="auto", interpolation="none")
@@ -64,7 +64,7 @@ def plot_positions(length: int = 100, d_model: int = 128) -> Figure:
 
 
 def plot_schedule(config: Config) -> Figure:
-    """The learning rate of each update."""
+    """Plots the learning rate of each update."""
     steps, warmup = config.train.steps or TrainConfig().last_step, config.train.warmup_steps
     points = np.union1d(np.linspace(1, steps, 500).round(), [min(warmup, steps)])
     figure = _figure(5, 2.8)
@@ -75,9 +75,9 @@ def plot_schedule(config: Config) -> Figure:
 
 
 def plot_history(runs: History | Mapping[str, History], names: Sequence[str] | None = None) -> Figure:
-    """Training curves of a run, or of several by their labels, with a panel for each of `names`.
+    """Plots the training curves of a run, or of several by their labels, with a panel for each of `names`.
 
-    By default those are "loss", "valid_loss" and "valid_bleu", as far as they were logged.
+    The default names are "loss", "valid_loss" and "valid_bleu", as far as they were logged.
     """
     runs = {PurePath(runs.folder).name: runs} if isinstance(runs, History) else runs
     if names is None:

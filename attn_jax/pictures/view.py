@@ -1,4 +1,4 @@
-"""The attention view: `view.html`, with the weights and tokens put in as data."""
+"""Builds the interactive attention view by filling `view.html` with weights and tokens."""
 
 import base64
 import html
@@ -35,14 +35,14 @@ def page(kinds: Mapping[str, tuple[np.ndarray, list[str], list[str]]], model_nam
 
 
 def inline(page: str, rows: int) -> str:
-    """In a frame of its own, so that a notebook's styles, scripts and other views do not meet it."""
+    """Wraps `page` in an iframe, which isolates it from a notebook's styles, scripts and other views."""
     height = min(_MAX_PIXELS, _HEADER_PIXELS + _ROW_PIXELS * rows)
     style = f"width: 100%; height: {height}px; border: 0"
     return f'<iframe title="Attention" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
 def _labels(pieces: list[str]) -> dict[str, Any]:
-    """The pieces, the words that they make, and the number of each piece's word."""
+    """Returns the pieces, the words that they form, and the index of each piece's word."""
     spelled: list[bytes] = []
     word_of = []
     for index, piece in enumerate(pieces):
@@ -55,7 +55,7 @@ def _labels(pieces: list[str]) -> dict[str, Any]:
 
 
 def _starts_a_word(piece: str, previous: str) -> bool:
-    """Punctuation stands alone, and so do the pieces of a script without spaces."""
+    """Returns whether `piece` starts a word. Punctuation and pieces of a script without spaces always do."""
     if previous == "▁" or _CONTINUATION.fullmatch(piece):
         return False
     piece, previous = _as_text(piece), _as_text(previous)
@@ -63,7 +63,7 @@ def _starts_a_word(piece: str, previous: str) -> bool:
 
 
 def _as_text(piece: str) -> str:
-    """A byte past ASCII is part of some letter."""
+    """Returns the text of a piece. A byte past ASCII is part of some letter, so it becomes "a"."""
     byte = _BYTE.fullmatch(piece)
     return piece if not byte else chr(int(byte[1], 16)) if int(byte[1], 16) < 0x80 else "a"
 

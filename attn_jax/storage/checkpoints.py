@@ -1,7 +1,7 @@
 """Writes and reads a run's steps: the checkpoints that resume it, and the weights-only snapshots that are averaged.
 
-A step is a folder with trees of arrays in Orbax's format, and a manifest with their checksums. Only a checksum that
-fails makes a step damaged. If the disk fails instead, the read is tried again.
+A step is a folder with trees of arrays in Orbax's format, and a manifest with their checksums. A step counts as damaged
+only if a checksum is wrong. If the disk fails instead, the read is retried.
 """
 
 import errno
@@ -33,7 +33,7 @@ FORMAT_VERSION = 2
 
 
 class Bookmark(NamedTuple):
-    """All that the loop knows besides its arrays."""
+    """The state of the training loop apart from its arrays."""
 
     step: int = 0
     cursor: tuple[int, ...] = ()
@@ -61,7 +61,7 @@ def checksum(tree: Any) -> int:
 
 @retried
 def write_step(folder: AnyPath, trees: Mapping[str, Any], checksums: Mapping[str, int], mark: Bookmark | None) -> None:
-    """The trees hold NumPy arrays, so what is stored knows nothing of devices."""
+    """Writes a checkpoint or a snapshot. The trees hold NumPy arrays, so the files do not depend on devices."""
     if not all(np.isfinite(array).all() for array in jax.tree.leaves(trees)):
         raise UserError(f"{folder} was not written, as its weights are not finite. Lower train.learning_rate.")
     try:
@@ -82,7 +82,7 @@ def write_step(folder: AnyPath, trees: Mapping[str, Any], checksums: Mapping[str
 
 
 def write_bookmark(run: RunFolder, mark: Bookmark) -> None:
-    """Replaces that of a checkpoint which is there already."""
+    """Replaces the bookmark of an existing checkpoint."""
     folder = run.checkpoints / str(mark.step)
     write_manifest(folder / STEP_MANIFEST, FORMAT_VERSION, _read_manifest(folder) | {"bookmark": mark._asdict()})
 
@@ -102,7 +102,7 @@ def check_reads_back(folder: AnyPath, trees: Mapping[str, Any]) -> None:
 
 
 def check_can_save(run: RunFolder) -> None:
-    """Tries it in small, so that no run learns only after hours that it cannot."""
+    """Writes and reads back a tiny checkpoint, so that a run that cannot save fails at its start."""
     folder, trees = run.path / ".probe", {"weights": {"ones": np.ones(4, np.float32)}}
     write_step(folder, trees, {"weights": checksum(trees)}, None)
     check_reads_back(folder, trees)
@@ -121,7 +121,7 @@ def read_bookmark(run: RunFolder, step: int) -> Bookmark:
 
 
 def read_latest(run: RunFolder, like: Mapping[str, Any]) -> tuple[Bookmark, dict[str, Any]]:
-    """The newest checkpoint that is sound."""
+    """Reads the newest checkpoint that is not damaged."""
     problem = f"{run.path} has no checkpoint"
     for step in reversed(whole_steps(run.checkpoints)):
         try:
@@ -135,7 +135,7 @@ def read_latest(run: RunFolder, like: Mapping[str, Any]) -> tuple[Bookmark, dict
 
 @retried
 def read_tree(folder: AnyPath, name: str, like: Any) -> Any:
-    """The tree `name` of a step. `like` gives its shapes."""
+    """Reads the tree `name` of a step. `like` gives its shapes."""
     manifest = _read_manifest(folder)
     with local_folder(folder / name) as local:
         try:
@@ -149,7 +149,7 @@ def read_tree(folder: AnyPath, name: str, like: Any) -> Any:
 
 
 def _read_error(error: Exception, folder: AnyPath, local: Path, expected_files: dict[str, int] | None) -> Exception:
-    """What to raise for a read that has failed. Version 1 has no checksums of its files."""
+    """Returns the exception to raise for a failed read. Version 1 has no checksums of its files."""
     found_files = file_checksums(local) if exists(local) else {}
     if re.search("not compatible with the stored|structures do not match", str(error)):
         return UserError(f"{folder} does not fit this model. Pass the model that it was trained with.")
@@ -173,7 +173,7 @@ def _damaged_error(folder: AnyPath) -> DamagedError:
 
 
 def prune(run: RunFolder, *, keep_snapshots: int) -> None:
-    """Keeps the last two checkpoints, the best as of each, and the last snapshots."""
+    """Removes all but the last two checkpoints, the best as of each of those, and the last snapshots."""
     steps = whole_steps(run.checkpoints)
     kept: list[int | None] = [*steps[-2:]]
     for step in steps[-2:]:
@@ -187,7 +187,7 @@ def prune(run: RunFolder, *, keep_snapshots: int) -> None:
 
 
 def rewind(run: RunFolder, step: int) -> None:
-    """Clears away what lies after `step`, which is about to be trained again, and what a killed process left."""
+    """Clears away the steps after `step`, which will be trained again, and whatever a killed process left."""
     for later in whole_steps(run.checkpoints):
         if later > step:
             set_aside(run.checkpoints / str(later))
@@ -198,7 +198,7 @@ def rewind(run: RunFolder, step: int) -> None:
 
 
 def set_aside(folder: AnyPath, why: str = "damaged") -> None:
-    """Keeps a step where nothing will use it, beside any that was set aside before."""
+    """Renames a step so that nothing will use it, without overwriting one that was set aside before."""
     names = (f"{folder.name}.{why}" if number == 1 else f"{folder.name}.{number}.{why}" for number in count(1))
     aside = next(folder.parent / name for name in names if not exists(folder.parent / name))
     if isinstance(folder, Path):
@@ -229,7 +229,7 @@ def _restore(folder: Path, like: Any) -> Any:
 
 @contextmanager
 def _checkpointer() -> Iterator[Any]:
-    """One that acts alone, since Orbax would otherwise wait for the other hosts on the devices that are training."""
+    """Yields a single-host checkpointer. By default, Orbax would sync the hosts on devices that are training."""
     import orbax.checkpoint as ocp
 
     host = jax.process_index()
@@ -251,7 +251,7 @@ def _checkpointer() -> Iterator[Any]:
 
 @contextmanager
 def _orbax_safe_path(folder: Path) -> Iterator[Path]:
-    """Orbax takes a path for a pattern or a URL, so any but a plain one is reached by way of a link."""
+    """Yields `folder`, or a link to it if Orbax would take its path for a pattern or a URL."""
     folder = folder.resolve()
     is_plain = re.fullmatch(r"[\w./-]+", str(folder), re.ASCII) and not str(folder).startswith(("/gs", "/s3", "/az"))
     if is_plain:
@@ -265,7 +265,7 @@ def _orbax_safe_path(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def _with_ocdbt_index(folder: Path) -> Iterator[Path]:
-    """Under a path that was not plain, version 1 lacks Orbax's index of all hosts' arrays. The one host's will do."""
+    """Lets one host's index stand in for Orbax's merged one, which version 1 lacks under paths that need a link."""
     own = folder.absolute() / "ocdbt.process_0"
     if exists(folder / "manifest.ocdbt") or not exists(own):
         yield folder
@@ -285,7 +285,7 @@ def _raise_if_system_failure(error: Exception) -> None:
 
 
 def _as_os_error(error: BaseException | None) -> OSError | None:
-    """The system's own error behind one of Orbax's or TensorStore's, if there is one."""
+    """Returns the system error behind an error of Orbax or TensorStore, if there is one."""
     while error is not None:
         if isinstance(error, OSError):
             return error
@@ -296,7 +296,7 @@ def _as_os_error(error: BaseException | None) -> OSError | None:
 
 
 def _reason(error: Exception) -> str:
-    """Without TensorStore's pages of detail."""
+    """Returns the cause of `error` in a few words, without TensorStore's pages of detail."""
     failure = _as_os_error(error)
     if failure and failure.strerror:
         return failure.strerror

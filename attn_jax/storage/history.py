@@ -1,4 +1,4 @@
-"""A run's numbers: written to `metrics.jsonl` and for TensorBoard, and read back as a `History`."""
+"""Writes a run's metrics to `metrics.jsonl` and for TensorBoard, and reads them back as a `History`."""
 
 import json
 import math
@@ -32,14 +32,14 @@ class History:
 
     @classmethod
     def read(cls, folder: Name) -> Self:
-        """Of any run folder, even one that is being trained in."""
+        """Reads the history of a run folder, even while it is training."""
         path = RunFolder(as_path(folder)).metrics
         if not exists(path):
             raise UserError(f"{path} does not exist. Give the folder of a run that has started to train.")
         return cls(os.fspath(folder), _records(read_bytes(path)))
 
     def curve(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """The steps at which `name`, such as "loss" or "valid_bleu", was logged, and its values there."""
+        """Returns the steps at which `name`, such as "loss" or "valid_bleu", was logged, and its values there."""
         records = [record for record in self.records if name in record]
         if not records:
             names = ", ".join(dict.fromkeys(key for record in self.records for key in record)) or "nothing"
@@ -48,11 +48,11 @@ class History:
 
 
 class MetricsLog:
-    """Carries on after `step`. Lines of later steps go, since those steps are about to be trained again, and so does
-    the validation of `step` itself if it is to be repeated. No failure to write ends a run.
+    """Appends to a run's metrics after `step`. It drops the lines of later steps, which will be trained again, and the
+    validation of `step` itself if that will be repeated. A failure to write never ends a run.
 
-    A bucket cannot be appended to, so its files are kept in a local folder until `publish`. Those of a host that is
-    not the leader stay there.
+    A bucket cannot be appended to, so its files are kept in a local folder until `publish`. A host that is not the
+    leader never publishes.
     """
 
     def __init__(
@@ -124,7 +124,7 @@ def _line(record: dict[str, float]) -> bytes:
 
 
 def _records(content: bytes) -> list[dict[str, float]]:
-    """Leaves out lines that are torn."""
+    """Parses JSON Lines, and skips lines that are truncated or damaged."""
     records = []
     for line in content.split(b"\n")[:-1]:
         with suppress(ValueError, KeyError, TypeError):

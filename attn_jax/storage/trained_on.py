@@ -1,4 +1,4 @@
-"""Which sources a model has trained on, as the sorted keys of `corpus/index.py`, so that none passes for a test.
+"""Records the sources that a model trained on, as the sorted keys of `corpus/index.py`, to keep them out of tests.
 
 The keys let a reader test whether a sentence was trained on. So they stay in the run, and go into no saved model.
 """
@@ -33,7 +33,7 @@ def write_trained_on(folder: AnyPath, keys: np.ndarray) -> None:
 
 
 def read_trained_on(folder: AnyPath) -> np.ndarray | None:
-    """Of a run, or of the model in it. None where there is no record; only format 2 of a saved model had its own."""
+    """Returns the keys of a run or of its model, or None. Only a saved model of format 2 has its own."""
     folder = folder if exists(folder / TRAINED_ON) else _run_of(folder).path
     if not exists(folder / TRAINED_ON):
         return None
@@ -44,7 +44,7 @@ def read_trained_on(folder: AnyPath) -> np.ndarray | None:
 
 
 def past_of(name: Name) -> Past:
-    """Of a saved model or a run. Without a record, it goes by what the run's folder and corpus still show."""
+    """Returns what a saved model or a run trained on and held out. Without a record, it rereads the run's corpus."""
     path = model_path(name)
     run, keys = _run_of(path), read_trained_on(path)
     held_out = _held_out_of(run)
@@ -58,13 +58,13 @@ def past_of(name: Name) -> Past:
 
 
 def own_past(run: RunFolder) -> Past:
-    """A resume keeps the sets in its folder. If they are gone, it can draw them again by what it has trained on."""
+    """Returns the past of a resumed run: its held-out sets or, if those are gone, the keys to draw them again by."""
     held_out, keys = _held_out_of(run), read_trained_on(run.path)
     return Past(held_out=held_out, may_draw=False) if held_out or keys is None else Past(keys)
 
 
 def count_trained_on(source_keys: np.ndarray, trained_on: np.ndarray) -> tuple[int, int, bool]:
-    """How many distinct sources of a test set were trained on, of how many, and whether that is more than chance."""
+    """Returns how many distinct test sources were trained on, of how many, and whether that exceeds chance."""
     distinct = np.unique(source_keys)
     count = int(is_among(distinct, trained_on).sum())
     return count, len(distinct), count > _CHANCE_SHARE * len(distinct)
@@ -80,7 +80,7 @@ def _held_out_of(run: RunFolder) -> dict[str, list[Pair]]:
 
 
 def _rebuild_trained_on(run: RunFolder, held_out: list[str]) -> np.ndarray:
-    """From those of its training files that are as they were, or have only grown at their end."""
+    """Recomputes the keys from the run's training files that are unchanged, or were only appended to."""
     record, found = run.read(), [np.zeros(0, np.uint64)]
     data = record.config.data
     for spec, fingerprint in zip(specs(data, "train"), record.fingerprints["data.train"], strict=True):
@@ -102,7 +102,7 @@ def _rebuild_trained_on(run: RunFolder, held_out: list[str]) -> np.ndarray:
 
 
 def _size_at_fingerprint(corpus: Corpus, fingerprint: str) -> int:
-    """How many of its first pairs give this fingerprint, or 0 if none do."""
+    """Returns how many of the corpus's first pairs give this fingerprint, or 0 if no prefix does."""
     if corpus.fingerprint == fingerprint:
         return corpus.size
     digest = hashlib.sha256()

@@ -1,1 +1,1 @@
-"""Each command's arguments and printing. The work is done by the library."""
+"""The commands parse arguments and print results. The library does the work."""

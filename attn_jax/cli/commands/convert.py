@@ -1,4 +1,4 @@
-"""`attn-jax import`, `export` and `save`"""
+"""`attn-jax import`, `export` and `save`, which write a model in another form."""
 
 from typing import Annotated, Literal
 

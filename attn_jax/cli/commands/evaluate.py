@@ -223,7 +223,7 @@ def _format_duration(seconds: float) -> str:
 
 
 def _format_setting(value: Any) -> str:
-    """About as it is typed. A corpus shows only the keys that are set."""
+    """Formats a setting roughly as it is typed. A corpus shows only the keys that are set."""
     from attn_jax.config.loading import as_typed
 
     if isinstance(value, dict):
@@ -232,7 +232,7 @@ def _format_setting(value: Any) -> str:
 
 
 def _format_table(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Numbers stand right, between a first and a last column of text. Escape codes in that are spelt out."""
+    """Aligns the first and last columns left and the numbers between them right, and escapes control characters."""
     rows = [["".join(x if x.isprintable() else ascii(x)[1:-1] for x in cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = []

@@ -1,4 +1,4 @@
-"""BART (Lewis et al., 2020). M2M-100 and Marian name their sizes and their tensors as it does."""
+"""BART (Lewis et al., 2020). M2M-100 and Marian use the same names for their sizes and tensors."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -63,7 +63,7 @@ def links(config: ModelConfig) -> Iterator[Link]:
 
 
 def tokenizer(theirs: Theirs) -> Tokenizer:
-    """Byte-level BPE. Both sides begin with <s>."""
+    """Returns BART's byte-level BPE tokenizer. Both sides begin with <s>."""
     has_json = (theirs.folder / JSON).exists() or not (theirs.folder / "merges.txt").exists()
     library = their_tokenizers.read_library(theirs) if has_json else _from_merges(theirs)
     start = theirs.get("bos_token_id") or 0
@@ -77,7 +77,7 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
 
 
 def _from_merges(theirs: Theirs) -> Any:
-    """The tokenizer that an older model's two files stand for."""
+    """Builds the tokenizer of an older model from its vocab.json and merges.txt."""
     tokenizers, paths = tokenizers_library(), [theirs.folder / name for name in ("vocab.json", "merges.txt")]
     read_json(paths[0])  # says so if the file is missing or damaged
     try:

@@ -1,4 +1,4 @@
-"""Marian, which OPUS-MT's models are, and the Pegasus models with Marian's tokenizer that pre-norm exports to."""
+"""Marian, the architecture of OPUS-MT, and Pegasus with Marian's tokenizer, which our pre-norm models export to."""
 
 import json
 import logging
@@ -70,7 +70,7 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
 
 
 def _framing(settings: dict[str, Any], tags: list[str]) -> Framing:
-    """A model of a group of source languages takes any, since its files do not list them."""
+    """Returns the framing. A model of a group of source languages accepts any, as its files do not list them."""
     source, target = (_language_code(settings.get(key)) for key in ("source_lang", "target_lang"))
     takes_any = settings.get("source_lang") and (source is None or is_a_group(source))
     prefixes: dict[str, list[int]] = {code: [] for code in [*tags, target] if code}
@@ -78,7 +78,7 @@ def _framing(settings: dict[str, Any], tags: list[str]) -> Framing:
 
 
 def own_settings(theirs: Theirs, tensors: Tensors, model: ModelConfig, name: str) -> dict[str, Any]:
-    """Its languages, and what only its tensors show. Of those, it drops an output matrix."""
+    """Returns the languages and the settings that only the tensors show, and drops a stale output matrix."""
     for key in set(POSITION_TABLES) & set(tensors):
         table = position_table(len(tensors[key]), model)
         if not np.allclose(checked(tensors, key, table.shape, name), table, atol=0.01):
@@ -99,7 +99,7 @@ def position_table(length: int, config: ModelConfig) -> np.ndarray:
 
 
 def _language_code(code: Any) -> str | None:
-    """As files are usually named: zh for zho. A list of languages gives none."""
+    """Shortens a language code as file names usually do, such as zh for zho. A list of languages gives None."""
     if not re.fullmatch(r"[\w.-]+", str(code or "")):
         return None
     return shortest_code(code) if re.fullmatch("[a-z]{3}", str(code)) else str(code)

@@ -69,7 +69,7 @@ def links(config: ModelConfig) -> Iterator[Link]:
 
 
 def tokenizer(theirs: Theirs) -> Tokenizer:
-    """A prefix names the direction: T5's are among its tasks, and MADLAD's are pieces such as <2de>."""
+    """Returns the tokenizer, with the prefixes that name directions: T5's task prompts, or MADLAD's such as <2de>."""
     check_first_token(theirs, [])
     if (theirs.folder / JSON).exists():
         library = their_tokenizers.read_library(theirs)
@@ -94,7 +94,7 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
 
 
 def _activation(theirs: Theirs) -> str:
-    """`feed_forward_proj` implies the other two keys, which overrule it."""
+    """Returns our name for the activation. `dense_act_fn` and `is_gated_act` override `feed_forward_proj`."""
     implied = str(theirs.get("feed_forward_proj", "gated-gelu" if _is_mt5(theirs) else "relu"))
     name = theirs.get("dense_act_fn", "gelu_new" if implied == "gated-gelu" else implied.removeprefix("gated-"))
     choices = _GATED if theirs.get("is_gated_act", implied.startswith("gated-")) else _ACTIVATIONS

@@ -1,4 +1,4 @@
-"""What the hosts of a run must have in common."""
+"""Checks that the hosts of a run have the same settings, versions and folder."""
 
 import importlib.metadata
 import platform
@@ -31,7 +31,7 @@ def versions() -> dict[str, str]:
 
 
 def check_same_folder(run: RunFolder, hosts: Hosts) -> None:
-    """Equal paths prove nothing: each host may have a disk of its own."""
+    """Checks that all hosts see a file that the leader writes, since equal paths may be on different disks."""
     if hosts.count == 1:
         return
     sign = run.path / f".{hosts.gather(secrets.token_hex(8))[0]}"

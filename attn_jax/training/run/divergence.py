@@ -1,4 +1,4 @@
-"""Notices that a run has diverged, and takes its folder back to weights that were sound."""
+"""Detects that a run has diverged, and rolls its folder back to the last good checkpoint."""
 
 import math
 from collections.abc import Sequence
@@ -9,14 +9,14 @@ from attn_jax.storage.checkpoints import rewind, set_aside
 from attn_jax.storage.history import History
 from attn_jax.storage.run_folder import RunFolder, whole_steps
 
-_DIVERGENCE_FACTOR = 3  # times the loss of a model that knows nothing
+_DIVERGENCE_FACTOR = 3  # a loss of this many times the untrained loss counts as a failure
 
 
 class Health:
-    """Judges each update by its loss, which is that of the weights before it."""
+    """Tracks divergence by each update's loss, which is the loss of the weights before that update."""
 
     def __init__(self, vocab_size: int, most_failures: int, earlier: Sequence[Sequence[float]]) -> None:
-        """`earlier` has the step and the loss of each line that earlier starts logged."""
+        """`earlier` holds the step and the loss of each line that was logged before this resume."""
         self._most_failures, self._uniform_loss = most_failures, math.log(vocab_size)
         self._untrained_loss: float | None = None  # the loss of guessing, or the run's first if that was higher
         self._last_sound, self._latest_loss = 0, 0.0
@@ -26,7 +26,7 @@ class Health:
             self._note_finite(int(step), loss)
 
     def note(self, step: int, loss: float) -> None:
-        """`loss` is NaN for an update that was skipped."""
+        """Records the loss of an update, which is NaN if the update was skipped."""
         if math.isfinite(loss):
             self._note_finite(step, loss)
         self.failures = self.failures + 1 if self.is_ruined or not math.isfinite(loss) else 0
@@ -42,7 +42,7 @@ class Health:
         return self._untrained_loss is not None and self._latest_loss > _DIVERGENCE_FACTOR * self._untrained_loss
 
     def was_sound_at(self, step: int | None) -> bool:
-        """Whether a later update has shown that."""
+        """Returns whether the loss of a later update has shown that the weights at `step` were good."""
         return step is not None and step < self._last_sound
 
     def go_back(self, run: RunFolder) -> None:

@@ -1,4 +1,4 @@
-"""Watches the updates: their metrics go to the progress bar and the metrics log, and chosen ones are traced."""
+"""Sends each update's metrics to the progress bar and the metrics log, and profiles chosen updates."""
 
 import logging
 import math
@@ -48,7 +48,7 @@ class Meter:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Logs all that was added. The time in the block does not count against the speed."""
+        """Logs all pending metrics, and leaves the time in the block out of the measured speed."""
         self._read_pending(end_interval=True)
         yield
         self._start_interval()
@@ -99,7 +99,7 @@ class Meter:
 
 
 class Profiler:
-    """`train.profile`: traces from the first of `steps` to the last, both included, into `folder`."""
+    """Traces the steps of `train.profile` into `folder`, from the first of `steps` to the last, both included."""
 
     def __init__(self, steps: tuple[int, int] | None, folder: Path) -> None:
         self._steps = range(steps[0], steps[1] + 1) if steps else range(0)

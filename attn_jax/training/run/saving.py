@@ -1,4 +1,4 @@
-"""Saves checkpoints and snapshots in the background, while the devices train on."""
+"""Saves checkpoints and snapshots in the background, while the devices keep training."""
 
 from collections import deque
 from collections.abc import Callable, Mapping
@@ -20,9 +20,9 @@ _TOPIC = "checkpoints"
 
 
 class Saver:
-    """Saves finish in their order. After one has failed no other is tried, and leaving the block raises its error.
+    """Saves in order on a background thread. After a failure no more are tried, and leaving the block raises it.
 
-    Every host hands in its replica. They compare checksums, the leader writes, and all learn whether it could.
+    Every host hands in its replica. They compare checksums, the leader writes, and all learn whether it succeeded.
     """
 
     def __init__(self, run: RunFolder, hosts: Hosts, *, keep_snapshots: int, saved_step: int | None) -> None:
@@ -42,7 +42,7 @@ class Saver:
             raise self.failure
 
     def checkpoint(self, trees: Mapping[str, Any], mark: Bookmark) -> None:
-        """Of a step that is saved already, only the bookmark is written again."""
+        """Saves a checkpoint. If this step is saved already, only its bookmark is rewritten."""
         if mark.step == self.saved_step:
             self._submit(lambda: self._by_leader(lambda: write_bookmark(self._run, mark)))
         else:

@@ -1,4 +1,4 @@
-"""A model in CTranslate2's form. The first start converts it, with JAX; later ones find it in the cache."""
+"""Converts a model for CTranslate2 and caches the result. Only the first start needs JAX."""
 
 import importlib.metadata
 import logging
@@ -47,7 +47,7 @@ class Converted(NamedTuple):
 
 @contextmanager
 def converted(name: Name, checkpoint: str | int | None, factory: Any, precision: str) -> Iterator[Converted]:
-    """Its folder must be read within the block. After that, another process may remove it from the cache."""
+    """Yields the converted model. Read its folder within the block, since another process may evict it afterwards."""
     import_ctranslate2()
     version, path = importlib.metadata.version("ctranslate2"), locate(name)
     source, identity = str(resolved(path)), _model_checksums(path)
@@ -81,7 +81,7 @@ def converted(name: Name, checkpoint: str | int | None, factory: Any, precision:
 
 
 def _copies_to_evict(copies: list[Path], *, opened: Path, source: str, identity: dict[str, int]) -> Iterator[Path]:
-    """Copies of what `source` held before, and of models that are gone; then those past a limit, by their last use."""
+    """Yields copies of changed or deleted models, and the least recently used ones beyond the limits."""
     kept_of: Counter[str] = Counter()
     kept_bytes = 0
     for copy in sorted(copies, key=lambda copy: copy != opened):
@@ -102,7 +102,7 @@ def _copies_to_evict(copies: list[Path], *, opened: Path, source: str, identity:
 
 
 def _model_checksums(path: AnyPath) -> dict[str, int]:
-    """Checksums of all that decides which weights a folder stands for."""
+    """Returns checksums of every file that decides which weights a folder stands for."""
     if isinstance(path, Path) and is_published(path):
         return {file.name: _stat_checksum(file) for file in sorted(Path(path).iterdir()) if file.is_file()}
     run = RunFolder(path)
@@ -117,6 +117,6 @@ def _model_checksums(path: AnyPath) -> dict[str, int]:
 
 
 def _stat_checksum(file: Path) -> int:
-    """Published weights may be gigabytes, so they are not read. No copy keeps a ctime, and any write changes it."""
+    """Hashes a file's metadata, as weights may be gigabytes. Copying or writing a file always changes its ctime."""
     stat = file.stat()
     return zlib.crc32(ascii((file.resolve(), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)).encode())
