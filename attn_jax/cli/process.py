@@ -114,14 +114,14 @@ def shorten_pythons_pauses() -> None:
 
 @functools.cache
 def before_the_first_update() -> None:
-    """Shortens Python's pauses, and returns the memory that compiling freed, which is too fragmented to reuse."""
+    """Shortens Python's pauses, and releases the memory that compiling freed, which is too fragmented to reuse."""
     shorten_pythons_pauses()
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_freed_memory() -> None:
-    """Stops glibc from returning freed memory, since on a CPU XLA would fault its scratch space in at every step.
+    """Stops glibc from releasing freed memory, since on a CPU XLA would fault its scratch space in at every step.
 
     Only training does this, as its steps all need the same amount. A server would keep what its largest request took.
     Call it before any thread starts: a thread gets its own arena, in which large blocks are always mapped.
