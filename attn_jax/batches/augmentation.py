@@ -1,4 +1,4 @@
-"""Changes some training pairs into what users send and corpora lack: capitals, slips, numbers, names to copy.
+"""Data augmentation: subword dropout, and what users send but corpora lack (capitals, typos, numbers, names to copy).
 
 Every choice comes from the caller's generator, so a resumed run sees the same text.
 """
@@ -7,6 +7,7 @@ import random
 import re
 import string
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import regex
@@ -20,12 +21,46 @@ Partners = Mapping[str, set[str]]  # for a source word, the target words that of
 _WORD = regex.compile(r"\w+(?:[-'\u2019]\w+)*")
 _NUMBER = re.compile(r"\d+")
 _PAIRS_FOR_PARTNERS, _WORDS_FOR_PARTNERS = 30_000, 60
-_LEAST_DICE, _LEAST_COUNT = 0.3, 3
-_MOST_DIGITS = 8
+_MIN_DICE, _MIN_COUNT = 0.3, 3
+_MAX_DIGITS = 8
+
+
+class SubwordDropout(NamedTuple):
+    """Splits tokens at random, in the manner of BPE-dropout (Provilkov et al., 2020).
+
+    SentencePiece's own sampling does not repeat in another process, so this works on stored tokens, with our own seeds.
+    """
+
+    halves: np.ndarray  # for each id, the two that it was merged from, or -1
+    rate: float
+
+    @classmethod
+    def of(cls, pieces: Sequence[str], rate: float) -> "SubwordDropout":
+        """Finds each piece's halves. BPE numbers pieces in merge order, so the earliest possible pair is taken."""
+        ids, halves = {piece: index for index, piece in enumerate(pieces)}, np.full((len(pieces), 2), -1, np.int32)
+        for index, piece in enumerate(pieces):
+            cuts = [(piece[:at], piece[at:]) for at in range(1, len(piece)) if piece[:at] in ids and piece[at:] in ids]
+            if cuts and not {piece[0], piece[-1]} & {"<", ">"}:  # those are bytes, tags and special tokens
+                halves[index] = [ids[x] for x in min(cuts, key=lambda cut: max(ids[x] * (len(x) > 1) for x in cut))]
+        return cls(halves, rate)
+
+    def __call__(self, side: Sentences, indices: np.ndarray, longest: int, rng: np.random.Generator) -> Sentences:
+        """Returns these sentences, renumbered from 0. Each token splits with probability `rate`, and so does each half.
+        A sentence stops growing at `longest` tokens."""
+        tokens, lengths = side.tokens(indices), side.lengths[indices]
+        sentence, is_new = np.repeat(np.arange(len(indices)), lengths), np.ones(len(tokens), bool)
+        while is_new.any():
+            splits = is_new & (self.halves[tokens, 0] >= 0) & (rng.random(len(tokens)) < self.rate)
+            grown = lengths + np.bincount(sentence[splits], minlength=len(lengths))
+            splits &= (grown <= longest)[sentence]
+            lengths, halves = np.where(grown <= longest, grown, lengths), self.halves[tokens[splits]]
+            tokens, sentence, is_new = (np.repeat(x, 1 + splits) for x in (tokens, sentence, splits))
+            tokens[is_new] = halves.ravel()
+        return Sentences([tokens], lengths)
 
 
 class Augmenter:
-    """Changes the share `rate` of the pairs that it is given, each in one way."""
+    """Applies one random change to each of a fraction `rate` of the pairs that it is given."""
 
     def __init__(self, tokenizer: Tokenizer, pairs: TokenPairs, kept: np.ndarray, rate: float, max_length: int) -> None:
         self._tokenizer, self._rate, self._max_length = tokenizer, rate, max_length
@@ -33,7 +68,7 @@ class Augmenter:
         self._partners = partners_in([pair for _, pair in self._texts(pairs, sample)])
 
     def __call__(self, pairs: TokenPairs, indices: np.ndarray, longest: int, rng: np.random.Generator) -> TokenPairs:
-        """These pairs, numbered from 0. One that would grow past `longest` tokens stays as it is."""
+        """Returns these pairs, renumbered from 0. A pair that would grow past `longest` tokens stays unchanged."""
         chosen = np.flatnonzero(rng.random(len(indices)) < self._rate)
         dice, texts = random.Random(int(rng.integers(2**63))), self._texts(pairs, indices[chosen])
         sources, targets = [], []
@@ -56,7 +91,7 @@ class Augmenter:
         return TokenPairs(*sides)
 
     def _texts(self, pairs: TokenPairs, indices: np.ndarray) -> list[tuple[str, Pair]]:
-        """Each pair's language tag, if it has one, and its text."""
+        """Returns each pair's language tag, if it has one, and its decoded text."""
         tokenizer, texts = self._tokenizer, []
         for source, target in zip(*(side.lists(indices) for side in pairs), strict=True):
             del source[: len(tokenizer.needed_frame().source)]
@@ -66,7 +101,7 @@ class Augmenter:
 
 
 def partners_in(pairs: Sequence[Pair]) -> Partners:
-    """Words that mostly occur together, by Dice's coefficient."""
+    """Finds the source and target words that mostly occur together, by Dice's coefficient."""
     from scipy.sparse import csr_array
 
     words, occurs = [], []
@@ -81,28 +116,28 @@ def partners_in(pairs: Sequence[Pair]) -> Partners:
         occurs.append(csr_array((np.ones(len(rows), np.int32), (rows, columns)), (len(pairs), len(numbers) + 1)))
     together = (occurs[0].T @ occurs[1]).tocoo()
     dice = 2 * together.data / (occurs[0].sum(0)[together.row] + occurs[1].sum(0)[together.col])
-    often = (dice >= _LEAST_DICE) & (together.data >= _LEAST_COUNT)
+    often = (dice >= _MIN_DICE) & (together.data >= _MIN_COUNT)
     partners: dict[str, set[str]] = {}
     for source, target in zip(together.row[often], together.col[often], strict=True):
         partners.setdefault(words[0][source], set()).add(words[1][target])
     return partners
 
 
-def _in_capitals(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
-    """One word as often as the whole, since capitals fall into many pieces."""
+def _uppercase(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+    """Uppercases the whole pair or, half the time, one word, since capitals split into many pieces."""
     if dice.random() < 0.5:
         return pair[0].upper(), pair[1].upper()
-    return _with_words_changed(pair, partners, dice, 1, lambda source, target: (source.upper(), target.upper()))
+    return _change_aligned_words(pair, partners, dice, 1, lambda source, target: (source.upper(), target.upper()))
 
 
-def _in_title_case(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
-    """Only the source: other languages do not write headings so."""
+def _title_case(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+    """Puts only the source in title case, since other languages do not write headings that way."""
     shortest = dice.choice((1, 4))
     return _WORD.sub(lambda word: word[0].capitalize() if len(word[0]) >= shortest else word[0], pair[0]), pair[1]
 
 
-def _with_a_slip(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
-    """A letter of the source is left out, doubled, or swapped with the next."""
+def _add_typo(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+    """Drops a letter of the source, doubles it, or swaps it with the next."""
     text = pair[0]
     if not (places := [at for at in range(1, len(text) - 1) if text[at - 1 : at + 2].isalpha()]):
         return pair
@@ -111,11 +146,11 @@ def _with_a_slip(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -
     return text[:at] + dice.choice((second, first + first + second, second + first)) + text[at + 2 :], pair[1]
 
 
-def _with_numbers(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
-    """Other numbers for those that both sides have, or else new ones, in place of some words or before them."""
+def _vary_numbers(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+    """Replaces the numbers that both sides share, or else inserts new ones in place of words or before them."""
 
     def number() -> str:
-        digits = dice.randint(1, _MOST_DIGITS)
+        digits = dice.randint(1, _MAX_DIGITS)
         return str(dice.randrange(10 ** (digits - 1), 10**digits))
 
     found = [sorted(_NUMBER.findall(text)) for text in pair]
@@ -123,11 +158,11 @@ def _with_numbers(pair: Pair, _: Pair, partners: Partners, dice: random.Random) 
         others = {old: number() for old in found[0]}
         source, target = (_NUMBER.sub(lambda old: others[old[0]], text) for text in pair)
         return source, target
-    return _with_copies(pair, partners, dice, number)
+    return _insert_copies(pair, partners, dice, number)
 
 
-def _with_names(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
-    """Made-up names and codes, which can only be copied."""
+def _insert_names(pair: Pair, _: Pair, partners: Partners, dice: random.Random) -> Pair:
+    """Inserts made-up names and codes, which the model can only copy."""
 
     def name() -> str:
         if dice.random() < 0.3:
@@ -136,29 +171,29 @@ def _with_names(pair: Pair, _: Pair, partners: Partners, dice: random.Random) ->
         first = dice.randrange(2)
         return "".join(dice.choice(sounds[(first + at) % 2]) for at in range(dice.randint(3, 6))).capitalize()
 
-    return _with_copies(pair, partners, dice, name)
+    return _insert_copies(pair, partners, dice, name)
 
 
-def _joined(pair: Pair, other: Pair, partners: Partners, dice: random.Random) -> Pair:
+def _concatenate(pair: Pair, other: Pair, partners: Partners, dice: random.Random) -> Pair:
     return f"{pair[0]} {other[0]}", f"{pair[1]} {other[1]}"
 
 
-def _with_copies(pair: Pair, partners: Partners, dice: random.Random, make: Callable[[], str]) -> Pair:
+def _insert_copies(pair: Pair, partners: Partners, dice: random.Random, make: Callable[[], str]) -> Pair:
     def copied(source: str, target: str) -> Pair:
         new = make()
         return (new, new) if dice.random() < 0.6 else (f"{new} {source}", f"{new} {target}")
 
-    changed = _with_words_changed(pair, partners, dice, dice.randint(1, 2), copied)
+    changed = _change_aligned_words(pair, partners, dice, dice.randint(1, 2), copied)
     if changed == pair:  # no word is known to match, as in scripts without spaces
         new = make()
         return f"{new} {pair[0]}", f"{new} {pair[1]}"
     return changed
 
 
-def _with_words_changed(
+def _change_aligned_words(
     pair: Pair, partners: Partners, dice: random.Random, count: int, change: Callable[[str, str], Pair]
 ) -> Pair:
-    """Changes up to `count` words that have just one match on the other side, and that match."""
+    """Changes up to `count` source words that have exactly one match in the target, and their matches."""
     sources, targets = (_WORD.findall(text) for text in pair)
     matches = [
         (source, target)
@@ -178,4 +213,4 @@ def _with_words_changed(
 
 
 # How often each is chosen. Copying digit by digit takes the most practice.
-_CHANGES = {_with_numbers: 10, _with_names: 4, _with_a_slip: 3, _in_title_case: 1, _in_capitals: 1, _joined: 1}
+_CHANGES = {_vary_numbers: 10, _insert_names: 4, _add_typo: 3, _title_case: 1, _uppercase: 1, _concatenate: 1}

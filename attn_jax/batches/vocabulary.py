@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 import sentencepiece
 
+from attn_jax.batches.token_store import SIDES
 from attn_jax.config.schema import TokenizerConfig
 from attn_jax.corpus.selection import Selection
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached
-from attn_jax.text.languages import Role
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import SOURCE, Tokenizer, normalize
 
@@ -25,13 +25,13 @@ log = logging.getLogger(__name__)
 
 _RECIPE_VERSION = 1  # part of the cache's key: raise it when `_train` would give another model
 _CHECKED_PAIRS = 50_000
-_WORRYING_SHARE = 0.001
-_MOST_FITTED_PIECES = 8000
-_LONGEST_SENTENCE = 4192  # in bytes; SentencePiece passes over a longer one
+_WARNING_SHARE = 0.001
+_MAX_FITTED_PIECES = 8000
+_MAX_SENTENCE_BYTES = 4192  # in bytes; SentencePiece passes over a longer one
 
 
 def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
-    """BPE or characters, with byte fallback, learned from both sides on first use and then taken from the cache."""
+    """Returns a BPE or character tokenizer with byte fallback, trained on both sides once and then cached."""
     tags = _tags(text)
 
     def sentences() -> Iterator[str]:  # drawn here, since SentencePiece's own sampling ignores its seed
@@ -52,29 +52,28 @@ def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
 
 
 def fitted_vocab_size(text: Selection) -> int:
-    """It grows with the root of the corpus's size, and leaves room for words in a script of many characters."""
+    """Returns a size that grows with the square root of the corpus, and leaves room for words in large scripts."""
     kept_bytes = sum(
         int(corpus.index["bytes"][kept].sum())
         for corpus, kept in zip(text.corpora, text.by_corpus(text.kept), strict=True)
     )
     characters = {character for pair in text.sample(_CHECKED_PAIRS) for character in "".join(pair)}
-    size = max(min(2.4 * math.sqrt(kept_bytes), _MOST_FITTED_PIECES), 2 * len(characters) + 500)
+    size = max(min(2.4 * math.sqrt(kept_bytes), _MAX_FITTED_PIECES), 2 * len(characters) + 500)
     return 500 * math.ceil(size / 500)
 
 
 def tokenizer_of_texts(config: TokenizerConfig, pairs: Sequence[tuple[str, str]], seed: int) -> Tokenizer:
-    """The same, from text in memory."""
+    """Trains a tokenizer as `trained_tokenizer` does, but on pairs in memory and without the cache."""
     chosen = np.sort(np.random.default_rng(seed).permutation(len(pairs))[: config.sample_size])
     sentences = (normalize(text) for index in chosen for text in pairs[index] if text.strip())
     return SentencePieceTokenizer({SOURCE: _train(sentences, config, ())})
 
 
 def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> None:
-    """Logs how much of the text a tokenizer from elsewhere loses, and refuses a tag that it lacks."""
+    """Logs how much of the text an existing tokenizer maps to the unknown token, and refuses a tag that it lacks."""
     if missing := [tag for tag in _tags(text) if tag not in tokenizer.tags]:
         raise UserError(f"the tokenizer has no tag {missing[0]}. Its tags are: {', '.join(tokenizer.tags) or 'none'}.")
-    roles: tuple[Role, Role] = ("source", "target")
-    for role, texts in zip(roles, zip(*text.sample(_CHECKED_PAIRS), strict=True), strict=True):
+    for role, texts in zip(SIDES, zip(*text.sample(_CHECKED_PAIRS), strict=True), strict=True):
         unknown = tokenizer.unknown_text(texts, role)
         share = len(unknown) / max(1, sum(map(len, tokenizer.encode(texts, role))))
         commonest = Counter("".join(unknown).replace("▁", "")).most_common(10)
@@ -83,15 +82,14 @@ def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> N
         if lost:
             message += f"; the commonest lost characters are {lost}"
             message += ". tokenizer.add_characters=true adds them" if can_add else ""
-        log.log(logging.WARNING if share > _WORRYING_SHARE else logging.INFO, "%s", message)
+        log.log(logging.WARNING if share > _WARNING_SHARE else logging.INFO, "%s", message)
 
 
 def lost_characters(tokenizer: Tokenizer, text: Selection) -> list[str]:
-    """All those of the training text that become the unknown token."""
-    roles: tuple[Role, Role] = ("source", "target")
+    """Returns all characters of the training text that become the unknown token."""
     pairs, lost = text.pairs(text.kept), set[str]()
     while some := list(itertools.islice(pairs, _CHECKED_PAIRS)):
-        for role, texts in zip(roles, zip(*some, strict=True), strict=True):
+        for role, texts in zip(SIDES, zip(*some, strict=True), strict=True):
             lost.update(*tokenizer.unknown_text(texts, role))
     return sorted(character for character in lost if character != "▁" and not character.isspace())
 
@@ -117,7 +115,7 @@ def _train(sentences: Iterator[str], config: TokenizerConfig, tags: tuple[str, .
         options |= {"character_coverage": 1.0, "add_dummy_prefix": False, "remove_extra_whitespaces": False}
     try:
         sentencepiece.SentencePieceTrainer.train(
-            sentence_iterator=(text.encode()[:_LONGEST_SENTENCE].decode(errors="ignore") for text in sentences),
+            sentence_iterator=(text.encode()[:_MAX_SENTENCE_BYTES].decode(errors="ignore") for text in sentences),
             model_writer=model,
             model_type=config.type,
             vocab_size=vocab_size,

@@ -5,21 +5,16 @@ from collections.abc import Callable
 
 import typer
 
-from attn_jax.cli.commands.compare import compare
 from attn_jax.cli.commands.convert import export, import_model, save
-from attn_jax.cli.commands.corpus import corpus, prepare
-from attn_jax.cli.commands.evaluate import evaluate, score
-from attn_jax.cli.commands.info import info
-from attn_jax.cli.commands.runs import runs
-from attn_jax.cli.commands.serve import serve
-from attn_jax.cli.commands.train import train
-from attn_jax.cli.commands.translate import attention, rescore, translate
+from attn_jax.cli.commands.evaluate import compare, evaluate, runs, score
+from attn_jax.cli.commands.train import corpus, info, prepare, train
+from attn_jax.cli.commands.translate import attention, rescore, serve, translate
 from attn_jax.cli.log import flush_or_drop, say, set_up_logging
 from attn_jax.cli.process import keep_freed_memory
-from attn_jax.cli.signals import heeding_signals
+from attn_jax.cli.signals import handling_signals
 from attn_jax.errors import UserError, explained
 
-# Each with the example that its help starts with.
+# Each command's function, and the example that its help starts with.
 _COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "train": (train, "demo --run runs/demo"),
     "eval": (evaluate, "runs/demo --split valid"),
@@ -55,7 +50,7 @@ def main(command: str | None = None) -> None:
     set_up_logging()
     if (command or "".join(sys.argv[1:2])) in ("train", "info"):  # info times training's step
         keep_freed_memory()  # here, as no thread has started yet
-    with heeding_signals():
+    with handling_signals():
         try:
             app()
         except (UserError, OSError) as error:  # no permission, a full disk: nothing that a traceback would help with

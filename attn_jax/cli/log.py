@@ -1,4 +1,4 @@
-"""The log on standard error, which never ends a command or holds it up."""
+"""Logging to standard error. A broken or stalled stream never ends or blocks a command."""
 
 import contextlib
 import logging
@@ -32,34 +32,33 @@ class _StderrHandler(logging.Handler):
 
 
 def say(line: str) -> None:
-    """To standard error, which is looked up each time: a progress bar swaps it to keep itself below the log."""
+    """Prints to `sys.stderr`, which is looked up each time because a progress bar replaces it."""
     with contextlib.suppress(OSError, ValueError, SystemExit):  # nobody is listening any more, and then Rich exits
         if sys.stderr:
             print("\n".join(map(visible, line.split("\n"))), file=sys.stderr, flush=True)
 
 
 def flush_or_drop(stream: IO[str] | None) -> None:
-    """Python would try again as it exits, and then change the exit status."""
-    try:
-        if stream and not stream.closed:
+    """Flushes `stream` or else discards its buffer, so that Python does not retry at exit and change the status."""
+    if stream and not stream.closed:
+        try:
             stream.flush()
-    except OSError:
-        if stream:
+        except OSError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def never_wait_for_the_log() -> None:
-    """While its reader has stopped reading, lines are dropped."""
+    """Makes the log drop lines instead of blocking while nothing reads standard error."""
     for handler in _stderr_handlers():
         handler.may_drop_lines = True
 
 
 @contextlib.contextmanager
 def never_silent() -> Iterator[None]:
-    """Gives a sign of life during long work, such as compiling, to a log that goes to a file or a pipe."""
+    """Logs a heartbeat during long work, such as compiling, if the log goes to a file or a pipe."""
     began, is_over = time.monotonic(), threading.Event()
 
-    def keep_saying(handler: _StderrHandler) -> None:
+    def log_heartbeats(handler: _StderrHandler) -> None:
         while not is_over.wait(_MOST_SILENT_SECONDS / 10):
             if (now := time.monotonic()) - handler.last_line_at > _MOST_SILENT_SECONDS:
                 handler.last_line_at = now  # also where this host's lines are filtered out
@@ -67,7 +66,7 @@ def never_silent() -> Iterator[None]:
 
     if sys.stderr and not sys.stderr.isatty():
         for handler in _stderr_handlers():
-            threading.Thread(target=keep_saying, args=[handler], daemon=True).start()
+            threading.Thread(target=log_heartbeats, args=[handler], daemon=True).start()
     try:
         yield
     finally:
@@ -85,10 +84,10 @@ def set_up_logging() -> None:
     for name in ("absl", "gcsfs"):  # Orbax and gcsfs log tracebacks of errors that they also raise
         logging.getLogger(name).setLevel(logging.CRITICAL)
     logging.getLogger("python_multipart").setLevel(logging.CRITICAL)  # it quotes bytes of a request that it refuses
-    sys.unraisablehook = _unless_from_a_failed_save
+    sys.unraisablehook = _report_unraisable
 
 
-def _unless_from_a_failed_save(problem: Any) -> None:
-    """Once one array has failed, TensorStore reports each of the others to an event loop that Orbax has closed."""
+def _report_unraisable(problem: Any) -> None:
+    """Hides the errors that TensorStore sends to Orbax's closed event loop after a save has failed."""
     if str(problem.exc_value) != "Event loop is closed":
         sys.__unraisablehook__(problem)

@@ -1,4 +1,4 @@
-"""From a command's MODEL to a translator, and `--model` and `--loss`, the only ways in which it runs a user's code."""
+"""Opens a command's MODEL, and imports `--model` and `--loss`, the only options that run a user's code."""
 
 import importlib
 import sys
@@ -21,10 +21,8 @@ def open_translator(
     **use: bool,
 ) -> Any:
     set_up_to_translate(models, overrides, factory, is_directed=any(languages), **use)
-    options = {"source_lang": languages[0], "target_lang": languages[1]}
-    return attn_jax.load(
-        models, *overrides, checkpoint=checkpoint, model=factory_named(factory) if factory else None, **options
-    )
+    make, (source, target) = factory_named(factory) if factory else None, languages
+    return attn_jax.load(models, *overrides, checkpoint=checkpoint, model=make, source_lang=source, target_lang=target)
 
 
 def set_up_to_translate(
@@ -47,10 +45,10 @@ def set_up_to_translate(
 
 
 def factory_named(name: str | None) -> Any:
-    """What makes the Transformer. The module is looked for in the working directory too, or may be a .py file."""
+    """Returns the model factory that `--model` names. Its module may be installed, local, or a .py file."""
     if name is None:
         return attn_jax.Transformer
-    factory = _imported("--model", "MODULE:FACTORY, such as my_package.models:make", name)
+    factory = _import_object("--model", "MODULE:FACTORY, such as my_package.models:make", name)
 
     def make(config: Any, vocab_size: int) -> Any:
         try:
@@ -59,19 +57,19 @@ def factory_named(name: str | None) -> Any:
             raise
         except Exception as error:
             remedy = "It is called with the model's settings and the vocabulary's size."
-            raise UserError(f"--model {name}: {_described(error)}. {remedy}") from None
+            raise UserError(f"--model {name}: {_describe_error(error)}. {remedy}") from None
 
     return make
 
 
 def loss_named(name: str | None) -> Any:
-    loss = _imported("--loss", "MODULE:FUNCTION, such as my_package.losses:focal", name) if name else None
+    loss = _import_object("--loss", "MODULE:FUNCTION, such as my_package.losses:focal", name) if name else None
     if name and not callable(loss):
         raise UserError(f"--loss {name} is no function. Name one that takes the model, its weights, a batch and a key.")
     return loss
 
 
-def _imported(flag: str, form: str, name: str) -> Any:
+def _import_object(flag: str, form: str, name: str) -> Any:
     module_name, _, attribute = name.rpartition(":")
     if not (module_name and attribute):
         raise UserError(f"{flag} takes {form}, but got {name}.")
@@ -84,11 +82,10 @@ def _imported(flag: str, form: str, name: str) -> Any:
     try:
         module = importlib.import_module(module_name)
     except Exception as error:
-        is_missing = isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}.")
-        if is_missing:
+        if isinstance(error, ModuleNotFoundError) and f"{module_name}.".startswith(f"{error.name}."):
             problem = f"{module_name} is neither in {folder} nor installed. Check the name."
         else:
-            problem = f"{_described(error)}. Mend that, and run the command again."
+            problem = f"{_describe_error(error)}. Mend that, and run the command again."
         raise UserError(f"{flag} {name}: {problem}") from None
     try:
         return reduce(getattr, attribute.split("."), module)
@@ -97,8 +94,8 @@ def _imported(flag: str, form: str, name: str) -> Any:
         raise UserError(f"{flag} {name}: {place} has no {attribute}. Check the name.") from None
 
 
-def _described(error: Exception) -> str:
-    """With the last line of the user's code that led to it."""
+def _describe_error(error: Exception) -> str:
+    """Describes `error`, with the last line of the user's code in its traceback."""
     frames = traceback.extract_tb(error.__traceback__)[1:]
     theirs = [x for x in frames if not x.filename.startswith(("<", sys.prefix, sys.base_prefix))]
     place = f"{theirs[-1].filename}, line {theirs[-1].lineno}: " if theirs else ""

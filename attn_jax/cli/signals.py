@@ -1,7 +1,7 @@
-"""What Ctrl-C, SIGTERM and a hang-up do to a command.
+"""Handles Ctrl-C, SIGTERM and hang-ups during a command.
 
-Python runs its handlers only between two steps of the main thread, so not while XLA compiles or SentencePiece learns,
-and an exception thrown into either can crash them. So the handlers here do nothing, and a thread acts on the signals.
+Python runs signal handlers only between bytecodes of the main thread, so not while XLA compiles or SentencePiece
+trains, and an exception raised into either can crash it. So the handlers here do nothing, and a thread acts instead.
 """
 
 import atexit
@@ -17,13 +17,13 @@ from typing import NoReturn
 from attn_jax.files.writing import discard_unfinished
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_ECHO_SECONDS = 0.25  # a launcher passes on the Ctrl-C that the terminal has sent us as well
+_DUPLICATE_SECONDS = 0.25  # a launcher passes on the Ctrl-C that the terminal has sent us as well
 _SHOW_CURSOR = b"\x1b[?25h\n"  # which a progress bar hides
 
 
 class StopRequest:
-    """Says whether a signal has come. From the first time that it is asked, a signal no longer ends the process, but
-    for a second Ctrl-C. Until then there is nothing to save."""
+    """A callable that returns whether a signal has arrived. Before its first call there is nothing to save, so a signal
+    ends the process at once. After that, only a second Ctrl-C does."""
 
     def __init__(self) -> None:
         self.signal = 0
@@ -34,16 +34,16 @@ class StopRequest:
         return bool(self.signal)
 
     def release(self) -> None:
-        """All is saved, so signals end the process again."""
+        """Lets signals end the process again, once everything is saved."""
         self._is_saving = False
 
     def note(self, number: int) -> None:
         if not self._is_saving:
-            _end_now(number)
+            _exit_now(number)
         if number == signal.SIGINT:
             self._interrupted_at = self._interrupted_at or time.monotonic()
-            if time.monotonic() - self._interrupted_at > _ECHO_SECONDS:
-                _end_now(number)
+            if time.monotonic() - self._interrupted_at > _DUPLICATE_SECONDS:
+                _exit_now(number)
         self.signal = self.signal or number
 
 
@@ -51,21 +51,21 @@ stop_request = StopRequest()  # one for the process, as its signals are
 
 
 @contextmanager
-def heeding_signals() -> Iterator[None]:
-    """One that the process was told to ignore, as by `nohup`, stays ignored."""
-    heeded = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+def handling_signals() -> Iterator[None]:
+    """Passes signals to `stop_request` during the block. An ignored signal, as under `nohup`, stays ignored."""
+    handled = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     receiver, sender = socket.socketpair()
     sender.setblocking(False)
 
     def watch() -> None:
         with receiver:
             while byte := receiver.recv(1):
-                if byte[0] in heeded:
+                if byte[0] in handled:
                     stop_request.note(byte[0])
 
     threading.Thread(target=watch, daemon=True).start()
     earlier_descriptor = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
-    earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in heeded}
+    earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in handled}
     try:
         yield
     finally:
@@ -77,7 +77,7 @@ def heeding_signals() -> Iterator[None]:
         stop_request.release()
 
 
-def _end_now(number: int) -> NoReturn:
+def _exit_now(number: int) -> NoReturn:
     try:
         discard_unfinished()
         with suppress(OSError):

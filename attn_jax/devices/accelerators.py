@@ -1,6 +1,6 @@
-"""Notices a GPU or a TPU that JAX cannot use. Left to itself, JAX logs a traceback and goes on with the CPU.
+"""Detects a GPU or a TPU that JAX cannot use. By itself, JAX logs a traceback and falls back to the CPU.
 
-Only this machine's device files are looked at.
+Only this machine's device files are examined.
 """
 
 import functools
@@ -21,27 +21,27 @@ from attn_jax.errors import UserError
 log = logging.getLogger(__name__)
 
 _NVIDIA_DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/dev/nvidia0"), Path("/usr/lib/wsl/lib/nvidia-smi"))
-_JAXS_NOTICES = ("Jax plugin configuration error", "may be present on this machine", "backend failed to initialize")
+_JAX_NOTICES = ("Jax plugin configuration error", "may be present on this machine", "backend failed to initialize")
 
 
 @functools.cache
 def start_back_ends() -> str:
-    """Comes before anything else that needs a device. Returns why an accelerator did not start, if JAX says why."""
+    """Starts JAX's back ends, before any use of a device. Returns why an accelerator failed, if JAX says why."""
     causes = []
 
-    def keep_the_cause(record: logging.LogRecord) -> bool:
+    def record_cause(record: logging.LogRecord) -> bool:
         if record.exc_info:
-            causes.append(_in_one_line(record.exc_info[1]))
-        return not any(notice in str(record.msg) for notice in _JAXS_NOTICES)
+            causes.append(_one_line_message(record.exc_info[1]))
+        return not any(notice in str(record.msg) for notice in _JAX_NOTICES)
 
-    jaxs_log = logging.getLogger("jax._src.xla_bridge")
-    jaxs_log.addFilter(keep_the_cause)
+    jax_log = logging.getLogger("jax._src.xla_bridge")
+    jax_log.addFilter(record_cause)
     try:
         try:
             jax.devices()
         except Exception as error:  # a plugin may raise anything
-            causes.append(_in_one_line(error))
-            _pass_over_the_plugin_behind(error)
+            causes.append(_one_line_message(error))
+            _disable_failed_plugin(error)
             jax.devices()  # the CPU, if it started before the one that failed
     except Exception:
         platforms = jax.config.values["jax_platforms"]
@@ -51,12 +51,12 @@ def start_back_ends() -> str:
             f"{_remedy(_accelerator())} To use the CPU, set JAX_PLATFORMS=cpu."
         ) from None
     finally:
-        jaxs_log.removeFilter(keep_the_cause)
+        jax_log.removeFilter(record_cause)
     return "; ".join(causes)
 
 
 def local_devices() -> list[Any]:
-    """JAX's own choice, with one warning if it has fallen back to the CPU."""
+    """Returns JAX's local devices, with one warning if it has fallen back to the CPU."""
     _warn_of_a_fallback()
     return jax.local_devices()
 
@@ -75,7 +75,7 @@ def check_training_devices(chosen_devices: Sequence[Any] | None = None) -> None:
 
 
 def fallback_to_the_cpu() -> str:
-    """Why JAX runs on the CPU though nobody asked for that, and the remedy. It is "" if all is well."""
+    """Returns why JAX has fallen back to the CPU unasked, with the remedy, or "" if it has not."""
     cause, accelerator = start_back_ends(), _accelerator()
     if jax.default_backend() != "cpu" or _asks_for_the_cpu(accelerator):
         return ""
@@ -85,8 +85,8 @@ def fallback_to_the_cpu() -> str:
     return f"a plugin of JAX did not start ({cause})." if cause else ""
 
 
-def _pass_over_the_plugin_behind(error: Exception) -> None:
-    """JAX goes on without a plugin only if importing it raises `ImportError`, which None in `sys.modules` ensures."""
+def _disable_failed_plugin(error: Exception) -> None:
+    """Makes the plugin that raised `error` fail with `ImportError`, the only error after which JAX skips a plugin."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if (name := frame.f_globals.get("__name__", "")).startswith("jax_plugins."):
             sys.modules[name] = None  # type: ignore[assignment]
@@ -116,7 +116,7 @@ def _remedy(accelerator: str) -> str:
     return f"Run pip install 'jax[{'cuda13' if has_cuda_13 else 'cuda'}]', and check {to_check}."
 
 
-def _in_one_line(error: BaseException | None) -> str:
-    """Without JAX's own advice, which it adds in brackets."""
+def _one_line_message(error: BaseException | None) -> str:
+    """Returns the message of `error` on one line, without the advice that JAX adds in brackets."""
     text = " ".join(str(error).split())
     return text.partition(" (you may need to ")[0].partition(" (set JAX_PLATFORMS")[0][:200].rstrip(".")

@@ -12,11 +12,11 @@ from attn_jax.config.schema import ClusterConfig
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.errors import UserError
 
-_SILENT_SECONDS = 100  # after which JAX takes a host for dead
+_HEARTBEAT_SECONDS = 100  # after which JAX takes a host for dead
 
 
 def join_cluster(config: ClusterConfig) -> bool:
-    """Says whether there are other hosts to join. Joining changes the process for good, as JAX's own call does."""
+    """Joins the other hosts, and returns whether there are any. Like JAX's own call, this cannot be undone."""
     if (arguments := how_to_join(config, os.environ)) is None:
         return False
     if not jax.distributed.is_initialized():
@@ -26,15 +26,15 @@ def join_cluster(config: ClusterConfig) -> bool:
         jax.config.update("jax_enable_compilation_cache", False)
         jax.distributed.initialize(
             **arguments,
-            initialization_timeout=max(_SILENT_SECONDS, seconds),
-            heartbeat_timeout_seconds=min(_SILENT_SECONDS, max(10, seconds)),
+            initialization_timeout=max(_HEARTBEAT_SECONDS, seconds),
+            heartbeat_timeout_seconds=min(_HEARTBEAT_SECONDS, max(10, seconds)),
         )
     start_back_ends()
     return True
 
 
 def how_to_join(config: ClusterConfig, environment: Mapping[str, str]) -> dict[str, Any] | None:
-    """The arguments of `jax.distributed.initialize`, or None for a run on this host alone."""
+    """Returns the arguments of `jax.distributed.initialize`, or None for a run on this host alone."""
     if config.coordinator is None:
         # In a batch script, SLURM_NTASKS counts the allocation's tasks, of which this would be the only one to work.
         tasks = environment.get("SLURM_STEP_NUM_TASKS") or environment.get("SLURM_NTASKS") or "1"
@@ -82,7 +82,7 @@ def how_to_join(config: ClusterConfig, environment: Mapping[str, str]) -> dict[s
 
 
 def _slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """This task's, among those that it sees. JAX's own choice is one GPU a task, however many stand idle."""
+    """Returns this task's share of the visible GPUs. JAX would take one GPU a task, however many stand idle."""
     on_node = int(environment.get("SLURM_GPUS_ON_NODE") or 0)
     visible = _listed_gpus(environment) or on_node or _installed_gpus()
     if not visible:
@@ -95,10 +95,10 @@ def _slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
     for_each = re.search(r"(\d+)$", environment.get("SLURM_GPUS_PER_TASK", ""))  # 2, or a100:2
     for_each = for_each or re.search(r"gpu(?::[\w.-]+)?[:=](\d+)", environment.get("SLURM_TRES_PER_TASK", ""))
     if for_each:
-        return _own_gpus(visible, int(for_each[1]), task)
+        return _task_gpus(visible, int(for_each[1]), task)
     if visible == 1 and not on_node:
         return [0]
-    return _own_gpus(visible, _share(max(on_node, visible), tasks), task)
+    return _task_gpus(visible, _gpus_per_task(max(on_node, visible), tasks), task)
 
 
 def _mpi_gpus(environment: Mapping[str, str]) -> list[int] | None:
@@ -106,17 +106,17 @@ def _mpi_gpus(environment: Mapping[str, str]) -> list[int] | None:
     if visible <= 1:  # a wrapper may have given each process its own
         return [0] if visible else None
     tasks, task = int(environment["OMPI_COMM_WORLD_LOCAL_SIZE"]), int(environment["OMPI_COMM_WORLD_LOCAL_RANK"])
-    return _own_gpus(visible, _share(visible, tasks), task)
+    return _task_gpus(visible, _gpus_per_task(visible, tasks), task)
 
 
-def _share(gpus: int, tasks: int) -> int:
+def _gpus_per_task(gpus: int, tasks: int) -> int:
     if gpus % tasks:
         raise UserError(f"{tasks} tasks cannot share a node's {gpus} GPUs evenly. Ask for one task a node or a GPU.")
     return gpus // tasks
 
 
-def _own_gpus(visible: int, count: int, task: int) -> list[int]:
-    """A task may see only its own, or those of its socket, or all. Neighbouring tasks see the same ones."""
+def _task_gpus(visible: int, count: int, task: int) -> list[int]:
+    """Picks a task's GPUs. It may see only its own, its socket's, or all; neighbouring tasks see the same ones."""
     count = min(count, visible)
     first = task % (visible // count) * count
     return list(range(first, first + count))

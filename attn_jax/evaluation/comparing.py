@@ -9,9 +9,14 @@ from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError
 from attn_jax.evaluation.evaluate import translations_to_score
 from attn_jax.evaluation.metrics import METRICS
-from attn_jax.evaluation.scores import Scorer, scorer_for
+from attn_jax.evaluation.scores import (
+    Scorer,
+    bootstrap_samples,
+    paired_bootstrap,
+    paired_bootstrap_of_fractions,
+    scorer_for,
+)
 from attn_jax.evaluation.sets import check_unseen, evaluation_set
-from attn_jax.evaluation.significance import bootstrap_samples, paired_bootstrap, paired_bootstrap_of_fractions
 from attn_jax.files.paths import Name, as_path, exists
 from attn_jax.interop.hub import is_hub_name
 from attn_jax.storage.run_folder import RunFolder, stored_settings
@@ -24,7 +29,7 @@ from attn_jax.translation.translator import Translator
 
 class Comparison(NamedTuple):
     rows: list[dict[str, Any]]  # a system's scores, each with its `_interval` and its `_p` against the first
-    labels: dict[str, str]  # of the scores, by their keys
+    labels: dict[str, str]  # each score's label, by its key
     translations: dict[str, list[str]]
     scorer: Scorer
 
@@ -43,10 +48,10 @@ def compare(
     model: Any = None,
     json_file: Name | None = None,
 ) -> Comparison:
-    """Does what `attn-jax compare` does. The first system is the baseline, and `rows` has each one's scores."""
-    offered = [name for name, metric in METRICS.items() if metric.fractions]
-    if refused := [name for name in metrics if name not in offered]:
-        choices = " or ".join(offered)
+    """Compares systems as `attn-jax compare` does. The first is the baseline, and `rows` has each one's scores."""
+    testable = [name for name, metric in METRICS.items() if metric.fractions]
+    if refused := [name for name in metrics if name not in testable]:
+        choices = " or ".join(testable)
         raise UserError(f"compare does not offer --metric {refused[0]}. Choose {choices}, or use `attn-jax score`.")
     names = [str(as_path(name)) for name in systems]
     if len(set(names)) < max(2, len(names)):
@@ -63,7 +68,7 @@ def compare(
         outputs = dict(zip(names, columns, strict=False))
         scorer = Scorer(columns[len(names) :], target_lang or "", tokenize)
     else:
-        translators = _loaded(models, model, source_lang=source_lang, target_lang=target_lang)
+        translators = _load_translators(models, model, source_lang=source_lang, target_lang=target_lang)
         runs = [name for name in models if exists(RunFolder(as_path(name)).manifest)]
         if not (source or references or runs):
             raise UserError("saved models name no test set. Give --source and --reference.")
@@ -80,18 +85,22 @@ def compare(
                 raise UserError(f"{name} has {len(lines):,} lines, but {test.name} has {count:,}. Translate that set.")
         outputs = {name: texts.get(name) or translations_to_score(translators[name], test.sources) for name in names}
 
-    comparison = _tested(scorer, outputs, metrics)
+    for name, lines in outputs.items():
+        scorer.warn_about(lines, f"the lines of {name}")
+    rows, chosen = paired_bootstrap(scorer, outputs), scorer.chosen(metrics)
+    if any(metric.fractions for metric in chosen):
+        rows = [row | more for row, more in zip(rows, paired_bootstrap_of_fractions(scorer, outputs), strict=True)]
     if json_file:
-        write_json({"systems": comparison.rows, "samples": bootstrap_samples(len(scorer.references[0]))}, json_file)
-    return comparison
+        write_json({"systems": rows, "samples": bootstrap_samples(len(scorer.references[0]))}, json_file)
+    return Comparison(rows, {"bleu": "BLEU"} | {metric.key: metric.label for metric in chosen}, outputs, scorer)
 
 
 def is_a_model(name: Name) -> bool:
     return as_path(name).is_dir() or is_hub_name(name)
 
 
-def _loaded(names: list[str], factory: Any, **languages: Any) -> dict[str, Translator]:
-    """`factory` is for those that need it, so that a changed model can be compared with the paper's."""
+def _load_translators(names: list[str], factory: Any, **languages: Any) -> dict[str, Translator]:
+    """Loads the models. Only custom ones get `factory`, so a changed model can be compared with the paper's."""
     stored = {name: stored_settings(as_path(name)) for name in names}
     custom = [name for name, config in stored.items() if config and config.custom]
     loaded = {name: load(name, model=factory if name in custom else None) for name in names}
@@ -101,12 +110,3 @@ def _loaded(names: list[str], factory: Any, **languages: Any) -> dict[str, Trans
         if (source, target) != directions[names[0]]:
             raise UserError(f"{name} translates {source} to {target}, unlike {names[0]}. Give models of one direction.")
     return loaded
-
-
-def _tested(scorer: Scorer, outputs: dict[str, list[str]], metrics: Sequence[str]) -> Comparison:
-    for name, lines in outputs.items():
-        scorer.warn_about(lines, f"the lines of {name}")
-    rows, chosen = paired_bootstrap(scorer, outputs), scorer.chosen(metrics)
-    if any(metric.fractions for metric in chosen):
-        rows = [row | more for row, more in zip(rows, paired_bootstrap_of_fractions(scorer, outputs), strict=True)]
-    return Comparison(rows, {"bleu": "BLEU"} | {metric.key: metric.label for metric in chosen}, outputs, scorer)

@@ -7,9 +7,8 @@ from typing import Any
 
 from attn_jax.config.loading import with_decoding
 from attn_jax.errors import UserError, only_reporting
-from attn_jax.evaluation.scores import Scorer, scorer_for
+from attn_jax.evaluation.scores import Scorer, bleu_by_length, paired_bootstrap, scorer_for
 from attn_jax.evaluation.sets import EvaluationSet, check_unseen, evaluation_set, with_language_tags
-from attn_jax.evaluation.significance import bleu_by_length, paired_bootstrap
 from attn_jax.files.paths import Name, as_path
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.translation.engines.engine import perplexity_of
@@ -22,8 +21,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Scores:
-    """sacreBLEU's BLEU, with its signature, and chrF; the perplexity of the first reference; and exact match and
-    character error rate, in percent."""
+    """The result of an evaluation: sacreBLEU's BLEU with its signature, chrF, the perplexity of the first reference,
+    and exact match and character error rate in percent."""
 
     bleu: float
     chrf: float
@@ -53,7 +52,7 @@ def evaluate(
     """
     translator = translator.towards(settings.pop("source_lang", None), settings.pop("target_lang", None))
     sources = as_texts(sources, "sources")
-    test = EvaluationSet("the pairs", [], sources, _one_for_each(sources, references), translator.config.data)
+    test = EvaluationSet("the pairs", [], sources, _reference_sets(sources, references), translator.config.data)
     return evaluate_on(translator, test, metrics, tokenize, **settings)
 
 
@@ -65,9 +64,9 @@ def score(
     metrics: Sequence[str] = (),
     tokenize: str | None = None,
 ) -> dict[str, Any]:
-    """What `attn-jax score` gives, by name. It needs no model. `references` are as in `evaluate`."""
+    """Returns the scores of `attn-jax score`, by name. It needs no model. `references` are as in `evaluate`."""
     lines = as_texts(translations, "translations")
-    return Scorer(_one_for_each(lines, references), target_lang, tokenize)(lines, metrics) | {"sentences": len(lines)}
+    return Scorer(_reference_sets(lines, references), target_lang, tokenize)(lines, metrics) | {"sentences": len(lines)}
 
 
 def evaluate_on(
@@ -80,15 +79,19 @@ def evaluate_on(
     scorer = scorer_for(test.data, test.references, tokenize)
     scorer.chosen(metrics)  # refuses a wrong name before the work
     check_unseen(translator.paths, test, is_alone=len(translator.paths) == 1)
-    perplexity = _perplexity(translator, test._replace(references=scorer.references), settings)  # refuses a long line
+    search = {name: value for name, value in settings.items() if name not in ("glossary", "plain_eval")}
+    decode = with_decoding(translator.config, search).decode
+    is_plain = decode.plain or settings.get("plain_eval", decode.plain_eval)
+    sources = test.sources if is_plain else with_language_tags(translator, test.sources)  # as they are translated
+    fit = translator.score(sources, scorer.references[0], name=test.name, **search)  # first, as it refuses a long line
+    fit = [pair for pair, reference in zip(fit, scorer.references[0], strict=True) if reference.strip()]
     log.info("%s", translator.runtime)
     log.info("translating %s lines: %s", f"{len(test.sources):,}", test.name)
     found = translations_to_score(translator, test.sources, **settings)
-    decode = with_decoding(translator.config, _for_the_search(settings)).decode
     details: dict[str, Any] = scorer(found, metrics) | {
         "bleu_interval": paired_bootstrap(scorer, {"system": found}, ("bleu",))[0]["bleu_interval"],
         "bleu_by_length": bleu_by_length(scorer, test.sources, found),
-        "perplexity": perplexity,
+        "perplexity": perplexity_of(-sum(x.log_probability for x in fit) / sum(x.tokens for x in fit)),
         "sentences": len(found),
         "model": f"{translator.origin}, {'sampled' if decode.sample else f'beam {decode.beam_size}'}",
     }
@@ -98,7 +101,7 @@ def evaluate_on(
 
 
 def final_test(folder: Name, factory: Any) -> tuple[EvaluationSet, Scores] | None:
-    """What `train.test_at_end` asks for, if anything. Its failure does the run no harm."""
+    """Evaluates a finished run if `train.test_at_end` is set. A failure is only logged."""
     run = RunFolder(as_path(folder))
     with only_reporting("the test at the end, which `attn-jax eval` repeats,"):
         config = run.read().config
@@ -110,28 +113,15 @@ def final_test(folder: Name, factory: Any) -> tuple[EvaluationSet, Scores] | Non
 
 
 def translations_to_score(translator: Translator, sources: list[str], **settings: Any) -> list[str]:
-    """What `translate` gives or, under `decode.plain_eval`, what the model alone makes of each line."""
+    """Translates as `translate` does or, under `decode.plain_eval`, with the bare model."""
     if settings.pop("plain_eval", translator.config.decode.plain_eval):
         settings = {"plain": True} | settings
     # No warnings: a weak model would get one on most lines, and its score says as much.
     return [" ".join(best.text.splitlines()) for [best] in translator.n_best(sources, 1, first_line=None, **settings)]
 
 
-def _perplexity(translator: Translator, test: EvaluationSet, settings: dict[str, Any]) -> float:
-    decode = with_decoding(translator.config, _for_the_search(settings)).decode
-    is_plain = decode.plain or settings.get("plain_eval", decode.plain_eval)
-    sources = test.sources if is_plain else with_language_tags(translator, test.sources)  # as they are translated
-    fit = translator.score(sources, test.references[0], name=test.name, **_for_the_search(settings))
-    fit = [one for one, reference in zip(fit, test.references[0], strict=True) if reference.strip()]
-    return perplexity_of(-sum(x.log_probability for x in fit) / sum(x.tokens for x in fit))
-
-
-def _for_the_search(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in settings.items() if name not in ("glossary", "plain_eval")}
-
-
-def _one_for_each(texts: list[str], references: Any) -> list[list[str]]:
-    """A list of lines for each reference translation, whether the caller gave one or several."""
+def _reference_sets(texts: list[str], references: Any) -> list[list[str]]:
+    """Returns a list of lines for each reference translation, whether the caller gave one or several."""
     given = references if isinstance(references, str) or not isinstance(references, Iterable) else list(references)
     if isinstance(given, list) and given and isinstance(given[0], Iterable) and not isinstance(given[0], str):
         sets = [as_texts(lines, f"references[{index}]") for index, lines in enumerate(given)]

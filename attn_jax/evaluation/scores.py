@@ -1,12 +1,13 @@
-"""Brings translations and references into comparable form, and scores them by BLEU and by `metrics.py`."""
+"""Scores translations by BLEU and the metrics in `metrics.py`, and tests whether differences are significant."""
 
 import logging
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from sacrebleu.metrics import BLEU
+from sacrebleu.metrics import BLEU, CHRF
+from sacrebleu.significance import PairedTest
 
 from attn_jax.config.schema import DataConfig
 from attn_jax.errors import UserError
@@ -15,7 +16,9 @@ from attn_jax.text import appearance, languages
 
 log = logging.getLogger(__name__)
 
-_OWN_TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
+_LANGUAGE_TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
+_SAMPLES, _MAX_DRAWS = 1000, 10**7
+_LENGTH_GROUPS = 4
 
 
 class Scorer:
@@ -26,13 +29,13 @@ class Scorer:
     """
 
     def __init__(self, references: Sequence[Sequence[str]], target_lang: str, tokenize: str | None = None) -> None:
-        self._as_written = _without_blanks(references)
-        self.references = list(map(_composed, self._as_written))
+        self._as_written = _fill_blank_references(references)
+        self.references = list(map(_to_nfc, self._as_written))
         language = languages.shortest_code(target_lang)
         self._language = language = "zh" if language == "yue" else language  # Cantonese is split as Mandarin is
         if tokenize not in (None, *BLEU.TOKENIZERS):
             raise UserError(f"--tokenize should be one of {', '.join(BLEU.TOKENIZERS)}, but is {tokenize}.")
-        self._tokenize = tokenize or _OWN_TOKENIZERS.get(language)
+        self._tokenize = tokenize or _LANGUAGE_TOKENIZERS.get(language)
         is_unspaced = not self._tokenize and appearance.is_unspaced(self.references[0])
         self._tokenize = self._tokenize or ("char" if is_unspaced else "13a")
         try:  # `force` stops a warning that `warn_about` words better
@@ -46,7 +49,7 @@ class Scorer:
 
     @property
     def bleu_can_tell(self) -> bool:
-        """It counts runs of four words, and is 0 or mere noise where few references have one."""
+        """Returns whether BLEU is meaningful here. It is 0 or noise if few references have a 4-gram."""
         lengths = [len(self.bleu_metric.tokenizer(line).split()) for line in appearance.sample_of(self.references[0])]
         return 2 * sum(length >= 4 for length in lengths) >= len(lengths)
 
@@ -58,12 +61,12 @@ class Scorer:
         return self.bleu_metric.corpus_score(self.comparable(hypotheses), None).score
 
     def comparable(self, hypotheses: Sequence[str]) -> list[str]:
-        """In NFC. One without a reference becomes blank, and so counts for nothing."""
-        pairs = zip(_composed(hypotheses), self.references[0], strict=True)  # sacreBLEU would drop a surplus
+        """Normalises hypotheses to NFC, and blanks those without a reference so that they count for nothing."""
+        pairs = zip(_to_nfc(hypotheses), self.references[0], strict=True)  # sacreBLEU would drop a surplus
         return [hypothesis if reference.strip() else "" for hypothesis, reference in pairs]
 
     def fractions(self, hypotheses: Sequence[str]) -> dict[str, np.ndarray]:
-        """Of each metric that is a percentage, by its key."""
+        """Returns each line's numerator and denominator for every percentage metric, by the metric's key."""
         texts = Texts(self.comparable(hypotheses), self.references)
         return {metric.key: metric.fractions(texts) for metric in METRICS.values() if metric.fractions}
 
@@ -71,13 +74,13 @@ class Scorer:
         return {key: percentage(parts) for key, parts in self.fractions(hypotheses).items()}
 
     def chosen(self, names: Sequence[str]) -> list[Metric]:
-        """Those that are named, chrF and, where BLEU says little, the percentages."""
+        """Returns the named metrics, chrF and, where BLEU is not meaningful, the percentage metrics."""
         if unknown := [name for name in names if name not in METRICS]:
             raise UserError(f"{unknown[0]} is not a metric. Give a list of some of {', '.join(METRICS)}.")
         return [x for name, x in METRICS.items() if name in ("chrf", *names) or (x.fractions and not self.suits_bleu)]
 
     def warn_about(self, hypotheses: Sequence[str], name: str = "the translations") -> None:
-        """Of whatever makes the scores mean less than they seem to."""
+        """Warns about an unknown language or preprocessed text, either of which makes the scores misleading."""
         if not self._language:
             return
         if not languages.is_known(self._language):
@@ -93,7 +96,7 @@ class Scorer:
                 log.warning("%s look %s, so the scores compare with no others. Give plain text.", which, done)
 
     def __call__(self, hypotheses: Sequence[str], also: Sequence[str] = ()) -> dict[str, Any]:
-        """Each score, and a signature that says how it was worked out."""
+        """Returns each score, with a signature that says how it was computed."""
         self.warn_about(hypotheses)
         comparable = self.comparable(hypotheses)
         as_written = [line if counts else "" for counts, line in zip(comparable, hypotheses, strict=True)]
@@ -110,13 +113,93 @@ class Scorer:
 
 
 def scorer_for(data: DataConfig, references: Sequence[Sequence[str]], tokenize: str | None = None) -> Scorer:
-    """A model of tokenised text is scored on those tokens."""
+    """Returns the scorer for a run's data. A model of pre-tokenised text is scored on those tokens."""
     language = "" if data.is_translation is False else data.target_lang or ""
     return Scorer(references, language, tokenize or ("none" if data.tokenized else None))
 
 
-def _without_blanks(references: Sequence[Sequence[str]]) -> list[list[str]]:
-    """Another reference of the same line stands in for a blank one, since a repeated reference changes no score."""
+def bootstrap_samples(sentences: int) -> int:
+    """Returns the number of resamples, which falls beyond 10,000 sentences as sacreBLEU holds all in memory."""
+    return max(40, min(_SAMPLES, _MAX_DRAWS // sentences))
+
+
+def paired_bootstrap(
+    scorer: Scorer, systems: Mapping[str, Sequence[str]], names: Sequence[str] = ("bleu", "chrf")
+) -> list[dict[str, Any]]:
+    """Tests each system against the first (Koehn, 2004). An interval is half the width of the 95% interval."""
+    metrics = {name: scorer.bleu_metric if name == "bleu" else CHRF(references=scorer.references) for name in names}
+    systems = {name: scorer.comparable(lines) for name, lines in systems.items()}
+    _, table = PairedTest(
+        list(systems.items()), metrics, None, test_type="bs", n_samples=bootstrap_samples(len(scorer.references[0]))
+    )()
+    rows: list[dict[str, Any]] = [{"system": name} for name in table.pop("System")]
+    for name, results in zip(names, table.values(), strict=True):
+        for row, result in zip(rows, results, strict=True):
+            row |= {name: result.score, f"{name}_interval": float(result.ci), f"{name}_p": result.p_value}  # type: ignore
+            if row is not rows[0] and row[name] == rows[0][name]:  # sacreBLEU calls no difference at all significant
+                row[f"{name}_p"] = 1.0
+    return rows
+
+
+def paired_bootstrap_of_fractions(scorer: Scorer, systems: Mapping[str, Sequence[str]]) -> list[dict[str, Any]]:
+    """Runs a paired bootstrap for exact match and character error rate, which sacreBLEU lacks."""
+    count = len(scorer.references[0])
+    draws = np.random.default_rng(0).integers(count, size=(bootstrap_samples(count), count))
+    rows: list[dict[str, Any]] = []
+    baseline: dict[str, np.ndarray] = {}
+    for lines in systems.values():
+        fractions = scorer.fractions(lines)
+        row: dict[str, Any] = {name: percentage(parts) for name, parts in fractions.items()}
+        for name, parts in fractions.items():
+            samples = 100 * parts[draws, 0].sum(1) / np.maximum(1, parts[draws, 1].sum(1))
+            low, high = np.quantile(samples, [0.025, 0.975])
+            row |= {f"{name}_interval": float(high - low) / 2, f"{name}_p": None}
+            if rows:  # how often chance alone, around the samples' mean, gives so large a difference
+                differences = samples - baseline[name]
+                as_large = np.abs(differences - differences.mean()) >= abs(row[name] - rows[0][name])
+                row[f"{name}_p"] = float(as_large.sum() + 1) / (len(draws) + 1)
+            baseline.setdefault(name, samples)
+        rows.append(row)
+    return rows
+
+
+def bleu_by_length(scorer: Scorer, sources: Sequence[str], hypotheses: Sequence[str]) -> list[dict[str, Any]]:
+    """Returns BLEU for each quartile of source length, in words or, for a script without spaces, in characters."""
+    unit, lengths = "words", np.array([len(source.split()) for source in sources])
+    if sum(map(len, sources)) > 15 * lengths.sum():
+        unit, lengths = "characters", np.array(list(map(len, sources)))
+    edges = np.quantile(lengths, np.arange(1, _LENGTH_GROUPS) / _LENGTH_GROUPS)
+    groups, rows, comparable = np.searchsorted(edges, lengths), [], scorer.comparable(hypotheses)
+    for group in np.unique(groups):
+        members = np.flatnonzero(groups == group).tolist()
+        found, *wanted = ([lines[index] for index in members] for lines in (comparable, *scorer.references))
+        rows.append(
+            {
+                "from": int(lengths[members].min()),
+                "to": int(lengths[members].max()),
+                "unit": unit,
+                "sentences": len(members),
+                "bleu": scorer.bleu_metric.corpus_score(found, wanted).score,
+            }
+        )
+    return rows
+
+
+def largest_differences(
+    scorer: Scorer, first: Sequence[str], second: Sequence[str], count: int
+) -> list[tuple[int, float]]:
+    """Returns the sentences whose chrF differs most, as (index, second - first). Sentence BLEU is too noisy."""
+    chrf = CHRF()
+    gains = [
+        (index, chrf.sentence_score(b, wanted).score - chrf.sentence_score(a, wanted).score)
+        for index, (a, b, *wanted) in enumerate(zip(first, second, *scorer.references, strict=True))
+        if a != b
+    ]
+    return sorted(gains, key=lambda gain: -abs(gain[1]))[:count]
+
+
+def _fill_blank_references(references: Sequence[Sequence[str]]) -> list[list[str]]:
+    """Replaces a blank reference with another of the same line, since a repeated reference changes no score."""
     by_line = [[text for text in line if text.strip()] for line in zip(*references, strict=True)]
     if not any(by_line):
         raise UserError("all references are blank. Give the right answer to each source, on its line.")
@@ -129,5 +212,5 @@ def _without_blanks(references: Sequence[Sequence[str]]) -> list[list[str]]:
     ]
 
 
-def _composed(lines: Sequence[str]) -> list[str]:
+def _to_nfc(lines: Sequence[str]) -> list[str]:
     return [unicodedata.normalize("NFC", line) for line in lines]

@@ -1,4 +1,4 @@
-"""The cache. An entry is a folder that is checked against its checksums before each use, and made again if it fails."""
+"""The cache. An entry is a folder that is verified by its checksums before each use, and rebuilt if it is damaged."""
 
 import hashlib
 import json
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _CHECKSUMS = "checksums.json"
 _ABANDONED_SECONDS = 7 * 24 * 3600
-_SECONDS_TO_OPEN = 600  # on a disk without locks, an entry is taken to be in use for so long
+_IN_USE_SECONDS = 600  # on a disk without locks, an entry is taken to be in use for so long
 
 
 def cache_root(setting: str | None = None) -> Path:
@@ -42,12 +42,12 @@ def cached(
     build: Callable[[Path], None],
     looks_whole: Callable[[Path], bool] | None = None,
 ) -> Path:
-    """The cache's folder for these `inputs`, which `build` fills if there is no sound one.
+    """Returns the cache folder for `inputs`, and calls `build` to fill it if there is no intact one.
 
-    The first release wrote no checksums. Its entries are made again too, unless `looks_whole` can vouch for them.
+    The first release wrote no checksums. Its entries are rebuilt too, unless `looks_whole` accepts them.
     """
     folder = entry_for(root, kind, inputs)
-    if _is_sound(folder):
+    if _is_intact(folder):
         return folder
     is_unchecked = exists(folder) and not exists(folder / _CHECKSUMS)
     try:
@@ -56,7 +56,7 @@ def cached(
             return folder
         if exists(folder) and not is_unchecked:
             log.warning("%s is damaged, and is being made again", folder)
-        _fill(folder, build)
+        _build_entry(folder, build)
     except OSError as error:
         if may_pass(error):
             raise
@@ -70,11 +70,11 @@ def cached(
     return folder
 
 
-def _fill(folder: Path, build: Callable[[Path], None]) -> None:
-    """The lock only saves work. Where it does not hold, each process builds its own, and the first whole one wins."""
+def _build_entry(folder: Path, build: Callable[[Path], None]) -> None:
+    """Builds an entry. The lock only saves work: without it each process builds, and the first to finish wins."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with system_lock(folder.with_suffix(".lock"), wait_for=f"filling {folder}") as is_locked:
-        if _is_sound(folder):
+        if _is_intact(folder):
             return
         _remove_abandoned(folder.parent.glob(f".{folder.name}*.partial"), is_locked)
         with partial_of(folder) as partial:
@@ -82,15 +82,15 @@ def _fill(folder: Path, build: Callable[[Path], None]) -> None:
             build(partial)
             _seal(partial)
             try:
-                if not _is_sound(folder):
+                if not _is_intact(folder):
                     put_in_place(partial, folder)
             except OSError:
-                if not _is_sound(folder):  # or another has just won
+                if not _is_intact(folder):  # or another has just won
                     raise
 
 
 def _remove_abandoned(partials: Iterable[Path], is_locked: bool) -> None:
-    """Those of the unfinished entries that a killed process left."""
+    """Removes the unfinished entries that a killed process left behind."""
     for left in partials:
         with suppress(FileNotFoundError):
             is_known_dead = is_locked and has_lost_its_writer(left)
@@ -102,7 +102,7 @@ def _seal(folder: Path) -> None:
     write_text(folder / _CHECKSUMS, json.dumps(file_checksums(folder)))
 
 
-def _is_sound(folder: Path) -> bool:
+def _is_intact(folder: Path) -> bool:
     try:
         expected = json.loads((folder / _CHECKSUMS).read_bytes())
         found = file_checksums(folder)
@@ -113,7 +113,7 @@ def _is_sound(folder: Path) -> bool:
 
 @contextmanager
 def in_use(entry: Path) -> Iterator[None]:
-    """While the block runs, `evict` leaves the entry alone. It need not exist yet, and the cache may be read-only."""
+    """Protects `entry` from `evict` during the block. It need not exist yet, and the cache may be read-only."""
     with system_lock(entry.with_suffix(".use"), wait_for=f"opening {entry}"):
         with suppress(OSError):
             os.utime(entry)
@@ -121,14 +121,14 @@ def in_use(entry: Path) -> Iterator[None]:
 
 
 def evict(kind: Path, unwanted: Callable[[list[Path]], Iterable[Path]]) -> None:
-    """Removes the entries that `unwanted` picks from all in the folder `kind`, which it gets with the last used first.
-    One that is in use, or cannot be removed, is left to a later call."""
+    """Removes the entries of the folder `kind` that `unwanted` picks. It receives them most recently used first. An
+    entry that is in use, or cannot be removed, is left for a later call."""
     with suppress(OSError):
         _remove_abandoned(kind.glob(".*.partial"), is_locked=True)
         entries = [path for path in kind.iterdir() if path.is_dir() and not path.name.startswith(".")]
         for entry in unwanted(sorted(entries, key=lambda path: -path.stat().st_mtime_ns)):
             with suppress(OSError), system_lock(entry.with_suffix(".use")) as is_locked:
-                if is_locked or time.time() - entry.stat().st_mtime > _SECONDS_TO_OPEN:
+                if is_locked or time.time() - entry.stat().st_mtime > _IN_USE_SECONDS:
                     with partial_of(entry) as removed:  # in one step, as half an entry would pass for a damaged one
                         entry.rename(removed)
                     for suffix in (".lock", ".use"):

@@ -15,21 +15,21 @@ from attn_jax.text.tokenizer import JSON, SOURCE, VOCABULARY, Tokenizer, is_cont
 
 _CONFIG, _SPECIAL, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _ORIGINALS = ("config.json", "generation_config.json", _CONFIG, _SPECIAL, _ADDED)
-_NOT_OFFERED = ("legacy_behaviour", "separate_vocabs", "sp_model_kwargs", "split_special_tokens", "auto_map")
-_OPTIONS_OF_A_TOKEN = ("lstrip", "rstrip", "single_word", "normalized", "special")
+_UNSUPPORTED = ("legacy_behaviour", "separate_vocabs", "sp_model_kwargs", "split_special_tokens", "auto_map")
+_TOKEN_OPTIONS = ("lstrip", "rstrip", "single_word", "normalized", "special")
 
 
 def tokenizer_settings(theirs: Theirs) -> dict[str, Any]:
-    """Its tokenizer_config.json, which must ask for nothing that we lack."""
+    """Returns the model's tokenizer_config.json, and refuses options that we do not support."""
     settings = theirs.json(_CONFIG)
-    for key in _NOT_OFFERED:
+    for key in _UNSUPPORTED:
         if settings.get(key):
             raise UserError(f"{theirs.folder / _CONFIG} has {key}, which attn-jax does not offer. Give another model.")
     return settings
 
 
 def added_tokens(theirs: Theirs) -> dict[int, dict[str, Any]]:
-    """By their ids: the tokens that were added to its vocabulary, each with its `content` and its options."""
+    """Returns the tokens that were added to the vocabulary, by id, each with its `content` and its options."""
     ids, listed = theirs.json(_ADDED), tokenizer_settings(theirs).get("added_tokens_decoder") or {}
     try:
         found = {int(index): {"content": piece} for piece, index in ids.items()}
@@ -40,7 +40,7 @@ def added_tokens(theirs: Theirs) -> dict[int, dict[str, Any]]:
 
 
 def read_library(theirs: Theirs) -> Any:
-    """Its tokenizer.json, as an object of the `tokenizers` library."""
+    """Loads the model's tokenizer.json with the `tokenizers` library."""
     tokenizers, path = tokenizers_library(), theirs.folder / JSON
     content = read_file(path)
     try:
@@ -53,20 +53,17 @@ def read_library(theirs: Theirs) -> Any:
 def from_library(theirs: Theirs, library: Any) -> Tokenizer:
     known = {token.content for token in library.get_added_tokens_decoder().values()}
     for token in added_tokens(theirs).values():
-        options = {key: bool(token[key]) for key in _OPTIONS_OF_A_TOKEN if key in token}
+        options = {key: bool(token[key]) for key in _TOKEN_OPTIONS if key in token}
         if options or token["content"] not in known:
             library.add_tokens([tokenizers_library().AddedToken(token["content"], **options)])
-    # BART's <mask> may lie past the last row.
-    ids = {
-        piece: index
-        for piece, index in library.get_vocab().items()
-        if piece != "<mask>" or index < theirs["vocab_size"]
-    }
+    ids = library.get_vocab()
+    if "<mask>" in ids and ids["<mask>"] >= theirs["vocab_size"]:  # BART's may lie past the last row
+        del ids["<mask>"]
     return JsonTokenizer({JSON: library.to_str().encode(), VOCABULARY: _vocabulary(theirs, ids)})
 
 
 def has_class(theirs: Theirs, families: str) -> bool:
-    """Whether transformers would take its own tokenizer class of these `families`, which overrules tokenizer.json."""
+    """Returns whether transformers would use a tokenizer class of these `families`, which overrides tokenizer.json."""
     name = tokenizer_settings(theirs).get("tokenizer_class") or theirs.get("tokenizer_class")
     return not name or bool(re.fullmatch(f"({families})Tokenizer(Fast)?", str(name)))
 
@@ -82,25 +79,21 @@ def check_template(theirs: Theirs, library: Any, start: list[int]) -> None:
 def from_sentencepiece(
     theirs: Theirs, name: str, ids: Mapping[str, int] | None = None, *kept: str, sentinels: int = 0
 ) -> Tokenizer:
-    """Without `ids`, they are the SentencePiece model's own, and then T5's `sentinels`, which count down.
+    """Builds a tokenizer from the SentencePiece model `name`. `kept` names more JSON files to keep for an export.
 
-    `kept` names further JSON files of the maker's.
+    Without `ids`, the ids are SentencePiece's own, followed by T5's `sentinels` in descending order.
     """
     content = read_file(theirs.folder / name)
     try:
         processor = processor_of(content)
     except RuntimeError:
         raise UserError(f"{theirs.folder / name} is damaged. {AGAIN}") from None
-    pieces = pieces_of(processor)
+    pieces, size = pieces_of(processor), theirs["vocab_size"]
     extra = [] if "▁<extra_id_0>" in pieces else [f"<extra_id_{number}>" for number in reversed(range(sentinels))]
-    ids = ids or {
-        piece: index for index, piece in enumerate([*pieces, *extra][: max(len(pieces), theirs["vocab_size"])])
-    }
+    ids = ids or {piece: index for index, piece in enumerate([*pieces, *extra][: max(len(pieces), size)])}
     added = {token["content"]: index for index, token in added_tokens(theirs).items()}
     ids = {**ids, **added}
-    hidden = [ids[piece] for piece in ids if is_control(piece)] + sorted(
-        set(range(theirs["vocab_size"])) - set(ids.values())
-    )
+    hidden = [ids[piece] for piece in ids if is_control(piece)] + sorted(set(range(size)) - set(ids.values()))
     whole = [piece for piece in dict.fromkeys([*extra, *added]) if piece in ids and not is_control(piece)]
     vocabulary = _vocabulary(theirs, ids, kept, hidden_ids=hidden, added=whole)
     return SentencePieceTokenizer({SOURCE: content, VOCABULARY: vocabulary})
@@ -114,7 +107,7 @@ def with_framing(tokenizer: Tokenizer, framing: Framing) -> Tokenizer:
 
 
 def pieces_by_id(theirs: Theirs, ids: Mapping[str, int], unknown: str, name: str = "the tokenizer") -> list[str]:
-    """One for each row of the embeddings, which may outnumber the tokenizer's pieces."""
+    """Returns a piece for each row of the embeddings, with placeholders for rows that the tokenizer lacks."""
     size = theirs["vocab_size"]
     if unknown not in ids or any(index not in range(size) for index in [*ids.values(), theirs["eos_token_id"]]):
         raise UserError(f"{theirs.folder}: {name} does not fit vocab_size={size}, or lacks {unknown}. Restore it.")

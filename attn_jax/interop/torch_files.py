@@ -31,15 +31,23 @@ _STORAGES = {
     "CharStorage": np.int8,
     "ByteStorage": np.uint8,
 }
-
-
+_PARSING_ERRORS = (ValueError, LookupError, TypeError, AttributeError, EOFError, struct.error, zipfile.BadZipFile)
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = ("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT", "BINUNICODE", "SHORT_BINSTRING", "GLOBAL")
 
 # How many values each instruction takes from the stack; 0 is all since the last mark. BUILD sets only metadata.
-_TAKES = {"TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "APPENDS": 0, "SETITEM": 2, "SETITEMS": 0}
-_TAKES |= {"BINPERSID": 1, "REDUCE": 2, "BUILD": 1}
-_STAND_INS: dict[str, Callable[..., Any]] = {
+_OPERAND_COUNTS = {
+    "TUPLE": 0,
+    "TUPLE1": 1,
+    "TUPLE2": 2,
+    "TUPLE3": 3,
+    "APPEND": 1,
+    "APPENDS": 0,
+    "SETITEM": 2,
+    "SETITEMS": 0,
+}
+_OPERAND_COUNTS |= {"BINPERSID": 1, "REDUCE": 2, "BUILD": 1}
+_CONSTRUCTORS: dict[str, Callable[..., Any]] = {
     "collections OrderedDict": dict,
     "torch._utils _rebuild_tensor_v2": lambda *fields: _Tensor(*fields[:4]),
     "torch._utils _rebuild_parameter": lambda tensor, *_: tensor,
@@ -47,11 +55,11 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
 
 
 class Stored(NamedTuple):
-    """A tensor in a file."""
+    """A tensor in a file, whose rows are read on demand."""
 
     shape: tuple[int, ...]
     dtype: str  # as its format names it
-    read: Callable[[slice], np.ndarray]  # gives those of its rows
+    read: Callable[[slice], np.ndarray]  # reads a range of its rows
 
 
 class _Storage(NamedTuple):
@@ -67,8 +75,8 @@ class _Tensor(NamedTuple):
     strides: tuple[int, ...]
 
 
-def _parsed(file: IO[bytes], dtypes: dict[str, np.dtype]) -> Any:
-    """The value that the next pickle describes. The dtype of each storage that it names goes into `dtypes`."""
+def _parse_pickle(file: IO[bytes], dtypes: dict[str, np.dtype]) -> Any:
+    """Returns the value that the next pickle describes, and adds the dtype of each of its storages to `dtypes`."""
     stacks: list[list[Any]] = [[]]
     memo: dict[Any, Any] = {}
     for opcode, argument, _ in pickletools.genops(file):
@@ -84,12 +92,12 @@ def _parsed(file: IO[bytes], dtypes: dict[str, np.dtype]) -> Any:
         elif name == "MARK":
             stacks.append([])
         elif name not in ("PROTO", "STOP"):
-            items = [stack.pop() for _ in range(_TAKES[name])][::-1] if _TAKES[name] else stacks.pop()
-            _combine(name, items, stacks[-1], dtypes)
+            items = [stack.pop() for _ in range(_OPERAND_COUNTS[name])][::-1] if _OPERAND_COUNTS[name] else stacks.pop()
+            _apply_opcode(name, items, stacks[-1], dtypes)
     return stacks[0][-1]
 
 
-def _combine(name: str, items: list[Any], stack: list[Any], dtypes: dict[str, np.dtype]) -> None:
+def _apply_opcode(name: str, items: list[Any], stack: list[Any], dtypes: dict[str, np.dtype]) -> None:
     if name.startswith("TUPLE"):
         stack.append(tuple(items))
     elif name.startswith("APPEND"):
@@ -101,12 +109,12 @@ def _combine(name: str, items: list[Any], stack: list[Any], dtypes: dict[str, np
         dtypes[storage] = np.dtype(_STORAGES[kind.removeprefix("torch ")])
         stack.append(storage)
     elif name == "REDUCE":
-        stack.append(_STAND_INS[items[0]](*items[1]))
+        stack.append(_CONSTRUCTORS[items[0]](*items[1]))
 
 
 @contextmanager
 def open_torch_file(path: Path) -> Iterator[dict[str, Stored]]:
-    """Its tensors by name, apart from single numbers."""
+    """Yields the file's tensors by name, apart from scalars."""
     with path.open("rb") as file:
         is_zip = file.read(2) == b"PK"
         file.seek(0)
@@ -114,22 +122,14 @@ def open_torch_file(path: Path) -> Iterator[dict[str, Stored]]:
             tensors, storages = _read_zip(file) if is_zip else _read_stream(file)
             if any(x.start + x.size * x.dtype.itemsize > path.stat().st_size for x in storages.values()):
                 raise ValueError("the file is cut short")
-            found = {name: _stored(file, x, storages[x.storage]) for name, x in tensors.items() if x.shape}
-        except (
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-            EOFError,
-            struct.error,
-            zipfile.BadZipFile,
-        ) as error:
+            found = {name: _checked_tensor(file, x, storages[x.storage]) for name, x in tensors.items() if x.shape}
+        except _PARSING_ERRORS as error:
             raise UserError(f"{path} is damaged, or holds more than tensors. Save the model as safetensors.") from error
         yield found
 
 
 def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]:
-    """The format since PyTorch 1.6."""
+    """Reads the zip format, which PyTorch has written since 1.6."""
     with zipfile.ZipFile(file) as archive:
         if any(member.compress_type != zipfile.ZIP_STORED for member in archive.infolist()):
             raise ValueError("PyTorch compresses nothing, and a small file must not unpack to a huge one")
@@ -138,7 +138,7 @@ def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]
         dtypes: dict[str, np.dtype] = {}
         folder = archive.namelist()[0].partition("/")[0]
         with archive.open(f"{folder}/data.pkl") as pickled:
-            tensors = _parsed(pickled, dtypes)
+            tensors = _parse_pickle(pickled, dtypes)
         storages = {}
         for key, dtype in dtypes.items():
             member = archive.getinfo(f"{folder}/data/{key}")
@@ -149,9 +149,9 @@ def _read_zip(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]
 
 
 def _read_stream(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storage]]:
-    """The older one, which most OPUS-MT models have: five pickles, then each storage behind its length."""
+    """Reads the older format of most OPUS-MT models: five pickles, then each storage after its length."""
     dtypes: dict[str, np.dtype] = {}
-    _magic, _version, _system, tensors, keys = (_parsed(file, dtypes) for _ in range(5))
+    _magic, _version, _system, tensors, keys = (_parse_pickle(file, dtypes) for _ in range(5))
     storages = {}
     for key in keys:
         [size] = struct.unpack("<I4x", file.read(8))
@@ -160,15 +160,15 @@ def _read_stream(file: IO[bytes]) -> tuple[dict[str, _Tensor], dict[str, _Storag
     return tensors, storages
 
 
-def _stored(file: IO[bytes], tensor: _Tensor, storage: _Storage) -> Stored:
+def _checked_tensor(file: IO[bytes], tensor: _Tensor, storage: _Storage) -> Stored:
     if not all(isinstance(x, int) and x >= 0 for x in (tensor.offset, *tensor.shape, *tensor.strides)):
         raise ValueError("a size is no count")
     if max(math.prod(tensor.shape), tensor.offset + _extent(tensor.shape, tensor.strides)) > storage.size:
         raise ValueError("more values than are stored")
-    return Stored(tuple(tensor.shape), storage.dtype.name, functools.partial(_rows, file, tensor, storage))
+    return Stored(tuple(tensor.shape), storage.dtype.name, functools.partial(_read_rows, file, tensor, storage))
 
 
-def _rows(file: IO[bytes], tensor: _Tensor, storage: _Storage, rows: slice) -> np.ndarray:
+def _read_rows(file: IO[bytes], tensor: _Tensor, storage: _Storage, rows: slice) -> np.ndarray:
     shape, size = (rows.stop - rows.start, *tensor.shape[1:]), storage.dtype.itemsize
     file.seek(storage.start + size * (tensor.offset + rows.start * tensor.strides[0]))
     content = file.read(size * _extent(shape, tensor.strides))
@@ -176,5 +176,5 @@ def _rows(file: IO[bytes], tensor: _Tensor, storage: _Storage, rows: slice) -> n
 
 
 def _extent(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
-    """How many numbers lie from a tensor's first to its last."""
+    """Returns how many elements of its storage a tensor spans, from its first to its last."""
     return 1 + sum((length - 1) * stride for length, stride in zip(shape, strides, strict=True)) if all(shape) else 0

@@ -1,4 +1,4 @@
-"""The attention view: `view.html`, with the weights and tokens put in as data."""
+"""Builds the interactive attention view by filling `view.html` with weights and tokens."""
 
 import base64
 import html
@@ -16,14 +16,14 @@ from attn_jax.text.languages import UNSPACED_LETTERS
 
 _BYTE, _UNSPACED = re.compile("<0x([0-9A-F]{2})>"), regex.compile(f"[{UNSPACED_LETTERS}]")
 _CONTINUATION = re.compile("<0x[89AB].>")  # of a character in UTF-8
-_ROW_PIXELS, _HEADER_PIXELS, _MOST_PIXELS = 22, 310, 1000
+_ROW_PIXELS, _HEADER_PIXELS, _MAX_PIXELS = 22, 310, 1000
 
 
 def page(kinds: Mapping[str, tuple[np.ndarray, list[str], list[str]]], model_name: str) -> str:
     data: dict[str, Any] = {"model": model_name} | {
         kind: {
             "shape": weights.shape,
-            "bytes": _one_byte_each(weights),
+            "bytes": base64.b64encode(np.round(np.nan_to_num(weights) * 255).astype(np.uint8).tobytes()).decode(),
             "queries": _labels(queries),
             "keys": _labels(keys),
         }
@@ -35,14 +35,14 @@ def page(kinds: Mapping[str, tuple[np.ndarray, list[str], list[str]]], model_nam
 
 
 def inline(page: str, rows: int) -> str:
-    """In a frame of its own, so that a notebook's styles, scripts and other views do not meet it."""
-    height = min(_MOST_PIXELS, _HEADER_PIXELS + _ROW_PIXELS * rows)
+    """Wraps `page` in an iframe, which isolates it from a notebook's styles, scripts and other views."""
+    height = min(_MAX_PIXELS, _HEADER_PIXELS + _ROW_PIXELS * rows)
     style = f"width: 100%; height: {height}px; border: 0"
     return f'<iframe title="Attention" sandbox="allow-scripts" style="{style}" srcdoc="{html.escape(page)}"></iframe>'
 
 
 def _labels(pieces: list[str]) -> dict[str, Any]:
-    """The pieces, the words that they make, and the number of each piece's word."""
+    """Returns the pieces, the words that they form, and the index of each piece's word."""
     spelled: list[bytes] = []
     word_of = []
     for index, piece in enumerate(pieces):
@@ -55,22 +55,18 @@ def _labels(pieces: list[str]) -> dict[str, Any]:
 
 
 def _starts_a_word(piece: str, previous: str) -> bool:
-    """Punctuation stands alone, and so do the pieces of a script without spaces."""
+    """Returns whether `piece` starts a word. Punctuation and pieces of a script without spaces always do."""
     if previous == "▁" or _CONTINUATION.fullmatch(piece):
         return False
     piece, previous = _as_text(piece), _as_text(previous)
-    return not (_joins(previous[-1]) and _joins(piece[0]))
+    return not (_is_word_character(previous[-1]) and _is_word_character(piece[0]))
 
 
 def _as_text(piece: str) -> str:
-    """A byte past ASCII is part of some letter."""
+    """Returns the text of a piece. A byte past ASCII is part of some letter, so it becomes "a"."""
     byte = _BYTE.fullmatch(piece)
     return piece if not byte else chr(int(byte[1], 16)) if int(byte[1], 16) < 0x80 else "a"
 
 
-def _joins(character: str) -> bool:
+def _is_word_character(character: str) -> bool:
     return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)
-
-
-def _one_byte_each(weights: np.ndarray) -> str:
-    return base64.b64encode(np.round(np.nan_to_num(weights) * 255).astype(np.uint8).tobytes()).decode()

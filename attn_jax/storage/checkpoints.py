@@ -1,7 +1,7 @@
 """Writes and reads a run's steps: the checkpoints that resume it, and the weights-only snapshots that are averaged.
 
-A step is a folder with trees of arrays in Orbax's format, and a manifest with their checksums. Only a checksum that
-fails makes a step damaged. If the disk fails instead, the read is tried again.
+A step is a folder with trees of arrays in Orbax's format, and a manifest with their checksums. A step counts as damaged
+only if a checksum is wrong. If the disk fails instead, the read is retried.
 """
 
 import errno
@@ -33,7 +33,7 @@ FORMAT_VERSION = 2
 
 
 class Bookmark(NamedTuple):
-    """All that the loop knows besides its arrays."""
+    """The state of the training loop apart from its arrays."""
 
     step: int = 0
     cursor: tuple[int, ...] = ()
@@ -61,7 +61,7 @@ def checksum(tree: Any) -> int:
 
 @retried
 def write_step(folder: AnyPath, trees: Mapping[str, Any], checksums: Mapping[str, int], mark: Bookmark | None) -> None:
-    """The trees hold NumPy arrays, so what is stored knows nothing of devices."""
+    """Writes a checkpoint or a snapshot. The trees hold NumPy arrays, so the files do not depend on devices."""
     if not all(np.isfinite(array).all() for array in jax.tree.leaves(trees)):
         raise UserError(f"{folder} was not written, as its weights are not finite. Lower train.learning_rate.")
     try:
@@ -74,7 +74,7 @@ def write_step(folder: AnyPath, trees: Mapping[str, Any], checksums: Mapping[str
     except UserError:
         raise
     except (OSError, ValueError) as error:  # TensorStore's are ValueErrors
-        _raise_if_not_the_files_fault(error)
+        _raise_if_system_failure(error)
         raise UserError(
             f"cannot write {folder}: {_reason(error)}. The disk may be full; earlier checkpoints are kept. "
             "Make room, and run the same command to go on."
@@ -82,7 +82,7 @@ def write_step(folder: AnyPath, trees: Mapping[str, Any], checksums: Mapping[str
 
 
 def write_bookmark(run: RunFolder, mark: Bookmark) -> None:
-    """Replaces that of a checkpoint which is there already."""
+    """Replaces the bookmark of an existing checkpoint."""
     folder = run.checkpoints / str(mark.step)
     write_manifest(folder / STEP_MANIFEST, FORMAT_VERSION, _read_manifest(folder) | {"bookmark": mark._asdict()})
 
@@ -94,7 +94,7 @@ def check_reads_back(folder: AnyPath, trees: Mapping[str, Any]) -> None:
             try:
                 is_same = checksum(_restore(local, tree)) == checksum(tree)
             except Exception as error:
-                _raise_if_not_the_files_fault(error)
+                _raise_if_system_failure(error)
                 is_same = False
         if not is_same:
             remove(folder, first=STEP_MANIFEST)
@@ -102,7 +102,7 @@ def check_reads_back(folder: AnyPath, trees: Mapping[str, Any]) -> None:
 
 
 def check_can_save(run: RunFolder) -> None:
-    """Tries it in small, so that no run learns only after hours that it cannot."""
+    """Writes and reads back a tiny checkpoint, so that a run that cannot save fails at its start."""
     folder, trees = run.path / ".probe", {"weights": {"ones": np.ones(4, np.float32)}}
     write_step(folder, trees, {"weights": checksum(trees)}, None)
     check_reads_back(folder, trees)
@@ -114,17 +114,14 @@ def check_can_save(run: RunFolder) -> None:
 
 def read_bookmark(run: RunFolder, step: int) -> Bookmark:
     folder = run.checkpoints / str(step)
-    try:
-        mark = Bookmark(**_read_manifest(folder)["bookmark"])
-    except TypeError:
-        raise _damaged(folder) from None
-    if mark.step != step:
-        raise _damaged(folder)
-    return mark
+    with suppress(TypeError):
+        if (mark := Bookmark(**_read_manifest(folder)["bookmark"])).step == step:
+            return mark
+    raise _damaged_error(folder)
 
 
 def read_latest(run: RunFolder, like: Mapping[str, Any]) -> tuple[Bookmark, dict[str, Any]]:
-    """The newest checkpoint that is sound."""
+    """Reads the newest checkpoint that is not damaged."""
     problem = f"{run.path} has no checkpoint"
     for step in reversed(whole_steps(run.checkpoints)):
         try:
@@ -138,37 +135,37 @@ def read_latest(run: RunFolder, like: Mapping[str, Any]) -> tuple[Bookmark, dict
 
 @retried
 def read_tree(folder: AnyPath, name: str, like: Any) -> Any:
-    """The tree `name` of a step. `like` gives its shapes."""
+    """Reads the tree `name` of a step. `like` gives its shapes."""
     manifest = _read_manifest(folder)
     with local_folder(folder / name) as local:
         try:
             tree = _restore(local, like)
         except Exception as error:  # Orbax and TensorStore raise many kinds, for a torn file and for a failing disk
-            _raise_if_not_the_files_fault(error)
-            raise _diagnosis(error, folder, local, manifest.get("files", {}).get(name)) from None
+            _raise_if_system_failure(error)
+            raise _read_error(error, folder, local, manifest.get("files", {}).get(name)) from None
     if checksum(tree) != manifest["checksums"].get(name):
-        raise _damaged(folder)
+        raise _damaged_error(folder)
     return tree
 
 
-def _diagnosis(error: Exception, folder: AnyPath, local: Path, expected_files: dict[str, int] | None) -> Exception:
-    """What to raise for a read that has failed. Version 1 has no checksums of its files."""
+def _read_error(error: Exception, folder: AnyPath, local: Path, expected_files: dict[str, int] | None) -> Exception:
+    """Returns the exception to raise for a failed read. Version 1 has no checksums of its files."""
     found_files = file_checksums(local) if exists(local) else {}
     if re.search("not compatible with the stored|structures do not match", str(error)):
         return UserError(f"{folder} does not fit this model. Pass the model that it was trained with.")
     if expected_files and expected_files.items() <= found_files.items():
         return OSError(errno.EIO, f"{folder} is sound, but could not be read ({_reason(error)})")
-    return _damaged(folder)
+    return _damaged_error(folder)
 
 
 def _read_manifest(folder: AnyPath) -> dict[str, Any]:
     try:
         return read_manifest(folder / STEP_MANIFEST, FORMAT_VERSION, ("bookmark", "checksums"))
     except (DamagedError, FileNotFoundError):
-        raise _damaged(folder) from None
+        raise _damaged_error(folder) from None
 
 
-def _damaged(folder: AnyPath) -> DamagedError:
+def _damaged_error(folder: AnyPath) -> DamagedError:
     return DamagedError(f"{folder} is damaged")
 
 
@@ -176,7 +173,7 @@ def _damaged(folder: AnyPath) -> DamagedError:
 
 
 def prune(run: RunFolder, *, keep_snapshots: int) -> None:
-    """Keeps the last two checkpoints, the best as of each, and the last snapshots."""
+    """Removes all but the last two checkpoints, the best as of each of those, and the last snapshots."""
     steps = whole_steps(run.checkpoints)
     kept: list[int | None] = [*steps[-2:]]
     for step in steps[-2:]:
@@ -190,7 +187,7 @@ def prune(run: RunFolder, *, keep_snapshots: int) -> None:
 
 
 def rewind(run: RunFolder, step: int) -> None:
-    """Clears away what lies after `step`, which is about to be trained again, and what a killed process left."""
+    """Clears away the steps after `step`, which will be trained again, and whatever a killed process left."""
     for later in whole_steps(run.checkpoints):
         if later > step:
             set_aside(run.checkpoints / str(later))
@@ -201,7 +198,7 @@ def rewind(run: RunFolder, step: int) -> None:
 
 
 def set_aside(folder: AnyPath, why: str = "damaged") -> None:
-    """Keeps a step where nothing will use it, beside any that was set aside before."""
+    """Renames a step so that nothing will use it, without overwriting one that was set aside before."""
     names = (f"{folder.name}.{why}" if number == 1 else f"{folder.name}.{number}.{why}" for number in count(1))
     aside = next(folder.parent / name for name in names if not exists(folder.parent / name))
     if isinstance(folder, Path):
@@ -218,7 +215,7 @@ def set_aside(folder: AnyPath, why: str = "damaged") -> None:
 def _save(folder: Path, name: str, tree: Any) -> None:
     import orbax.checkpoint as ocp
 
-    with _plainly_named(folder) as plain, _checkpointer() as checkpointer:
+    with _orbax_safe_path(folder) as plain, _checkpointer() as checkpointer:
         checkpointer.save(plain / name, args=ocp.args.StandardSave(tree))
 
 
@@ -226,13 +223,13 @@ def _restore(folder: Path, like: Any) -> Any:
     import orbax.checkpoint as ocp
 
     target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
-    with _with_its_index(folder) as whole, _plainly_named(whole) as plain, _checkpointer() as checkpointer:
+    with _with_ocdbt_index(folder) as whole, _orbax_safe_path(whole) as plain, _checkpointer() as checkpointer:
         return checkpointer.restore(plain, args=ocp.args.StandardRestore(target))
 
 
 @contextmanager
 def _checkpointer() -> Iterator[Any]:
-    """One that acts alone, since Orbax would otherwise wait for the other hosts on the devices that are training."""
+    """Yields a single-host checkpointer. By default, Orbax would sync the hosts on devices that are training."""
     import orbax.checkpoint as ocp
 
     host = jax.process_index()
@@ -240,19 +237,21 @@ def _checkpointer() -> Iterator[Any]:
         primary_host=host, active_processes={host}, barrier_sync_key_prefix="own"
     )
 
-    def is_news(record: logging.LogRecord) -> bool:  # Orbax logs dozens of lines a save, which would drown ours
+    def is_worth_logging(
+        record: logging.LogRecord,
+    ) -> bool:  # Orbax logs dozens of lines a save, which would drown ours
         return record.levelno >= logging.WARNING or "orbax" not in record.pathname
 
     with ExitStack() as stack:
-        logging.getLogger("absl").addFilter(is_news)
-        stack.callback(logging.getLogger("absl").removeFilter, is_news)
+        logging.getLogger("absl").addFilter(is_worth_logging)
+        stack.callback(logging.getLogger("absl").removeFilter, is_worth_logging)
         handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
         yield stack.enter_context(ocp.Checkpointer(handler, multiprocessing_options=alone))
 
 
 @contextmanager
-def _plainly_named(folder: Path) -> Iterator[Path]:
-    """Orbax takes a path for a pattern or a URL, so any but a plain one is reached by way of a link."""
+def _orbax_safe_path(folder: Path) -> Iterator[Path]:
+    """Yields `folder`, or a link to it if Orbax would take its path for a pattern or a URL."""
     folder = folder.resolve()
     is_plain = re.fullmatch(r"[\w./-]+", str(folder), re.ASCII) and not str(folder).startswith(("/gs", "/s3", "/az"))
     if is_plain:
@@ -265,8 +264,8 @@ def _plainly_named(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def _with_its_index(folder: Path) -> Iterator[Path]:
-    """Under a path that was not plain, version 1 lacks Orbax's index of all hosts' arrays. The one host's will do."""
+def _with_ocdbt_index(folder: Path) -> Iterator[Path]:
+    """Lets one host's index stand in for Orbax's merged one, which version 1 lacks under paths that need a link."""
     own = folder.absolute() / "ocdbt.process_0"
     if exists(folder / "manifest.ocdbt") or not exists(own):
         yield folder
@@ -277,7 +276,7 @@ def _with_its_index(folder: Path) -> Iterator[Path]:
         yield Path(name)
 
 
-def _raise_if_not_the_files_fault(error: Exception) -> None:
+def _raise_if_system_failure(error: Exception) -> None:
     failure = _as_os_error(error)
     if failure and (may_pass(failure) or isinstance(failure, PermissionError)):
         raise failure from None
@@ -286,7 +285,7 @@ def _raise_if_not_the_files_fault(error: Exception) -> None:
 
 
 def _as_os_error(error: BaseException | None) -> OSError | None:
-    """The system's own error behind one of Orbax's or TensorStore's, if there is one."""
+    """Returns the system error behind an error of Orbax or TensorStore, if there is one."""
     while error is not None:
         if isinstance(error, OSError):
             return error
@@ -297,7 +296,7 @@ def _as_os_error(error: BaseException | None) -> OSError | None:
 
 
 def _reason(error: Exception) -> str:
-    """Without TensorStore's pages of detail."""
+    """Returns the cause of `error` in a few words, without TensorStore's pages of detail."""
     failure = _as_os_error(error)
     if failure and failure.strerror:
         return failure.strerror

@@ -1,14 +1,14 @@
-"""A run's numbers: written to `metrics.jsonl` and for TensorBoard, and read back as a `History`."""
+"""Writes a run's metrics to `metrics.jsonl` and for TensorBoard, and reads them back as a `History`."""
 
 import json
 import math
 import os
-import tempfile
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, Self
 
 import numpy as np
@@ -32,14 +32,14 @@ class History:
 
     @classmethod
     def read(cls, folder: Name) -> Self:
-        """Of any run folder, even one that is being trained in."""
+        """Reads the history of a run folder, even while it is training."""
         path = RunFolder(as_path(folder)).metrics
         if not exists(path):
             raise UserError(f"{path} does not exist. Give the folder of a run that has started to train.")
         return cls(os.fspath(folder), _records(read_bytes(path)))
 
     def curve(self, name: str) -> tuple[np.ndarray, np.ndarray]:
-        """The steps at which `name`, such as "loss" or "valid_bleu", was logged, and its values there."""
+        """Returns the steps at which `name`, such as "loss" or "valid_bleu", was logged, and its values there."""
         records = [record for record in self.records if name in record]
         if not records:
             names = ", ".join(dict.fromkeys(key for record in self.records for key in record)) or "nothing"
@@ -48,21 +48,19 @@ class History:
 
 
 class MetricsLog:
-    """Carries on after `step`. Lines of later steps go, since those steps are about to be trained again, and so does
-    the validation of `step` itself if it is to be repeated. No failure to write ends a run.
+    """Appends to a run's metrics after `step`. It drops the lines of later steps, which will be trained again, and the
+    validation of `step` itself if that will be repeated. A failure to write never ends a run.
 
-    A bucket cannot be appended to, so its files are kept in a local folder until `publish`. Those of a host that is
-    not the leader stay there.
+    A bucket cannot be appended to, so its files are kept in a local folder until `publish`. A host that is not the
+    leader never publishes.
     """
 
     def __init__(
         self, run: RunFolder, step: int, *, repeats_validation: bool, is_leader: bool, on_record: OnRecord | None = None
     ) -> None:
         self._stack, self._run, self._on_record = ExitStack(), run, on_record if is_leader else None
-        if is_leader and isinstance(run.path, Path):
-            self._folder, self._publishes = run.path.absolute(), False
-        else:
-            self._folder, self._publishes = Path(self._stack.enter_context(tempfile.TemporaryDirectory())), is_leader
+        is_local = is_leader and isinstance(run.path, Path)
+        self._folder = Path(run.path if is_local else self._stack.enter_context(TemporaryDirectory())).absolute()
         self.tensorboard = self._folder / run.tensorboard.name
         self._lines = self._folder / run.metrics.name
         self._board: Any = None
@@ -71,11 +69,11 @@ class MetricsLog:
             is_repeated = repeats_validation and record["step"] == step and "valid_bleu" in record
             return record["step"] <= step and not is_repeated
 
-        publishes, self._publishes = self._publishes, False  # until the earlier lines are here, or they would be lost
+        self._publishes = False  # until the earlier lines are here, or they would be lost
         with only_reporting(f"writing {run.metrics}"):
             earlier = _records(read_bytes(run.metrics)) if is_leader and exists(run.metrics) else []
             write_bytes(self._lines, b"".join(_line(record) for record in earlier if is_kept(record)))
-            self._publishes = publishes
+            self._publishes = is_leader and not is_local
         with only_reporting(f"writing {run.tensorboard}"):
             self._open_board(step + 1)
 
@@ -126,13 +124,10 @@ def _line(record: dict[str, float]) -> bytes:
 
 
 def _records(content: bytes) -> list[dict[str, float]]:
-    """Leaves out lines that are torn."""
+    """Parses JSON Lines, and skips lines that are truncated or damaged."""
     records = []
     for line in content.split(b"\n")[:-1]:
-        try:
-            record = json.loads(line)
-            if record["step"] >= 0:
+        with suppress(ValueError, KeyError, TypeError):
+            if (record := json.loads(line))["step"] >= 0:
                 records.append(record)
-        except (ValueError, KeyError, TypeError):
-            continue
     return records

@@ -20,6 +20,7 @@ PREFIX, SENTENCEPIECE = "", "spiece.model"
 TUNING = {"train.learning_rate": 3e-4, "train.label_smoothing": 0.0}
 _ACTIVATIONS = {"relu": "relu", "gelu": "gelu", "gelu_new": "gelu_tanh", "silu": "swish"}
 _GATED = {"gelu_new": "geglu", "silu": "swiglu"}
+_SUBLAYERS = {"self_attention": "SelfAttention", "cross_attention": "EncDecAttention", "feed_forward": "DenseReluDense"}
 
 
 def model_settings(theirs: Theirs) -> dict[str, Any]:
@@ -55,13 +56,7 @@ def links(config: ModelConfig) -> Iterator[Link]:
         first = f"{stack}.block.0.layer.0.SelfAttention"
         yield Link(f"{stack}/position_bias/table", [f"{first}.relative_attention_bias.weight"])
         yield from norm(f"{stack}/final_norm", f"{stack}.final_layer_norm", config)
-        parts = {
-            "self_attention": "SelfAttention",
-            "cross_attention": "EncDecAttention",
-            "feed_forward": "DenseReluDense",
-        }
-        if stack == "encoder":
-            del parts["cross_attention"]
+        parts = {part: name for part, name in _SUBLAYERS.items() if (stack, part) != ("encoder", "cross_attention")}
         for index, (place, (part, their_part)) in product(range(layers), enumerate(parts.items())):
             ours, theirs = f"{stack}/layers_{index}/{part}", f"{stack}.block.{index}.layer.{place}"
             yield from norm(f"{ours}_norm/norm", f"{theirs}.layer_norm", config)
@@ -74,7 +69,7 @@ def links(config: ModelConfig) -> Iterator[Link]:
 
 
 def tokenizer(theirs: Theirs) -> Tokenizer:
-    """A prefix names the direction: T5's are among its tasks, and MADLAD's are pieces such as <2de>."""
+    """Returns the tokenizer, with the prefixes that name directions: T5's task prompts, or MADLAD's such as <2de>."""
     check_first_token(theirs, [])
     if (theirs.folder / JSON).exists():
         library = their_tokenizers.read_library(theirs)
@@ -99,7 +94,7 @@ def tokenizer(theirs: Theirs) -> Tokenizer:
 
 
 def _activation(theirs: Theirs) -> str:
-    """`feed_forward_proj` implies the other two keys, which overrule it."""
+    """Returns our name for the activation. `dense_act_fn` and `is_gated_act` override `feed_forward_proj`."""
     implied = str(theirs.get("feed_forward_proj", "gated-gelu" if _is_mt5(theirs) else "relu"))
     name = theirs.get("dense_act_fn", "gelu_new" if implied == "gated-gelu" else implied.removeprefix("gated-"))
     choices = _GATED if theirs.get("is_gated_act", implied.startswith("gated-")) else _ACTIVATIONS
