@@ -60,6 +60,11 @@ def standard_code(code: str) -> list[str]:
     return ["nb" if language == "no" else language, *words, *implied]
 
 
+def is_same_language(code: str, other: str) -> bool:
+    """Returns whether two codes name one language, whatever their spelling, script or region."""
+    return standard_code(code)[0] == standard_code(other)[0]
+
+
 def is_a_group(code: str) -> bool:
     """Whether it stands for several languages, as OPUS-MT's mul, roa, ROMANCE, sh and en_el_es do."""
     language, *words = code.lower().replace("_", "-").split("-")

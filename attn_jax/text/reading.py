@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from attn_jax.errors import UserError
+from attn_jax.text.archives import File, open_bytes
 
 MAX_LINE = 2**20  # characters
 _MOST_LINES, _MOST_CHARACTERS = 4096, 2**20
@@ -16,6 +17,12 @@ _PAUSE_SECONDS = 0.05  # a gap this long means that someone is waiting for the a
 _BY_THEIR_MARK = ("utf-8-sig", "utf-16", "utf-32")
 _BAD_BYTES = re.compile("[\udc80-\udcff]")  # as `surrogateescape` leaves them, until their line's number is known
 _MARKUP = re.compile(r"\s*<(\?xml|tmx|xliff|mteval|srcset|refset|tstset)\b")
+
+
+def file_lines(file: File, encoding: str | None, newline: str = "\n") -> Iterator[str]:
+    """Opens `file` and yields its lines, as `decode_lines` does."""
+    with open_bytes(file) as stream:
+        yield from decode_lines(stream, file, encoding, newline)
 
 
 def plain_lines(stream: IO[bytes], name: object, encoding: str | None) -> Iterator[str]:

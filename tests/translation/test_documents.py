@@ -431,7 +431,7 @@ def test_catalogues_keep_their_keys_comments_and_styles():
         ),
         ("csv", "English,de\n=a dog,x\n-5\n", None, "English,de,de (machine)\n=a dog,x,'=ein Hund\n-5,,-5\n"),
         ("tsv", "id,en\n1,a dog\n", None, "id,en,de\n1,a dog,Ein Hund\n"),
-        ("tsv", '1\t"A dog" runs\n2\ta cat\n', "2", '1\t"A dog" runs\t"""ein Hund"" rennt"\n2\ta cat\tEin Katze\n'),
+        ("tsv", '1\t"A dog" runs\n2\ta cat\n', "2", '1\t"A dog" runs\t"ein Hund" rennt\n2\ta cat\tEin Katze\n'),
     ],
 )
 def test_a_column_is_translated_into_a_new_one(kind, source, column, expected):
@@ -519,7 +519,7 @@ def bomb():
         ("xliff", '<!DOCTYPE a [<!ENTITY b "c">]><xliff/>', "the entity b is not loaded"),
         ("xliff", "<xliff>\n<file>", "F, line 2: not XML"),
         ("po", 'msgid "a"\nmsgstr ""\n\nmsgid "b\n', "F, line 4: not a PO entry"),
-        ("csv", 'en,id\na,1\n"b,2\n', "F, line 3: a cell that starts with a quote"),
+        ("csv", 'en,id\na,1\n"b,2\n', "F, line 3: .* A cell that starts with a quote"),
         ("csv", "a,b\n1,2\n", "looked for the column en, but found a, b"),
         ("srt", "a dog", "has no cues"),
         ("srt", b"1\n\xe9", "F, line 2: not UTF-8"),

@@ -3,7 +3,7 @@
 import functools
 import logging
 import re
-from collections import Counter
+import statistics
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from typing import NamedTuple
@@ -24,8 +24,8 @@ from attn_jax.errors import UserError
 from attn_jax.text import appearance, languages
 
 Cells = list[str | None]  # None is a spreadsheet's error cell
-SAMPLE_ROWS = 200
-_TITLE_ROWS, _LONGEST_LANGUAGE = 20, 40
+SAMPLE_ROWS, TITLE_ROWS = 200, 20
+_LONGEST_LANGUAGE = 40
 _CODE = re.compile(r"[\W\d]+|[\w:/.#-]*(?:\d|\w[._/]\w|[a-z][A-Z])[\w:/.#-]*|\w+://\S+", re.ASCII)
 _NAME = re.compile(r"[^\W\d][\w.-]{0,29}(?<!\.)")
 _PROSE_OR_NUMBER = re.compile(r"[\W\d].*|.*[.!?\u3002\uff01\uff1f]\W?|(?:\S+\s+){4}.*", re.DOTALL)
@@ -54,6 +54,10 @@ def table_rows(rows: Iterator[tuple[int, Cells]], file: object, request: Request
             yield number, tuple(one_line(text or "") for text in texts)
 
 
+def usual_width(rows: list[list[str]]) -> int:
+    return statistics.mode(map(len, rows)) if rows else 0
+
+
 def _layout(sample: list[list[str]], file: str, request: Request) -> _Layout:
     first = next((index for index, cells in enumerate(sample) if sum(map(bool, cells)) > 1), None)
     if first is None:
@@ -77,7 +81,7 @@ def _layout(sample: list[list[str]], file: str, request: Request) -> _Layout:
         if says_nothing and sum(map(bool, header)) == 2 and not any(side.column for side in named):
             found = _by_position([header], width, named, set(numbered.values()), file)
     else:
-        header, width = [], Counter(map(len, sample[first:])).most_common(1)[0][0]
+        header, width = [], usual_width(sample[first:])
         if width == 1:
             raise _one_column(file)
         if any(side.column for side in named):
@@ -105,7 +109,7 @@ def _one_column(file: str) -> UserError:
 
 def _header_row(sample: list[list[str]], first: int, named: tuple[Side, ...], request: Request) -> int | None:
     """`first` is the first row with several cells. Below it, a header must name both sides, or it may be a pair."""
-    for index in range(first, min(len(sample), first + (_TITLE_ROWS if len(named) == 2 else 1))):
+    for index in range(first, min(len(sample), first + (TITLE_ROWS if len(named) == 2 else 1))):
         least = 1 if index == first and len(named) == 2 else 2
         fitting = [{at for at, cell in enumerate(sample[index]) if fit(cell, side) >= least} for side in named]
         if named and all(fitting) and len(set.union(*fitting)) >= len(named):
@@ -139,7 +143,7 @@ def _stands_out(row: list[str], below: list[list[str]], has_languages: bool) -> 
 
 def _coded_columns(rows: list[list[str]]) -> tuple[tuple[int, int], ...]:
     """Where two columns give each row's languages, as in Tatoeba's files: `eng  deu  Hello.  Hallo.`"""
-    columns = _filled_columns(rows, Counter(map(len, rows)).most_common(1)[0][0])
+    columns = _filled_columns(rows, usual_width(rows))
     codes = [at for at, cells in columns.items() if len(cells) == len(rows) and all(map(_names_a_language, cells))]
     if len(codes) != 2 or len(rows) < 2:
         return ()

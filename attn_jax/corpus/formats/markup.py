@@ -8,6 +8,7 @@ from typing import Any
 
 import regex
 
+from attn_jax.corpus.formats import xliff
 from attn_jax.corpus.formats.records import record_rows
 from attn_jax.corpus.formats.sides import Request, Row
 from attn_jax.errors import UserError
@@ -17,9 +18,9 @@ from attn_jax.text.languages import UNSPACED_LETTERS
 Records = Iterator[tuple[int, dict[str, str]]]
 
 _XML_LANG = "{http://www.w3.org/XML/1998/namespace}lang"
-_UNITS = {"tmx": ("tu",), "xliff": ("trans-unit", "unit"), "dataset": ("doc",)}
+_UNITS = {"tmx": ("tu",), "xliff": xliff.UNITS, "dataset": ("doc",)}
 # These hold or stand for the original's markup, not its text.
-_PAIRED_CODES, _LONE_CODES = {"bpt", "ept", "bx", "ex", "sc", "ec"}, {"it", "ph", "ut", "x"}
+_PAIRED_CODES, _LONE_CODES = {*xliff.OPENING_CODES, *xliff.CLOSING_CODES}, {"it", "ph", "ut", "x"}
 _BREAKING_CODE = re.compile(r"</?(?:br|p|li|div|td|h\d)\b|\\(?:n|line|par|tab)\b|[\n\t]", re.IGNORECASE)
 _MAYBE_SPACE = "\0"
 _BETWEEN_WORDS = regex.compile(rf"(?V1)(?<=[[\w.,;:!?]--[{UNSPACED_LETTERS}]])\0++(?=[\w--[{UNSPACED_LETTERS}]])")
@@ -28,14 +29,6 @@ _FORBIDDEN = re.compile(
     rb"&#(?:[xX]0*(?:1?[0-9A-Fa-f](?<![x0][9aAdD])|[Ff]{3}[EeFf])|0*(?:[0-8]|1[124-9]|2\d|3[01]));|[\x01-\x08\x0b\x0c\x0e-\x1f]"
 )
 _SPOILT = "\ufdd0"
-# The states of a target that nobody has confirmed: XLIFF's own, then those of Trados, memoQ and Phrase.
-_UNFINISHED = {
-    "state": re.compile("new|initial|(x-)?needs-.*"),
-    "conf": re.compile("Draft|Rejected.*"),
-    "status": re.compile("NotStarted|PartiallyEdited|PreTranslated|MachineTranslated|Rejected"),
-    "confirmed": re.compile("0|false"),
-}
-_SUGGESTED = re.compile(".*-suggestion|leveraged-mt|fuzzy-match|rejected-.*")
 
 
 def read_xml(file: File, request: Request) -> Iterator[Row]:
@@ -104,46 +97,21 @@ def _tmx_unit(unit: Any, file: File) -> Records:
 
 
 def _xliff_unit(unit: Any, file: File, request: Request) -> Records:
-    """Version 1 names the languages on <file>, and has one pair in a unit. Version 2 has segments."""
+    """Yields a record for each segment or sentence. A target that is not finished counts as empty."""
     stated = {name: value for parent in unit.iterancestors() for name, value in parent.attrib.items()}
-    if unit.get("translate", stated.get("translate")) == "no":
-        return
     source_lang = stated.get("source-language") or stated.get("srcLang") or "source"
     target_lang = stated.get("target-language") or stated.get("trgLang") or "target"
-    is_finished = _is_finished if request.reading_rules > 1 else _is_begun
-    for segment in unit.findall("{*}segment") or [unit]:
-        source, target = segment.find("{*}source"), segment.find("{*}target")
-        is_translated = target is not None and is_finished(segment, target)
+    target_name = "target" if target_lang == source_lang else target_lang
+    is_usable = xliff.is_finished if request.reading_rules > 1 else xliff.is_begun
+    for segment, source, seg_source, target in xliff.segments(unit, stated.get("translate")):
+        is_translated = target is not None and is_usable(segment, target)
         pairs = [] if source is None else [(source, target)]
-        if sentences := _sentences(segment.find("{*}seg-source")):  # as a tool has cut them, each done or not
-            done = _sentences(target)
-            done |= {x.get("id"): None for x in segment.iterfind("{*}seg-defs/{*}seg") if done and not is_finished(x)}
-            pairs = [(mark, done.get(number)) for number, mark in sentences.items()] if done else pairs
-        name = "target" if target_lang == source_lang else target_lang
+        if (originals := xliff.sentences(seg_source)) and (done := xliff.sentences(target)):
+            done |= {x.get("id"): None for x in segment.iterfind("{*}seg-defs/{*}seg") if not is_usable(x)}  # Trados's
+            pairs = [(mark, done.get(number)) for number, mark in originals.items()]
         for original, translation in pairs:
             text = _text(translation, file) if is_translated and translation is not None else ""
-            yield segment.sourceline, {source_lang: _text(original, file), name: text}
-
-
-def _is_finished(*elements: Any) -> bool:
-    """Whether the attributes of a segment and its target show no draft, machine's suggestion or pending review."""
-    stated = {name.rpartition("}")[2]: value for element in elements for name, value in element.attrib.items()}
-    if any(pattern.fullmatch(stated.get(name, "")) for name, pattern in _UNFINISHED.items()):
-        return False
-    if "state" not in stated:  # a qualifier says where the text came from, and stays after a person has accepted it
-        return not _SUGGESTED.fullmatch(stated.get("state-qualifier", ""))
-    return stated["state"] != "translated" or ":needs-" not in stated.get("subState", "")
-
-
-def _is_begun(*elements: Any) -> bool:
-    """The rule of `data.reading_rules=1`, which keeps drafts. A target's state overrules its segment's."""
-    states = [element.get("state") for element in elements if "state" in element.attrib]
-    return not states or states[-1] not in ("new", "needs-translation", "initial")
-
-
-def _sentences(element: Any) -> dict[str, Any]:
-    marks = () if element is None else element.iter("{*}mrk")
-    return {mark.get("mid"): mark for mark in marks if mark.get("mtype") == "seg"}
+            yield segment.sourceline, {source_lang: _text(original, file), target_name: text}
 
 
 def _wmt_document(document: Any, file: File, request: Request) -> Records:

@@ -9,7 +9,7 @@ from babel.messages.plurals import get_plural
 
 from attn_jax.corpus.formats.po_entries import Entry, entries, header_field, quoted
 from attn_jax.errors import UserError
-from attn_jax.text.languages import standard_code
+from attn_jax.text.languages import is_same_language
 from attn_jax.translation.documents import messages
 from attn_jax.translation.documents.job import Edit, Job, edited, newline_of
 
@@ -21,7 +21,7 @@ def rewritten(source: str, job: Job) -> str:
     found, newline, language = list(entries(source, job.name)), newline_of(source), job.needed_target_lang()
     header = next((entry for entry in found if entry.is_header), None)
     stated = header_field(header, "Language")
-    is_ours = not stated or standard_code(stated)[0] == standard_code(language)[0]
+    is_ours = not stated or is_same_language(stated, language)
     if not is_ours and any(any(entry.forms) for entry in found if entry.id):
         raise UserError(
             f"{job.name} holds translations into {stated}, not {language}. Give --target-lang {stated}, or a .pot file."

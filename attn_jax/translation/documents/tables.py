@@ -1,23 +1,28 @@
-"""CSV, TSV and Excel. One column is translated into a new one, after the last."""
+"""Translates one column of a CSV, TSV or Excel table into a new column after the last."""
 
-import csv
 import io
 import re
 import warnings
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import accumulate, islice
+from typing import NamedTuple
 
+from attn_jax.corpus.formats.columns import SAMPLE_ROWS, TITLE_ROWS
 from attn_jax.corpus.formats.sides import Side, fit, is_heading, is_language
-from attn_jax.corpus.formats.tables import sheet_rows
+from attn_jax.corpus.formats.tables import (
+    csv_rows,
+    likely_delimiters,
+    sheet_rows,
+    take_stated_delimiter,
+    tsv_rows,
+    worksheets,
+)
 from attn_jax.errors import UserError
 from attn_jax.translation.documents import office
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.xml_tree import Element, escaped, parsed
 
-_TITLE_ROWS = 20
-_LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n)|[^\r\n]+")
-_SEPARATOR_LINE = re.compile(r""""?sep=(.)"?[ \t]*(?:\r\n?|\n)""")
 _FORMULA = re.compile(r"\s*[=+@-](?![\d.,]+$)")
 
 
@@ -26,89 +31,88 @@ class _Column(NamedTuple):
     header_row: int  # -1 if there is none
 
 
-class _Record(NamedTuple):
-    cells: list[str]
-    end: int  # before its line break
+def rewritten_csv(source: str, job: Job, *, is_tsv: bool = False) -> str:
+    lines = io.StringIO(source, newline="\n" if is_tsv and "\n" in source else "").readlines()
+    line_starts, bare_lines = [0, *accumulate(map(len, lines))], [line.rstrip("\r\n") for line in lines]
+    stated = take_stated_delimiter(lines)
+    delimiter = stated or ("\t" if is_tsv else _choose_delimiter(lines[:SAMPLE_ROWS], job))
+    numbered = _read_rows(lines, delimiter, job, is_tsv=is_tsv)[1 if stated else 0 :]
+    rows = [cells for _, cells in numbered]
+    if not (column := _find_column(rows, job)):
+        raise _missing_column_error(rows, job)
 
-
-def rewritten_csv(source: str, job: Job, delimiters: str = ",;\t") -> str:
-    stated = _SEPARATOR_LINE.match(source)  # Excel's way to name it
-    readings = {x: _records(source, stated.end() if stated else 0, x) for x in (stated[1] if stated else delimiters)}
-    delimiter = max(readings, key=lambda delimiter: _merit(readings[delimiter][0], job))
-    records, broken_at = readings[delimiter]
-    if broken_at is not None:
-        raise job.refusal(
-            broken_at, 'a cell that starts with a quote mark must end with one, with "" for those inside.'
-        )
-    rows = [record.cells for record in records]
-    if not (column := _column(rows, job)):
-        raise _no_column(rows, job)
-
+    quotes_are_text = delimiter == "\t" and any(
+        cell.startswith('"') and cell in bare_lines[number - 1].split("\t")
+        for number, cells in numbered
+        for cell in cells
+    )
+    last_lines = [*(number - 2 for number, _ in numbered[1:]), len(lines) - 1]
     width, edits = max(map(len, rows)), []
-    for (cells, end), text in zip(records, _new_cells(rows, column, job, "row"), strict=True):
+    for cells, last, text in zip(rows, last_lines, _new_cells(rows, column, job, "row"), strict=True):
         if text is not None or len(cells) == width > 1:
-            text = "'" + text if text and _FORMULA.match(text) else text or ""  # as a spreadsheet takes for text
-            needs_quotes = re.search(f"[{re.escape(delimiter)}\r\n]", text) or (
-                '"' in (text[:1] if delimiter == "\t" else text)
-            )
-            cell = '"' + text.replace('"', '""') + '"' if needs_quotes else text
+            end, cell = line_starts[last] + len(bare_lines[last]), _escape_cell(text or "", delimiter, quotes_are_text)
             edits.append(Edit(end, end, delimiter * (width - len(cells) + 1) + cell))
     return edited(source, edits)
 
 
 def rewritten_tsv(source: str, job: Job) -> str:
-    return rewritten_csv(source, job, "\t" if "\t" in source else "\t,;")
+    """Takes a file for CSV under the wrong name if it has no tabs, and most of its lines have commas or semicolons."""
+    has_commas = ["," in line or ";" in line for line in source.splitlines() if line]
+    return rewritten_csv(source, job, is_tsv="\t" in source or 2 * sum(has_commas) <= len(has_commas))
 
 
 def rewritten_xlsx(content: bytes, job: Job) -> bytes:
-    """openpyxl reads the cells. It would lose charts and pictures in writing, so new cells are put into the XML."""
-    import openpyxl
-
+    """Reads cells with openpyxl, but puts the new ones into the XML, as openpyxl would lose charts and pictures."""
     with office.opened(content, job, "Excel") as archive, warnings.catch_warnings(action="ignore"):
-        book: Any = openpyxl.load_workbook(io.BytesIO(content), read_only=True, data_only=True, keep_links=False)
         changed, first_rows = {}, None
-        for sheet in book.worksheets:
+        for sheet in worksheets(io.BytesIO(content)).values():
             rows = [[cell or "" for cell in cells] for _, cells in sheet_rows(sheet)]
             first_rows = first_rows or rows
-            if column := _column(rows, job):
+            if column := _find_column(rows, job):
                 job.reads("", sheet.title)
                 source = archive.read(sheet._worksheet_path).decode("utf-8-sig")
                 texts = list(_new_cells(rows, column, job, f"{sheet.title}, row"))
-                changed[sheet._worksheet_path] = _with_cells(source, texts, column.number + 1, job)
+                changed[sheet._worksheet_path] = _append_column(source, texts, column.number + 1, job)
         if not changed:
-            raise _no_column(first_rows or [], job)
+            raise _missing_column_error(first_rows or [], job)
         return office.with_parts(archive, changed)
 
 
-def _records(source: str, start: int, delimiter: str) -> tuple[list[_Record], int | None]:
-    """And where a broken cell is, if any. Between tabs, quote marks that make no sense are text."""
-    lines = list(_LINE.finditer(source, start))
-    ends = [line.start() + len(line[0].rstrip("\r\n")) for line in lines]
-    reader, records, done = (
-        csv.reader((line[0] for line in lines), delimiter=delimiter, strict=True, skipinitialspace=True),
-        [],
-        0,
-    )
-    try:
-        for cells in reader:
-            records.append(_Record(cells, ends[(done := reader.line_num) - 1]))
-    except csv.Error:
-        if delimiter != "\t":
-            return records, lines[done].start()
-        records = [_Record(source[line.start() : end].split("\t"), end) for line, end in zip(lines, ends, strict=True)]
-    return records, None
+def _choose_delimiter(sample: list[str], job: Job) -> str:
+    """Returns the likeliest delimiter. In a tie, one that follows a closing quote mark wins."""
+    tied = likely_delimiters(sample, lambda rows: _find_column(rows, job) is not None)
+    return max(tied, key=lambda delimiter: f'"{delimiter}' in "".join(sample))
 
 
-def _merit(records: list[_Record], job: Job) -> tuple[bool, int]:
-    """Of a delimiter: whether it brings out the column, and in how many rows it gives the commonest width."""
-    rows = [record.cells for record in records[:200]]
-    widths = [len(cells) for cells in rows if len(cells) > 1]
-    return _column(rows, job) is not None, max(map(widths.count, widths), default=0)
+def _read_rows(lines: list[str], delimiter: str, job: Job, *, is_tsv: bool) -> list[tuple[int, list[str]]]:
+    """Reads rows as a corpus does, except those between tabs that a corpus would drop or refuse: a document needs all.
+
+    A quoted cell may span lines if that leaves fewer short rows. Quote marks that make no sense are text.
+    """
+    if delimiter != "\t":
+        return list(csv_rows(lines, delimiter, job.name))
+
+    def count_short_rows(rows: list[tuple[int, list[str]]]) -> int:
+        widths = [len(cells) for _, cells in rows if any(cells)]
+        return len(widths) - widths.count(max(widths, default=0))
+
+    readings = []
+    for read in (tsv_rows, csv_rows) if is_tsv else (csv_rows,):
+        with suppress(UserError):
+            readings.append(list(read(lines, delimiter, job.name)))
+    return min(readings or [list(tsv_rows(lines, delimiter, job.name, quotes_are_text=True))], key=count_short_rows)
 
 
-def _column(rows: Sequence[list[str]], job: Job) -> _Column | None:
-    """By `job.column`, or else by the source language's name in the header."""
-    filled = list(islice(((at, cells) for at, cells in enumerate(rows) if any(cells)), _TITLE_ROWS))
+def _escape_cell(text: str, delimiter: str, quotes_are_text: bool) -> str:
+    if _FORMULA.match(text.lstrip('"') if quotes_are_text else text):
+        text = f"'{text}"  # so that a spreadsheet takes it for text
+    has_quote = not quotes_are_text and '"' in (text[:1] if delimiter == "\t" else text)
+    return '"' + text.replace('"', '""') + '"' if has_quote or set(text) & {delimiter, "\r", "\n"} else text
+
+
+def _find_column(rows: Sequence[list[str]], job: Job) -> _Column | None:
+    """Finds the column to translate: `job.column`, or else the one whose header names the source language."""
+    filled = list(islice(((at, cells) for at, cells in enumerate(rows) if any(cells)), TITLE_ROWS))
     if job.column and job.column.isdecimal():
         number = int(job.column) - 1
         for at, cells in (row for row in filled if 0 <= number < len(row[1]) and row[1][number]):
@@ -123,8 +127,8 @@ def _column(rows: Sequence[list[str]], job: Job) -> _Column | None:
     return None
 
 
-def _no_column(rows: Sequence[list[str]], job: Job) -> UserError:
-    first = max(rows[:_TITLE_ROWS], key=lambda cells: sum(map(bool, cells)), default=[])
+def _missing_column_error(rows: Sequence[list[str]], job: Job) -> UserError:
+    first = max(rows[:TITLE_ROWS], key=lambda cells: sum(map(bool, cells)), default=[])
     found = ", ".join(cell[:40] for cell in first[:20] if cell) or "nothing"
     return UserError(
         f"{job.name}: looked for the column {job.column or job.source_lang or 'source'}, but found {found}. "
@@ -133,7 +137,7 @@ def _no_column(rows: Sequence[list[str]], job: Job) -> UserError:
 
 
 def _new_cells(rows: Sequence[list[str]], column: _Column, job: Job, row_name: str) -> Iterator[str | None]:
-    """For each row, or None for one that has no such cell."""
+    """Yields the text of each row's new cell, or None for a row with nothing to translate."""
     for at, cells in enumerate(rows):
         if at < column.header_row or column.number >= len(cells) or not cells[column.number]:
             yield None
@@ -144,12 +148,12 @@ def _new_cells(rows: Sequence[list[str]], column: _Column, job: Job, row_name: s
             yield job.translate(cells[column.number], f"{row_name} {at + 1}")
 
 
-def _with_cells(source: str, texts: list[str | None], styled_like: int, job: Job) -> str:
-    """A sheet with a new column. Its cells are strings, whatever they start with."""
+def _append_column(source: str, texts: list[str | None], styled_like: int, job: Job) -> str:
+    """Returns a sheet's XML with a new column. Its cells are strings, so none is taken for a formula."""
     from openpyxl.utils import get_column_letter
 
     sheet = parsed(source, job)
-    rows = {number: (row, dict(_numbered(row.children))) for number, row in _numbered(list(sheet.outermost("row")))}
+    rows = {number: (row, dict(_numbered(row.children))) for number, row in _numbered(sheet.outermost("row"))}
     new = 1 + max(number for _, cells in rows.values() for number, cell in cells.items() if cell.children)
     letter, x, edits = get_column_letter(new), sheet.prefix, []
     for number, text in enumerate(texts, 1):
@@ -168,18 +172,12 @@ def _with_cells(source: str, texts: list[str | None], styled_like: int, job: Job
     return edited(source, edits)
 
 
-def _numbered(elements: list[Element]) -> Iterator[tuple[int, Any]]:
-    """Rows or cells, from 1. One that states no place follows the last."""
+def _numbered(elements: Iterable[Element]) -> Iterator[tuple[int, Element]]:
+    """Numbers a sheet's rows or cells from 1. One that states no position follows the one before it."""
     from openpyxl.utils import column_index_from_string
 
     number = 0
     for element in elements:
-        stated = element.attributes.get("r", "")
-        number = (
-            int(stated)
-            if stated.isdecimal()
-            else column_index_from_string(stated.rstrip("0123456789"))
-            if stated
-            else number + 1
-        )
+        stated = element.attributes.get("r") or str(number + 1)
+        number = int(stated) if stated.isdecimal() else column_index_from_string(stated.rstrip("0123456789"))
         yield number, element

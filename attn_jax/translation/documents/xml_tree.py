@@ -1,4 +1,4 @@
-"""XML as a tree whose elements know where they stand in the text, so that parts can be replaced and the rest kept."""
+"""An XML tree whose elements know their offsets in the text, so that parts can be replaced and the rest kept."""
 
 import re
 from collections.abc import Iterator
@@ -24,6 +24,14 @@ class Element:
     text: str = ""  # before its first child
     tail: str = ""  # after its end
 
+    def __iter__(self) -> Iterator["Element"]:
+        return iter(self.children)
+
+    @property
+    def attrib(self) -> dict[str, str]:
+        """The attributes under lxml's name for them, which the XLIFF reader uses."""
+        return self.attributes
+
     @property
     def name(self) -> str:
         return self.tag.rpartition(":")[2]
@@ -36,7 +44,7 @@ class Element:
         return next((child for child in self.children if child.name == name), None)
 
     def outermost(self, *names: str) -> Iterator["Element"]:
-        """Of its descendants with these names."""
+        """Yields the descendants with these names, without looking inside them."""
         for child in self.children:
             yield from [child] if child.name in names else child.outermost(*names)
 
@@ -47,16 +55,12 @@ class Element:
         return source[self.start : self.end]
 
     def start_tag(self, source: str, **changes: str) -> str:
-        """With these attributes set, where _ stands for -. It is never that of an empty element."""
+        """Returns its start tag with these attributes set. The tag is never self-closing."""
         tag = source[self.start : self.inner_start].removesuffix(">").removesuffix("/")
-        for keyword, value in changes.items():
-            name = keyword.replace("_", "-")
+        for name, value in changes.items():
             old = re.search(rf"""\s{name}\s*=\s*("[^"]*"|'[^']*')""", tag)
-            tag = (
-                f"{tag[: old.start(1)]}{quoteattr(value)}{tag[old.end() :]}"
-                if old
-                else f"{tag} {name}={quoteattr(value)}"
-            )
+            before, after = (tag[: old.start(1)], tag[old.end() :]) if old else (f"{tag} {name}=", "")
+            tag = before + quoteattr(value) + after
         return tag + ">"
 
 
@@ -65,7 +69,7 @@ def escaped(text: str) -> str:
 
 
 def parsed(source: str, job: Job) -> Element:
-    """The root."""
+    """Parses `source` and returns its root element."""
     content, parser = source.encode(), expat.ParserCreate("utf-8")
     stack, at_byte, at = [Element("", {}, 0, 0)], 0, 0
 
