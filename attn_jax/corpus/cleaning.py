@@ -30,13 +30,12 @@ class Flaw(enum.IntFlag):
     WRONG_LANGUAGE = 256  # looked for only if such pairs are to be dropped
 
 
+# The settings of `data` that say whether pairs with these flaws are dropped. Those with any other always are.
+SWITCHES = {Flaw.OVERLAP: "drop_overlap", Flaw.COPY: "drop_copies", Flaw.DUPLICATE: "drop_duplicates"}
+
+
 def dropped_flaws(config: DataConfig) -> Flaw:
-    tolerated = {
-        Flaw.OVERLAP: config.drop_overlap,
-        Flaw.COPY: config.drop_copies,
-        Flaw.DUPLICATE: config.drop_duplicates,
-    }
-    return Flaw(sum(flaw for flaw in Flaw if tolerated.get(flaw, True)))
+    return Flaw(sum(flaw for flaw in Flaw if flaw not in SWITCHES or getattr(config, SWITCHES[flaw])))
 
 
 def judge(train: Sequence[Corpus], others: Sequence[Corpus], config: DataConfig) -> np.ndarray:
@@ -79,29 +78,21 @@ def _judge(
     )
     shorter, longer = np.minimum(*sizes.T), np.maximum(*sizes.T)
     flaws = np.zeros(len(keys), np.uint16)
-
-    def mark(flaw: Flaw, where: np.ndarray) -> None:
-        flaws[where] |= flaw.value
-
-    mark(Flaw.MALFORMED, malformed)
-    mark(Flaw.EMPTY, shorter == 0)
+    flaws[malformed] |= Flaw.MALFORMED.value
+    flaws[shorter == 0] |= Flaw.EMPTY.value
     if config.max_ratio:
-        mark(Flaw.RATIO, longer + _RATIO_SLACK > config.max_ratio * (shorter + _RATIO_SLACK))
-    mark(Flaw.COPY, keys[:, 0] == keys[:, 1])
-    mark(Flaw.DUPLICATE, _repeats(_pair_keys(keys)))
+        flaws[longer + _RATIO_SLACK > config.max_ratio * (shorter + _RATIO_SLACK)] |= Flaw.RATIO.value
+    flaws[keys[:, 0] == keys[:, 1]] |= Flaw.COPY.value
+    is_repeat = np.ones(len(keys), bool)
+    is_repeat[np.unique(_pair_keys(keys), return_index=True)[1]] = False
+    flaws[is_repeat] |= Flaw.DUPLICATE.value
     if wrong_language:
-        mark(Flaw.WRONG_LANGUAGE, np.concatenate(wrong_language))
+        flaws[np.concatenate(wrong_language)] |= Flaw.WRONG_LANGUAGE.value
     if others:
-        mark(Flaw.OVERLAP, giving_away(train, np.concatenate([telling_keys(x, config) for x in others]), config))
+        reserved = np.concatenate([telling_keys(corpus, config) for corpus in others])
+        flaws[giving_away(train, reserved, config)] |= Flaw.OVERLAP.value
     return flaws
 
 
 def _pair_keys(keys: np.ndarray) -> np.ndarray:
     return keys[:, 0] ^ (keys[:, 1] * np.uint64(3))  # the 3 keeps the sides apart
-
-
-def _repeats(keys: np.ndarray) -> np.ndarray:
-    """Whether each has stood earlier too."""
-    repeats = np.ones(len(keys), bool)
-    repeats[np.unique(keys, return_index=True)[1]] = False
-    return repeats

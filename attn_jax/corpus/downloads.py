@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from pathlib import Path
-from typing import Any
 
 from attn_jax.errors import UserError
 from attn_jax.files.locks import system_lock
@@ -80,15 +79,11 @@ def _fetch_the_rest(url: str, partial: Path) -> None:
         response.raise_for_status()
         if response.status_code != 206:  # this server sends only whole files
             start = 0
-        _save(response, partial, start)
-
-
-def _save(response: Any, partial: Path, start: int) -> None:
-    total = start + int(response.headers.get("Content-Length", 0))
-    with partial.open("ab" if start else "wb") as file, Progress("kB", total // 1000, start // 1000) as progress:
-        for block in response.iter_content(2**16):  # which raises if fewer bytes come than were promised
-            file.write(block)
-            progress.update(file.tell() // 1000, "downloaded")
+        total = start + int(response.headers.get("Content-Length", 0))
+        with partial.open("ab" if start else "wb") as file, Progress("kB", total // 1000, start // 1000) as progress:
+            for block in response.iter_content(2**16):  # which raises if fewer bytes come than were promised
+                file.write(block)
+                progress.update(file.tell() // 1000, "downloaded")
 
 
 def _size(path: Path) -> int:

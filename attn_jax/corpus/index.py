@@ -70,7 +70,7 @@ def read_pairs(corpora: Sequence[Corpus], *, as_written: bool = False) -> list[P
 
 
 def keys_of(texts: Iterable[str]) -> np.ndarray:
-    """The keys that these texts would have in an index."""
+    """Returns the keys that these texts would have in an index."""
     return _hashed([_plain(unicodedata.normalize("NFC", text)) for text in texts])
 
 

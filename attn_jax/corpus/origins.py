@@ -104,14 +104,14 @@ def _at_path(path: str, languages: list[str], key: str) -> list[File]:
         if all(len(found) == 1 for found in by_language) and len(files) > 1:  # an archive with a file a side
             return [found[0] for found in by_language]
         return [one_file(path)]
-    sides = [_with_any_compression(f"{path}.{language}") for language in languages]
-    for language, file in zip(languages, sides, strict=True):
-        if not file:
+    for language in languages:
+        if not (file := _with_any_compression(f"{path}.{language}")):
             raise UserError(
                 f"{key}: there is no file {path}.{language}, plain or compressed, and no {path}. Give one file with "
                 f"both sides, the path of two without .{languages[0]} and .{languages[1]}, or {{source: F, target: F}}."
             )
-    return [file for file in sides if file]
+        files.append(file)
+    return files
 
 
 def _with_any_compression(path: str) -> File | None:
@@ -132,9 +132,8 @@ def _built_in(spec: CorpusConfig, config: DataConfig, request: Request, key: str
         raise UserError(f"{key}: the {spec.dataset} data has no split {split}. Choose train, valid or test.")
     if dataset is None:
         pairs = list(zip(*(synthetic.sentences(split, language) for language in languages), strict=True))
-        return Origin(
-            f"synthetic {split} sentences, made by a small grammar", [], request, lambda *_: enumerate(pairs, 1)
-        )
+        name = f"synthetic {split} sentences, made by a small grammar"
+        return Origin(name, [], request, lambda *_: enumerate(pairs, 1))
     folder = Path(config.dir).expanduser() if config.dir else cache_root(config.cache_dir) / str(spec.dataset)
     files = []
     for name in (f"{dataset.stems[split]}.{language}" for language in languages):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from attn_jax.config.schema import DataConfig
-from attn_jax.corpus.cleaning import Flaw, dropped_flaws, giving_away, judge, telling_keys
+from attn_jax.corpus.cleaning import SWITCHES, Flaw, dropped_flaws, giving_away, judge, telling_keys
 from attn_jax.corpus.holding_out import Past, Rows, held_out_rows
 from attn_jax.corpus.index import Corpus, Pair, open_corpora, read_pairs
 from attn_jax.corpus.origins import specs
@@ -31,7 +31,6 @@ _WORDS = {  # these follow any count, 1 too
     Flaw.TOO_LONG: "longer than data.max_length={0.max_length} tokens",
     Flaw.WRONG_LANGUAGE: "with a side in another language",
 }
-_SWITCHES = {Flaw.OVERLAP: "drop_overlap", Flaw.COPY: "drop_copies", Flaw.DUPLICATE: "drop_duplicates"}
 
 
 class Corpora(NamedTuple):
@@ -103,25 +102,20 @@ class Selection:
     def report(self) -> Iterator[tuple[int, str]]:
         """Lines with their log levels."""
         dropped = dropped_flaws(self.config)
-        for corpus, flaws, kept in zip(
-            self.corpora, self.by_corpus(self.flaws), self.by_corpus(self.kept), strict=True
-        ):
-            read, used, left = corpus.size, np.count_nonzero(kept), flaws
+        # In other tasks than translation, a target may well equal its source.
+        noted = ~dropped & ~Flaw.COPY if self.config.is_translation is False else ~dropped
+        for corpus, left in zip(self.corpora, self.by_corpus(self.flaws), strict=True):
+            read, used = corpus.size, np.count_nonzero(left & dropped.value == 0)
             yield logging.INFO, f"{corpus.name}: {read:,} pairs read, {used:,} kept, {read - used:,} dropped"
-            # In other tasks than translation, a target may well equal its source.
-            noted = ~dropped & ~Flaw.COPY if self.config.is_translation is False else ~dropped
             for flaw in (*dropped, *noted):
-                found = np.flatnonzero(left & flaw.value)
-                if not len(found):
+                if not len(found := np.flatnonzero(left & flaw.value)):
                     continue
                 text = f"{len(found):,} {_WORDS[flaw].format(self.config)} ({_some_lines(corpus.index['line'][found])})"
                 if flaw in dropped:
-                    text = f"dropped: {text}"
+                    text, left = f"dropped: {text}", np.where(left & flaw.value, 0, left)
                 else:
-                    text = f"kept: {text}; data.{_SWITCHES[flaw]}=true drops them"
+                    text = f"kept: {text}; data.{SWITCHES[flaw]}=true drops them"
                 yield (logging.WARNING, text) if flaw == Flaw.MALFORMED else (logging.INFO, f"  {text}")
-                if flaw in dropped:
-                    left = np.where(left & flaw.value, 0, left)
             if 2 * used < read:
                 yield logging.WARNING, f"most of {corpus.name} was dropped. Check its columns, alignment and languages."
         if self.held_out:
@@ -154,18 +148,15 @@ def select(config: DataConfig, corpora: Corpora | None = None, past: Past | None
 
 
 def _some_lines(numbers: np.ndarray) -> str:
-    if len(numbers) == 1:
-        return f"line {numbers[0]}"
-    listed = ", ".join(map(str, numbers[:_EXAMPLES]))
-    return f"lines {listed}, ..." if len(numbers) > _EXAMPLES else f"lines {listed}"
+    listed = ", ".join(map(str, numbers[:_EXAMPLES])) + (", ..." if len(numbers) > _EXAMPLES else "")
+    return f"line {listed}" if len(numbers) == 1 else f"lines {listed}"
 
 
 def _not_empty(selection: Selection) -> Selection:
     if not selection.kept.any():
-        reasons = "; ".join(
-            text.strip() for _, text in selection.report() if "dropped" in text and "most of" not in text
-        )
-        switches = [name for flaw, name in _SWITCHES.items() if (selection.flaws & flaw.value).all()]
+        lines = (text.strip() for _, text in selection.report())
+        reasons = "; ".join(line for line in lines if "dropped" in line and "most of" not in line)
+        switches = [name for flaw, name in SWITCHES.items() if (selection.flaws & flaw.value).all()]
         remedy = f", or set data.{switches[0]}=false" if switches else " and those settings"
         raise UserError(f"no pair is left to train on. {reasons}. Check data.train{remedy}.")
     return selection

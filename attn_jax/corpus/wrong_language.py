@@ -27,15 +27,17 @@ _ROLES = ("source", "target")
 
 def in_wrong_language(corpus: Corpus, config: DataConfig) -> np.ndarray:
     """For each pair, whether it has such a side."""
-    languages = _languages(corpus, config)
+    languages = [shortest_code(config.source_lang or ""), shortest_code(config.target_lang or "")]
+    languages = languages[::-1] if corpus.spec.reverse else languages
 
     def build(folder: Path) -> None:
-        judged = _judged(_sample(corpus), languages)
+        sample = list(islice(corpus.without_tag().pairs(), 0, None, -(-corpus.size // _SAMPLE_PAIRS)))
+        judged = _judged(sample, languages)
         wrong = np.zeros(corpus.size, bool)
         log.info("identifying the languages of %s", corpus.name)
         with Progress("pair", corpus.size) as progress:
             for index, pair in enumerate(corpus.without_tag().pairs() if any(judged) else ()):
-                wrong[index] = _intruder(pair, judged) is not None
+                wrong[index] = _has_wrong_side(pair, judged)
                 if index % 1000 == 0:
                     progress.update(index, "identified")
         np.save(folder / "wrong.npy", wrong)
@@ -51,44 +53,36 @@ def in_wrong_language(corpus: Corpus, config: DataConfig) -> np.ndarray:
 def shows_in(sample: list[Pair], languages: list[str]) -> bool:
     """Whether enough of these pairs have such a side that it is worth looking through them all."""
     judged = _judged(sample, languages)
-    return sum(_intruder(pair, judged) is not None for pair in sample) > _NEGLIGIBLE_SHARE * len(sample)
+    return sum(_has_wrong_side(pair, judged) for pair in sample) > _NEGLIGIBLE_SHARE * len(sample)
 
 
 def evident_language(texts: Sequence[str], stated: str) -> str | None:
     """The other language that most of these are clearly in, if the identifier knows the `stated` one."""
-    import py3langid
-
-    if (code := shortest_code(stated)) not in dict(py3langid.rank("a")):
+    if not _is_identifiable(code := shortest_code(stated)):
         return None
     found = Counter(_other_language(text, code) for text in sample_of(texts))
     language, count = found.most_common(1)[0]
     return language if 2 * count > found.total() else None
 
 
-def _languages(corpus: Corpus, config: DataConfig) -> list[str]:
-    languages = [shortest_code(config.source_lang or ""), shortest_code(config.target_lang or "")]
-    return languages[::-1] if corpus.spec.reverse else languages
-
-
-def _sample(corpus: Corpus) -> list[Pair]:
-    return list(islice(corpus.without_tag().pairs(), 0, None, -(-corpus.size // _SAMPLE_PAIRS)))
-
-
 def _judged(sample: list[Pair], languages: list[str]) -> list[str | None]:
-    """None for a side that mostly reads as something else: the identifier lacks its language, or its script."""
+    """Returns each side's language, or None if it mostly reads as another: the identifier lacks it, or its script."""
+
+    def is_recognised(texts: Sequence[str], language: str) -> bool:
+        return _is_identifiable(language) and 2 * sum(bool(_other_language(x, language)) for x in texts) <= len(texts)
+
+    sides = zip(zip(*sample, strict=True), languages, strict=True)
+    return [language if is_recognised(texts, language) else None for texts, language in sides]
+
+
+def _is_identifiable(language: str) -> bool:
     import py3langid
 
-    known = {language for language, _ in py3langid.rank("a")}
-    judged: list[str | None] = []
-    for texts, language in zip(zip(*sample, strict=True), languages, strict=True):
-        is_sound = language in known and 2 * sum(bool(_other_language(x, language)) for x in texts) <= len(texts)
-        judged.append(language if is_sound else None)
-    return judged
+    return language in dict(py3langid.rank("a"))
 
 
-def _intruder(pair: Pair, languages: list[str | None]) -> str | None:
-    others = (_other_language(text, language) for text, language in zip(pair, languages, strict=True) if language)
-    return next(filter(None, others), None)
+def _has_wrong_side(pair: Pair, languages: list[str | None]) -> bool:
+    return any(language and _other_language(text, language) for text, language in zip(pair, languages, strict=True))
 
 
 def _other_language(text: str, language: str) -> str | None:

@@ -17,8 +17,11 @@ _TOKENISED = re.compile(r"\S [.,](?: |$)|&(?:quot|apos);| @-@ ")
 
 
 def likely_language(lines: Sequence[str]) -> str | None:
-    scores = _language_scores(lines)
-    return max(scores, key=lambda language: scores[language]) if scores else None
+    text = " ".join(line[:200] for line in sample_of(lines))
+    if sum(map(str.isalpha, text)) < _FEWEST_LETTERS:
+        return None
+    scores = language_scores(text)
+    return max(scores, key=lambda language: scores[language])
 
 
 def sure_language(lines: Sequence[str]) -> str | None:
@@ -56,11 +59,3 @@ def is_made_of_words(lines: Sequence[str]) -> bool:
 
 def sample_of(lines: Sequence[str]) -> Sequence[str]:
     return lines[:: max(1, len(lines) // SAMPLE_LINES)]
-
-
-def _language_scores(lines: Sequence[str]) -> dict[str, float]:
-    """Log-probabilities, or none if there is too little to go by."""
-    text = " ".join(line[:200] for line in sample_of(lines))
-    if sum(map(str.isalpha, text)) < _FEWEST_LETTERS:
-        return {}
-    return language_scores(text)

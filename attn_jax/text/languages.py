@@ -46,7 +46,7 @@ def primary_language(code: str) -> str:
 def shortest_code(code: str) -> str:
     """The language's code of two letters, if it has one: zh for cmn, zho and zh-Hans."""
     language = primary_language(code)
-    return language if len(language) <= 2 else _aliases().get(language, language)
+    return language if len(language) <= 2 else primary_language(_aliases().get(language, language))
 
 
 def standard_code(code: str) -> list[str]:
@@ -55,7 +55,7 @@ def standard_code(code: str) -> list[str]:
     tl, tgl and fil all give ["fil"], no and nob give ["nb"], and pob gives ["pt", "br"].
     """
     language, *words = code.lower().replace("_", "-").split("-")
-    language, *implied = _full_aliases().get(language, language).lower().split("_")
+    language, *implied = _aliases().get(language, language).lower().split("_")
     implied = [word for word in implied if len(word) not in map(len, words)]  # a script has four letters, a region two
     return ["nb" if language == "no" else language, *words, *implied]
 
@@ -137,7 +137,7 @@ def spellings(language: str) -> frozenset[str]:
     code = shortest_code(language)
     names = [names.get(code) for names in _names("languages")]
     names.append(Locale(code).language_name if localedata.exists(code) else None)
-    others = (alias for alias, meant in _aliases().items() if meant == code and len(alias) == 3)
+    others = (alias for alias, meant in _aliases().items() if len(alias) == 3 and primary_language(meant) == code)
     return frozenset({language, code, *others, *(name.casefold() for name in names if name)})
 
 
@@ -161,11 +161,6 @@ def _qualifiers() -> dict[str, tuple[str, str]]:
 
 @functools.cache
 def _aliases() -> dict[str, str]:
-    return {alias: primary_language(code) for alias, code in _full_aliases().items()}
-
-
-@functools.cache
-def _full_aliases() -> dict[str, str]:
     from babel.core import get_global
 
     return {**get_global("language_aliases"), **_MORE_ALIASES}

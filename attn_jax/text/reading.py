@@ -6,6 +6,7 @@ import queue
 import re
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 from attn_jax.errors import UserError
@@ -82,22 +83,16 @@ def chunks(lines: Iterator[str]) -> Iterator[list[str]]:
             ready.put(error)
 
     threading.Thread(target=read, daemon=True).start()
-    chunk: list[str] = []
-    characters = 0
-    while True:
-        try:
-            item, paused = ready.get(timeout=_PAUSE_SECONDS if chunk else None), False
-        except queue.Empty:
-            item, paused = None, True
-        if isinstance(item, str):
-            chunk.append(item)
-            characters += len(item)
-            if len(chunk) < _MOST_LINES and characters < _MOST_CHARACTERS:
-                continue
-        if chunk:
-            yield chunk
-        chunk, characters = [], 0
-        if isinstance(item, Exception):
-            raise item
-        if item is None and not paused:
-            return
+    while isinstance(item := ready.get(), str):
+        chunk, characters = [item], len(item)
+        with suppress(queue.Empty):
+            while len(chunk) < _MOST_LINES and characters < _MOST_CHARACTERS:
+                if not isinstance(item := ready.get(timeout=_PAUSE_SECONDS), str):
+                    break
+                chunk.append(item)
+                characters += len(item)
+        yield chunk
+        if not isinstance(item, str):
+            break
+    if item is not None:
+        raise item

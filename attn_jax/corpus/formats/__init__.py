@@ -7,9 +7,9 @@ import re
 import unicodedata
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
-from attn_jax.corpus.formats import catalogs, markup, records, sgml, tables
+from attn_jax.corpus.formats import markup, po, records, sgml, tables
 from attn_jax.corpus.formats.sides import Request, Row, fit
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, open_bytes
@@ -26,8 +26,8 @@ _READERS: dict[str, Callable[[File, Request], Iterator[Row]]] = {
     ".jsonl": records.read_json_lines,
     ".ndjson": records.read_json_lines,
     ".parquet": records.read_parquet,
-    ".po": catalogs.read_po,
-    ".pot": catalogs.read_po,
+    ".po": po.read_po,
+    ".pot": po.read_po,
     **dict.fromkeys((".tmx", ".xml", ".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"), markup.read_xml),
 }
 
@@ -54,7 +54,7 @@ def rows_as_written(files: Sequence[File], request: Request) -> Iterator[Row]:
     if len(files) == len(request.sides):
         sgml.check_same_segments(list(filter(sgml.is_sgml, files)), request.encoding)
         requests = (request._replace(sides=(side,)) for side in request.sides)
-        return _aligned(files, [_read_side(file, one) for file, one in zip(files, requests, strict=True)])
+        return _zip_sides(files, [_read_side(file, one) for file, one in zip(files, requests, strict=True)])
     [file] = files
     if sgml.is_sgml(file):
         raise UserError(f"{file} is SGML, which holds one side. Give both files: {{source: FILE, target: FILE}}.")
@@ -137,22 +137,16 @@ def _read_lines(file: File, encoding: str | None) -> Generator[str, None, None]:
         yield from plain_lines(stream, file, encoding)
 
 
-def _aligned(names: Sequence[object], sides: Sequence[Iterator[str]]) -> Iterator[Row]:
-    """From files with one side each, which must match line for line."""
+def _zip_sides(files: Sequence[File], sides: Sequence[Iterator[str]]) -> Iterator[Row]:
+    """Pairs the lines of files that have one side each, and refuses files of unequal length."""
     for number, texts in enumerate(zip_longest(*sides), 1):
         if None in texts:
-            rests = [[] if text is None else [text, *map(_sign, side)] for text, side in zip(texts, sides, strict=True)]
-            raise _unequal(names, [number - 1 + len(rest) for rest in rests], rests)
+            rests = [() if text is None else chain([text], side) for text, side in zip(texts, sides, strict=True)]
+            has_text = [[bool(line.strip()) for line in rest] for rest in rests]
+            counts = [number - 1 + len(rest) for rest in has_text]
+            at = next(index for index, count in enumerate(counts) if count != counts[0])
+            remedy = "Each line needs its counterpart on the same line of the other file."
+            if not any(map(any, has_text)):
+                remedy = "The longer one ends in blank lines: delete them if they stand for no sentence."
+            raise UserError(f"{files[0]} has {counts[0]:,} lines but {files[at]} has {counts[at]:,}. {remedy}")
         yield number, texts
-
-
-def _sign(line: str) -> str:
-    return line.strip() and "."  # all that the message needs, however much is left of the file
-
-
-def _unequal(names: Sequence[object], counts: list[int], rests: list[list[str]]) -> UserError:
-    other = next(index for index, count in enumerate(counts) if count != counts[0])
-    remedy = "Each line needs its counterpart on the same line of the other file."
-    if not any(line.strip() for rest in rests for line in rest):
-        remedy = "The longer one ends in blank lines: delete them if they stand for no sentence."
-    return UserError(f"{names[0]} has {counts[0]:,} lines but {names[other]} has {counts[other]:,}. {remedy}")

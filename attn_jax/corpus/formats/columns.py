@@ -15,6 +15,7 @@ from attn_jax.corpus.formats.sides import (
     find_names,
     fit,
     how_to_name,
+    is_column_name,
     is_heading,
     is_language,
     not_found,
@@ -68,16 +69,15 @@ def _layout(sample: list[list[str]], file: str, request: Request) -> _Layout:
     if by_language and (coded := _coded_columns(sample[first:])):
         if all(None in _by_codes(cells, coded, request.sides) for cells in sample):
             raise not_found(file, [sample[first][code] for code, _ in coded], request.sides)
-        request.note(
-            logging.INFO, f"no header; columns {coded[0][1] + 1} and {coded[1][1] + 1}, by their language codes"
-        )
+        numbers = " and ".join(str(text + 1) for _, text in coded)
+        request.note(logging.INFO, f"no header; columns {numbers}, by their language codes")
         return _Layout(0, [], [], None, coded)
     at = None if request.header is False else _header_row(sample, first, named, request)
 
     if at is not None:
         header, width = sample[at], len(sample[at])
         found = dict(zip(named, find_names(tuple(header), named, file), strict=True))
-        says_nothing = all(x is None for x in found.values()) and not any(map(_is_known_name, header))
+        says_nothing = all(x is None for x in found.values()) and not any(map(is_column_name, header))
         if says_nothing and sum(map(bool, header)) == 2 and not any(side.column for side in named):
             found = _by_position([header], width, named, set(numbered.values()), file)
     else:
@@ -120,10 +120,6 @@ def _header_row(sample: list[list[str]], first: int, named: tuple[Side, ...], re
         return first
     stands_out = _stands_out(sample[first], sample[first + 1 :], any(side.language for side in named))
     return first if stands_out and request.reading_rules > 1 else None
-
-
-def _is_known_name(cell: str) -> bool:
-    return is_heading(cell) or is_language(cell)
 
 
 def _stands_out(row: list[str], below: list[list[str]], has_languages: bool) -> bool:

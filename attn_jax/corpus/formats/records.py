@@ -1,7 +1,8 @@
 """JSON, JSON Lines and Parquet: records that are flat, or in Hugging Face's `translation` layout."""
 
 import json
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
@@ -11,35 +12,33 @@ from attn_jax.corpus.formats.sides import (
     Side,
     find_names,
     fit,
-    from_record,
     has_region,
-    is_heading,
-    is_language,
+    is_column_name,
     not_found,
+    one_line,
 )
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, open_bytes
-from attn_jax.text.reading import MAX_LINE, decode_lines, decode_pieces
+from attn_jax.text.reading import MAX_LINE, decode_pieces, file_lines
 
 _MOST_RECORDS_WITHOUT_SIDES, _RECORDS_TO_LOOK_AHEAD, _MOST_NAMES = 100_000, 10_000, 1000
 _MAX_TABLE = 2**28  # characters of a JSON object, which is held in memory
 _TRANSLATION = ("translation", "translations")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_json_lines(file: File, request: Request) -> Iterator[Row]:
-    def records() -> Iterator[tuple[int, Any]]:
-        with open_bytes(file) as stream:
-            for number, line in enumerate(decode_lines(stream, file, request.encoding), 1):
-                try:
-                    if line.strip():
-                        yield number, json.loads(line, parse_int=str, parse_float=str)
-                except (ValueError, RecursionError):
-                    raise UserError(
-                        f"{file}, line {number:,}: not one whole JSON record. "
-                        "Correct it or, if records span lines, name the file .json."
-                    ) from None
+    def parse(number: int, line: str) -> Any:
+        try:
+            return json.loads(line, parse_int=str, parse_float=str)
+        except (ValueError, RecursionError):
+            raise UserError(
+                f"{file}, line {number:,}: not one whole JSON record. "
+                "Correct it or, if records span lines, name the file .json."
+            ) from None
 
-    return record_rows(records(), file, request)
+    lines = enumerate(file_lines(file, request.encoding), 1)
+    return record_rows(((number, parse(number, line)) for number, line in lines if line.strip()), file, request)
 
 
 def read_json(file: File, request: Request) -> Iterator[Row]:
@@ -75,12 +74,22 @@ def record_rows(records: Iterable[tuple[int, Any]], file: object, request: Reque
             whole = None not in find_names(tuple(record), request.sides, str(file))
             if not whole and count >= _MOST_RECORDS_WITHOUT_SIDES:
                 break
-        texts = from_record(record, request.sides, file)
+        texts = _record_texts(record, request.sides, file)
         if texts and max(map(len, texts)) > MAX_LINE:
             raise _too_long(file, number)
         yield number, texts
     if names and not whole:
         raise not_found(file, list(names), request.sides)
+
+
+def _record_texts(record: Mapping[str, object], sides: tuple[Side, ...], file: object) -> tuple[str, ...] | None:
+    """The sides of a record with named values, or None if one is not text. A side that it lacks is empty."""
+    values = list(record.values())
+    texts = [None if at is None else values[at] for at in find_names(tuple(record), sides, str(file))]
+    if not all(isinstance(text, str | int | float | None) for text in texts):
+        return None
+    lines = tuple("" if text is None or text != text else one_line(str(text)) for text in texts)  # NaN is a gap
+    return None if any(map(_SURROGATE.search, lines)) else lines
 
 
 def _other_regions(names: Iterable[str], sides: tuple[Side, ...]) -> set[str]:
@@ -102,7 +111,7 @@ def _unfolded(value: Any) -> Iterable[Any]:
         return (dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=True))
     if not all(isinstance(inner, dict) for inner in value.values()):
         return [value]
-    if not any(is_language(name) or is_heading(name) for name in islice(value, 50)) and (
+    if not any(map(is_column_name, islice(value, 50))) and (
         all(map(str.isdecimal, value)) or len(value) > max(map(len, value.values()))
     ):
         return value.values()  # by row

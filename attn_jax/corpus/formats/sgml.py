@@ -7,7 +7,7 @@ from itertools import zip_longest
 from attn_jax.corpus.formats.sides import one_line
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, open_bytes
-from attn_jax.text.reading import decode_lines
+from attn_jax.text.reading import file_lines
 
 _ROOT = re.compile(rb"<(mteval|srcset|refset|tstset)\b", re.IGNORECASE)
 _DOCUMENT = re.compile(r"<doc\b[^<>]*\bdocid=\"?([^\">]*)", re.IGNORECASE)
@@ -25,18 +25,17 @@ def is_sgml(file: File) -> bool:
 def segments(file: File, encoding: str | None) -> Iterator[tuple[str, str]]:
     """Each segment's place, in words, and its text."""
     document = ""
-    with open_bytes(file) as stream:
-        for number, line in enumerate(decode_lines(stream, file, encoding), 1):
-            outside, *rest = _OPENING.split(line)
-            for attributes, content in zip(rest[::2], rest[1::2], strict=True):
-                document = start[1] if (start := _DOCUMENT.search(outside)) else document
-                if not (end := _CLOSING.search(content)):
-                    raise UserError(f"{file}, line {number:,}: a <seg> is not closed. Put each on one line.")
-                text, outside = content[: end.start()], content[end.end() :]
-                text = re.sub(r"&\w+;", lambda entity: _ENTITIES.get(entity[0], entity[0]), text)
-                name = found[1] if (found := re.search(r"\bid=\"?(\w+)", attributes)) else ""
-                yield f"segment {name} of {document}", one_line(text)
+    for number, line in enumerate(file_lines(file, encoding), 1):
+        outside, *rest = _OPENING.split(line)
+        for attributes, content in zip(rest[::2], rest[1::2], strict=True):
             document = start[1] if (start := _DOCUMENT.search(outside)) else document
+            if not (end := _CLOSING.search(content)):
+                raise UserError(f"{file}, line {number:,}: a <seg> is not closed. Put each on one line.")
+            text, outside = content[: end.start()], content[end.end() :]
+            text = re.sub(r"&\w+;", lambda entity: _ENTITIES.get(entity[0], entity[0]), text)
+            name = found[1] if (found := re.search(r"\bid=\"?(\w+)", attributes)) else ""
+            yield f"segment {name} of {document}", one_line(text)
+        document = start[1] if (start := _DOCUMENT.search(outside)) else document
 
 
 def check_same_segments(files: list[File], encoding: str | None) -> None:

@@ -3,7 +3,7 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from attn_jax.errors import UserError
@@ -18,7 +18,6 @@ _FILLER = {"text", "sentence", "sentences", "segment", "translation", "original"
 _ABOUT_THE_TEXT = re.compile("id|key|notes?|comments?|context|status|length|lang|language")
 _BREAKS = re.compile(r"(?<![ \t])[ \t]*+[\r\n]\s*")
 _LONGEST_NAME = 100
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 class Side(NamedTuple):
@@ -41,16 +40,6 @@ class Request(NamedTuple):
 def one_line(text: str) -> str:
     """A cell's text, with a space for each line break."""
     return _BREAKS.sub(" ", text).strip()
-
-
-def from_record(record: Mapping[str, object], sides: tuple[Side, ...], file: object) -> tuple[str, ...] | None:
-    """The sides of a record with named values, or None if one is not text. A side that it lacks is empty."""
-    values = list(record.values())
-    texts = [None if at is None else values[at] for at in find_names(tuple(record), sides, str(file))]
-    if not all(isinstance(text, str | int | float | None) for text in texts):
-        return None
-    lines = tuple("" if text is None or text != text else one_line(str(text)) for text in texts)  # NaN is a gap
-    return None if any(map(_SURROGATE.search, lines)) else lines
 
 
 @functools.lru_cache(maxsize=1024)
@@ -117,6 +106,10 @@ def is_heading(name: str) -> bool:
     known = {"id", "notes", "input", "output", *_FILLER, *_ROLE_NAMES["source"], *_ROLE_NAMES["target"]}
     words = _words(name)
     return bool(words) and known.issuperset(words) and not re.search(r"[.!?]", name)
+
+
+def is_column_name(name: str) -> bool:
+    return is_heading(name) or is_language(name)
 
 
 def not_found(file: object, names: Sequence[str], sides: tuple[Side, ...]) -> UserError:

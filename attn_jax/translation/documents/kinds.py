@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from attn_jax.corpus.formats.po_entries import stated_charset
+from attn_jax.corpus.formats.po import stated_charset
 from attn_jax.errors import UserError
 from attn_jax.translation.documents import catalogues, docx, html, markdown, po, subtitles, tables, xliff
 from attn_jax.translation.documents.job import Doubt, Edit, Job, edited

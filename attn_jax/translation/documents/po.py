@@ -7,13 +7,14 @@ from collections.abc import Callable
 from babel import UnknownLocaleError
 from babel.messages.plurals import get_plural
 
-from attn_jax.corpus.formats.po_entries import Entry, entries, header_field, quoted
+from attn_jax.corpus.formats.po import Entry, entries, header_field
 from attn_jax.errors import UserError
 from attn_jax.text.languages import is_same_language
 from attn_jax.translation.documents import messages
 from attn_jax.translation.documents.job import Edit, Job, edited, newline_of
 
 _NUMBERS_TRIED = 120
+_ESCAPES = str.maketrans({'"': r"\"", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 _PLURAL_FORMS = re.compile(r"nplurals\s*=\s*([1-9])\s*;\s*plural\s*=([^;]+);?")
 
 
@@ -22,11 +23,12 @@ def rewritten(source: str, job: Job) -> str:
     header = next((entry for entry in found if entry.is_header), None)
     stated = header_field(header, "Language")
     is_ours = not stated or is_same_language(stated, language)
-    if not is_ours and any(any(entry.forms) for entry in found if entry.id):
+    has_translations = any(any(entry.forms) for entry in found if entry.id)
+    if has_translations and not is_ours:
         raise UserError(
             f"{job.name} holds translations into {stated}, not {language}. Give --target-lang {stated}, or a .pot file."
         )
-    has_its_rule = is_ours and (stated or any(any(entry.forms) for entry in found if entry.id))
+    has_its_rule = is_ours and (stated or has_translations)
     rule, count, form_of = _plural_rule(header_field(header, "Plural-Forms") if has_its_rule else "", language, job)
 
     edits = []
@@ -83,8 +85,8 @@ def _sources_of_the_forms(entry: Entry, count: int, form_of: Callable[[int], int
 
 
 def _lines(keyword: str, text: str) -> list[str]:
-    parts = re.findall(r".*\n|.+", text)
-    return [f"{keyword} {quoted(text)}"] if len(parts) < 2 else [f'{keyword} ""', *map(quoted, parts)]
+    parts = [f'"{part.translate(_ESCAPES)}"' for part in re.findall(r".*\n|.+", text) or [""]]
+    return [f"{keyword} {parts[0]}"] if len(parts) == 1 else [f'{keyword} ""', *parts]
 
 
 def _marked_fuzzy(entry: Entry, source: str, newline: str) -> list[Edit]:

@@ -9,7 +9,7 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from attn_jax.corpus.formats.columns import SAMPLE_ROWS, TITLE_ROWS
-from attn_jax.corpus.formats.sides import Side, fit, is_heading, is_language
+from attn_jax.corpus.formats.sides import Side, fit, is_column_name
 from attn_jax.corpus.formats.tables import (
     csv_rows,
     likely_delimiters,
@@ -118,7 +118,7 @@ def _find_column(rows: Sequence[list[str]], job: Job) -> _Column | None:
         for at, cells in (row for row in filled if 0 <= number < len(row[1]) and row[1][number]):
             is_title = sum(map(bool, cells)) == 1 and any(sum(map(bool, other)) > 1 for _, other in filled)
             if not is_title:
-                return _Column(number, at if any(is_heading(x) or is_language(x) for x in cells) else at - 1)
+                return _Column(number, at if any(map(is_column_name, cells)) else at - 1)
         return None
     for at, cells in filled:
         fits = [fit(cell, Side("source", job.source_lang, job.column)) for cell in cells]

@@ -1,18 +1,23 @@
 """Terms that have one right translation."""
 
+import csv
 import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
+from attn_jax.corpus.formats import read_rows
+from attn_jax.corpus.formats.columns import is_language_code, table_rows
+from attn_jax.corpus.formats.sides import Request, Row, Side, fit
 from attn_jax.errors import UserError
-from attn_jax.text.archives import one_file
+from attn_jax.text.archives import File, one_file
+from attn_jax.text.reading import file_lines
 from attn_jax.text.tokenizer import check_text
-from attn_jax.translation.sentences.glossary_files import read_terms
 from attn_jax.translation.sentences.spans import Kind, Span, stretches_between
 from attn_jax.translation.sentences.words import WORD
 
 _MOST_CHARACTERS = 200
+_WITH_TABS = (".tsv", ".tab", ".txt", ".utf8", "")
 
 
 class Glossary:
@@ -46,7 +51,12 @@ class Glossary:
         if not isinstance(given, str | os.PathLike):
             raise UserError(f"glossary should be a dict of terms or a file's path, but is {given!r:.60}.")
         file, entries = one_file(os.fspath(given)), []
-        for line, texts in read_terms(file, source_lang, target_lang, encoding):
+        request = Request((Side("source", source_lang), Side("target", target_lang)))
+        try:
+            rows = _read_terms(file, request)
+        except UserError:  # `encoding` may be meant for the text alone, so it counts only if the file is not UTF-8
+            rows = _read_terms(file, request._replace(encoding=encoding))
+        for line, texts in rows:
             if texts is None:
                 raise UserError(f"{file}, line {line:,}: has a broken cell or one too many. Give a term on each side.")
             entries.append((f"{file}, line {line:,}", texts[0], texts[1]))
@@ -83,3 +93,33 @@ def _words(term: str) -> tuple[str, ...]:
 
 def _plain(word: str) -> str:
     return unicodedata.normalize("NFC", word).replace("\u2019", "'")
+
+
+def _read_terms(file: File, request: Request) -> list[Row]:
+    """Reads any table of pairs, and the glossary files of OmegaT and DeepL."""
+    if file.suffix not in (*_WITH_TABS, ".csv"):
+        return list(read_rows([file], request))
+    lines, delimiter = enumerate(file_lines(file, request.encoding), 1), "," if file.suffix == ".csv" else "\t"
+    rows = [(number, _cells(line, delimiter)) for number, line in lines if line.strip()]
+
+    if rows and all(len(cells) == 4 and all(map(is_language_code, cells[2:])) for _, cells in rows):  # DeepL's
+        return [(number, tuple(cells[:2])) for number, cells in rows if all(map(_is_in, cells[2:], request.sides))]
+    if file.suffix == ".csv":
+        return list(read_rows([file], request))
+    rows = [(number, cells) for number, cells in rows if len(cells) > 1 or not cells[0].startswith("#")]
+    has_header = rows and all(any(fit(cell, side) for cell in rows[0][1]) for side in request.sides)
+    has_ids = all(cells[0].isdecimal() for _, cells in rows)
+    width = None if has_header or has_ids else 2  # OmegaT's third column is for comments
+    return list(table_rows(((number, list(cells[:width])) for number, cells in rows), file, request))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    """A quote mark is text, unless it is round a whole cell."""
+    try:
+        return next(csv.reader([line], delimiter=delimiter, strict=True))
+    except csv.Error:
+        return line.rstrip("\r\n").split(delimiter)
+
+
+def _is_in(code: str, side: Side) -> bool:
+    return not side.language or fit(code, side) > 0

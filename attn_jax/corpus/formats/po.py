@@ -5,7 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from attn_jax.corpus.formats.records import record_rows
+from attn_jax.corpus.formats.sides import Request, Row, fit
 from attn_jax.errors import UserError
+from attn_jax.text.archives import File, open_bytes
+from attn_jax.text.languages import shortest_code
+from attn_jax.text.reading import file_lines
 
 _STRINGS = r"""(?:\s*+"(?:[^"\\\r\n]++|\\.)*+")++"""
 _COMMENTS = re.compile(r"(?:\s*+#[^\r\n]*+)*+\s*+")
@@ -28,6 +33,26 @@ class Entry(NamedTuple):
     line: int
 
 
+def read_po(file: File, request: Request) -> Iterator[Row]:
+    """A fuzzy entry counts as untranslated. Of plural forms, only those that surely match are paired."""
+    with open_bytes(file) as stream:
+        stated = stated_charset(stream.read(2**14))
+    found = list(entries("".join(file_lines(file, stated or request.encoding)), file))
+
+    translated = header_field(next((entry for entry in found if entry.is_header), None), "Language") or "target"
+    # The file does not say which language it was translated from.
+    may_be_original = (x for x in request.sides if x.role == "source" or shortest_code(x.language or "") == "en")
+    original = next((side.language for side in may_be_original if not fit(translated, side)), None) or "source"
+
+    def records() -> Iterator[tuple[int, dict[str, str]]]:
+        for entry in (entry for entry in found if entry.id):
+            sources = [entry.id] if entry.plural is None else [entry.id, entry.plural][-len(entry.forms) :]
+            for source, target in zip(sources, entry.forms if len(entry.forms) <= 2 else entry.forms[:1], strict=False):
+                yield entry.line, {original: source, translated: "" if "fuzzy" in entry.flags else target}
+
+    return record_rows(records(), file, request)
+
+
 def entries(source: str, name: object) -> Iterator[Entry]:
     at, line, counted = 0, 1, 0
     while (start := _COMMENTS.match(source, at).end()) < len(source):  # type: ignore[union-attr]
@@ -35,8 +60,7 @@ def entries(source: str, name: object) -> Iterator[Entry]:
         if not (found := _ENTRY.match(source, start)):
             line += _SOUND_LINES.match(source, start)[0].count("\n")  # type: ignore[index]
             raise UserError(f"{name}, line {line:,}: not a PO entry. Check it with msgfmt.")
-        obsolete = [at + x.end() for x in re.finditer(r"(?m)^#~[^\r\n]*", source[at:start])]
-        own_start = max([at, *obsolete])
+        own_start = at + max((x.end() for x in re.finditer(r"(?m)^#~[^\r\n]*", source[at:start])), default=0)
         flags = [x.strip() for row in re.findall(r"(?m)^#,(.*)", source[own_start:start]) for x in row.split(",")]
         text, plural = _text(found["id"]), found["plural"] and _text(found["plural"])
         forms = list(map(_text, re.findall(_STRINGS, found["forms"])))
@@ -53,14 +77,6 @@ def header_field(header: Entry | None, name: str) -> str:
 def stated_charset(start: bytes) -> str | None:
     found = re.search(rb"Content-Type:[^\n]*charset=(?!CHARSET|ASCII)([\w-]+)", start, re.IGNORECASE)
     return found[1].decode() if found else None
-
-
-def quoted(text: str) -> str:
-    return (
-        '"'
-        + re.sub(r'["\\\n\r\t]', lambda found: "\\" + found[0].translate(str.maketrans("\n\r\t", "nrt")), text)
-        + '"'
-    )
 
 
 def _text(strings: str) -> str:
