@@ -1,1 +1,1 @@
-"""Pairs of texts: where they come from, their file formats, and which of them a run uses."""
+"""Reads pairs of texts from their sources and file formats, and selects those that a run uses."""

@@ -1,4 +1,4 @@
-"""Which training pairs are used, and why the others are not. Pairs go whole."""
+"""Finds the flaws for which training pairs are dropped. A pair is kept or dropped whole, and never edited."""
 
 import enum
 import zlib
@@ -17,7 +17,7 @@ _RATIO_SLACK = 10  # bytes added to both sides, since a short reply can rightly 
 
 
 class Flaw(enum.IntFlag):
-    """A pair that has several is counted under the first."""
+    """A reason to drop a pair. A pair with several flaws is counted under the first."""
 
     MALFORMED = 1
     EMPTY = 2
@@ -39,11 +39,11 @@ def dropped_flaws(config: DataConfig) -> Flaw:
 
 
 def judge(train: Sequence[Corpus], others: Sequence[Corpus], config: DataConfig) -> np.ndarray:
-    """The flaws of the training corpora's pairs, numbered straight through. `others` are for validation and test."""
+    """Returns the flaws of all training pairs, corpus after corpus. `others` are the validation and test corpora."""
     wrong = [in_wrong_language(corpus, config) for corpus in train] if config.drop_wrong_language else []
 
     def build(folder: Path) -> None:
-        np.save(folder / "flaws.npy", _judge(train, others, wrong, config))
+        np.save(folder / "flaws.npy", _find_flaws(train, others, wrong, config))
 
     fingerprints = [[(x.fingerprint, x.spec.reverse) for x in corpora] for corpora in (train, others)]
     malformed = [int(np.count_nonzero(corpus.index["malformed"])) for corpus in train]  # they read as empty
@@ -53,10 +53,10 @@ def judge(train: Sequence[Corpus], others: Sequence[Corpus], config: DataConfig)
 
 
 def telling_keys(corpus: Corpus, config: DataConfig) -> np.ndarray:
-    """For each pair, the keys by which another pair would give its answer away.
+    """Returns, for each pair, the two keys by which another pair would leak its answer.
 
-    In translation, those of its two sides. In other tasks many sources may rightly share a target, so they are those
-    of its source and of the pair as it lies in its file, which a reversed corpus would have too.
+    In translation, they are the keys of its sides. In other tasks many sources may rightly share a target, so they are
+    the keys of its source and of the whole pair in its file's order, which a reversed corpus would have too.
     """
     keys = corpus.index["keys"]
     if config.is_translation is not False:
@@ -65,12 +65,12 @@ def telling_keys(corpus: Corpus, config: DataConfig) -> np.ndarray:
 
 
 def giving_away(train: Sequence[Corpus], keys: np.ndarray, config: DataConfig) -> np.ndarray:
-    """Whether each training pair has one of these `telling_keys`."""
+    """Returns, for each training pair, whether one of its `telling_keys` is among `keys`."""
     known = np.unique(keys)
     return np.concatenate([is_among(telling_keys(corpus, config), known).any(1) for corpus in train])
 
 
-def _judge(
+def _find_flaws(
     train: Sequence[Corpus], others: Sequence[Corpus], wrong_language: list[np.ndarray], config: DataConfig
 ) -> np.ndarray:
     keys, sizes, malformed = (

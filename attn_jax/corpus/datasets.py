@@ -1,4 +1,4 @@
-"""Where the public benchmarks are. Both are for non-commercial use."""
+"""Lists the URLs and checksums of the public benchmarks. Both are for non-commercial use."""
 
 from dataclasses import dataclass
 

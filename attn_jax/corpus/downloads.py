@@ -1,4 +1,4 @@
-"""Fetches the files of public data sets. A download that breaks off goes on from where it was."""
+"""Downloads the files of public data sets, and resumes a download that breaks off."""
 
 import hashlib
 import logging
@@ -12,16 +12,16 @@ from attn_jax.progress import Progress
 
 log = logging.getLogger(__name__)
 
-_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
-_SILENT_SECONDS = 60
+_TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
+_TIMEOUT_SECONDS = 60
 
 
 def downloaded(url: str, sha256: str | None, folder: Path, *, is_cache: bool = False) -> Path:
-    """The file in `folder`, where it appears only whole and checked. One that the user put there is used as it is."""
+    """Returns the file's path in `folder`, after downloading and checking it. A user's own copy is not checked."""
     path = folder / url.rpartition("/")[2]
 
     def is_there() -> bool:
-        return path.is_file() and (not is_cache or _matches(path, sha256))
+        return path.is_file() and (not is_cache or _has_checksum(path, sha256))
 
     if is_there():
         return path
@@ -36,9 +36,9 @@ def downloaded(url: str, sha256: str | None, folder: Path, *, is_cache: bool = F
         if not sha256:
             log.warning("no checksum is published for %s, so only its length is checked", path.name)
         partial = path.with_name(f".{path.name}{partial_suffix()}")
-        if failure := _fetch_patiently(url, partial):
+        if failure := _fetch_with_retries(url, partial):
             raise UserError(f"{path} is missing, and its download failed ({failure}). {remedy}")
-        if not _matches(partial, sha256):
+        if not _has_checksum(partial, sha256):
             partial.unlink()
             raise UserError(f"{path} is missing, and its download had the wrong checksum. {remedy}")
         partial.replace(path)
@@ -46,35 +46,35 @@ def downloaded(url: str, sha256: str | None, folder: Path, *, is_cache: bool = F
 
 
 @retried
-def _fetch_patiently(url: str, partial: Path) -> str:
-    """Returns why there is no point in trying again, or "" once `partial` is whole."""
+def _fetch_with_retries(url: str, partial: Path) -> str:
+    """Returns "" once `partial` is complete, or the reason for a failure that a retry would not mend."""
     import requests  # slow to import, and most starts have their files
 
     while True:
         before = _size(partial)
         try:
-            _fetch_the_rest(url, partial)
+            _resume_download(url, partial)
             return ""
         except requests.RequestException as error:
             status = error.response.status_code if error.response is not None else None
             reason = f"HTTP {status}" if status else type(error).__name__
-        may_pass = status in _PASSING_STATUSES if status else partial.exists()  # so it has answered before
-        if not may_pass:
+        is_transient = status in _TRANSIENT_STATUSES if status else partial.exists()  # so it has answered before
+        if not is_transient:
             return reason
         if _size(partial) <= before:  # only a try that brings nothing new counts as failed
             raise ConnectionError(f"the download of {url} broke off at {_size(partial) / 1e6:.0f} MB ({reason})")
 
 
-def _fetch_the_rest(url: str, partial: Path) -> None:
+def _resume_download(url: str, partial: Path) -> None:
     import requests
 
     start = _size(partial)
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-    with requests.get(url, headers=headers, stream=True, timeout=_SILENT_SECONDS) as response:
+    with requests.get(url, headers=headers, stream=True, timeout=_TIMEOUT_SECONDS) as response:
         if response.status_code == 416:  # nothing lies past our end
             if response.headers.get("Content-Range") != f"bytes */{start}":
                 partial.unlink()
-                _fetch_the_rest(url, partial)
+                _resume_download(url, partial)
             return
         response.raise_for_status()
         if response.status_code != 206:  # this server sends only whole files
@@ -90,6 +90,6 @@ def _size(path: Path) -> int:
     return path.stat().st_size if path.exists() else 0
 
 
-def _matches(path: Path, sha256: str | None) -> bool:
+def _has_checksum(path: Path, sha256: str | None) -> bool:
     with path.open("rb") as file:
         return not sha256 or hashlib.file_digest(file, "sha256").hexdigest() == sha256

@@ -1,4 +1,4 @@
-"""Draws a validation set and a test set from a training corpus: a fair sample of its distinct sources."""
+"""Draws a validation set and a test set from a training corpus, as a fair sample of its distinct sources."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -11,36 +11,36 @@ from attn_jax.corpus.index import Corpus, Pair, is_among, keys_of
 SPLITS = ("valid", "test")
 _LARGEST_SHARE = 20  # each set gets at most a 20th of the distinct sources
 
-Rows = dict[str, list[int]]  # of the corpus, for each of `SPLITS`
+Rows = dict[str, list[int]]  # the corpus's row numbers, for each of `SPLITS`
 
 
 class Past(NamedTuple):
-    """What the weights that a run starts from have been through."""
+    """The training sources and held-out sets of the weights that a run starts from."""
 
     trained_on: np.ndarray = np.zeros(0, np.uint64)  # the sorted keys of their sources
     held_out: Mapping[str, Sequence[Pair]] = {}  # their sets, which may be from this corpus
-    is_on_record: bool = False  # or else `trained_on` may lack some
+    is_on_record: bool = False  # whether `trained_on` is known to be complete
     may_draw: bool = True
 
 
 def held_out_rows(corpus: Corpus, is_sound: np.ndarray, config: DataConfig, past: Past) -> Rows:
-    """Both sets, or neither if the corpus is too small. Earlier sets stay, unless a draw is safe and gives as many."""
+    """Returns the rows of both sets, or none for a tiny corpus. Earlier sets stay unless a safe draw gives as many."""
     rows = {
         split: found[:: -(-len(found) // config.hold_out)]
-        for split, found in _found_again(corpus, past.held_out).items()
+        for split, found in _find_earlier_sets(corpus, past.held_out).items()
     }
     if past.may_draw and (past.is_on_record or not rows):
-        drawn = _drawn(corpus.index["keys"], is_sound, config, past.trained_on)
+        drawn = _draw_sets(corpus.index["keys"], is_sound, config, past.trained_on)
         rows = max(drawn, rows, key=lambda sets: sum(map(len, sets.values())))
     return rows if all(rows.values()) else {}
 
 
-def _drawn(keys: np.ndarray, is_sound: np.ndarray, config: DataConfig, trained_on: np.ndarray) -> Rows:
-    """Each source has a lot that follows from its text and the seed. The lowest lots are for validation and the
-    highest for test, so a corpus that has grown or been reordered keeps most of its sets."""
+def _draw_sets(keys: np.ndarray, is_sound: np.ndarray, config: DataConfig, trained_on: np.ndarray) -> Rows:
+    """Ranks the sources by a hash of their text and the seed. The lowest ranks are for validation and the highest
+    for test, so a corpus that has grown or been reordered keeps most of its sets."""
     shuffled = np.random.default_rng(config.seed).permutation(np.flatnonzero(is_sound))
-    _, by_lot = np.unique(_lots(keys[shuffled, 0], config.seed), return_index=True)
-    rows, most = shuffled[by_lot], len(by_lot) // _LARGEST_SHARE
+    _, by_rank = np.unique(_random_ranks(keys[shuffled, 0], config.seed), return_index=True)
+    rows, most = shuffled[by_rank], len(by_rank) // _LARGEST_SHARE
     drawn = {}
     for split, candidates in zip(SPLITS, (rows[:most], rows[::-1][:most]), strict=True):
         is_known = is_among(keys[candidates], trained_on)  # a target, if the weights learned the other direction
@@ -49,14 +49,14 @@ def _drawn(keys: np.ndarray, is_sound: np.ndarray, config: DataConfig, trained_o
     return drawn
 
 
-def _lots(keys: np.ndarray, seed: int) -> np.ndarray:
-    """Multiplying by an odd number only permutes 64-bit numbers, so distinct keys get distinct lots."""
+def _random_ranks(keys: np.ndarray, seed: int) -> np.ndarray:
+    """Hashes keys with the seed. Multiplying by an odd number permutes 64-bit numbers, so distinct keys stay so."""
     factor, offset = np.random.default_rng(seed).integers(2**64, size=2, dtype=np.uint64)
     return keys * (factor | np.uint64(1)) + offset
 
 
-def _found_again(corpus: Corpus, sets: Mapping[str, Sequence[Pair]]) -> Rows:
-    """The rows of these pairs, unless most are not in this corpus."""
+def _find_earlier_sets(corpus: Corpus, sets: Mapping[str, Sequence[Pair]]) -> Rows:
+    """Returns the rows that hold the pairs of each set, or nothing unless most of each set is in this corpus."""
     found, keys, tag = {}, corpus.index["keys"], f">>{corpus.spec.tag}<< "
     for split, pairs in sets.items():
         wanted = keys_of(text.removeprefix(tag) for pair in pairs for text in pair).reshape(-1, 2)

@@ -1,4 +1,4 @@
-"""A corpus: read through once, checked, and summed up in an index that the cache keeps."""
+"""Reads a corpus through once, checks it, and keeps an index of its pairs in the cache."""
 
 import hashlib
 import logging
@@ -49,7 +49,7 @@ class Corpus:
         return replace(self, spec=replace(self.spec, tag=None))
 
     def pairs(self, *, strict: bool = False) -> Iterator[Pair]:
-        """Streams them again, with the tag in front of each source. Unless `strict`, a malformed one is empty."""
+        """Streams the pairs, with the tag before each source. A malformed one is empty, or refused if `strict`."""
         rows = _rows(self.origin, self.spec)
         texts = every_row(rows, self.origin.name) if strict else (texts or ("", "") for _, texts in rows)
         tag = f">>{self.spec.tag}<< " if self.spec.tag else ""
@@ -57,13 +57,13 @@ class Corpus:
 
 
 def open_corpora(config: DataConfig, split: Split) -> list[Corpus]:
-    """The corpora of `data.train`, `data.valid` or `data.test`."""
+    """Opens and indexes the corpora of `data.train`, `data.valid` or `data.test`."""
     cache = cache_root(config.cache_dir)
-    return [_open(locate(spec, config, f"data.{split}"), spec, cache) for spec in specs(config, split)]
+    return [_open_corpus(locate(spec, config, f"data.{split}"), spec, cache) for spec in specs(config, split)]
 
 
 def read_pairs(corpora: Sequence[Corpus], *, as_written: bool = False) -> list[Pair]:
-    """All pairs in memory, as befits a validation or test set. Unless `as_written`, they are in NFC."""
+    """Reads all pairs into memory, which suits a validation or test set. Unless `as_written`, they are in NFC."""
     if as_written:
         corpora = [replace(x, origin=x.origin._replace(read=rows_as_written)) if x.origin.files else x for x in corpora]
     return [pair for corpus in corpora for pair in corpus.pairs(strict=True)]
@@ -71,32 +71,32 @@ def read_pairs(corpora: Sequence[Corpus], *, as_written: bool = False) -> list[P
 
 def keys_of(texts: Iterable[str]) -> np.ndarray:
     """Returns the keys that these texts would have in an index."""
-    return _hashed([_plain(unicodedata.normalize("NFC", text)) for text in texts])
+    return _hash_keys([_normalise(unicodedata.normalize("NFC", text)) for text in texts])
 
 
 def keys_among(texts: Sequence[str], known: np.ndarray) -> np.ndarray:
-    """The same, for texts that may start with a tag. An index has the tags that stand in its file, and not the one
-    that its settings add: so a text goes without its tag unless it is `known` with it."""
+    """Returns the keys of texts that may start with a tag. An index has the tags that stand in its file, but not
+    the one that its settings add, so a text's tag is dropped unless the key with it is among `known`."""
     whole, bare = keys_of(texts), keys_of(text[tag.end() :] if (tag := TAG.match(text)) else text for text in texts)
     return np.where(is_among(whole, known), whole, bare)
 
 
 def is_among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
-    """`known` is sorted. `np.isin` would sort `keys` too, which may be a whole corpus's."""
+    """Returns whether each key is in the sorted `known`. `np.isin` would sort `keys` too, which may be very many."""
     if not len(known):
         return np.zeros(keys.shape, bool)
     return known.take(np.searchsorted(known, keys), mode="clip") == keys
 
 
-def _plain(text: str) -> bytes:
+def _normalise(text: str) -> bytes:
     return " ".join(text.casefold().split()).encode()
 
 
-def _hashed(texts: list[bytes]) -> np.ndarray:
+def _hash_keys(texts: list[bytes]) -> np.ndarray:
     return np.frombuffer(b"".join([hashlib.blake2b(text, digest_size=8).digest() for text in texts]), "<u8")
 
 
-def _open(origin: Origin, spec: CorpusConfig, cache: Path) -> Corpus:
+def _open_corpus(origin: Origin, spec: CorpusConfig, cache: Path) -> Corpus:
     inputs = [FORMAT_VERSION, _READING, origin.identity(), spec.reverse]
     folder = cached(cache, "indexes", inputs, lambda folder: _write_index(origin, spec, folder))
     manifest = read_manifest(folder / "index.json", FORMAT_VERSION, ("fingerprint", "notes"))
@@ -118,9 +118,9 @@ def _write_index(origin: Origin, spec: CorpusConfig, folder: Path) -> None:
         while chunk := list(islice(rows, _ROWS_AT_ONCE)):
             texts = [text for _, pair in chunk for text in pair or ("", "")]
             digest.update("\n".join([*texts, ""]).encode())
-            plain = list(map(_plain, texts))
+            plain = list(map(_normalise, texts))
             index = np.empty(len(chunk), _INDEX)
-            index["keys"] = _hashed(plain).reshape(-1, 2)
+            index["keys"] = _hash_keys(plain).reshape(-1, 2)
             index["bytes"] = np.reshape(list(map(len, plain)), (-1, 2))
             index["line"], index["malformed"] = [number for number, _ in chunk], [not pair for _, pair in chunk]
             file.write(index.tobytes())

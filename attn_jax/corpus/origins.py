@@ -1,4 +1,4 @@
-"""From a corpus's settings to where its text is and how to read it."""
+"""Works out from a corpus's settings where its text is and how to read it."""
 
 import dataclasses
 import hashlib
@@ -28,7 +28,7 @@ class Origin(NamedTuple):
     read: Callable[[list[File], Request], Iterator[Row]] = read_rows
 
     def identity(self) -> list[Any]:
-        """Changes whenever the rows might, and is quick to work out."""
+        """Returns a cache key that changes whenever the rows might, and is quick to work out."""
         files = [[file.member, Path(str(file)).suffixes, _file_identity(file.path)] for file in self.files]
         *how, _note, quotes_are_text, rules = self.request
         identity = [files or self.name, [*how, None]]
@@ -43,7 +43,7 @@ def specs(config: DataConfig, split: Split) -> list[CorpusConfig]:
 
 
 def with_absolute_paths(config: DataConfig) -> DataConfig:
-    """The same data, named so that a command in another working directory finds it."""
+    """Returns `config` with absolute paths, so that a command in another working directory finds the data."""
 
     def absolute(value: Any) -> Any:
         if isinstance(value, tuple):
@@ -59,16 +59,16 @@ def with_absolute_paths(config: DataConfig) -> DataConfig:
 
 
 def locate(spec: CorpusConfig, config: DataConfig, key: str) -> Origin:
-    """The corpus as it lies there, from `data.source_lang` to `data.target_lang`, whether or not it is reversed."""
+    """Finds a corpus's files, to be read from `data.source_lang` to `data.target_lang` even if it is reversed."""
     request = _request(spec, config)
     sides = request.sides
     if spec.tfds:
         files = tfds.exported(spec.tfds, spec.split or "", sides, config)
         return Origin(f"{spec.tfds}, split {spec.split}", files, Request(sides))
     if spec.dataset:
-        return _built_in(spec, config, Request(sides), key)
+        return _locate_built_in(spec, config, Request(sides), key)
     if spec.path:
-        files = _at_path(spec.path, [side.language or side.role for side in sides], key)
+        files = _files_for_path(spec.path, [side.language or side.role for side in sides], key)
     else:
         files = [one_file(spec.source or ""), one_file(spec.target or "")]
     for file in files:
@@ -97,15 +97,15 @@ def _request(spec: CorpusConfig, config: DataConfig) -> Request:
     return request._replace(tsv_quotes_are_text=config.tsv_quotes_are_text, reading_rules=config.reading_rules)
 
 
-def _at_path(path: str, languages: list[str], key: str) -> list[File]:
-    """`languages` are the suffixes of a file a side."""
+def _files_for_path(path: str, languages: list[str], key: str) -> list[File]:
+    """Returns the one file at `path`, or one for each side, whose suffixes are `languages`."""
     if files := files_at(path):
         by_language = [[file for file in files if file.suffix == f".{code.lower()}"] for code in languages]
         if all(len(found) == 1 for found in by_language) and len(files) > 1:  # an archive with a file a side
             return [found[0] for found in by_language]
         return [one_file(path)]
     for language in languages:
-        if not (file := _with_any_compression(f"{path}.{language}")):
+        if not (file := _find_plain_or_compressed(f"{path}.{language}")):
             raise UserError(
                 f"{key}: there is no file {path}.{language}, plain or compressed, and no {path}. Give one file with "
                 f"both sides, the path of two without .{languages[0]} and .{languages[1]}, or {{source: F, target: F}}."
@@ -114,11 +114,11 @@ def _at_path(path: str, languages: list[str], key: str) -> list[File]:
     return files
 
 
-def _with_any_compression(path: str) -> File | None:
+def _find_plain_or_compressed(path: str) -> File | None:
     return next((one_file(path + end) for end in ("", *COMPRESSIONS, ".zip", ".xml") if files_at(path + end)), None)
 
 
-def _built_in(spec: CorpusConfig, config: DataConfig, request: Request, key: str) -> Origin:
+def _locate_built_in(spec: CorpusConfig, config: DataConfig, request: Request, key: str) -> Origin:
     dataset = DATASETS.get(spec.dataset or "")
     known = dataset.languages if dataset else synthetic.LANGUAGES
     languages, split = [side.language or "" for side in request.sides], spec.split or ""
@@ -137,7 +137,7 @@ def _built_in(spec: CorpusConfig, config: DataConfig, request: Request, key: str
     folder = Path(config.dir).expanduser() if config.dir else cache_root(config.cache_dir) / str(spec.dataset)
     files = []
     for name in (f"{dataset.stems[split]}.{language}" for language in languages):
-        found, served = _with_any_compression(str(folder / name)), name + dataset.suffix
+        found, served = _find_plain_or_compressed(str(folder / name)), name + dataset.suffix
         if not found or (found.path.name == served and not config.dir):  # a download in the cache is checked again
             found = File(downloaded(dataset.url + served, dataset.sha256[served], folder, is_cache=not config.dir))
         files.append(found)

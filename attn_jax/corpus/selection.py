@@ -1,4 +1,4 @@
-"""The text of a run: what it trains on, validates on and is tested on, with a report of what was dropped."""
+"""Selects the pairs that a run trains on, validates on and is tested on, and reports what was dropped."""
 
 import logging
 import zlib
@@ -20,7 +20,7 @@ from attn_jax.errors import UserError
 log = logging.getLogger(__name__)
 
 _EXAMPLES = 5
-_WORDS = {  # these follow any count, 1 too
+_DESCRIPTIONS = {  # each must read well after any count, including 1
     Flaw.MALFORMED: "malformed: an error, a control code, a value that is not text, a broken or extra cell",
     Flaw.EMPTY: "with an empty side",
     Flaw.RATIO: "with a length ratio above data.max_ratio={0.max_ratio:g}",
@@ -50,7 +50,7 @@ class Selection:
 
     @property
     def files(self) -> list[Path]:
-        """All that were read."""
+        """The paths of all the training, validation and test files."""
         return [file.path for corpus in self.corpora + self.valid + self.test for file in corpus.origin.files]
 
     @property
@@ -62,12 +62,12 @@ class Selection:
         return [[corpus.fingerprint for corpus in self.corpora], zlib.crc32(np.packbits(self.kept).data)]
 
     def pairs(self, chosen: np.ndarray) -> Iterator[Pair]:
-        """Streams those at which `chosen` is true."""
+        """Streams the training pairs at which the mask `chosen` is true."""
         wanted = chosen[: len(chosen) - int(chosen[::-1].argmax())]  # reading ends with the last
         return compress(chain.from_iterable(corpus.pairs() for corpus in self.corpora), wanted.data)
 
     def sample(self, size: int) -> Iterator[Pair]:
-        """Up to `size` of the kept pairs, from all over the corpora."""
+        """Streams a random sample of up to `size` kept pairs, drawn from all the corpora."""
         kept, chosen = np.flatnonzero(self.kept), np.zeros(len(self.flaws), bool)
         chosen[np.random.default_rng(self.config.seed).choice(kept, min(size, len(kept)), replace=False)] = True
         return self.pairs(chosen)
@@ -79,11 +79,11 @@ class Selection:
         return {split: [found[index] for index in members] for split, members in self.held_out.items()}
 
     def source_keys(self) -> np.ndarray:
-        """Of the pairs that are trained on, sorted."""
+        """Returns the sorted keys of the sources that are trained on."""
         return np.unique(np.concatenate([corpus.index["keys"][:, 0] for corpus in self.corpora])[self.kept])
 
     def holding_out(self, rows: Rows) -> "Selection":
-        """With these rows of the first corpus out of training, and all pairs that would give them away."""
+        """Returns a selection that keeps these rows of the first corpus, and pairs that leak them, from training."""
         rows = rows if all(rows.values()) else {}
         flaws = self.flaws & np.uint16(~Flaw.HELD_OUT)
         if rows:
@@ -92,15 +92,15 @@ class Selection:
         return replace(self, flaws=flaws, held_out=rows)
 
     def without_long(self, longer_side: np.ndarray) -> "Selection":
-        """`longer_side` is in tokens, without EOS."""
+        """Returns a selection without pairs that are too long. `longer_side` counts tokens, without EOS."""
         too_long = (longer_side >= self.config.max_length) * np.uint8(Flaw.TOO_LONG)
-        return _not_empty(replace(self, flaws=self.flaws | too_long))
+        return _check_not_empty(replace(self, flaws=self.flaws | too_long))
 
     def by_corpus(self, values: np.ndarray) -> list[np.ndarray]:
         return np.split(values, np.cumsum([corpus.size for corpus in self.corpora])[:-1])
 
     def report(self) -> Iterator[tuple[int, str]]:
-        """Lines with their log levels."""
+        """Yields the log level and text of each line of the report on what was kept and dropped."""
         dropped = dropped_flaws(self.config)
         # In other tasks than translation, a target may well equal its source.
         noted = ~dropped & ~Flaw.COPY if self.config.is_translation is False else ~dropped
@@ -110,7 +110,8 @@ class Selection:
             for flaw in (*dropped, *noted):
                 if not len(found := np.flatnonzero(left & flaw.value)):
                     continue
-                text = f"{len(found):,} {_WORDS[flaw].format(self.config)} ({_some_lines(corpus.index['line'][found])})"
+                lines = _format_line_numbers(corpus.index["line"][found])
+                text = f"{len(found):,} {_DESCRIPTIONS[flaw].format(self.config)} ({lines})"
                 if flaw in dropped:
                     text, left = f"dropped: {text}", np.where(left & flaw.value, 0, left)
                 else:
@@ -144,15 +145,15 @@ def select(config: DataConfig, corpora: Corpora | None = None, past: Past | None
     text = Selection(config, train, judge(train, valid + test, config), valid, test, {})
     if config.holds_out:
         text = text.holding_out(held_out_rows(train[0], text.kept[: train[0].size], config, past or Past()))
-    return _not_empty(text)
+    return _check_not_empty(text)
 
 
-def _some_lines(numbers: np.ndarray) -> str:
+def _format_line_numbers(numbers: np.ndarray) -> str:
     listed = ", ".join(map(str, numbers[:_EXAMPLES])) + (", ..." if len(numbers) > _EXAMPLES else "")
     return f"line {listed}" if len(numbers) == 1 else f"lines {listed}"
 
 
-def _not_empty(selection: Selection) -> Selection:
+def _check_not_empty(selection: Selection) -> Selection:
     if not selection.kept.any():
         lines = (text.strip() for _, text in selection.report())
         reasons = "; ".join(line for line in lines if "dropped" in line and "most of" not in line)

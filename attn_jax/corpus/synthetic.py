@@ -55,7 +55,7 @@ class _Clause(NamedTuple):
 
 
 def sentences(split: str, language: str) -> list[str]:
-    """One side of "train", "valid" or "test". No sentence occurs twice, within a split or across them."""
+    """Returns one side of "train", "valid" or "test". No sentence occurs twice, within a split or across them."""
     return [pair[LANGUAGES.index(language)] for pair in _all_pairs()[_SPLITS[split]]]
 
 

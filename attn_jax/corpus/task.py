@@ -1,4 +1,4 @@
-"""What kind of task a corpus is, and the settings that follow from that.
+"""Detects whether a corpus is a translation task, and adjusts the settings to that.
 
 The model maps any sequence to any other. But the filters, the augmentation and the rules around a search assume
 translation between human languages, and would spoil dates, sums, spelling or labels.
@@ -34,13 +34,13 @@ WITHOUT_LANGUAGE_RULES: dict[str, Any] = {
     "train.augment": 0.0,
     "decode.plain": True,
 }
-_VERSION = 1  # part of the cache's key: raise it when `look_at` would find something else
+_VERSION = 1  # part of the cache's key: raise it when `_inspect_sample` would find something else
 _SAMPLE_PAIRS = 2000
-_SOURCES_A_LABEL = 10
+_SOURCES_PER_LABEL = 10
 
 
-class Look(NamedTuple):
-    """What a sample of a corpus shows."""
+class _Findings(NamedTuple):
+    """What a sample of a corpus shows about its task and its languages."""
 
     why_not_translation: str = ""
     is_swapped: bool = False
@@ -48,32 +48,32 @@ class Look(NamedTuple):
 
 
 def as_the_corpora_show(config: Config, train: Sequence[Corpus], others: Sequence[Corpus]) -> Config:
-    """Fills in the task by the first training corpus, and refuses any corpus whose sides are surely swapped."""
+    """Sets the task from the first training corpus, and refuses any corpus whose sides are surely swapped."""
     data = config.data
     if data.is_translation is None:
-        config = with_task(config, why_not_languages(data) or _cached_look(train[0], data).why_not_translation)
+        config = with_task(config, why_not_languages(data) or _cached_findings(train[0], data).why_not_translation)
     if not config.data.is_translation:
         return with_settings_for_the_task(config)
 
     for corpus in (*train, *others):
-        if _is_in_the_languages(corpus, data) and _cached_look(corpus, data).is_swapped:
+        if _has_run_languages(corpus, data) and _cached_findings(corpus, data).is_swapped:
             raise UserError(
                 f"{corpus.origin.name}: its sides are swapped, since it reads as {data.target_lang} to "
                 f"{data.source_lang}. Swap the files or the two languages, or name the columns."
             )
     if data.drop_wrong_language is None:  # the pass over all pairs is slow, so only a corpus that needs it gets it
-        can_tell = all(_is_in_the_languages(corpus, data) for corpus in train)
-        found = can_tell and any(_cached_look(corpus, data).has_other_languages for corpus in train)
+        can_tell = all(_has_run_languages(corpus, data) for corpus in train)
+        found = can_tell and any(_cached_findings(corpus, data).has_other_languages for corpus in train)
         config = with_values(config, {"data.drop_wrong_language": found})
     return config
 
 
 def as_the_pairs_show(config: Config, pairs: Sequence[Pair]) -> Config:
-    """Fills in the task for text in memory."""
+    """Sets the task from pairs that are in memory."""
     data = config.data
     if data.is_translation is None:
-        sample = list(compress(pairs, _chosen(len(pairs))))
-        config = with_task(config, why_not_languages(data) or look_at(sample, data).why_not_translation)
+        sample = list(compress(pairs, _sample_mask(len(pairs))))
+        config = with_task(config, why_not_languages(data) or _inspect_sample(sample, data).why_not_translation)
     return with_settings_for_the_task(config)
 
 
@@ -87,7 +87,7 @@ def with_task(config: Config, why_not_translation: str) -> Config:
 
 
 def with_settings_for_the_task(config: Config) -> Config:
-    """Switches off what assumes translation, if this is none. What the user has set stays."""
+    """Switches off the settings that assume translation, if the task is another. The user's own values stay."""
     if config.data.is_translation is not False:
         return config
     given = sources_of(config).given
@@ -97,7 +97,7 @@ def with_settings_for_the_task(config: Config) -> Config:
 
 
 def why_not_languages(data: DataConfig) -> str:
-    """Why the settings do not name two human languages, or "" if they do."""
+    """Returns why the settings do not name two human languages, or "" if they do."""
     if not (data.source_lang and data.target_lang):
         return "no languages are given"
     for code in (data.source_lang, data.target_lang):
@@ -108,48 +108,48 @@ def why_not_languages(data: DataConfig) -> str:
     return ""
 
 
-def look_at(sample: Sequence[Pair], data: DataConfig) -> Look:
-    """The languages of the settings are believed, unless the text clearly says otherwise."""
+def _inspect_sample(sample: Sequence[Pair], data: DataConfig) -> _Findings:
+    """Inspects a sample of pairs. It believes the languages of the settings, unless the text clearly differs."""
     pairs = [(a, b) for a, b in sample if a.strip() and b.strip() and a.casefold().split() != b.casefold().split()]
     if not pairs:
-        return Look()
+        return _Findings()
     sources, targets = zip(*pairs, strict=True)
     for name, lines in (("sources", sources), ("targets", targets)):
         if not appearance.is_made_of_words(lines):
-            return Look(f"the {name} are not made of words")
-    if _SOURCES_A_LABEL * len(set(targets)) < len(set(sources)):
-        return Look("the targets are a few labels")
+            return _Findings(f"the {name} are not made of words")
+    if _SOURCES_PER_LABEL * len(set(targets)) < len(set(sources)):
+        return _Findings("the targets are a few labels")
 
     codes = [shortest_code(data.source_lang or ""), shortest_code(data.target_lang or "")]
     seen = [appearance.sure_language(sources), appearance.sure_language(targets)]
     if seen[0] and seen[0] == seen[1]:
-        return Look(f"both sides read as {seen[0]}")
+        return _Findings(f"both sides read as {seen[0]}")
     if any(seen) and not set(seen) & set(codes) and set(codes) & set(language_scores("a")):
-        return Look(f"neither side reads as {codes[0]} or {codes[1]}")
+        return _Findings(f"neither side reads as {codes[0]} or {codes[1]}")
     # One side is surely in the other's language, and that other side is not.
-    is_swapped = (seen[0] == codes[1] and _is_other(targets, codes[1])) or (
-        seen[1] == codes[0] and _is_other(sources, codes[0])
+    is_swapped = (seen[0] == codes[1] and _reads_as_other_language(targets, codes[1])) or (
+        seen[1] == codes[0] and _reads_as_other_language(sources, codes[0])
     )
     has_many_languages = any(map(TAG.match, sources))  # on purpose
-    return Look("", is_swapped, not has_many_languages and wrong_language.shows_in(pairs, codes))
+    return _Findings("", is_swapped, not has_many_languages and wrong_language.is_common_in(pairs, codes))
 
 
-def _is_in_the_languages(corpus: Corpus, data: DataConfig) -> bool:
-    """A tag may say that a corpus has another target language than the settings."""
+def _has_run_languages(corpus: Corpus, data: DataConfig) -> bool:
+    """Returns whether a corpus is in the run's languages, which it is not if its tag names another target."""
     tag, target = corpus.spec.tag, data.source_lang if corpus.spec.reverse else data.target_lang
     return not (tag and is_known(tag)) or shortest_code(tag) == shortest_code(target or "")
 
 
-def _is_other(lines: Sequence[str], language: str) -> bool:
+def _reads_as_other_language(lines: Sequence[str], language: str) -> bool:
     return appearance.likely_language(lines) not in (None, language)
 
 
-def _cached_look(corpus: Corpus, data: DataConfig) -> Look:
-    """Cached, as it reads the corpus and loads the language identifier."""
+def _cached_findings(corpus: Corpus, data: DataConfig) -> _Findings:
+    """Inspects a corpus, and caches the result, since that reads the corpus and loads the language identifier."""
 
-    def find() -> Look:
-        as_it_lies = replace(corpus, spec=replace(corpus.spec, tag=None, reverse=False))
-        return look_at(list(compress(as_it_lies.pairs(), _chosen(corpus.size))), data)
+    def find() -> _Findings:
+        as_stored = replace(corpus, spec=replace(corpus.spec, tag=None, reverse=False))
+        return _inspect_sample(list(compress(as_stored.pairs(), _sample_mask(corpus.size))), data)
 
     def build(folder: Path) -> None:
         (folder / "look.json").write_text(json.dumps(find()))
@@ -159,11 +159,11 @@ def _cached_look(corpus: Corpus, data: DataConfig) -> Look:
         folder = cached(cache_root(data.cache_dir), "looks", inputs, build)
     except UserError:  # a cache that is full or read-only
         return find()
-    return Look(*json.loads((folder / "look.json").read_text()))
+    return _Findings(*json.loads((folder / "look.json").read_text()))
 
 
-def _chosen(size: int) -> np.ndarray:
-    """At random, since every n-th pair of a generated corpus may be of one kind."""
+def _sample_mask(size: int) -> np.ndarray:
+    """Returns the mask of a random sample, since every n-th pair of a generated corpus may be of one kind."""
     chosen = np.zeros(size, bool)
     chosen[np.random.default_rng(0).choice(size, min(size, _SAMPLE_PAIRS), replace=False)] = True
     return chosen

@@ -1,4 +1,4 @@
-"""tensorflow-datasets as a source, without TensorFlow. A split is written out once, as two text files in the cache."""
+"""Reads tensorflow-datasets without TensorFlow. A split is written out once, as two text files in the cache."""
 
 import importlib
 import logging
@@ -32,7 +32,7 @@ _RECIPE_VERSION = 1
 
 
 def exported(name: str, split: str, sides: tuple[Side, ...], config: DataConfig) -> list[File]:
-    """`data.dir` is where prepared sets are looked for, and where WMT's archives are or are downloaded to."""
+    """Writes a split to the cache, and returns its two files. `data.dir` holds prepared sets and WMT's archives."""
     data_dir, cache = config.dir and str(Path(config.dir).expanduser().absolute()), cache_root(config.cache_dir)
 
     def build(folder: Path) -> None:
@@ -43,24 +43,24 @@ def exported(name: str, split: str, sides: tuple[Side, ...], config: DataConfig)
                     file.write(one_line(text).encode() + b"\n")
 
     inputs = [_RECIPE_VERSION, name, split, sides, data_dir, *_prepared_files(name, data_dir)]
-    folder = cached(cache, "tfds", inputs, build, _looks_whole)
+    folder = cached(cache, "tfds", inputs, build, _is_complete)
     return [File(folder / "source"), File(folder / "target")]
 
 
 def has_features(name: str, config: DataConfig) -> bool:
-    """Whether columns can be chosen in it. WMT's archives, which are read unless the set is prepared, have none."""
+    """Returns whether a data set has columns to choose. WMT's archives, read unless it is prepared, have none."""
     return not name.startswith("wmt") or bool(_prepared_files(name, config.dir))
 
 
 def _prepared_files(name: str, data_dir: str | None) -> list[tuple[str, int, int]]:
-    """Their names, sizes and times, which change when the set is prepared anew. It spares importing the library."""
+    """Lists the names, sizes and times of a prepared set's files, to notice a change without importing TFDS."""
     root = Path(data_dir or os.environ.get("TFDS_DATA_DIR") or "~/tensorflow_datasets").expanduser()
     files = sorted(filter(Path.is_file, (root / name.partition(":")[0].lstrip("/")).rglob("*")))
     return [(str(file.relative_to(root)), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
-def _looks_whole(folder: Path) -> bool:
-    """Both sides have as many lines, and no zeros."""
+def _is_complete(folder: Path) -> bool:
+    """Returns whether both sides of an export have equally many lines, and no runs of zero bytes."""
     counts = []
     for path in (folder / "source", folder / "target"):
         if not path.is_file():
@@ -97,7 +97,7 @@ def _rows(
         read = _parquet_records if builder.info.file_format == tfds.core.FileFormat.PARQUET else _tfrecords
         records = (x for part in parts for x in islice(read(part.filename), part.skip, part.skip + part.take))
         examples = map(builder.info.features.deserialize_example_np, records)
-    return record_rows(enumerate(map(_as_text, examples), 1), name, Request(sides))
+    return record_rows(enumerate(map(_decode_strings, examples), 1), name, Request(sides))
 
 
 def _parquet_records(path: str) -> Iterator[bytes]:
@@ -108,7 +108,7 @@ def _parquet_records(path: str) -> Iterator[bytes]:
 
 
 def _tfrecords(path: str) -> Iterator[bytes]:
-    """Each is its length, a checksum, its bytes and a checksum."""
+    """Yields the records of a TFRecord file. Each is stored as its length, a checksum, its bytes and a checksum."""
     with epath.Path(path).open("rb") as file:
         while head := file.read(12):
             size = struct.unpack("<Q", head[:8].ljust(8))[0]
@@ -117,18 +117,18 @@ def _tfrecords(path: str) -> Iterator[bytes]:
             yield record[:-4]
 
 
-def _as_text(value: Any) -> Any:
+def _decode_strings(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _as_text(inner) for key, inner in value.items()}
+        return {key: _decode_strings(inner) for key, inner in value.items()}
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, list):
-        return list(map(_as_text, value))
+        return list(map(_decode_strings, value))
     return value.decode(errors="surrogateescape") if isinstance(value, bytes) else value
 
 
 def _wmt_builder(name: str, data_dir: str | None) -> Any:
     if not (match := re.fullmatch(r"wmt(1[4-9])_translate/(\w+)-(\w+)(:.*)?", name)):
-        raise _not_prepared(name, data_dir)
+        raise _not_prepared_error(name, data_dir)
     year, *languages = match.groups()[:3]
     kind = getattr(importlib.import_module(f"tensorflow_datasets.translate.wmt{year}"), f"Wmt{year}Translate")
     for config in kind.BUILDER_CONFIGS:
@@ -140,8 +140,8 @@ def _wmt_builder(name: str, data_dir: str | None) -> Any:
 def _wmt_rows(
     builder: Any, split: str, sides: tuple[Side, ...], data_dir: str | None, cache: Path, scratch: Path
 ) -> Iterator[Row]:
-    """The builder says which files make up a split. They are streamed here, in their order: its own way to read
-    them needs TensorFlow, holds each in memory, and shuffles the test sets."""
+    """Streams, in order, the files that the builder lists for a split. The builder's own reader needs TensorFlow,
+    holds each file in memory, and shuffles the test sets."""
     from tensorflow_datasets.translate.wmt import DATASET_MAP
 
     name, pair = f"{builder.name}/{builder.builder_config.name}", list(builder.builder_config.language_pair)
@@ -152,7 +152,7 @@ def _wmt_rows(
         raise UserError(f"{name} has {' and '.join(pair)}, not {' and '.join(languages)}. Correct the languages.")
     subsets = [(part.get_url(pair[0]), part.get_path(pair[0])) for part in map(DATASET_MAP.get, builder.subsets[split])]
     if not all(len(urls) == 1 and len(paths) == 2 and urls[0].endswith((".tgz", ".tar")) for urls, paths in subsets):
-        raise _not_prepared(name, data_dir)
+        raise _not_prepared_error(name, data_dir)
 
     folder = Path(data_dir) if data_dir else cache / "downloads"
     sums = {url: info.checksum for url, info in (builder.url_infos or {}).items()}
@@ -178,7 +178,7 @@ def _unpack(archive: Path, members: list[str], folder: Path) -> list[File]:
     return [File(path) for path in files.values()]
 
 
-def _not_prepared(name: str, data_dir: str | None) -> UserError:
+def _not_prepared_error(name: str, data_dir: str | None) -> UserError:
     return UserError(
         f"{name} is not prepared in {data_dir or 'the folder of tensorflow-datasets'}. "
         f"Prepare it with `tfds build {name}`, or set data.dir to the folder that has it."

@@ -26,13 +26,13 @@ _ROLES = ("source", "target")
 
 
 def in_wrong_language(corpus: Corpus, config: DataConfig) -> np.ndarray:
-    """For each pair, whether it has such a side."""
+    """Returns, for each pair, whether one of its sides is clearly in another language."""
     languages = [shortest_code(config.source_lang or ""), shortest_code(config.target_lang or "")]
     languages = languages[::-1] if corpus.spec.reverse else languages
 
     def build(folder: Path) -> None:
         sample = list(islice(corpus.without_tag().pairs(), 0, None, -(-corpus.size // _SAMPLE_PAIRS)))
-        judged = _judged(sample, languages)
+        judged = _checkable_languages(sample, languages)
         wrong = np.zeros(corpus.size, bool)
         log.info("identifying the languages of %s", corpus.name)
         with Progress("pair", corpus.size) as progress:
@@ -50,14 +50,14 @@ def in_wrong_language(corpus: Corpus, config: DataConfig) -> np.ndarray:
     return np.load(folder / "wrong.npy")
 
 
-def shows_in(sample: list[Pair], languages: list[str]) -> bool:
-    """Whether enough of these pairs have such a side that it is worth looking through them all."""
-    judged = _judged(sample, languages)
+def is_common_in(sample: list[Pair], languages: list[str]) -> bool:
+    """Returns whether enough of a sample is in a wrong language to make checking the whole corpus worthwhile."""
+    judged = _checkable_languages(sample, languages)
     return sum(_has_wrong_side(pair, judged) for pair in sample) > _NEGLIGIBLE_SHARE * len(sample)
 
 
 def evident_language(texts: Sequence[str], stated: str) -> str | None:
-    """The other language that most of these are clearly in, if the identifier knows the `stated` one."""
+    """Returns the other language that most texts are clearly in, if the identifier knows the `stated` one."""
     if not _is_identifiable(code := shortest_code(stated)):
         return None
     found = Counter(_other_language(text, code) for text in sample_of(texts))
@@ -65,7 +65,7 @@ def evident_language(texts: Sequence[str], stated: str) -> str | None:
     return language if 2 * count > found.total() else None
 
 
-def _judged(sample: list[Pair], languages: list[str]) -> list[str | None]:
+def _checkable_languages(sample: list[Pair], languages: list[str]) -> list[str | None]:
     """Returns each side's language, or None if it mostly reads as another: the identifier lacks it, or its script."""
 
     def is_recognised(texts: Sequence[str], language: str) -> bool:
@@ -86,7 +86,7 @@ def _has_wrong_side(pair: Pair, languages: list[str | None]) -> bool:
 
 
 def _other_language(text: str, language: str) -> str | None:
-    """The language that the text is clearly in, unless that is `language`."""
+    """Returns the language that the text is clearly in, unless that is `language`."""
     import py3langid
 
     likeliest, score = py3langid.classify(text[:_CHARACTERS_READ])

@@ -1,4 +1,4 @@
-"""What a look at some text shows: its language, and whether a tokeniser has been at it."""
+"""Inspects a sample of text for its language, and for signs that it has been tokenised."""
 
 import re
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ SAMPLE_LINES = 200
 _FEWEST_LETTERS = 60
 _LETTERS_TO_BE_SURE = 300
 _SURE_SHARE = 0.75  # of the lines
-_SHORTEST_TELLING_LINE = 30
+_SHORTEST_IDENTIFIABLE_LINE = 30
 _SUBWORDS = re.compile(r"\S@@ \S|(?:^| )\u2581\S|\S ##\w|\S\uffed | \uffed\S")
 _TOKENISED = re.compile(r"\S [.,](?: |$)|&(?:quot|apos);| @-@ ")
 
@@ -25,24 +25,24 @@ def likely_language(lines: Sequence[str]) -> str | None:
 
 
 def sure_language(lines: Sequence[str]) -> str | None:
-    """The likely language, unless there is little text or many lines are in another."""
+    """Returns the likely language, or None if there is little text or many lines are in another."""
     sample = [line[:200] for line in sample_of(lines)]
     if sum(map(str.isalpha, "".join(sample))) < _LETTERS_TO_BE_SURE:
         return None
     language = likely_language(sample)
-    each = [language_scores(line) for line in sample if len(line) >= _SHORTEST_TELLING_LINE]
+    each = [language_scores(line) for line in sample if len(line) >= _SHORTEST_IDENTIFIABLE_LINE]
     agreeing = sum(scores[language or ""] == max(scores.values()) for scores in each)
     return language if agreeing >= _SURE_SHARE * len(each) else None
 
 
 def is_unspaced(lines: Sequence[str]) -> bool:
-    """Whether much of it is in a script that puts no space between words."""
+    """Returns whether much of the text is in a script that puts no space between words."""
     text = "".join(sample_of(lines))
     return 3 * len(regex.findall(f"[{UNSPACED_LETTERS}]", text)) > len(regex.findall(r"\w", text))
 
 
 def preparation_of(lines: Sequence[str]) -> str | None:
-    """What has been done to the text, in words, unless it looks plain."""
+    """Returns "split into subwords" or "tokenised" if the text looks so, and None if it looks plain."""
     sample = [line[:2000] for line in sample_of(lines)]
     if 10 * sum(bool(_SUBWORDS.search(line)) for line in sample) > max(10, len(sample)):
         return "split into subwords"
@@ -52,7 +52,7 @@ def preparation_of(lines: Sequence[str]) -> str | None:
 
 
 def is_made_of_words(lines: Sequence[str]) -> bool:
-    """Whether most of it is letters, as against digits and signs."""
+    """Returns whether most of the text is letters, rather than digits and signs."""
     text = "".join(line[:200] for line in lines)
     return 2 * len(regex.findall(r"[\p{L}\p{M}]", text)) >= len(regex.findall(r"\S", text))
 

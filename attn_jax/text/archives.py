@@ -1,4 +1,4 @@
-"""From a path to bytes: compression, zip archives, and the limits on what they unpack to."""
+"""Opens files that may be compressed or in a zip archive, and limits what they unpack to."""
 
 import bz2
 import gzip
@@ -36,18 +36,18 @@ class File(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """That of its format: `.tsv` for `data.TSV.gz`."""
+        """The suffix that names the file's format: `.tsv` for `data.TSV.gz`."""
         name = Path(str(self))
         return (name.with_suffix("") if self.compression else name).suffix.lower()
 
 
 def files_at(name: Name) -> list[File]:
-    """The file at `name`, which may lead into a zip archive, or an archive's files. Empty if there is nothing."""
+    """Returns the file at `name`, which may lead into a zip archive, or an archive's files, or an empty list."""
     path = Path(name).expanduser()
     archive = next((part for part in (path, *path.parents) if part.suffix.lower() == ".zip" and part.is_file()), None)
     if archive is None:
         return [File(path)] if path.exists() and not path.is_dir() else []
-    with _reading(archive), zipfile.ZipFile(archive) as opened:
+    with _explain_read_errors(archive), zipfile.ZipFile(archive) as opened:
         members = [info.filename for info in opened.infolist() if not info.is_dir()]
     if archive != path:
         return [File(archive, member) for member in members if archive / member == path]
@@ -66,7 +66,7 @@ def one_file(name: Name) -> File:
 
 @contextmanager
 def open_bytes(file: File, *, seekable: bool = False) -> Iterator[IO[bytes]]:
-    with _reading(file), ExitStack() as stack:
+    with _explain_read_errors(file), ExitStack() as stack:
         stream: IO[bytes] = stack.enter_context(file.path.open("rb"))
         if file.member:
             archive = stack.enter_context(zipfile.ZipFile(stream))
@@ -93,7 +93,7 @@ def check_member(info: zipfile.ZipInfo, file: File, most_bytes: int) -> None:
 
 
 @contextmanager
-def _reading(name: object) -> Iterator[None]:
+def _explain_read_errors(name: object) -> Iterator[None]:
     try:
         yield
     except (OSError, EOFError, lzma.LZMAError, zlib.error, zipfile.BadZipFile, NotImplementedError) as error:

@@ -1,4 +1,4 @@
-"""Language codes and names, as people write them, and where their words and sentences end."""
+"""Recognises language codes and names as people write them, and finds where sentences end."""
 
 import functools
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Variety(NamedTuple):
 
 
 def sentence_ends(text: str, language: str) -> list[int]:
-    """Where each sentence but the last ends, with the space that follows it."""
+    """Returns the offset at which each sentence but the last ends, including the space that follows it."""
     ends, end = [], 0
     # sentencex would keep a quotation whole, however many sentences it has, and is slow to pair many marks.
     for sentence in sentencex.segment(shortest_code(language), _QUOTES.sub(" ", text))[:-1]:
@@ -44,13 +44,13 @@ def primary_language(code: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def shortest_code(code: str) -> str:
-    """The language's code of two letters, if it has one: zh for cmn, zho and zh-Hans."""
+    """Returns the language's two-letter code, if it has one: zh for cmn, zho and zh-Hans."""
     language = primary_language(code)
     return language if len(language) <= 2 else primary_language(_aliases().get(language, language))
 
 
 def standard_code(code: str) -> list[str]:
-    """Its language, in one spelling for all its codes, and then its script and region if it has any.
+    """Returns a code's language, in one spelling for all its aliases, and then its script and region, if any.
 
     tl, tgl and fil all give ["fil"], no and nob give ["nb"], and pob gives ["pt", "br"].
     """
@@ -66,27 +66,27 @@ def is_same_language(code: str, other: str) -> bool:
 
 
 def is_a_group(code: str) -> bool:
-    """Whether it stands for several languages, as OPUS-MT's mul, roa, ROMANCE, sh and en_el_es do."""
+    """Returns whether `code` stands for several languages, as OPUS-MT's mul, roa, ROMANCE, sh and en_el_es do."""
     language, *words = code.lower().replace("_", "-").split("-")
     return language in ("mul", "sh", "hbs") or not is_known(language) or variety(language, words) is None
 
 
 def language_scores(text: str) -> dict[str, float]:
-    """The text's log-probability in each language that the identifier knows, by its shortest code."""
+    """Returns the text's log-probability in each language that the identifier knows, keyed by shortest code."""
     import py3langid
 
     return {shortest_code(language): float(score) for language, score in reversed(py3langid.rank(text))}
 
 
 def is_code(word: str) -> bool:
-    """Of two letters, such as fr."""
+    """Returns whether `word` is a two-letter language code, such as fr."""
     from babel import Locale
 
     return len(word) == 2 and word in Locale("en").languages
 
 
 def is_well_known(code: str) -> bool:
-    """Whether it is one of the several hundred that have a name in CLDR."""
+    """Returns whether `code` is one of the several hundred languages that have a name in CLDR."""
     from babel import Locale
 
     return shortest_code(code) in Locale("en").languages
@@ -99,7 +99,7 @@ def is_known(code: str) -> bool:
 
 
 def spoken_in(country: str) -> str | None:
-    """For a country's code that was taken for its language's: ja for jp."""
+    """Returns a country's main language, for a country code that was mistaken for a language code: ja for jp."""
     from babel.core import get_global
 
     likely = get_global("likely_subtags").get(f"und_{country.upper()}")
@@ -107,12 +107,12 @@ def spoken_in(country: str) -> str | None:
 
 
 def is_name(word: str) -> bool:
-    """Such as french or französisch."""
+    """Returns whether `word` is a language's name in lower case, such as french or französisch."""
     return any(word in names.values() for names in _names("languages"))
 
 
 def variety(language: str, words: Sequence[str]) -> Variety | None:
-    """What words such as `tw`, `hant` or `united states` make of a language. None if they are of another kind."""
+    """Returns the script and region that words such as `tw` or `hant` give a language, or None for other words."""
     from babel.core import get_global
 
     found: dict[str, str] = {}
@@ -131,7 +131,7 @@ def variety(language: str, words: Sequence[str]) -> Variety | None:
 
 @functools.cache
 def spellings(language: str) -> frozenset[str]:
-    """A language's codes of two and three letters, and its name in itself and in the commonest languages."""
+    """Returns a language's codes of two and three letters, and its name in itself and in the commonest languages."""
     from babel import Locale, localedata
 
     code = shortest_code(language)
@@ -151,7 +151,7 @@ def _names(kind: str) -> list[dict[str, str]]:
 
 @functools.cache
 def _qualifiers() -> dict[str, tuple[str, str]]:
-    """From the codes and names of regions and scripts to their kinds and codes."""
+    """Maps the codes and names of regions and scripts to their kinds and codes."""
     found = {"uk": ("territories", "GB"), "usa": ("territories", "US")}
     for kind in ("territories", "scripts"):
         for names in _names(kind):

@@ -1,4 +1,4 @@
-"""From bytes to lines of text."""
+"""Decodes bytes into lines of text."""
 
 import io
 import json
@@ -15,7 +15,7 @@ from attn_jax.text.archives import File, open_bytes
 MAX_LINE = 2**20  # characters
 _MOST_LINES, _MOST_CHARACTERS = 4096, 2**20
 _PAUSE_SECONDS = 0.05  # a gap this long means that someone is waiting for the answer
-_BY_THEIR_MARK = ("utf-8-sig", "utf-16", "utf-32")
+_ENCODINGS_WITH_BOM = ("utf-8-sig", "utf-16", "utf-32")
 _BAD_BYTES = re.compile("[\udc80-\udcff]")  # as `surrogateescape` leaves them, until their line's number is known
 _MARKUP = re.compile(r"\s*<(\?xml|tmx|xliff|mteval|srcset|refset|tstset)\b")
 
@@ -27,7 +27,7 @@ def file_lines(file: File, encoding: str | None, newline: str = "\n") -> Iterato
 
 
 def plain_lines(stream: IO[bytes], name: object, encoding: str | None) -> Iterator[str]:
-    """Of a file with one sentence a line, without their endings."""
+    """Yields the lines of a file with one sentence a line, without their endings. It refuses markup."""
     for number, line in enumerate(decode_lines(stream, name, encoding)):
         if number == 0 and _MARKUP.match(line):
             raise UserError(
@@ -37,8 +37,8 @@ def plain_lines(stream: IO[bytes], name: object, encoding: str | None) -> Iterat
 
 
 def decode_lines(stream: IO[bytes], name: object, encoding: str | None, newline: str = "\n") -> Iterator[str]:
-    """Lines with their endings. By default only LF ends one: splitting at a CR, U+0085 or U+2028 too would shift one
-    side of a corpus."""
+    """Yields lines with their endings. By default only LF ends one: splitting at a CR, U+0085 or U+2028 too would
+    shift one side of a corpus."""
     for number, line in enumerate(decode_pieces(stream, name, encoding, newline), 1):
         if number == 1 and "\r" in line.strip("\r\n") and not line.endswith("\n"):
             raise UserError(f"{name} has lines that end in CR alone, as on old Macs. Save it with LF or CRLF.")
@@ -48,10 +48,10 @@ def decode_lines(stream: IO[bytes], name: object, encoding: str | None, newline:
 
 
 def decode_pieces(stream: Any, name: object, encoding: str | None, newline: str = "\n") -> Iterator[str]:
-    """The same, with a line that is too long in pieces. A byte-order mark overrules `encoding`."""
+    """Yields decoded lines, and a line that is too long in pieces. A byte-order mark overrules `encoding`."""
     stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
     marked, number = json.detect_encoding(stream.peek(4)), 1
-    codec = marked if marked in _BY_THEIR_MARK else encoding or "utf-8"
+    codec = marked if marked in _ENCODINGS_WITH_BOM else encoding or "utf-8"
     try:
         with io.TextIOWrapper(stream, codec, "surrogateescape", newline) as text:
             while piece := text.readline(MAX_LINE + 1):
@@ -70,8 +70,8 @@ def decode_pieces(stream: Any, name: object, encoding: str | None, newline: str 
 
 
 def chunks(lines: Iterator[str]) -> Iterator[list[str]]:
-    """Large when lines come quickly, and never waiting long for more. An error in reading comes
-    after the chunks of the lines before it."""
+    """Groups lines into chunks, which are large when lines come quickly, but never wait long for more. An error in
+    reading is raised after the chunks of the lines before it."""
     ready: queue.Queue[str | Exception | None] = queue.Queue(64)
 
     def read() -> None:

@@ -1,4 +1,4 @@
-"""From lines of text to a file, or to standard output."""
+"""Writes lines of text to a file, or to standard output."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from attn_jax.text.archives import COMPRESSIONS
 
 
 def check_outputs(outputs: Sequence[Name | None], inputs: Sequence[Path | None]) -> None:
-    """Finds out before the work, not after it, that a result has no place to go or would replace another file."""
+    """Refuses, before any work is done, an output that cannot be written or would replace another file in use."""
     taken = [path.resolve() for path in inputs if path]
     for path in map(Path, filter(None, outputs)):
         if path.is_dir():
@@ -38,22 +38,22 @@ def write_lines(lines: Iterable[str], path: Name | None) -> None:
 
 
 def write_chunks(chunks: Iterable[Iterable[str]], path: Name | None) -> None:
-    """Of lines, each as soon as it comes. To standard output without a `path`. Always UTF-8, whatever the locale."""
-    with _output(Path(path) if path else None) as file:
+    """Writes each chunk of lines as it comes, in UTF-8 whatever the locale, to `path` or else standard output."""
+    with _open_output(Path(path) if path else None) as file:
         for lines in chunks:
             file.writelines(f"{line}\n".encode(errors="replace") for line in lines)
             file.flush()
 
 
 def write_bytes(content: bytes, path: Name | None) -> None:
-    with _output(Path(path) if path else None) as file:
+    with _open_output(Path(path) if path else None) as file:
         file.write(content)
         file.flush()
 
 
 @contextmanager
-def _output(path: Path | None) -> Iterator[IO[bytes]]:
-    """Compresses by the suffix, as the readers expect."""
+def _open_output(path: Path | None) -> Iterator[IO[bytes]]:
+    """Opens a file or standard output for writing, and compresses by the suffix, as the readers expect."""
     if path is None:
         yield sys.stdout.buffer
         return
@@ -72,7 +72,7 @@ def _output(path: Path | None) -> Iterator[IO[bytes]]:
 
 
 def _descriptor_of(path: Path) -> int | None:
-    """Of a name such as /dev/stdout. Opening that anew would empty a file that the shell has opened to append to."""
+    """Returns the descriptor behind a name such as /dev/stdout. Reopening it would empty a file being appended to."""
     for _ in range(8):
         if path.name.isdecimal() and path.parent.resolve() == Path("/dev/fd").resolve():
             return int(path.name)
@@ -87,5 +87,5 @@ def write_json(content: Any, path: Name) -> None:
 
 
 def visible(text: str) -> str:
-    """With a space for each tab, line break or other character that a terminal would obey."""
+    """Replaces each tab, line break or other character that a terminal would obey with a space."""
     return re.sub("[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)

@@ -455,7 +455,7 @@ def test_an_index_from_before_a_reader_changed_is_not_used(cli, tmp_path, monkey
     write_lines(tmp_path / "qa.csv", map(",".join, [("question", "answer"), *QUESTIONS]))
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr("attn_jax.corpus.origins._READERS_VERSION", 3)
-        earlier_release.setattr("attn_jax.corpus.formats.columns._stands_out", lambda *_: False)
+        earlier_release.setattr("attn_jax.corpus.formats.columns._looks_like_header", lambda *_: False)
         assert cli("corpus", "qa.csv", "--pairs")[1].count("\n") == 4
     _, out, log = cli("corpus", "qa.csv", "--pairs")
     assert [tuple(json.loads(line).values()) for line in out.splitlines()] == QUESTIONS

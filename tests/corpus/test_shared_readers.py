@@ -56,6 +56,10 @@ def test_each_line_of_a_tsv_with_one_column_is_a_row(texts):
     assert (found, result.decode().split("\n")) == (texts, [f"{text}\t{text.upper()}" for text in texts])
 
 
+def test_commas_inside_quoted_cells_do_not_make_a_tsv_a_csv():
+    assert translated(b'"a, b"\n"c, d"\n"e, f"', "tsv", column="1")[1] == b'"a, b"\tA, B\n"c, d"\tC, D\n"e, f"\tE, F'
+
+
 def test_a_carriage_return_ends_a_row_of_a_tsv_only_where_no_line_feed_does():
     assert translated(unquoted_tsv(["a\rb", "c"]), "tsv")[0] == ["a\rb", "c"]
     assert translated(b"id\ten\r1\ta\r", "tsv")[1] == b"id\ten\tde\r1\ta\tA\r"

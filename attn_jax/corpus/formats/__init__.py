@@ -15,7 +15,7 @@ from attn_jax.errors import UserError
 from attn_jax.text.archives import File, open_bytes
 from attn_jax.text.reading import plain_lines
 
-_OLD_WORKBOOKS = (".xls", ".ods", ".numbers")
+_UNREADABLE_WORKBOOKS = (".xls", ".ods", ".numbers")
 _TEXT_TABLES = (".tsv", ".tab", ".csv")
 _READERS: dict[str, Callable[[File, Request], Iterator[Row]]] = {
     ".tsv": tables.read_tsv,
@@ -37,7 +37,7 @@ class UnusedOptionError(UserError):
 
 
 def read_rows(files: Sequence[File], request: Request) -> Iterator[Row]:
-    """The sides of `request`, in NFC, from one file that has them all or from a file each."""
+    """Streams the sides that `request` asks for, in NFC, from one file that has them all or from one file each."""
     return (
         (number, texts and tuple([unicodedata.normalize("NFC", text) for text in texts]))
         for number, texts in rows_as_written(files, request)
@@ -46,7 +46,7 @@ def read_rows(files: Sequence[File], request: Request) -> Iterator[Row]:
 
 def rows_as_written(files: Sequence[File], request: Request) -> Iterator[Row]:
     for file in files:
-        if file.suffix in _OLD_WORKBOOKS:
+        if file.suffix in _UNREADABLE_WORKBOOKS:
             raise UserError(f"{file} is a kind of workbook that cannot be read. Save it as .xlsx or .csv.")
     has_both_sides = files[0].suffix in _READERS and not sgml.is_sgml(files[0])
     if has_both_sides and len(set(files)) == 1 and [side.role for side in request.sides] == ["source", "target"]:
@@ -62,7 +62,7 @@ def rows_as_written(files: Sequence[File], request: Request) -> Iterator[Row]:
 
 
 def read_columns(files: Sequence[File], request: Request, *, as_written: bool = False) -> list[list[str]]:
-    """Each side whole and in memory, as befits a test set."""
+    """Reads each side into memory as a list, which suits a test set."""
     check_options(files, request)
     rows = list(every_row((rows_as_written if as_written else read_rows)(files, request), files[0]))
     if not rows:
@@ -71,7 +71,7 @@ def read_columns(files: Sequence[File], request: Request, *, as_written: bool = 
 
 
 def read_sentences(file: File, request: Request) -> Iterator[str]:
-    """Text to translate: the source side of a corpus or a test set, or else the file's lines, whatever they hold."""
+    """Streams text to translate: the source side of a corpus or a test set, or else the file's plain lines."""
     check_options([file], request)
     if file.suffix in _TEXT_TABLES and not request.sides[0].column:
         with closing(_read_lines(file, request.encoding)) as lines:
@@ -82,9 +82,9 @@ def read_sentences(file: File, request: Request) -> Iterator[str]:
 
 
 def check_options(files: Sequence[File], request: Request) -> None:
-    """Refuses a column, header, delimiter or sheet that none of the files it is given for has any use for."""
+    """Refuses a column, header, delimiter or sheet that applies to none of the files."""
     is_one_table = len(files) < len(request.sides)
-    usable = [_options_of(file, is_one_table) for file in files] or [set()]
+    usable = [_usable_options(file, is_one_table) for file in files] or [set()]
     name = " and ".join(map(str, dict.fromkeys(files))) or "a data set"
     for side in request.sides:
         own = [x for x, other in zip(usable, request.sides, strict=False) if other == side or is_one_table]
@@ -101,10 +101,10 @@ def check_options(files: Sequence[File], request: Request) -> None:
             )
 
 
-def _options_of(file: File, is_one_table: bool) -> set[str]:
+def _usable_options(file: File, is_one_table: bool) -> set[str]:
     if file.suffix in _TEXT_TABLES or (is_one_table and is_plain_side(file)):
         return {"column", "header", "delimiter"}
-    if file.suffix in (".xlsx", *_OLD_WORKBOOKS):
+    if file.suffix in (".xlsx", *_UNREADABLE_WORKBOOKS):
         return {"column", "header", "sheet"}
     return set() if is_plain_side(file) or sgml.is_sgml(file) else {"column"}
 
@@ -114,7 +114,7 @@ def is_plain_side(file: File) -> bool:
 
 
 def every_row(rows: Iterator[Row], name: object) -> Iterator[tuple[str, ...]]:
-    """For text that is never filtered."""
+    """Yields the texts of each row, and refuses a malformed one. It is for text that is never filtered."""
     for number, texts in rows:
         if texts is None:
             raise UserError(

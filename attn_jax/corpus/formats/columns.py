@@ -1,4 +1,4 @@
-"""From the rows of any table to its sides: the header, the columns, and rows that do not fit them."""
+"""Finds the header and the columns of any table, and turns its rows into pairs."""
 
 import functools
 import logging
@@ -45,9 +45,9 @@ def table_rows(rows: Iterator[tuple[int, Cells]], file: object, request: Request
     rows = ((number, cells) for number, cells in rows if any(cell is None or cell.strip() for cell in cells))
     if not (sample := list(islice(rows, SAMPLE_ROWS))):
         return
-    layout = _layout([[(cell or "").strip() for cell in cells] for _, cells in sample], str(file), request)
+    layout = _find_layout([[(cell or "").strip() for cell in cells] for _, cells in sample], str(file), request)
     for number, cells in chain(sample[layout.first_row :], rows):
-        columns = _by_codes(cells, layout.coded, request.sides) if layout.coded else layout.columns
+        columns = _columns_by_codes(cells, layout.coded, request.sides) if layout.coded else layout.columns
         texts = [cells[column] if column is not None and column < len(cells) else "" for column in columns]
         if None in texts or (layout.width and any(cell and cell.strip() for cell in cells[layout.width :])):
             yield number, None
@@ -59,34 +59,34 @@ def usual_width(rows: list[list[str]]) -> int:
     return statistics.mode(map(len, rows)) if rows else 0
 
 
-def _layout(sample: list[list[str]], file: str, request: Request) -> _Layout:
+def _find_layout(sample: list[list[str]], file: str, request: Request) -> _Layout:
     first = next((index for index, cells in enumerate(sample) if sum(map(bool, cells)) > 1), None)
     if first is None:
-        raise _one_column(file)
+        raise _one_column_error(file)
     numbered = {side: int(side.column) - 1 for side in request.sides if side.column and side.column.isdecimal()}
     named = tuple(side for side in request.sides if side not in numbered)
     by_language = not request.header and all(side.language and not side.column for side in request.sides)
-    if by_language and (coded := _coded_columns(sample[first:])):
-        if all(None in _by_codes(cells, coded, request.sides) for cells in sample):
+    if by_language and (coded := _language_code_columns(sample[first:])):
+        if all(None in _columns_by_codes(cells, coded, request.sides) for cells in sample):
             raise not_found(file, [sample[first][code] for code, _ in coded], request.sides)
         numbers = " and ".join(str(text + 1) for _, text in coded)
         request.note(logging.INFO, f"no header; columns {numbers}, by their language codes")
         return _Layout(0, [], [], None, coded)
-    at = None if request.header is False else _header_row(sample, first, named, request)
+    at = None if request.header is False else _find_header_row(sample, first, named, request)
 
     if at is not None:
         header, width = sample[at], len(sample[at])
         found = dict(zip(named, find_names(tuple(header), named, file), strict=True))
         says_nothing = all(x is None for x in found.values()) and not any(map(is_column_name, header))
         if says_nothing and sum(map(bool, header)) == 2 and not any(side.column for side in named):
-            found = _by_position([header], width, named, set(numbered.values()), file)
+            found = _columns_by_position([header], width, named, set(numbered.values()), file)
     else:
         header, width = [], usual_width(sample[first:])
         if width == 1:
-            raise _one_column(file)
+            raise _one_column_error(file)
         if any(side.column for side in named):
             raise not_found(file, sample[first], named)
-        found = _by_position(sample[first:], width, named, set(numbered.values()), file)
+        found = _columns_by_position(sample[first:], width, named, set(numbered.values()), file)
     columns = [column for side in request.sides if (column := (found | numbered)[side]) is not None]
     if len(set(columns)) < len(request.sides) or not all(0 <= column < max(map(len, sample)) for column in columns):
         may_be_a_pair = at is not None and not request.header
@@ -100,15 +100,15 @@ def _layout(sample: list[list[str]], file: str, request: Request) -> _Layout:
     return _Layout(0 if at is None else at + 1, header, columns, None if numbered else width)
 
 
-def _one_column(file: str) -> UserError:
+def _one_column_error(file: str) -> UserError:
     return UserError(
         f"{file} has one column. Give a file with both sides, or two text files with a side each. "
         "If commas or semicolons separate its columns, name it .csv."
     )
 
 
-def _header_row(sample: list[list[str]], first: int, named: tuple[Side, ...], request: Request) -> int | None:
-    """`first` is the first row with several cells. Below it, a header must name both sides, or it may be a pair."""
+def _find_header_row(sample: list[list[str]], first: int, named: tuple[Side, ...], request: Request) -> int | None:
+    """Returns the header's index, if any. One below `first`, the first row of several cells, must name both sides."""
     for index in range(first, min(len(sample), first + (TITLE_ROWS if len(named) == 2 else 1))):
         least = 1 if index == first and len(named) == 2 else 2
         fitting = [{at for at, cell in enumerate(sample[index]) if fit(cell, side) >= least} for side in named]
@@ -118,12 +118,12 @@ def _header_row(sample: list[list[str]], first: int, named: tuple[Side, ...], re
     names_a_side = any(fit(cell, side) > 2 and len(cell) > 3 for cell in cells for side in named)
     if request.header or names_a_side or any(map(is_heading, cells)) or sum(map(is_language, cells)) > 1:
         return first
-    stands_out = _stands_out(sample[first], sample[first + 1 :], any(side.language for side in named))
+    stands_out = _looks_like_header(sample[first], sample[first + 1 :], any(side.language for side in named))
     return first if stands_out and request.reading_rules > 1 else None
 
 
-def _stands_out(row: list[str], below: list[list[str]], has_languages: bool) -> bool:
-    """Whether `row` has only single words, and one of them stands above a column of sentences or numbers.
+def _looks_like_header(row: list[str], below: list[list[str]], has_languages: bool) -> bool:
+    """Returns whether `row` has only single words, and one of them stands above a column of sentences or numbers.
 
     In a translation such a row may be a title, so there its words must also be in lower case, unlike that column.
     """
@@ -137,8 +137,8 @@ def _stands_out(row: list[str], below: list[list[str]], has_languages: bool) -> 
     return any(sum(map(is_unlike_a_name, cells)) >= _SHARE_UNLIKE_A_NAME * len(cells) for cells in columns)
 
 
-def _coded_columns(rows: list[list[str]]) -> tuple[tuple[int, int], ...]:
-    """Where two columns give each row's languages, as in Tatoeba's files: `eng  deu  Hello.  Hallo.`"""
+def _language_code_columns(rows: list[list[str]]) -> tuple[tuple[int, int], ...]:
+    """Matches columns of language codes with columns of text, as in Tatoeba's `eng  deu  Hello.  Hallo.`"""
     columns = _filled_columns(rows, usual_width(rows))
     codes = [at for at, cells in columns.items() if len(cells) == len(rows) and all(map(_names_a_language, cells))]
     if len(codes) != 2 or len(rows) < 2:
@@ -155,26 +155,26 @@ def is_language_code(cell: str) -> bool:
     return bool(re.fullmatch(r"[a-zA-Z]{2,3}(?:[-_]\w{2,4}){0,2}", cell)) and languages.is_known(cell)
 
 
-def _by_codes(
+def _columns_by_codes(
     cells: Sequence[str | None], coded: tuple[tuple[int, int], ...], sides: tuple[Side, ...]
 ) -> list[int | None]:
-    """A row in other languages has empty sides."""
+    """Returns each side's column by the row's language codes, or None if the row lacks that side's language."""
     codes = [(cells[at] or "").strip() if at < len(cells) else "" for at, _ in coded]
-    return [_best_fit(tuple(codes), tuple(text for _, text in coded), side) for side in sides]
+    return [_column_for_side(tuple(codes), tuple(text for _, text in coded), side) for side in sides]
 
 
 @functools.lru_cache(maxsize=256)
-def _best_fit(codes: tuple[str, ...], columns: tuple[int, ...], side: Side) -> int | None:
+def _column_for_side(codes: tuple[str, ...], columns: tuple[int, ...], side: Side) -> int | None:
     fits = [fit(code, side) for code in codes]
     if fits[0] == fits[1]:
         return columns[side.role == "target"] if fits[0] else None
     return columns[fits.index(max(fits))]
 
 
-def _by_position(
+def _columns_by_position(
     rows: list[list[str]], width: int, sides: tuple[Side, ...], taken: set[int], file: str
 ) -> dict[Side, int | None]:
-    """The source is the first column of sentences, and the target the second, unless their text says otherwise."""
+    """Takes the first two columns of sentences as source and target, and refuses if their text says otherwise."""
     columns = _filled_columns(rows, width)
     usable = [at for at, cells in columns.items() if at not in taken and (len(columns) == 2 or _are_sentences(cells))]
     places = [0 if taken or side.role == "source" else 1 for side in sides]
@@ -197,7 +197,7 @@ def _filled_columns(rows: list[list[str]], width: int) -> dict[int, list[str]]:
 
 
 def _are_sentences(cells: list[str]) -> bool:
-    """As against numbers, dates, ids, keys, links and labels."""
+    """Returns whether a column holds sentences, rather than numbers, dates, ids, keys, links or labels."""
     codes = sum(bool(_CODE.fullmatch(cell[:200])) and cell.isascii() for cell in cells)
     labels = all(" " not in cell for cell in cells) and len(cells) > 2 and len(set(cells)) <= max(1, len(cells) // 4)
     return 2 * codes <= len(cells) and not labels

@@ -1,4 +1,4 @@
-"""XML: TMX and XLIFF translation memories, and WMT's test sets."""
+"""Streams pairs from XML: TMX and XLIFF translation memories, and WMT's test sets."""
 
 import codecs
 import json
@@ -28,20 +28,20 @@ _BETWEEN_WORDS = regex.compile(rf"(?V1)(?<=[[\w.,;:!?]--[{UNSPACED_LETTERS}]])\0
 _FORBIDDEN = re.compile(
     rb"&#(?:[xX]0*(?:1?[0-9A-Fa-f](?<![x0][9aAdD])|[Ff]{3}[EeFf])|0*(?:[0-8]|1[124-9]|2\d|3[01]));|[\x01-\x08\x0b\x0c\x0e-\x1f]"
 )
-_SPOILT = "\ufdd0"
+_CONTROL_MARKER = "\ufdd0"
 
 
 def read_xml(file: File, request: Request) -> Iterator[Row]:
-    """Whichever kind its root says."""
+    """Reads TMX, XLIFF or a WMT test set, whichever the root element names."""
     rows = record_rows(_xml_records(file, request), file, request)
-    return ((number, None if not texts or _SPOILT in "".join(texts) else texts) for number, texts in rows)
+    return ((number, None if not texts or _CONTROL_MARKER in "".join(texts) else texts) for number, texts in rows)
 
 
 def _xml_records(file: File, request: Request) -> Records:
     from lxml import etree
 
     with open_bytes(file) as stream:
-        events = _events(stream)
+        events = _parse_events(stream)
         try:
             root = next(events)[1]
             if (kind := _name(root)) not in _UNITS:
@@ -49,9 +49,11 @@ def _xml_records(file: File, request: Request) -> Records:
             for event, element in events:
                 if event == "end" and _name(element) in _UNITS[kind]:
                     if kind == "dataset":
-                        yield from _wmt_document(element, file, request)
+                        yield from _wmt_records(element, file, request)
                     else:
-                        yield from _tmx_unit(element, file) if kind == "tmx" else _xliff_unit(element, file, request)
+                        yield from (
+                            _tmx_records(element, file) if kind == "tmx" else _xliff_records(element, file, request)
+                        )
                     element.clear()
                     while element.getprevious() is not None:  # so that memory stays flat
                         del element.getparent()[0]
@@ -62,8 +64,8 @@ def _xml_records(file: File, request: Request) -> Records:
             raise UserError(f"{file} is not in the encoding of its byte-order mark. Export it again.") from None
 
 
-def _events(stream: Any) -> Iterator[tuple[str, Any]]:
-    """UTF-16 is turned into UTF-8 first, so that one pattern finds the forbidden characters."""
+def _parse_events(stream: Any) -> Iterator[tuple[str, Any]]:
+    """Streams parser events. UTF-16 is turned into UTF-8 first, so that one pattern finds forbidden characters."""
     from lxml import etree
 
     encoding = json.detect_encoding(stream.peek(4))  # "utf-8" also where the file declares one such as Latin-1
@@ -88,15 +90,15 @@ def _events(stream: Any) -> Iterator[tuple[str, Any]]:
     yield from parser.read_events()
 
 
-def _tmx_unit(unit: Any, file: File) -> Records:
+def _tmx_records(unit: Any, file: File) -> Records:
     texts: dict[str, str] = {}
     for variant in unit.iterfind("{*}tuv"):
         if (segment := variant.find("{*}seg")) is not None:
-            texts.setdefault(variant.get(_XML_LANG) or variant.get("lang", ""), _text(segment, file))
+            texts.setdefault(variant.get(_XML_LANG) or variant.get("lang", ""), _plain_text(segment, file))
     yield unit.sourceline, texts
 
 
-def _xliff_unit(unit: Any, file: File, request: Request) -> Records:
+def _xliff_records(unit: Any, file: File, request: Request) -> Records:
     """Yields a record for each segment or sentence. A target that is not finished counts as empty."""
     stated = {name: value for parent in unit.iterancestors() for name, value in parent.attrib.items()}
     source_lang = stated.get("source-language") or stated.get("srcLang") or "source"
@@ -110,18 +112,18 @@ def _xliff_unit(unit: Any, file: File, request: Request) -> Records:
             done |= {x.get("id"): None for x in segment.iterfind("{*}seg-defs/{*}seg") if not is_usable(x)}  # Trados's
             pairs = [(mark, done.get(number)) for number, mark in originals.items()]
         for original, translation in pairs:
-            text = _text(translation, file) if is_translated and translation is not None else ""
-            yield segment.sourceline, {source_lang: _text(original, file), target_name: text}
+            text = _plain_text(translation, file) if is_translated and translation is not None else ""
+            yield segment.sourceline, {source_lang: _plain_text(original, file), target_name: text}
 
 
-def _wmt_document(document: Any, file: File, request: Request) -> Records:
-    """The first reference stands under its language, and each under its translator. Test suites have none."""
+def _wmt_records(document: Any, file: File, request: Request) -> Records:
+    """Yields segments, with the first reference keyed by language and all by translator. Test suites have none."""
     source, references = document.find("src"), document.findall("ref")
     if source is None or (not references and any(side.role == "target" for side in request.sides)):
         return
     segments: dict[str, dict[str, str]] = {}
     for version in (source, *references):
-        texts = {segment.get("id"): _text(segment, file) for segment in version.iter("seg")}
+        texts = {segment.get("id"): _plain_text(segment, file) for segment in version.iter("seg")}
         segments.setdefault(version.get("lang", ""), texts)
         if any(side.column for side in request.sides):
             segments.setdefault(version.get("translator", ""), texts)
@@ -131,12 +133,12 @@ def _wmt_document(document: Any, file: File, request: Request) -> Records:
         yield segment.sourceline, {name: texts.get(segment.get("id"), "") for name, texts in segments.items()}
 
 
-def _text(element: Any, file: File) -> str:
-    """Words that only a code kept apart get a space."""
-    return _BETWEEN_WORDS.sub(" ", _with_codes_marked(element, file)).replace(_MAYBE_SPACE, "")
+def _plain_text(element: Any, file: File) -> str:
+    """Returns an element's text without inline codes, with a space between words that only a code kept apart."""
+    return _BETWEEN_WORDS.sub(" ", _text_with_code_marks(element, file)).replace(_MAYBE_SPACE, "")
 
 
-def _with_codes_marked(element: Any, file: File) -> str:
+def _text_with_code_marks(element: Any, file: File) -> str:
     parts = [element.text or ""]
     for child in element:
         if not isinstance(child.tag, str):
@@ -144,13 +146,13 @@ def _with_codes_marked(element: Any, file: File) -> str:
         if _name(child) in _LONE_CODES or (_name(child) in _PAIRED_CODES and _BREAKING_CODE.search(child.text or "")):
             parts.append(_MAYBE_SPACE)
         elif _name(child) not in _PAIRED_CODES and not _is_deleted(child):
-            parts.append(_with_codes_marked(child, file))
+            parts.append(_text_with_code_marks(child, file))
         parts.append(child.tail or "")
     return "".join(parts)
 
 
 def _is_deleted(element: Any) -> bool:
-    """By a tracked change."""
+    """Returns whether a tracked change has deleted the element."""
     return any(word in element.get("mtype", element.get("type", "")).lower() for word in ("deleted", "-del", ":del"))
 
 

@@ -1,4 +1,4 @@
-"""The entries of a gettext PO file, each with its place, so that it can be read or be filled where it stands."""
+"""The reader of gettext's PO files. Each entry has its offsets, so that it can also be filled in place."""
 
 import codecs
 import re
@@ -18,7 +18,7 @@ _ENTRY = re.compile(
     rf"(?:msgctxt(?P<context>{_STRINGS})\s*+)?msgid(?P<id>{_STRINGS})\s*+(?:msgid_plural(?P<plural>{_STRINGS})\s*+)?"
     rf"(?P<forms>(?:\s*+msgstr(?:\s*\[\d+\])?{_STRINGS})++)"
 )
-_SOUND_LINES = re.compile(r"""(?:(?:msg\w+(?:\[\d+\])?)? *"(?:[^"\\\n]|\\.)*+" *\r?\n){0,1000}""")
+_VALID_LINES = re.compile(r"""(?:(?:msg\w+(?:\[\d+\])?)? *"(?:[^"\\\n]|\\.)*+" *\r?\n){0,1000}""")
 _ESCAPE = re.compile(r"(?:\\(?:[0-7]{1,3}|x[0-9A-Fa-f]{2}|[abfnrtv\"'\\]))+")
 
 
@@ -27,14 +27,14 @@ class Entry(NamedTuple):
     plural: str | None
     forms: list[str]
     is_header: bool
-    comments: tuple[int, int]  # where those before it are, obsolete entries among them
+    comments: tuple[int, int]  # the offsets of its own comments, after any obsolete entries
     flags: list[str]
     forms_at: tuple[int, int]
     line: int
 
 
 def read_po(file: File, request: Request) -> Iterator[Row]:
-    """A fuzzy entry counts as untranslated. Of plural forms, only those that surely match are paired."""
+    """Pairs a PO file's entries. Fuzzy ones count as untranslated, and plural forms pair only if they surely match."""
     with open_bytes(file) as stream:
         stated = stated_charset(stream.read(2**14))
     found = list(entries("".join(file_lines(file, stated or request.encoding)), file))
@@ -58,12 +58,12 @@ def entries(source: str, name: object) -> Iterator[Entry]:
     while (start := _COMMENTS.match(source, at).end()) < len(source):  # type: ignore[union-attr]
         line, counted = line + source.count("\n", counted, start), start
         if not (found := _ENTRY.match(source, start)):
-            line += _SOUND_LINES.match(source, start)[0].count("\n")  # type: ignore[index]
+            line += _VALID_LINES.match(source, start)[0].count("\n")  # type: ignore[index]
             raise UserError(f"{name}, line {line:,}: not a PO entry. Check it with msgfmt.")
         own_start = at + max((x.end() for x in re.finditer(r"(?m)^#~[^\r\n]*", source[at:start])), default=0)
         flags = [x.strip() for row in re.findall(r"(?m)^#,(.*)", source[own_start:start]) for x in row.split(",")]
-        text, plural = _text(found["id"]), found["plural"] and _text(found["plural"])
-        forms = list(map(_text, re.findall(_STRINGS, found["forms"])))
+        text, plural = _unquote(found["id"]), found["plural"] and _unquote(found["plural"])
+        forms = list(map(_unquote, re.findall(_STRINGS, found["forms"])))
         is_header = not text and found["context"] is None
         yield Entry(text, plural, forms, is_header, (own_start, start), flags, found.span("forms"), line)
         at = found.end()
@@ -79,7 +79,7 @@ def stated_charset(start: bytes) -> str | None:
     return found[1].decode() if found else None
 
 
-def _text(strings: str) -> str:
+def _unquote(strings: str) -> str:
     text = "".join(re.findall(r'''"((?:[^"\\]|\\.)*+)"''', strings))
     return _ESCAPE.sub(
         lambda found: codecs.decode(found[0], "unicode_escape").encode("latin-1", "replace").decode(errors="replace"),

@@ -1,4 +1,4 @@
-"""JSON, JSON Lines and Parquet: records that are flat, or in Hugging Face's `translation` layout."""
+"""Reads JSON, JSON Lines and Parquet records, either flat or in Hugging Face's `translation` layout."""
 
 import json
 import re
@@ -42,8 +42,8 @@ def read_json_lines(file: File, request: Request) -> Iterator[Row]:
 
 
 def read_json(file: File, request: Request) -> Iterator[Row]:
-    """An array of records, records one after another, or a table in one of pandas's layouts."""
-    records = chain.from_iterable(map(_unfolded, _json_records(file, request.encoding)))
+    """Reads an array of records, records one after another, or a table in one of pandas's layouts."""
+    records = chain.from_iterable(map(_table_records, _json_records(file, request.encoding)))
     return record_rows(enumerate(records, 1), file, request)
 
 
@@ -60,8 +60,8 @@ def read_parquet(file: File, request: Request) -> Iterator[Row]:
 
 
 def record_rows(records: Iterable[tuple[int, Any]], file: object, request: Request) -> Iterator[Row]:
-    """A record may lack a side, but a file in which none has both is refused."""
-    records = ((number, _flat(record, file, number)) for number, record in records)
+    """Turns records into rows. A record may lack a side, but a file in which none has both is refused."""
+    records = ((number, _flatten_record(record, file, number)) for number, record in records)
     first = list(islice(records, _RECORDS_TO_LOOK_AHEAD))
     names = {name: None for _, record in first for name in record}
     whole, passed_over = False, _other_regions(names, request.sides)
@@ -76,14 +76,14 @@ def record_rows(records: Iterable[tuple[int, Any]], file: object, request: Reque
                 break
         texts = _record_texts(record, request.sides, file)
         if texts and max(map(len, texts)) > MAX_LINE:
-            raise _too_long(file, number)
+            raise _too_long_error(file, number)
         yield number, texts
     if names and not whole:
         raise not_found(file, list(names), request.sides)
 
 
 def _record_texts(record: Mapping[str, object], sides: tuple[Side, ...], file: object) -> tuple[str, ...] | None:
-    """The sides of a record with named values, or None if one is not text. A side that it lacks is empty."""
+    """Returns a record's text for each side, or None if a value is not text. A missing side is empty."""
     values = list(record.values())
     texts = [None if at is None else values[at] for at in find_names(tuple(record), sides, str(file))]
     if not all(isinstance(text, str | int | float | None) for text in texts):
@@ -93,14 +93,14 @@ def _record_texts(record: Mapping[str, object], sides: tuple[Side, ...], file: o
 
 
 def _other_regions(names: Iterable[str], sides: tuple[Side, ...]) -> set[str]:
-    """pt-PT stands in for pt-BR only in a file that has no pt-BR."""
+    """Returns the regional variants to ignore: pt-PT stands in for pt-BR only in a file that has no pt-BR."""
     fits = [{name: fit(name, side) for name in names} for side in sides if has_region(side.language or "")]
     others = {name for own in fits if 4 in own.values() for name in own if own[name] == 3 and has_region(name)}
     return {name for name in others if all(fit(name, side) < 4 for side in sides)}
 
 
-def _unfolded(value: Any) -> Iterable[Any]:
-    """The records of a JSON value that is a whole table, or else the value."""
+def _table_records(value: Any) -> Iterable[Any]:
+    """Returns the records of a JSON value that is a whole table, or else the value as one record."""
     if not isinstance(value, dict) or not value or any(name.lower() in _TRANSLATION for name in value):
         return [value]
     if isinstance(rows := value.get("data"), list):
@@ -119,7 +119,7 @@ def _unfolded(value: Any) -> Iterable[Any]:
     return ({name: column.get(key) for name, column in value.items()} for key in index)
 
 
-def _flat(record: Any, file: object, number: int) -> dict[str, Any]:
+def _flatten_record(record: Any, file: object, number: int) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise UserError(f'{file}, record {number:,}: expected named texts, as in {{"en": "Hi", "de": "Hallo"}}.')
     for name in record:
@@ -144,7 +144,7 @@ def _json_records(file: File, encoding: str | None) -> Iterator[Any]:
                     parser.send(chunk.encode())
                 count, pending = count + len(found), 0 if found else pending + len(chunk)
                 if pending > 4 * MAX_LINE and (prefix or count):
-                    raise _too_long(file, count + 1)
+                    raise _too_long_error(file, count + 1)
                 if pending > _MAX_TABLE:
                     raise UserError(f"{file} is one object of over {_MAX_TABLE:,} characters. Save it as JSON Lines.")
                 yield from found
@@ -157,5 +157,5 @@ def _json_records(file: File, encoding: str | None) -> Iterator[Any]:
             raise UserError(f"{file}, record {count + len(found) + 1:,}: {reason}. Correct the JSON.") from None
 
 
-def _too_long(file: object, number: int) -> UserError:
+def _too_long_error(file: object, number: int) -> UserError:
     return UserError(f"{file}, record {number:,}: over {MAX_LINE:,} characters. Give one record for each pair.")

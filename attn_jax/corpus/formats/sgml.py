@@ -1,4 +1,4 @@
-"""The test sets of WMT (.sgm) and IWSLT (.xml). They have bare & and <, which XML and HTML parsers refuse or change."""
+"""Reads WMT (.sgm) and IWSLT (.xml) test sets, whose bare & and < XML and HTML parsers would refuse or change."""
 
 import re
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ def is_sgml(file: File) -> bool:
 
 
 def segments(file: File, encoding: str | None) -> Iterator[tuple[str, str]]:
-    """Each segment's place, in words, and its text."""
+    """Yields a description of each segment's position, and its text."""
     document = ""
     for number, line in enumerate(file_lines(file, encoding), 1):
         outside, *rest = _OPENING.split(line)

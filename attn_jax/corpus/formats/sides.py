@@ -1,4 +1,4 @@
-"""What a reader is asked for and what it gives, and which column, key or language tag holds which side."""
+"""Defines a reader's request and rows, and decides which column, key or language tag holds which side."""
 
 import functools
 import re
@@ -32,19 +32,19 @@ class Request(NamedTuple):
     header: bool | None = None
     delimiter: str | None = None
     sheet: str | None = None
-    note: Callable[[int, str], object] = lambda *_: None  # is told, with a log level, what the reader chose or doubts
+    note: Callable[[int, str], object] = lambda *_: None  # logs, at a given level, what the reader chose or doubts
     tsv_quotes_are_text: bool = False  # even in a file that a spreadsheet has quoted
     reading_rules: int = 2  # see the setting `data.reading_rules`
 
 
 def one_line(text: str) -> str:
-    """A cell's text, with a space for each line break."""
+    """Returns a cell's text with a space for each line break."""
     return _BREAKS.sub(" ", text).strip()
 
 
 @functools.lru_cache(maxsize=1024)
 def find_names(names: tuple[str, ...], sides: tuple[Side, ...], file: str) -> tuple[int | None, ...]:
-    """For each side, the index of the one name that fits it best, if any does."""
+    """Returns, for each side, the index of the name that fits it best, or None. A tie is refused."""
     found: list[int | None] = []
     for side in sides:
         fits = [fit(name, side) for name in names]
@@ -60,10 +60,10 @@ def find_names(names: tuple[str, ...], sides: tuple[Side, ...], file: str) -> tu
 
 
 def fit(name: str, side: Side) -> int:
-    """4 for the very name or language tag, 3 for the language in another region or spelling, 2 for the role, and 1 for
-    the language with a word or two more, as in `English string`."""
+    """Scores how well a name fits a side: 4 for the exact name or language tag, 3 for the language in another region
+    or spelling, 2 for the role, 1 for the language with a word or two more, as in `English string`, and else 0."""
     if side.column:
-        return 4 * (_plain(name).split() == _plain(side.column).split())
+        return 4 * (_casefold(name).split() == _casefold(side.column).split())
     words = [word for word in _words(name) if word not in _FILLER]
     bare = [word for word in words if word not in _ROLE_NAMES[side.role]]
     if not (side.language and bare):
@@ -85,24 +85,24 @@ def fit(name: str, side: Side) -> int:
 
 
 def has_region(name: str) -> bool:
-    """Whether a language tag says more than the language."""
+    """Returns whether a language tag has a region or a script after its language."""
     return len(_words(name)) > 1
 
 
 def is_language(name: str) -> bool:
-    """Whether it reads like `fr`, `pt-BR`, `French` or `Französisch (Kanada)`."""
+    """Returns whether `name` names a language, as `fr`, `pt-BR`, `French` and `Französisch (Kanada)` do."""
     first, *rest = [word for word in _words(name) if word not in _FILLER] or [""]
     is_code = languages.is_code(first) and not re.search(r"[.!?]", name)
     return (is_code or languages.is_name(first)) and languages.variety("en", rest) is not None
 
 
 def is_role(name: str) -> bool:
-    """Such as `src` or `target`."""
+    """Returns whether `name` names a side of a pair, as `src` and `target` do."""
     return any(name.lower() in names for names in _ROLE_NAMES.values())
 
 
 def is_heading(name: str) -> bool:
-    """Whether it is a word that heads columns, and is no sentence."""
+    """Returns whether `name` is a usual column heading, such as `id` or `source text`."""
     known = {"id", "notes", "input", "output", *_FILLER, *_ROLE_NAMES["source"], *_ROLE_NAMES["target"]}
     words = _words(name)
     return bool(words) and known.issuperset(words) and not re.search(r"[.!?]", name)
@@ -123,9 +123,9 @@ def how_to_name(*roles: str) -> str:
     return f"Choose with {options}, or in settings with {{path: FILE, {keys}}}."
 
 
-def _plain(name: str) -> str:
+def _casefold(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
 def _words(name: str) -> list[str]:
-    return [word for word in re.split(r"[\s_\-.,:/()\[\]\"]+", _plain(name[:_LONGEST_NAME])) if word]
+    return [word for word in re.split(r"[\s_\-.,:/()\[\]\"]+", _casefold(name[:_LONGEST_NAME])) if word]

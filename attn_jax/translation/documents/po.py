@@ -1,4 +1,4 @@
-"""gettext's PO and POT. Empty entries are filled and marked fuzzy, and all else stays."""
+"""Translates gettext's PO and POT files. Empty entries are filled and marked fuzzy, and all else stays."""
 
 import gettext
 import re
@@ -36,12 +36,12 @@ def rewritten(source: str, job: Job) -> str:
         if any(entry.forms):  # marking it fuzzy would turn a person's form off
             job.doubt(f"line {entry.line}", entry.id, "it is left as it is, with only some of its plural forms")
             continue
-        sources = [entry.id] if entry.plural is None else _sources_of_the_forms(entry, count, form_of)
-        forms = [_translated(text, entry, job) for text in sources]
+        sources = [entry.id] if entry.plural is None else _plural_sources(entry, count, form_of)
+        forms = [_translate_form(text, entry, job) for text in sources]
         if all(forms):
             names = ["msgstr"] if entry.plural is None else [f"msgstr[{index}]" for index in range(count)]
-            lines = [line for name, form in zip(names, forms, strict=True) for line in _lines(name, form)]
-            edits += [Edit(*entry.forms_at, newline.join(lines)), *_marked_fuzzy(entry, source, newline)]
+            lines = [line for name, form in zip(names, forms, strict=True) for line in _format_field(name, form)]
+            edits += [Edit(*entry.forms_at, newline.join(lines)), *_fuzzy_flag_edits(entry, source, newline)]
     if not job.has_changed:
         return source
 
@@ -51,7 +51,7 @@ def rewritten(source: str, job: Job) -> str:
     return edited(source, [*_header_edits(header, fields, newline), *edits])
 
 
-def _translated(text: str, entry: Entry, job: Job) -> str:
+def _translate_form(text: str, entry: Entry, job: Job) -> str:
     translation = messages.translated(text, f"line {entry.line}", job, is_singular=entry.plural not in (None, text))
     is_a_format = any(flag.endswith("-format") and not flag.startswith("no-") for flag in entry.flags)
     if is_a_format and translation.count("%") != text.count("%"):
@@ -61,7 +61,7 @@ def _translated(text: str, entry: Entry, job: Job) -> str:
 
 
 def _plural_rule(stated: str, language: str, job: Job) -> tuple[str, int, Callable[[int], int]]:
-    """The file's own if it has one, and otherwise the language's."""
+    """Returns the file's plural rule, or else the language's, as text, a count of forms and a function."""
     if not (found := _PLURAL_FORMS.match(stated)):
         try:
             usual = get_plural(language.replace("-", "_"))
@@ -75,8 +75,8 @@ def _plural_rule(stated: str, language: str, job: Job) -> tuple[str, int, Callab
         raise UserError(f"{job.name}: its Plural-Forms cannot be worked out. Check it with msgfmt --check.") from None
 
 
-def _sources_of_the_forms(entry: Entry, count: int, form_of: Callable[[int], int]) -> list[str]:
-    """Where the form for 1 is also that for 21, "One file" will not do for it, but "%d file" will."""
+def _plural_sources(entry: Entry, count: int, form_of: Callable[[int], int]) -> list[str]:
+    """Returns each plural form's source. If 21 takes the form of 1, "%d file" will do for it, but not "One file"."""
     plural = entry.plural or ""
     is_for_more = any(form_of(number) == form_of(1) for number in range(2, _NUMBERS_TRIED))
     shows_the_number = all(entry.id.count(sign) == plural.count(sign) for sign in "%{")
@@ -84,12 +84,12 @@ def _sources_of_the_forms(entry: Entry, count: int, form_of: Callable[[int], int
     return [one if index == form_of(1) else plural for index in range(count)]
 
 
-def _lines(keyword: str, text: str) -> list[str]:
+def _format_field(keyword: str, text: str) -> list[str]:
     parts = [f'"{part.translate(_ESCAPES)}"' for part in re.findall(r".*\n|.+", text) or [""]]
     return [f"{keyword} {parts[0]}"] if len(parts) == 1 else [f'{keyword} ""', *parts]
 
 
-def _marked_fuzzy(entry: Entry, source: str, newline: str) -> list[Edit]:
+def _fuzzy_flag_edits(entry: Entry, source: str, newline: str) -> list[Edit]:
     if "fuzzy" in entry.flags:
         return []
     start, end = entry.comments
@@ -105,7 +105,7 @@ def _header_edits(header: Entry | None, fields: dict[str, str], newline: str) ->
         if header_field(header, name).lower() != value.lower():
             lines = [line for line in text.splitlines() if not line.lower().startswith(f"{name.lower()}:")]
             text = "".join(f"{line}\n" for line in [*lines, f"{name}: {value}"])
-    written = newline.join(_lines("msgstr", text))
+    written = newline.join(_format_field("msgstr", text))
     if header is None:
         return [Edit(0, 0, f'msgid ""{newline}{written}{newline}{newline}')]
     return [] if text == before else [Edit(*header.forms_at, written)]

@@ -1,4 +1,4 @@
-"""Files of pairs, scored in chunks, so that their size does not matter."""
+"""Scores files of pairs in chunks, so that their size does not matter."""
 
 from collections.abc import Callable, Iterator
 from itertools import islice

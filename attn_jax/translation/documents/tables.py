@@ -57,7 +57,8 @@ def rewritten_csv(source: str, job: Job, *, is_tsv: bool = False) -> str:
 
 def rewritten_tsv(source: str, job: Job) -> str:
     """Takes a file for CSV under the wrong name if it has no tabs, and most of its lines have commas or semicolons."""
-    has_commas = ["," in line or ";" in line for line in source.splitlines() if line]
+    outside_quotes = re.sub('"[^"]*"', "x", source)
+    has_commas = ["," in line or ";" in line for line in outside_quotes.splitlines() if line]
     return rewritten_csv(source, job, is_tsv="\t" in source or 2 * sum(has_commas) <= len(has_commas))
 
 

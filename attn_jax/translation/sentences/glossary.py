@@ -1,4 +1,4 @@
-"""Terms that have one right translation."""
+"""Reads glossaries of terms that have one right translation, and finds those terms in a text."""
 
 import csv
 import os
@@ -21,10 +21,10 @@ _WITH_TABS = (".tsv", ".tab", ".txt", ".utf8", "")
 
 
 class Glossary:
-    """Terms match as whole words, the longest first. One that is all in lower case matches in any case."""
+    """A table of terms, which match as whole words, the longest first. One in lower case matches in any case."""
 
     def __init__(self, entries: Iterable[tuple[str, str, str]]) -> None:
-        """Each entry is its place, for messages, a source term and its target term."""
+        """Takes entries of three strings: a location for error messages, a source term and its target term."""
         self._terms: dict[tuple[str, ...], str] = {}
         self._longest: dict[str, int] = {}  # the most words in a term that starts with this one
         for place, source, target in entries:
@@ -40,7 +40,7 @@ class Glossary:
 
     @classmethod
     def of(cls, given: Any, source_lang: str | None, target_lang: str | None, encoding: str | None = None) -> Self:
-        """From a mapping, or from the path of a table with two columns."""
+        """Builds a glossary from a mapping, or from the path of a table with two columns."""
         if isinstance(given, cls):
             return given
         if isinstance(given, Mapping):
@@ -65,14 +65,14 @@ class Glossary:
         return cls(entries)
 
     def added_to(self, spans: list[Span], text: str) -> list[Span]:
-        """`spans`, and the terms that stand between them."""
+        """Returns `spans` together with the spans of the terms that stand between them."""
         between = stretches_between(spans, len(text))
         terms = [term for start, end in between for term in self._terms_in(text, start, end)]
         return sorted(spans + terms, key=lambda span: span.start)
 
     def _terms_in(self, text: str, start: int, end: int) -> Iterator[Span]:
         found = list(WORD.finditer(text, start, end))
-        words, at = [_plain(word[0]) for word in found], 0
+        words, at = [_normalise(word[0]) for word in found], 0
         while at < len(words):
             length = min(self._longest.get(words[at].lower(), 0), len(words) - at)
             while length and not (target := self._target(tuple(words[at : at + length]))):
@@ -88,10 +88,10 @@ class Glossary:
 
 
 def _words(term: str) -> tuple[str, ...]:
-    return tuple(map(_plain, WORD.findall(term)))
+    return tuple(map(_normalise, WORD.findall(term)))
 
 
-def _plain(word: str) -> str:
+def _normalise(word: str) -> str:
     return unicodedata.normalize("NFC", word).replace("\u2019", "'")
 
 
@@ -100,10 +100,14 @@ def _read_terms(file: File, request: Request) -> list[Row]:
     if file.suffix not in (*_WITH_TABS, ".csv"):
         return list(read_rows([file], request))
     lines, delimiter = enumerate(file_lines(file, request.encoding), 1), "," if file.suffix == ".csv" else "\t"
-    rows = [(number, _cells(line, delimiter)) for number, line in lines if line.strip()]
+    rows = [(number, _split_cells(line, delimiter)) for number, line in lines if line.strip()]
 
     if rows and all(len(cells) == 4 and all(map(is_language_code, cells[2:])) for _, cells in rows):  # DeepL's
-        return [(number, tuple(cells[:2])) for number, cells in rows if all(map(_is_in, cells[2:], request.sides))]
+        return [
+            (number, tuple(cells[:2]))
+            for number, cells in rows
+            if all(map(_matches_language, cells[2:], request.sides))
+        ]
     if file.suffix == ".csv":
         return list(read_rows([file], request))
     rows = [(number, cells) for number, cells in rows if len(cells) > 1 or not cells[0].startswith("#")]
@@ -113,13 +117,13 @@ def _read_terms(file: File, request: Request) -> list[Row]:
     return list(table_rows(((number, list(cells[:width])) for number, cells in rows), file, request))
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    """A quote mark is text, unless it is round a whole cell."""
+def _split_cells(line: str, delimiter: str) -> list[str]:
+    """Splits a line into cells. A quote mark is text, unless it encloses a whole cell."""
     try:
         return next(csv.reader([line], delimiter=delimiter, strict=True))
     except csv.Error:
         return line.rstrip("\r\n").split(delimiter)
 
 
-def _is_in(code: str, side: Side) -> bool:
+def _matches_language(code: str, side: Side) -> bool:
     return not side.language or fit(code, side) > 0
