@@ -1,4 +1,4 @@
-"""Language codes and names, as people write them, and where their words and sentences end."""
+"""Recognises language codes and names as people write them, and finds where sentences end."""
 
 import functools
 from collections.abc import Sequence
@@ -25,7 +25,7 @@ class Variety(NamedTuple):
 
 
 def sentence_ends(text: str, language: str) -> list[int]:
-    """Where each sentence but the last ends, with the space that follows it."""
+    """Returns the offset at which each sentence but the last ends, including the space that follows it."""
     ends, end = [], 0
     # sentencex would keep a quotation whole, however many sentences it has, and is slow to pair many marks.
     for sentence in sentencex.segment(shortest_code(language), _QUOTES.sub(" ", text))[:-1]:
@@ -44,44 +44,49 @@ def primary_language(code: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def shortest_code(code: str) -> str:
-    """The language's code of two letters, if it has one: zh for cmn, zho and zh-Hans."""
+    """Returns the language's two-letter code, if it has one: zh for cmn, zho and zh-Hans."""
     language = primary_language(code)
-    return language if len(language) <= 2 else _aliases().get(language, language)
+    return language if len(language) <= 2 else primary_language(_aliases().get(language, language))
 
 
 def standard_code(code: str) -> list[str]:
-    """Its language, in one spelling for all its codes, and then its script and region if it has any.
+    """Returns a code's language, in one spelling for all its aliases, and then its script and region, if any.
 
     tl, tgl and fil all give ["fil"], no and nob give ["nb"], and pob gives ["pt", "br"].
     """
     language, *words = code.lower().replace("_", "-").split("-")
-    language, *implied = _full_aliases().get(language, language).lower().split("_")
+    language, *implied = _aliases().get(language, language).lower().split("_")
     implied = [word for word in implied if len(word) not in map(len, words)]  # a script has four letters, a region two
     return ["nb" if language == "no" else language, *words, *implied]
 
 
+def is_same_language(code: str, other: str) -> bool:
+    """Returns whether two codes name one language, whatever their spelling, script or region."""
+    return standard_code(code)[0] == standard_code(other)[0]
+
+
 def is_a_group(code: str) -> bool:
-    """Whether it stands for several languages, as OPUS-MT's mul, roa, ROMANCE, sh and en_el_es do."""
+    """Returns whether `code` stands for several languages, as OPUS-MT's mul, roa, ROMANCE, sh and en_el_es do."""
     language, *words = code.lower().replace("_", "-").split("-")
     return language in ("mul", "sh", "hbs") or not is_known(language) or variety(language, words) is None
 
 
 def language_scores(text: str) -> dict[str, float]:
-    """The text's log-probability in each language that the identifier knows, by its shortest code."""
+    """Returns the text's log-probability in each language that the identifier knows, keyed by shortest code."""
     import py3langid
 
     return {shortest_code(language): float(score) for language, score in reversed(py3langid.rank(text))}
 
 
 def is_code(word: str) -> bool:
-    """Of two letters, such as fr."""
+    """Returns whether `word` is a two-letter language code, such as fr."""
     from babel import Locale
 
     return len(word) == 2 and word in Locale("en").languages
 
 
 def is_well_known(code: str) -> bool:
-    """Whether it is one of the several hundred that have a name in CLDR."""
+    """Returns whether `code` is one of the several hundred languages that have a name in CLDR."""
     from babel import Locale
 
     return shortest_code(code) in Locale("en").languages
@@ -94,7 +99,7 @@ def is_known(code: str) -> bool:
 
 
 def spoken_in(country: str) -> str | None:
-    """For a country's code that was taken for its language's: ja for jp."""
+    """Returns a country's main language, for a country code that was mistaken for a language code: ja for jp."""
     from babel.core import get_global
 
     likely = get_global("likely_subtags").get(f"und_{country.upper()}")
@@ -102,12 +107,12 @@ def spoken_in(country: str) -> str | None:
 
 
 def is_name(word: str) -> bool:
-    """Such as french or französisch."""
+    """Returns whether `word` is a language's name in lower case, such as french or französisch."""
     return any(word in names.values() for names in _names("languages"))
 
 
 def variety(language: str, words: Sequence[str]) -> Variety | None:
-    """What words such as `tw`, `hant` or `united states` make of a language. None if they are of another kind."""
+    """Returns the script and region that words such as `tw` or `hant` give a language, or None for other words."""
     from babel.core import get_global
 
     found: dict[str, str] = {}
@@ -126,13 +131,13 @@ def variety(language: str, words: Sequence[str]) -> Variety | None:
 
 @functools.cache
 def spellings(language: str) -> frozenset[str]:
-    """A language's codes of two and three letters, and its name in itself and in the commonest languages."""
+    """Returns a language's codes of two and three letters, and its name in itself and in the commonest languages."""
     from babel import Locale, localedata
 
     code = shortest_code(language)
     names = [names.get(code) for names in _names("languages")]
     names.append(Locale(code).language_name if localedata.exists(code) else None)
-    others = (alias for alias, meant in _aliases().items() if meant == code and len(alias) == 3)
+    others = (alias for alias, meant in _aliases().items() if len(alias) == 3 and primary_language(meant) == code)
     return frozenset({language, code, *others, *(name.casefold() for name in names if name)})
 
 
@@ -146,7 +151,7 @@ def _names(kind: str) -> list[dict[str, str]]:
 
 @functools.cache
 def _qualifiers() -> dict[str, tuple[str, str]]:
-    """From the codes and names of regions and scripts to their kinds and codes."""
+    """Maps the codes and names of regions and scripts to their kinds and codes."""
     found = {"uk": ("territories", "GB"), "usa": ("territories", "US")}
     for kind in ("territories", "scripts"):
         for names in _names(kind):
@@ -156,11 +161,6 @@ def _qualifiers() -> dict[str, tuple[str, str]]:
 
 @functools.cache
 def _aliases() -> dict[str, str]:
-    return {alias: primary_language(code) for alias, code in _full_aliases().items()}
-
-
-@functools.cache
-def _full_aliases() -> dict[str, str]:
     from babel.core import get_global
 
     return {**get_global("language_aliases"), **_MORE_ALIASES}

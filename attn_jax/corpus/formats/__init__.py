@@ -7,15 +7,15 @@ import re
 import unicodedata
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from itertools import zip_longest
+from itertools import chain, zip_longest
 
-from attn_jax.corpus.formats import catalogs, markup, records, sgml, tables
+from attn_jax.corpus.formats import markup, po, records, sgml, tables
 from attn_jax.corpus.formats.sides import Request, Row, fit
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, open_bytes
 from attn_jax.text.reading import plain_lines
 
-_OLD_WORKBOOKS = (".xls", ".ods", ".numbers")
+_UNREADABLE_WORKBOOKS = (".xls", ".ods", ".numbers")
 _TEXT_TABLES = (".tsv", ".tab", ".csv")
 _READERS: dict[str, Callable[[File, Request], Iterator[Row]]] = {
     ".tsv": tables.read_tsv,
@@ -26,8 +26,8 @@ _READERS: dict[str, Callable[[File, Request], Iterator[Row]]] = {
     ".jsonl": records.read_json_lines,
     ".ndjson": records.read_json_lines,
     ".parquet": records.read_parquet,
-    ".po": catalogs.read_po,
-    ".pot": catalogs.read_po,
+    ".po": po.read_po,
+    ".pot": po.read_po,
     **dict.fromkeys((".tmx", ".xml", ".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"), markup.read_xml),
 }
 
@@ -37,7 +37,7 @@ class UnusedOptionError(UserError):
 
 
 def read_rows(files: Sequence[File], request: Request) -> Iterator[Row]:
-    """The sides of `request`, in NFC, from one file that has them all or from a file each."""
+    """Streams the sides that `request` asks for, in NFC, from one file that has them all or from one file each."""
     return (
         (number, texts and tuple([unicodedata.normalize("NFC", text) for text in texts]))
         for number, texts in rows_as_written(files, request)
@@ -46,7 +46,7 @@ def read_rows(files: Sequence[File], request: Request) -> Iterator[Row]:
 
 def rows_as_written(files: Sequence[File], request: Request) -> Iterator[Row]:
     for file in files:
-        if file.suffix in _OLD_WORKBOOKS:
+        if file.suffix in _UNREADABLE_WORKBOOKS:
             raise UserError(f"{file} is a kind of workbook that cannot be read. Save it as .xlsx or .csv.")
     has_both_sides = files[0].suffix in _READERS and not sgml.is_sgml(files[0])
     if has_both_sides and len(set(files)) == 1 and [side.role for side in request.sides] == ["source", "target"]:
@@ -54,7 +54,7 @@ def rows_as_written(files: Sequence[File], request: Request) -> Iterator[Row]:
     if len(files) == len(request.sides):
         sgml.check_same_segments(list(filter(sgml.is_sgml, files)), request.encoding)
         requests = (request._replace(sides=(side,)) for side in request.sides)
-        return _aligned(files, [_read_side(file, one) for file, one in zip(files, requests, strict=True)])
+        return _zip_sides(files, [_read_side(file, one) for file, one in zip(files, requests, strict=True)])
     [file] = files
     if sgml.is_sgml(file):
         raise UserError(f"{file} is SGML, which holds one side. Give both files: {{source: FILE, target: FILE}}.")
@@ -62,7 +62,7 @@ def rows_as_written(files: Sequence[File], request: Request) -> Iterator[Row]:
 
 
 def read_columns(files: Sequence[File], request: Request, *, as_written: bool = False) -> list[list[str]]:
-    """Each side whole and in memory, as befits a test set."""
+    """Reads each side into memory as a list, which suits a test set."""
     check_options(files, request)
     rows = list(every_row((rows_as_written if as_written else read_rows)(files, request), files[0]))
     if not rows:
@@ -71,7 +71,7 @@ def read_columns(files: Sequence[File], request: Request, *, as_written: bool = 
 
 
 def read_sentences(file: File, request: Request) -> Iterator[str]:
-    """Text to translate: the source side of a corpus or a test set, or else the file's lines, whatever they hold."""
+    """Streams text to translate: the source side of a corpus or a test set, or else the file's plain lines."""
     check_options([file], request)
     if file.suffix in _TEXT_TABLES and not request.sides[0].column:
         with closing(_read_lines(file, request.encoding)) as lines:
@@ -82,9 +82,9 @@ def read_sentences(file: File, request: Request) -> Iterator[str]:
 
 
 def check_options(files: Sequence[File], request: Request) -> None:
-    """Refuses a column, header, delimiter or sheet that none of the files it is given for has any use for."""
+    """Refuses a column, header, delimiter or sheet that applies to none of the files."""
     is_one_table = len(files) < len(request.sides)
-    usable = [_options_of(file, is_one_table) for file in files] or [set()]
+    usable = [_usable_options(file, is_one_table) for file in files] or [set()]
     name = " and ".join(map(str, dict.fromkeys(files))) or "a data set"
     for side in request.sides:
         own = [x for x, other in zip(usable, request.sides, strict=False) if other == side or is_one_table]
@@ -101,10 +101,10 @@ def check_options(files: Sequence[File], request: Request) -> None:
             )
 
 
-def _options_of(file: File, is_one_table: bool) -> set[str]:
+def _usable_options(file: File, is_one_table: bool) -> set[str]:
     if file.suffix in _TEXT_TABLES or (is_one_table and is_plain_side(file)):
         return {"column", "header", "delimiter"}
-    if file.suffix in (".xlsx", *_OLD_WORKBOOKS):
+    if file.suffix in (".xlsx", *_UNREADABLE_WORKBOOKS):
         return {"column", "header", "sheet"}
     return set() if is_plain_side(file) or sgml.is_sgml(file) else {"column"}
 
@@ -114,7 +114,7 @@ def is_plain_side(file: File) -> bool:
 
 
 def every_row(rows: Iterator[Row], name: object) -> Iterator[tuple[str, ...]]:
-    """For text that is never filtered."""
+    """Yields the texts of each row, and refuses a malformed one. It is for text that is never filtered."""
     for number, texts in rows:
         if texts is None:
             raise UserError(
@@ -137,22 +137,16 @@ def _read_lines(file: File, encoding: str | None) -> Generator[str, None, None]:
         yield from plain_lines(stream, file, encoding)
 
 
-def _aligned(names: Sequence[object], sides: Sequence[Iterator[str]]) -> Iterator[Row]:
-    """From files with one side each, which must match line for line."""
+def _zip_sides(files: Sequence[File], sides: Sequence[Iterator[str]]) -> Iterator[Row]:
+    """Pairs the lines of files that have one side each, and refuses files of unequal length."""
     for number, texts in enumerate(zip_longest(*sides), 1):
         if None in texts:
-            rests = [[] if text is None else [text, *map(_sign, side)] for text, side in zip(texts, sides, strict=True)]
-            raise _unequal(names, [number - 1 + len(rest) for rest in rests], rests)
+            rests = [() if text is None else chain([text], side) for text, side in zip(texts, sides, strict=True)]
+            has_text = [[bool(line.strip()) for line in rest] for rest in rests]
+            counts = [number - 1 + len(rest) for rest in has_text]
+            at = next(index for index, count in enumerate(counts) if count != counts[0])
+            remedy = "Each line needs its counterpart on the same line of the other file."
+            if not any(map(any, has_text)):
+                remedy = "The longer one ends in blank lines: delete them if they stand for no sentence."
+            raise UserError(f"{files[0]} has {counts[0]:,} lines but {files[at]} has {counts[at]:,}. {remedy}")
         yield number, texts
-
-
-def _sign(line: str) -> str:
-    return line.strip() and "."  # all that the message needs, however much is left of the file
-
-
-def _unequal(names: Sequence[object], counts: list[int], rests: list[list[str]]) -> UserError:
-    other = next(index for index, count in enumerate(counts) if count != counts[0])
-    remedy = "Each line needs its counterpart on the same line of the other file."
-    if not any(line.strip() for rest in rests for line in rest):
-        remedy = "The longer one ends in blank lines: delete them if they stand for no sentence."
-    return UserError(f"{names[0]} has {counts[0]:,} lines but {names[other]} has {counts[other]:,}. {remedy}")
