@@ -41,7 +41,7 @@ class TemporaryError(UserError):
 
 
 def may_pass(error: OSError) -> bool:
-    """Whether waiting might mend it. A full disk or a missing permission needs a person."""
+    """Returns whether waiting might mend an error. A full disk or a missing permission needs a person."""
     if isinstance(error, BrokenPipeError):
         return False
     return isinstance(error, ConnectionError | TimeoutError) or error.errno in _DISK_FAILURES | _NETWORK_FAILURES
@@ -65,7 +65,7 @@ def require(module: str, purpose: str, extra: str) -> Any:
 
 @contextmanager
 def only_reporting(what: str) -> Iterator[None]:
-    """For a block that merely reports. Its failure gets one warning, and ends nothing else."""
+    """Wraps a block that merely reports, so that its failure gets one warning and ends nothing else."""
     try:
         yield
     except (Exception, SystemExit) as error:  # Rich exits at a broken pipe

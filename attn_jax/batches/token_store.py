@@ -54,6 +54,10 @@ class TokenPairs(NamedTuple):
     source: Sentences
     target: Sentences
 
+    @classmethod
+    def of(cls, sources: Sequence[Sequence[int]], targets: Sequence[Sequence[int]]) -> "TokenPairs":
+        return cls(Sentences.of(sources), Sentences.of(targets))
+
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Concatenates `range(start, start + length)` for each start and length."""

@@ -49,7 +49,7 @@ class TrainingData(NamedTuple):
             log.log(level, "%s", line)
 
     def report(self) -> Iterator[tuple[int, str]]:
-        """Lines with their log levels: what was dropped, and what looks wrong with the rest."""
+        """Yields lines with their log levels, on what was dropped and what looks wrong with the rest."""
         yield from self.text.report()
         if self.config.data.is_translation is False:
             return
@@ -62,7 +62,7 @@ class TrainingData(NamedTuple):
                     yield logging.WARNING, f"{corpus.name}: {doubt}"
 
     def clean_pairs(self) -> Iterator[Pair]:
-        """All that pass cleaning, whether they are trained on or held out."""
+        """Yields all pairs that pass cleaning, whether they are trained on or held out."""
         clean = self.text.flaws & (dropped_flaws(self.config.data) & ~Flaw.HELD_OUT).value == 0
         return ((normalize(source), normalize(target)) for source, target in self.text.pairs(clean))
 
@@ -72,23 +72,23 @@ class TrainingData(NamedTuple):
         return batch_stream(config, self.tokenizer, self.tokens, self._kept_by_corpus(), shares)
 
     def familiar_length(self) -> int:
-        """The most source tokens that a model of this text can be trusted with: half as many again as all but the
-        longest thousandth of the sources have."""
+        """Returns the maximum source length, in tokens, that a model of this text can be trusted with. That is one
+        and a half times the 99.9th percentile of the training sources' lengths."""
         usual = np.quantile(self.tokens.source.lengths[self.text.kept], 0.999)
         return max(2, min(math.ceil(1.5 * usual), self.text.config.max_length - 1))
 
     def has_paragraphs(self) -> bool:
-        """Whether so many sources have several sentences that a model of them should get such lines whole."""
+        """Returns whether so many sources have several sentences that the model should get such lines whole."""
         sources = self._sample(self.tokens.source, np.flatnonzero(self.text.kept))
         several = [bool(sentence_ends(text, self.text.config.source_lang or "")) for text in sources]
         return sum(several) > _SHARE_OF_PARAGRAPHS * len(several)
 
     def most_extra_tokens(self) -> int:
-        """By how many tokens a training target outgrows its source, at most."""
+        """Returns the largest number of tokens by which a training target is longer than its source."""
         return int((self.tokens.target.lengths - self.tokens.source.lengths)[self.text.kept].max())
 
     def sample_with_copies(self, size: int) -> list[Pair]:
-        """Of the training pairs, and of those that were dropped only because their sides are equal."""
+        """Samples from the training pairs, and from those that were dropped only because their sides are equal."""
         rows = np.flatnonzero(self.text.flaws & (dropped_flaws(self.config.data) & ~Flaw.COPY).value == 0)
         chosen = np.random.default_rng(0).choice(rows, min(size, len(rows)), replace=False)
         sources, targets = (self._texts(side, chosen) for side in self.tokens)

@@ -218,11 +218,8 @@ class Config:
 
 
 SECTIONS = {x.name: x.default for x in fields(Config) if is_dataclass(x.default)}
-UNSECTIONED = {
-    "seed": "seed",
-    "model.custom": "custom",
-    "model.custom_fields": "custom_fields",
-}  # `Config`'s own fields
+# The keys of `Config`'s own fields.
+UNSECTIONED = {"seed": "seed", "model.custom": "custom", "model.custom_fields": "custom_fields"}
 
 # The core knows nothing of runs, so the rules for its settings stand here: by section, and then the exceptions.
 _CORE_RULES = {

@@ -44,14 +44,11 @@ def generate(
     `max_new_tokens` does. A `key` turns sampling on. `settings` are other `decode.*` settings of the search, such as
     `temperature`. Under `jit`, all but `key` are static. No gradient flows through the result.
     """
-    config, eos_id = (
-        _overruled(seq2seq.config.decode, max_length, beam_size, key, n_best, settings),
-        seq2seq.tokenizer.eos_id,
-    )
+    config = _overruled(seq2seq.config.decode, max_length, beam_size, key, n_best, settings)
     if not isinstance(batch.source_segments, jax.core.Tracer) and np.max(batch.source_segments) > 1:
         raise UserError("generate takes one source a row, but this batch is packed. Make it with seq2seq.batch.")
     draws, count = (n_best or 1, 1) if config.sample else (1, n_best or 1)
-    forced = np.array(seq2seq.tokenizer.forced_ids, np.int32)
+    forced, eos_id = np.array(seq2seq.tokenizer.forced_ids(), np.int32), seq2seq.tokenizer.eos_id
 
     def run(model: Seq2Seq, arrays: tuple[Any, Any], key: PRNGKeyArray) -> Hypotheses:
         source, segments = (jnp.reshape(x, (-1, x.shape[-1])).repeat(draws, axis=0) for x in arrays)

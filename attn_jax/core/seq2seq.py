@@ -12,7 +12,7 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from attn_jax.core.arguments import as_texts
+from attn_jax.core.arguments import check_one_for_each, token_ids
 from attn_jax.core.batch import Batch
 from attn_jax.core.decoding.config import SearchConfig
 from attn_jax.core.model.embeddings import PositionalEncoding
@@ -35,9 +35,8 @@ class Tokenizer(Protocol):
     unk_id: int
     pad_id: int | None  # a search never writes it
 
-    @property
     def forced_ids(self) -> tuple[int, ...]:
-        """The ids that every output must begin with, such as its language's."""
+        """Returns the ids that every output must begin with, such as its language's."""
 
     @property
     def blank_ids(self) -> np.ndarray:
@@ -112,14 +111,17 @@ class Seq2Seq(Generic[AnyTokenizer, AnySettings]):
         Each side is padded to its longest text, or to `length`, which may be a pair. Fixed lengths save compiling for
         each batch. Nothing is truncated: a text that is too long is an error.
         """
-        widths = length if isinstance(length, tuple | list) else (length, length)
-        source_ids, source_width = self._token_ids(sources, "source", widths[0])
-        target_ids, target_width = (None, 0) if targets is None else self._token_ids(targets, "target", widths[1])
-        if target_ids is not None and len(target_ids) != len(source_ids):
-            raise UserError(
-                f"there are {len(source_ids):,} sources but {len(target_ids):,} targets. Give one for each."
-            )
-        return Batch.padded(source_ids, target_ids, (source_width, target_width))
+        positions, sides, widths = self.model.config.position_limit, [], []
+        lengths = length if isinstance(length, tuple | list) else (length, length)
+        for texts, role, width in zip((sources, targets), ("source", "target"), lengths, strict=True):
+            limit = (width, "length is") if width and width < positions else (positions, "the model takes")
+            sides.append([] if texts is None else token_ids(self.tokenizer, texts, role, *limit))
+            widths.append(width or max(map(len, sides[-1]), default=0))
+        if not sides[0]:
+            raise UserError("the list of sources is empty. Give one text or more.")
+        if targets is not None:
+            check_one_for_each(*sides)
+        return Batch.padded(sides[0], sides[1] or None, (widths[0], widths[1]))
 
     def decode(self, found: Any, *, special_tokens: bool = False) -> list[str]:
         """Turns what `generate` has found, or an array of ids, into a flat list of texts. Each ends at its EOS."""
@@ -183,21 +185,6 @@ class Seq2Seq(Generic[AnyTokenizer, AnySettings]):
     def _apply(self, *arrays: Any, key: PRNGKeyArray | None = None, **options: Any) -> Any:
         dropout = {} if key is None else {"train": True, "rngs": {"dropout": key}}
         return self.model.apply({"params": self.params}, *arrays, **dropout, **options)
-
-    def _token_ids(
-        self, texts: Any, role: Literal["source", "target"], length: int | None
-    ) -> tuple[list[list[int]], int]:
-        """Returns the ids of one side's texts, with EOS, and the length to pad them to."""
-        sentences = [[*ids, self.tokenizer.eos_id] for ids in self.tokenizer.encode(as_texts(texts, f"{role}s"), role)]
-        if not sentences:
-            raise UserError(f"the list of {role}s is empty. Give one text or more.")
-        longest, positions = max(sentences, key=len), self.model.config.position_limit
-        if len(longest) > min(length or positions, positions):
-            limit = f"the model takes {positions:,}" if len(longest) > positions else f"length is {length}"
-            raise UserError(
-                f"{role}s[{sentences.index(longest)}] has {len(longest):,} tokens, and {limit}. Shorten it."
-            )
-        return sentences, length or len(longest)
 
 
 def _rows_of(batch: Batch, *, needs_targets: bool = True) -> Batch:

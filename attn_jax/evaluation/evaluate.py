@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from attn_jax.config.loading import with_decoding
+from attn_jax.core.arguments import as_texts
 from attn_jax.errors import UserError, only_reporting
 from attn_jax.evaluation.scores import Scorer, bleu_by_length, paired_bootstrap, scorer_for
 from attn_jax.evaluation.sets import EvaluationSet, check_unseen, evaluation_set, with_language_tags
@@ -13,7 +14,6 @@ from attn_jax.files.paths import Name, as_path
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.translation.engines.engine import perplexity_of
 from attn_jax.translation.loading import load
-from attn_jax.translation.sentences.pipeline import as_texts
 from attn_jax.translation.translator import Translator
 
 log = logging.getLogger(__name__)

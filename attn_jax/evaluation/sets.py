@@ -1,6 +1,7 @@
 """Chooses and reads the sentences that a model is evaluated on."""
 
 import logging
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,10 +21,9 @@ from attn_jax.storage.model_files import model_path
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.storage.trained_on import count_trained_on, past_of, read_trained_on
 from attn_jax.text.archives import one_file
-from attn_jax.text.directions import language_tags
+from attn_jax.text.directions import language_tags, with_tags
 from attn_jax.text.framing import matching
 from attn_jax.text.languages import is_well_known, shortest_code
-from attn_jax.translation.sentences.language_tags import with_tags
 from attn_jax.translation.translator import Translator
 
 log = logging.getLogger(__name__)
@@ -64,7 +64,8 @@ def evaluation_set(
         raise UserError("--source and --reference go together. Give both, or neither to use the run's own data.")
     if any(columns) and not source:
         raise UserError("--source-column and --target-column are for --source and --reference. Give those too.")
-    run = RunFolder(as_path(translator.paths[0]))  # a saved model names no data, but its run folder does
+    # Only a run folder names its data. A model that came from no folder has no sets of its own.
+    run = RunFolder(as_path(translator.paths[0] if translator.paths else os.devnull))
     config, asked = run.read().config if exists(run.manifest) else translator.config, translator.config.data
     directed = with_values(config, {"data.source_lang": asked.source_lang, "data.target_lang": asked.target_lang})
     data = override(directed, overrides, allowed=_DATA_KEYS).data
@@ -98,7 +99,7 @@ def evaluation_set(
 
 def with_language_tags(translator: Translator, sources: Sequence[str]) -> list[str]:
     """Prefixes each source with the language tag that `translate` would give it, if any."""
-    tagged = with_tags(sources, translator.tokenizer, translator.config.data, translator.config.decode, 1)
+    tagged = with_tags(sources, translator.tokenizer, translator.config)
     return [f"{tag} {text}" if tag else text for tag, text in tagged]
 
 

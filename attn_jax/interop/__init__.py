@@ -1,1 +1,1 @@
-"""Models in and out: Hugging Face's Marian format, and CTranslate2."""
+"""Opens any model, published ones too, and exports models for transformers and CTranslate2."""

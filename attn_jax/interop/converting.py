@@ -4,7 +4,7 @@ import logging
 from pathlib import Path
 from typing import Literal
 
-from attn_jax.config.loading import override, with_values
+from attn_jax.config.loading import override
 from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.errors import UserError
@@ -14,7 +14,7 @@ from attn_jax.interop.opening import is_published, open_model
 from attn_jax.interop.to_ctranslate2 import export_ctranslate2
 from attn_jax.interop.to_huggingface import export_huggingface
 from attn_jax.storage.saved_model import ready_to_write, with_settings, write_model
-from attn_jax.text.directions import with_direction
+from attn_jax.text.directions import with_direction, with_languages
 
 log = logging.getLogger(__name__)
 
@@ -28,8 +28,7 @@ def import_model(name: Name, output: Name, *, source_lang: str | None = None, ta
     if seq2seq.tokenizer.framing.sources:
         config = with_direction(seq2seq.config, seq2seq.tokenizer, source_lang, target_lang)
     else:  # which only names its languages
-        languages = {"data.source_lang": source_lang, "data.target_lang": target_lang}
-        config = with_values(seq2seq.config, {key: code for key, code in languages.items() if code})
+        config = with_languages(seq2seq.config, source_lang, target_lang)
     write_model(folder, with_settings(seq2seq, config))
     log.info("saved %s as %s", seq2seq.origin, folder)
 

@@ -15,7 +15,7 @@ _OUR_SETTINGS = (
     *("data.source_lang", "data.target_lang", "data.model_codes", "data.is_translation", "data.tokenized"),
     *(f"decode.{name}" for name in ("plain", "split_above", "extra_length", "needs_tag", *SENTENCE_RULES)),
 )
-POSITIONS = 1024  # the fewest rows of an exported table of sinusoids
+_POSITIONS = 1024  # the fewest rows of an exported table of sinusoids
 _IN_BOTH: dict[str, tuple[Any, ...]] = {
     "residual": ("add",),
     "position_merge": ("add",),
@@ -46,10 +46,10 @@ def import_ctranslate2() -> Any:
 
 
 def exported_positions(config: Config) -> int:
-    """Returns the maximum number of tokens in a sentence of a model for CTranslate2."""
+    """Returns the maximum number of tokens in a sentence of an exported model."""
     if config.model.positions in ("learned", "relative"):
         return config.model.position_limit
-    return max(POSITIONS, 2 * config.data.max_length)
+    return max(_POSITIONS, 2 * config.data.max_length)
 
 
 def check_expressible(config: Config, format_name: str, *, has_a_family: bool = False) -> None:

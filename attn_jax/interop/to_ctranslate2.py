@@ -24,12 +24,8 @@ _ACTIVATIONS = {"swiglu": "SWISH", "geglu": "GELUTanh", "gelu_tanh": "GELUTanh"}
 def export_ctranslate2(seq2seq: Seq2Seq, folder: Path, quantization: str = "float32") -> None:
     """Writes CTranslate2's model. It adds the source's EOS, unless the family's tokenizer in transformers does."""
     specs = import_ctranslate2().specs
-    model, tokenizer, params, family = (
-        seq2seq.config.model,
-        seq2seq.tokenizer,
-        seq2seq.params,
-        family_of(seq2seq.tokenizer),
-    )
+    model, tokenizer, params = seq2seq.config.model, seq2seq.tokenizer, seq2seq.params
+    family, positions = family_of(tokenizer), exported_positions(seq2seq.config)
     check_expressible(seq2seq.config, "ctranslate2")
     options = {
         "num_heads": model.num_heads,
@@ -63,12 +59,10 @@ def export_ctranslate2(seq2seq: Seq2Seq, folder: Path, quantization: str = "floa
         stack.scale_embeddings = model.scale_embeddings
         if model.has_position_table:  # its own sinusoids are in halves, and have other wavelengths
             make = FIXED_TABLES.get(model.positions)
-            table = make(exported_positions(seq2seq.config), model.d_model) if make else inputs["positions"]
+            table = make(positions, model.d_model) if make else inputs["positions"]
             stack.position_encodings.encodings = np.asarray(table)
         elif model.positions == "rotary" and name == "encoder":  # which always adds a table
-            stack.position_encodings.encodings = np.zeros(
-                (exported_positions(seq2seq.config), model.d_model), np.float32
-            )
+            stack.position_encodings.encodings = np.zeros((positions, model.d_model), np.float32)
         if model.embedding_norm:
             _set_norm(stack.layernorm_embedding, inputs["norm"])
         if model.norm == "pre":

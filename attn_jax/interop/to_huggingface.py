@@ -14,8 +14,8 @@ import safetensors.numpy
 from attn_jax.config.schema import Config
 from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.interop.exporting import (
-    POSITIONS,
     check_expressible,
+    exported_positions,
     settings_to_export,
     write_sentencepiece,
     write_their_tokenizer,
@@ -75,7 +75,7 @@ def _as_marian(seq2seq: Seq2Seq, folder: Path) -> tuple[Tensors, dict[str, Any]]
         tensors[EMBEDDING] = np.pad(tensors[EMBEDDING], [(0, 1), (0, 0)])
     if pad_id != config.model.start_id:  # its row is the zero vector that the decoder starts from
         tensors[EMBEDDING][pad_id] = 0
-    positions = max(POSITIONS, 2 * config.data.max_length)
+    positions = exported_positions(config)
     tensors |= {OUTPUT_BIAS: bias[None]} | {key: position_table(positions, config.model) for key in POSITION_TABLES}
 
     start_id = pad_id if config.model.start_id is None else config.model.start_id

@@ -62,9 +62,8 @@ def attention_maps(translator: Seq2Seq | Translator, source: str, target: str | 
     translator = Translator(translator) if isinstance(translator, Seq2Seq) else translator
     translator.engine.in_jax("attention weights")
     source_ids = _ids(translator, source, "source")
-    return _maps(
-        translator, source_ids, _ids(translator, translator.translate(source) if target is None else target, "target")
-    )
+    target = translator.translate(source) if target is None else target
+    return _maps(translator, source_ids, _ids(translator, target, "target"))
 
 
 def maps_at(translator: Translator, text: str, cursor: int) -> AttentionMaps:

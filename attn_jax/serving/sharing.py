@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from attn_jax.config.schema import DecodeConfig
-from attn_jax.translation.sentences.engine import Ids
+from attn_jax.translation.engines.engine import Ids
 
 _SHORT_TOKENS, _SLICE_TOKENS = 160, 640
 # Clients that were just answered ask again within moments, and a batch of the first alone would hold up the rest.

@@ -152,7 +152,7 @@ def _read_error(error: Exception, folder: AnyPath, local: Path, expected_files: 
     """Returns the exception to raise for a failed read. Version 1 has no checksums of its files."""
     found_files = file_checksums(local) if exists(local) else {}
     if re.search("not compatible with the stored|structures do not match", str(error)):
-        return UserError(f"{folder} does not fit this model. Pass the model that it was trained with.")
+        return UserError(f"{folder} holds other arrays. Pass the model and the optimizer that it was trained with.")
     if expected_files and expected_files.items() <= found_files.items():
         return OSError(errno.EIO, f"{folder} is sound, but could not be read ({_reason(error)})")
     return _damaged_error(folder)
@@ -237,9 +237,7 @@ def _checkpointer() -> Iterator[Any]:
         primary_host=host, active_processes={host}, barrier_sync_key_prefix="own"
     )
 
-    def is_worth_logging(
-        record: logging.LogRecord,
-    ) -> bool:  # Orbax logs dozens of lines a save, which would drown ours
+    def is_worth_logging(record: logging.LogRecord) -> bool:  # Orbax logs dozens of lines a save
         return record.levelno >= logging.WARNING or "orbax" not in record.pathname
 
     with ExitStack() as stack:

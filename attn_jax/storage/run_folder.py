@@ -87,12 +87,7 @@ class RunFolder:
 
     def clear(self, *, but: Collection[Path]) -> None:
         """Makes room for a run that starts anew, `but` for the files that it is to read. No weights are deleted."""
-        files = [
-            self.manifest,
-            self.metrics,
-            self.frozen,
-            *(self.path / name for name in (*TOKENIZER_FILES, TRAINED_ON)),
-        ]
+        files = [self.manifest, self.metrics, self.frozen] + [self.path / x for x in (*TOKENIZER_FILES, TRAINED_ON)]
         with suppress(FileNotFoundError, DamagedError):
             data = self.read().config.data
             if data.holds_out:

@@ -39,11 +39,12 @@ def make_seq2seq(
     """Makes every `Seq2Seq`. It keeps the settings that a saved model has, and frames the tokenizer by them."""
     data = {key: getattr(config.data, key) for key in _DATA_KEYS}
     data["max_length"] = min(config.data.max_length, model.config.position_limit)
-    names: dict[str, Any] = (
-        {"custom": config.custom, "custom_fields": config.custom_fields} if custom_parts(model) else {}
-    )
-    kept = with_custom_parts(Config(data=DataConfig(**data), model=model.config, decode=config.decode, **names), model)
-    tag = "" if kept.decode.plain else default_tag(tokenizer, kept.data, kept.decode)
+    kept = Config(data=DataConfig(**data), model=model.config, decode=config.decode)
+    if custom_parts(model):
+        kept = with_custom_parts(
+            dataclasses.replace(kept, custom=config.custom, custom_fields=config.custom_fields), model
+        )
+    tag = "" if kept.decode.plain else default_tag(tokenizer, kept)
     return Seq2Seq(model, params, framed_for(tokenizer, kept, tag), kept, _save_over, origin)
 
 
@@ -113,14 +114,11 @@ def write_model(folder: AnyPath, seq2seq: Seq2Seq, *, step: int | None = None) -
 
 
 def read_model(folder: AnyPath, factory: ModelFactory = Transformer) -> Seq2Seq[Tokenizer, Config]:
-    manifest, path = (
-        read_manifest(folder / MANIFEST, MODEL_VERSION, ("settings", "origin", "tokenizer")),
-        folder / WEIGHTS,
-    )
+    manifest = read_manifest(folder / MANIFEST, MODEL_VERSION, ("settings", "origin", "tokenizer"))
     config = model_settings(manifest["settings"], folder / MANIFEST)
     tokenizer = read_tokenizer(folder, manifest["tokenizer"])
     model = build_model(factory, config, tokenizer.vocab_size, folder)
-    weights = read_arrays(path, "Copy the model's folder again, whole.")
+    weights = read_arrays(path := folder / WEIGHTS, "Copy the model's folder again, whole.")
     if wrong := misfits(weights, model):
         if parts := custom_parts(model):
             raise UserError(f"{path} does not fit {parts}, at {wrong[0]}. Pass the model that it was trained with.")

@@ -1,13 +1,13 @@
 """Which languages a model translates between, and the settings that choose one direction."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from attn_jax.config.loading import with_values
-from attn_jax.config.schema import Config, DataConfig, DecodeConfig
+from attn_jax.config.schema import Config
 from attn_jax.errors import UserError
 from attn_jax.text.framing import ANY, matching
 from attn_jax.text.languages import is_well_known
-from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.text.tokenizer import TAG, Tokenizer
 
 _MOST_NAMED = 12  # directions in a message
 
@@ -37,9 +37,9 @@ def tag_languages(tokenizer: Tokenizer) -> list[str]:
     return [code for code in codes if tokenizer.framing.tags_are_languages or is_well_known(code)]
 
 
-def default_tag(tokenizer: Tokenizer, data: DataConfig, decode: DecodeConfig) -> str | None:
+def default_tag(tokenizer: Tokenizer, config: Config) -> str | None:
     """Returns the tag for a source that has none. It is "" if none is needed, and None if the user must choose."""
-    tags = list(tokenizer.tags)
+    tags, data, decode = list(tokenizer.tags), config.data, config.decode
     if decode.needs_tag is False or not tags:
         return ""
     if code := matching(data.model_code(data.target_lang), [tag[2:-2] for tag in tags]):
@@ -55,7 +55,7 @@ def with_direction(config: Config, tokenizer: Tokenizer, source_lang: str | None
         return config
     directions = offered(config, tokenizer)
     if not directions and config.data.is_translation is not False:  # it does not say which its languages are
-        return _with_languages(config, source_lang, target_lang)
+        return with_languages(config, source_lang, target_lang)
 
     sources = [matching(source_lang, directions) or ANY] if source_lang else list(directions)
     found = [(source, target) for source in sources for target in _targets(directions.get(source, []), target_lang)]
@@ -72,7 +72,7 @@ def with_direction(config: Config, tokenizer: Tokenizer, source_lang: str | None
     values = dict(tokenizer.framing.translating) if config.data.is_translation is False else {}
     if target in language_tags(config, tokenizer):
         values["decode.needs_tag"] = True
-    return _with_languages(with_values(config, values), source_lang or source.strip(ANY), target_lang or target)
+    return with_languages(with_values(config, values), source_lang or source.strip(ANY), target_lang or target)
 
 
 def described(directions: Mapping[str, list[str]]) -> str:
@@ -86,6 +86,22 @@ def _targets(codes: list[str], wanted: str | None) -> list[str]:
     return [code for code in [matching(wanted, codes)] if code] if wanted else codes
 
 
-def _with_languages(config: Config, source_lang: str | None, target_lang: str | None) -> Config:
+def with_languages(config: Config, source_lang: str | None, target_lang: str | None) -> Config:
     languages = {"data.source_lang": source_lang, "data.target_lang": target_lang}
     return with_values(config, {key: code for key, code in languages.items() if code})
+
+
+def with_tags(
+    texts: Sequence[str], tokenizer: Tokenizer, config: Config, first_line: int = 1, name: str = ""
+) -> list[tuple[str, str]]:
+    """Splits each text into its tag and the rest. If the model needs a tag, a text without gets the default one."""
+    known, usual, found = list(tokenizer.tags), default_tag(tokenizer, config), []
+    for number, text in enumerate(texts, first_line):
+        tag = match[0] if known and (match := TAG.match(text.lstrip())) else ""
+        rest = text.lstrip().removeprefix(tag).removeprefix(" ") if tag else text
+        is_missing = usual is None and not tag and any(map(str.isalpha, rest))
+        if is_missing or (tag and tag not in known):
+            fault = "no language tag" if is_missing else f"the unknown tag {tag!r:.40}"
+            raise UserError(f"{name}line {number:,} has {fault}. Start it with one of this model's: {' '.join(known)}")
+        found.append((tag or usual or "", rest))
+    return found

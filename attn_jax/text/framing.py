@@ -9,13 +9,15 @@ ANY = "*"  # for the source language, where only the target's is named
 
 
 class Frame(NamedTuple):
+    """The ids that go around a pair of texts in one direction."""
+
     source: tuple[int, ...] = ()  # ids before each source
     target: tuple[int, ...] = ()  # and before each target
     is_forced: bool = False  # whether a search must begin with those
 
 
 class Framing(NamedTuple):
-    """As it is stored beside the tokenizer, in JSON."""
+    """The prefixes and language tokens that a model knows, as they are stored beside its tokenizer in JSON."""
 
     start: list[int] = []  # noqa: RUF012  # before every source and target, as BART's <s>
     forces_start: bool = False
@@ -32,7 +34,7 @@ class Framing(NamedTuple):
         return list(self.language_ids or self.prefixes.get(source) or self.prefixes.get(ANY, {}))
 
     def frame(self, source_lang: str | None, target_lang: str | None, *, plain: bool) -> Frame | None:
-        """None if it needs languages, and these are not among its own. A `plain` frame has no prefix."""
+        """Returns the ids for a direction, or None if the model needs other languages. `plain` drops the prefix."""
         source, target = matching(source_lang, self.sources), None
         if source or ANY in self.prefixes:
             target = matching(target_lang, self.targets(source or ANY))
@@ -45,7 +47,7 @@ class Framing(NamedTuple):
 
 
 def matching(wanted: str | None, codes: Iterable[str]) -> str | None:
-    """The one of a model's `codes` that `wanted` stands for: deu_Latn for de, and zho_Hant for zh-TW."""
+    """Returns the one of a model's `codes` that `wanted` stands for: deu_Latn for de, and zho_Hant for zh-TW."""
     if not wanted:
         return None
     asked = standard_code(wanted)

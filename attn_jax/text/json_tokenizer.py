@@ -69,7 +69,7 @@ def tokenizers_library() -> Any:
 
 
 def _without_control_tokens(content: bytes, rows: int) -> tuple[Any, set[int]]:
-    """The library's tokenizer, in which a user's "</s>" is plain text, and the ids of the tokens that it cannot read.
+    """Returns a tokenizer that reads a user's "</s>" as plain text, and the ids of the tokens that it cannot read.
 
     They get names that no text holds, since removing them would renumber the others. So do tokens that the model
     has no row for, such as bart-large-cnn's <mask>.

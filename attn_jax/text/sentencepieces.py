@@ -34,7 +34,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     @classmethod
     def read(cls, path: AnyPath) -> Self:
-        """From one SentencePiece model."""
+        """Reads a tokenizer that is one SentencePiece model."""
         if not path.exists() or path.is_dir():
             raise UserError(f"the tokenizer {path} does not exist. Check the path.")
         try:
@@ -56,7 +56,7 @@ class SentencePieceTokenizer(Tokenizer):
         return [piece for pieces in self._pieces_in_each(bare, role) for piece in pieces if piece not in known]
 
     def known_share(self, role: Role) -> float:
-        """Of the pieces that this side's text can be cut into, those that have an id."""
+        """Returns the share of this side's pieces that have an id in the vocabulary."""
         model = self._models[role]
         return len(set(pieces_of(model)) & set(self.pieces)) / model.vocab_size()
 

@@ -64,7 +64,6 @@ class Tokenizer(abc.ABC):
         framed.frame, framed.default_tag = self.framing.frame(source_lang, target_lang, plain=plain), tag
         return self if framed == self else framed
 
-    @property
     def forced_ids(self) -> tuple[int, ...]:
         return frame.target if (frame := self.needed_frame()).is_forced else ()
 

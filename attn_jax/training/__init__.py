@@ -1,1 +1,1 @@
-"""The optimiser, the update step and the loop around it."""
+"""Training: a run's plan, its compiled update, and the loop around that."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from attn_jax.batches import training_data
 from attn_jax.batches.stream import BatchStream, Cursor, Share
-from attn_jax.batches.token_store import Sentences, TokenPairs
+from attn_jax.batches.token_store import TokenPairs
 from attn_jax.batches.vocabulary import tokenizer_of_texts
 from attn_jax.config.schema import Config
 from attn_jax.core.arguments import check_text
@@ -111,7 +111,7 @@ def prepare(
     tokenizer = tokenizer or tokenizer_of_texts(config.tokenizer, pairs, config.data.seed)
     tokenizer = framed_for(tokenizer, config)
     sources, targets = zip(*pairs, strict=True)
-    tokens = TokenPairs(Sentences.of(tokenizer.encode(sources)), Sentences.of(tokenizer.encode(targets, "target")))
+    tokens = TokenPairs.of(tokenizer.encode(sources), tokenizer.encode(targets, "target"))
     kept = np.flatnonzero(np.maximum(tokens.source.lengths, tokens.target.lengths) < config.data.max_length)
     if len(kept) < len(pairs):
         count = f"{len(pairs) - len(kept):,} of {len(pairs):,}"

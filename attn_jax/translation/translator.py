@@ -11,10 +11,10 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
-from attn_jax.batches.token_store import Sentences, TokenPairs
+from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.loading import override, with_decoding
 from attn_jax.config.schema import Config
-from attn_jax.core.arguments import as_texts
+from attn_jax.core.arguments import as_texts, check_one_for_each, token_ids
 from attn_jax.core.decoding.config import length_penalty
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError, explaining_lack_of_memory
@@ -24,13 +24,13 @@ from attn_jax.text.directions import described, offered, with_direction
 from attn_jax.text.languages import Role, shortest_code
 from attn_jax.text.tokenizer import Tokenizer, framed_for
 from attn_jax.text.writing import check_outputs, write_chunks, write_lines
-from attn_jax.translation.documents.scored_files import scored_lines
-from attn_jax.translation.engines.engine import Engine, encode_pairs
-from attn_jax.translation.sentences import engine as calls
-from attn_jax.translation.sentences.engine import Ids
+from attn_jax.translation.documents.translating import scored_lines
+from attn_jax.translation.engines.ctranslate2_engine import unmatched_setting
+from attn_jax.translation.engines.engine import Engine, Ids, encode_pairs
 from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.lost_letters import lacking_letters
-from attn_jax.translation.sentences.pipeline import Handling, OnDoubt, Translation, longest_sentence
+from attn_jax.translation.sentences.pipeline import Handling, OnDoubt, Translation
+from attn_jax.translation.sentences.tasks import longest_sentence
 
 if TYPE_CHECKING:
     from attn_jax.core.model.transformer import Params, Transformer
@@ -77,8 +77,11 @@ class Translator:
         members: Any = seq2seq if isinstance(seq2seq, list | tuple) else [seq2seq]
         if not (members and all(isinstance(member, Seq2Seq) for member in members)):
             raise UserError(f"Translator takes a Seq2Seq, but got {seq2seq!r:.60}. To open a model, use attn_jax.load.")
-        for member in members:
+        for number, member in enumerate(members):
             check_fits(member)
+            if member.tokenizer.fingerprint != members[0].tokenizer.fingerprint:
+                name = paths[number] if paths else f"model {number + 1}"
+                raise UserError(f"{name} has another vocabulary. Train an ensemble with one tokenizer.model.")
         config = override(with_settings(members[0], members[0].config).config, overrides, allowed=CHANGEABLE)
         with explaining_lack_of_memory("Choose a smaller model, or use the CPU with JAX_PLATFORMS=cpu."):
             self._attach(JaxEngine(members, config), overrides, paths)
@@ -106,7 +109,7 @@ class Translator:
     @property
     def seq2seq(self) -> "Seq2Seq":
         """The model as a value, in this translator's direction and precision. Of an ensemble, it is the first."""
-        first = self.engine.in_jax("the model as a value").members[0]
+        first = self.engine.in_jax("the weights").members[0]
         from attn_jax.storage.saved_model import make_seq2seq
 
         return make_seq2seq(self.config, self.tokenizer, first.model, first.params, self.origin)
@@ -150,15 +153,16 @@ class Translator:
         """
         if not 1 <= n <= MAX_N_BEST:
             raise UserError(f"the n-best size should be from 1 to {MAX_N_BEST}, but is {n}.")
-        texts, (config, tokenizer) = as_texts(texts, "texts"), self._for_one_call(settings)
-        handling, decode = self._handling(config, tokenizer, n, glossary), config.decode
+        texts, (tokenizer, config) = as_texts(texts, "texts"), self._for_one_call(settings)
+        terms, decode = Glossary.of(glossary, config.data.source_lang, config.data.target_lang), config.decode
         width = "the n-best size" if n > decode.beam_size and not decode.sample else "decode.beam_size"
         with explaining_lack_of_memory(f"Lower decode.batch_tokens or {width}."):
-            return handling(texts, n, first_line or 1, on_doubt or (_warn if first_line else _ignore))
+            handling = Handling(self.engine, tokenizer, config, n, terms)
+            return handling(texts, first_line or 1, on_doubt or (_warn if first_line else lambda *_: None))
 
     def pass_at(self, text: str, cursor: int = 0) -> tuple[list[int], list[int]] | None:
         """Returns the ids that the model reads and writes in `translate`, for the sentence at this character."""
-        return self._handling(*self._for_one_call({}), 1, None).pass_at(text, cursor)
+        return Handling(self.engine, *self._for_one_call({}), 1, None).pass_at(text, cursor)
 
     def score(
         self,
@@ -171,15 +175,12 @@ class Translator:
     ) -> list[PairScore]:
         """Scores each target, given its source. An error calls the pairs `name`, and counts from `first_line`."""
         sources, targets = as_texts(sources, "sources"), as_texts(targets, "targets")
-        _check_one_for_each(sources, targets)
-        config, tokenizer = self._for_one_call(settings)
-        pairs, decode = (
-            encode_pairs(sources, targets, tokenizer, self.engine.positions, name, first_line),
-            config.decode,
-        )
+        check_one_for_each(sources, targets)
+        tokenizer, config = self._for_one_call(settings)
+        pairs = encode_pairs(sources, targets, tokenizer, self.engine.positions, name, first_line)
         with explaining_lack_of_memory("Lower decode.batch_tokens."):
-            totals, _, lengths = self.engine.likelihoods(pairs, decode.batch_tokens or self.engine.batch_tokens)
-        scores = totals / length_penalty(lengths, decode.alpha, decode.length_penalty)
+            totals, _, lengths = self.engine.likelihoods(pairs, config.decode.batch_tokens)
+        scores = totals / length_penalty(lengths, config.decode.alpha, config.decode.length_penalty)
         return list(map(PairScore, scores.tolist(), totals.tolist(), lengths.tolist()))
 
     def embed(self, texts: str | Iterable[str]) -> np.ndarray:
@@ -196,7 +197,7 @@ class Translator:
         sides = {"encoder": self.token_ids(sources, "source")}
         if targets is not None:
             sides["decoder"] = self.token_ids(targets, "target")
-            _check_one_for_each(*sides.values())
+            check_one_for_each(*sides.values())
         found = []
         for row, stacks in enumerate(self.engine.in_jax("states").states(sides["encoder"], sides.get("decoder"))):
             parts: list[Any] = []
@@ -207,11 +208,7 @@ class Translator:
 
     def token_ids(self, texts: str | Iterable[str], role: Role) -> list[Ids]:
         """Returns each text's ids with EOS, as the bare model takes them. It refuses a text that is too long."""
-        sentences = [[*ids, self.tokenizer.eos_id] for ids in self.tokenizer.encode(as_texts(texts, f"{role}s"), role)]
-        for index, ids in enumerate(sentences):
-            if len(ids) > (limit := self.engine.positions):
-                raise UserError(f"{role} {index} has {len(ids):,} tokens, and the model takes {limit:,}. Shorten it.")
-        return sentences
+        return token_ids(self.tokenizer, texts, role, self.engine.positions)
 
     def translate_file(
         self,
@@ -234,13 +231,14 @@ class Translator:
         from attn_jax.translation.documents.translating import Review, Work, chosen_kind
 
         data, n = self.config.data, 1 if n_best is None else n_best
-        terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang, encoding)
+        terms = Glossary.of(glossary, data.source_lang, data.target_lang, encoding)
         file = one_file(source) if isinstance(source, str | os.PathLike) else source
         inputs = [file.path] if isinstance(file, File) else []
         check_outputs([output, report], [*inputs, Path(glossary) if isinstance(glossary, str | os.PathLike) else None])
         kind = chosen_kind(file, format, is_plain=self.config.decode.plain, is_numbered=n_best is not None)
         self.n_best([], n)  # refuses a wrong size before anyone types
-        log.info("%s", self.engine.describe(self.config.decode))
+        setting = self.config.runtime.engine == "auto" and unmatched_setting(self.config.decode)
+        log.info("%s%s", self.runtime, f"; in JAX, as CTranslate2 cannot do {setting}" if setting else "")
         log.info("using %s", self.origin)
         if data.is_translation is False and (directions := offered(self.config, self.tokenizer)):
             log.info("with no --target-lang, each line is a prompt. %s", described(directions))
@@ -267,60 +265,30 @@ class Translator:
 
     def warm_up(self, **settings: Any) -> None:
         """Compiles all that `translate` can need under these settings, so that no later call of it has to."""
-        config, tokenizer = self._for_one_call(settings)
+        tokenizer, config = self._for_one_call(settings)
         decode, added = config.decode, bool(tokenizer.tags) + len(tokenizer.needed_frame().source)
-        longest = longest_sentence(config.data, decode, self.engine.positions) + added
+        longest = longest_sentence(config, self.engine.positions) + added
         with explaining_lack_of_memory("Lower decode.batch_tokens or decode.beam_size."):
-            self.engine.warm_up(decode, min(longest, self.engine.positions - 1), tokenizer.forced_ids)
+            self.engine.warm_up(decode, min(longest, self.engine.positions - 1), tokenizer.forced_ids())
         if not decode.plain and lacking_letters(tokenizer, shortest_code(config.data.target_lang or "")):
             for length in {min(2**power, self.engine.positions) - 1 for power in range((2 * longest).bit_length() + 1)}:
-                self._log_probabilities([[0]], [[0] * length])
+                self.engine.likelihoods(TokenPairs.of([[0]], [[0] * length]))
         tag = next(iter(self.tokenizer.tags), "")
         text = "A" if decode.plain else "A first sentence. And a <b>second</b> one."
         self.n_best(f"{tag} {text}", 1, first_line=None, **settings)
 
-    def _handling(self, config: Config, tokenizer: Tokenizer, n: int, glossary: Terms) -> Handling:
-        data, decode = config.data, config.decode
-        terms = None if glossary is None else Glossary.of(glossary, data.source_lang, data.target_lang)
-        own = self.engine
-        search, known_only = (
-            partial(own.search, settings, n, forced=tokenizer.forced_ids)
-            for settings in (decode, dataclasses.replace(decode, ban_unknown=True))
-        )
-        engine = calls.Engine(
-            tokenizer, own.positions, search, partial(own.attention, decode), known_only, self._log_probabilities
-        )
-        return Handling(engine, data, decode, terms)
-
-    def _log_probabilities(self, sources: list[Ids], targets: list[Ids]) -> np.ndarray:
-        pairs = TokenPairs(Sentences.of(sources), Sentences.of(targets))
-        return self.engine.likelihoods(pairs, self.engine.batch_tokens).log_probability
-
-    def _for_one_call(self, settings: dict[str, Any]) -> tuple[Config, Tokenizer]:
+    def _for_one_call(self, settings: dict[str, Any]) -> tuple[Tokenizer, Config]:
         if "plain_eval" in settings:
             raise UserError("plain_eval is for evaluate. For the bare model here, pass plain=True.")
         decoding = {name: value for name, value in settings.items() if name not in ("source_lang", "target_lang")}
         config = with_decoding(self.towards(settings.get("source_lang"), settings.get("target_lang")).config, decoding)
-        decode = config.decode
-        batch_tokens = decode.batch_tokens if "batch_tokens" in settings else self.engine.batch_tokens
-        least = decode.min_length if decode.min_length or decode.plain else None  # only the bare model may say nothing
-        config = dataclasses.replace(
-            config, decode=dataclasses.replace(decode, batch_tokens=batch_tokens, min_length=least)
-        )
-        return config, framed_for(self.tokenizer, config)
+        if config.decode.min_length == 0 and not config.decode.plain:  # only the bare model may say nothing
+            config = dataclasses.replace(config, decode=dataclasses.replace(config.decode, min_length=None))
+        return framed_for(self.tokenizer, config), config
 
 
 def _warn(number: int, reason: str) -> None:
     log.warning("line %d: %s", number, reason)
-
-
-def _ignore(_number: int, _reason: str) -> None:
-    pass
-
-
-def _check_one_for_each(sources: Sequence[Any], targets: Sequence[Any]) -> None:
-    if len(sources) != len(targets):
-        raise UserError(f"there are {len(sources):,} sources but {len(targets):,} targets. Give one for each.")
 
 
 def _short_name(path: Name) -> str:

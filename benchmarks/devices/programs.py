@@ -60,7 +60,7 @@ class _Vocabulary(NamedTuple):
     eos_id: int = 1
     unk_id: int = 0
     pad_id: None = None
-    forced_ids: tuple[int, ...] = ()
+    forced_ids: Any = None
     encode: Any = None
     decode: Any = None
 

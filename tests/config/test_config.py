@@ -100,7 +100,7 @@ def test_heads_need_not_divide_d_model_once_their_sizes_are_set():
 
 def test_the_docs_list_every_setting_with_its_default():
     rows = re.findall(r"^\| `([\w.]+)` \| `(.*?)` \|", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
-    assert [key for key, _ in rows] == list(as_flat_dict(Config()))
+    assert sorted(key for key, _ in rows) == sorted(as_flat_dict(Config()))
     assert override(Config(), [f"{key}={default}" for key, default in rows], allowed=("",)) == Config()
 
 

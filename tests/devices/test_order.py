@@ -52,4 +52,4 @@ def test_the_mesh_and_pmap_agree_and_rows_come_back_in_their_order(shard_state, 
     assert runtime.mesh.devices.tolist() == jax.devices()[::-1]
     doubled, factor = runtime.over_rows(lambda factor, rows: factor * rows), runtime.replicate(np.int32(2))
     with jax.transfer_guard_device_to_device("disallow"):
-        assert doubled.start(factor, rows)().tolist() == (2 * rows).tolist()
+        assert doubled.start((factor,), (rows,))().tolist() == (2 * rows).tolist()

@@ -30,7 +30,7 @@ def test_search_scoring_and_the_callers_own_jit(finished_run, monkeypatch, words
     translator, found, start = attn_jax.load(finished_run, *words), [], OverRows.start
 
     def recorded(self, shared, rows):
-        found.append(precisions(self.lower(shared, rows)))
+        found.append(precisions(self.compiled.lower(shared, self.runtime.place(rows))))
         return start(self, shared, rows)
 
     monkeypatch.setattr(OverRows, "start", recorded)

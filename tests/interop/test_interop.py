@@ -316,14 +316,14 @@ def test_ctranslate2_runs_todays_transformer_as_we_do(cli, finished_run, text, t
 @pytest.mark.parametrize(("key", "value"), TODAYS.items())
 def test_huggingface_refuses_todays_transformer_by_name(key, value):
     with pytest.raises(attn_jax.UserError, match=f"cannot express model.{key}={str(value).lower()}. Export to ctr"):
-        check_expressible(attn_jax.ModelConfig(**{key: value}), "huggingface")
+        check_expressible(attn_jax.Config(model=attn_jax.ModelConfig(**{key: value})), "huggingface")
 
 
 def test_every_preset_but_table_3s_small_keys_can_be_exported():
     refused = []
     for preset in PRESETS.glob("*.yaml"):
         try:
-            check_expressible(load_config(preset, "train.init_from=model").model, "ctranslate2")
+            check_expressible(load_config(preset, "train.init_from=model"), "ctranslate2")
         except UserError:
             refused.append(preset.stem)
     assert sorted(refused) == ["table3_b_dk16", "table3_b_dk32"]

@@ -158,7 +158,7 @@ def test_the_variants_stay_causal_and_can_be_packed_and_cached(settings):
 )
 def test_exports_refuse_the_variants_by_name(word):
     with pytest.raises(attn_jax.UserError, match=f"cannot express model.{word}"):
-        check_expressible(attn_jax.load_config("base", f"model.{word}").model, "ctranslate2")
+        check_expressible(attn_jax.load_config("base", f"model.{word}"), "ctranslate2")
 
 
 def test_settings_made_by_hand_are_refused_when_misspelt():

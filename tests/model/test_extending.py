@@ -1,7 +1,6 @@
 """A user's own parts, from outside the package."""
 
 import dataclasses
-import shutil
 import sys
 from functools import partial
 
@@ -18,8 +17,6 @@ from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.own_classes import custom_parts
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training.compiled import for_training
-from attn_jax.training.plan.default_folder import default_folder
-from attn_jax.training.plan.own_parts import OwnParts
 from attn_jax.training.plan.settings import settle
 from tests.helpers import ROOT, VOCAB, assert_trees_close, small_model
 from tests.project.test_docs import examples, run_examples
@@ -79,24 +76,7 @@ def test_weights_load_only_into_the_code_that_they_were_trained_with_unless_the_
         attn_jax.load(run, vouching, model=partial(attn_jax.Transformer, self_attention_cls=names["Alibi"]))
 
 
-def test_other_values_or_other_code_in_the_users_classes_get_another_default_folder(
-    example, tiny_words, tmp_path, monkeypatch
-):
-    run, code = example[1], examples(ROOT / "docs/extending.md")[:2]
-    monkeypatch.chdir(tmp_path)
-
-    def folder(old="", new=""):
-        names = {"__name__": "example"}
-        for cell in code:
-            exec(cell.replace(old, new), names)
-        return default_folder("demo", attn_jax.load_config("demo", *tiny_words), names["mine"], OwnParts())
-
-    shutil.copytree(run, first := folder())
-    assert folder() == first
-    assert len({first, folder("power: int = 2", "power: int = 3"), folder("nn.relu", "nn.gelu")}) == 3
-
-
-def test_a_resume_takes_the_same_classes_from_a_file_but_not_edited_ones(example, tiny_words):
+def test_a_resume_takes_the_same_classes_from_a_file_but_not_other_values(example, tiny_words):
     code, run = "".join(examples(ROOT / "docs/extending.md")[:2]), RunFolder(example[1])
 
     def resume(code, *words):
@@ -104,9 +84,10 @@ def test_a_resume_takes_the_same_classes_from_a_file_but_not_edited_ones(example
         return settle(attn_jax.load_config("demo", *tiny_words, *words), run, names["mine"]).earlier
 
     assert resume(code)
-    with pytest.raises(attn_jax.UserError, match="was trained with other code in Alibi"):
-        resume(code.replace("nn.relu", "nn.gelu"))
-    assert resume(code.replace("nn.relu", "nn.gelu"), "model.custom=Alibi+PoweredReLU")
+    cubed = code.replace("power: int = 2", "power: int = 3")
+    with pytest.raises(attn_jax.UserError, match=r"was trained with PoweredReLU\.power=2"):
+        resume(cubed)
+    assert resume(cubed, "model.custom=Alibi+PoweredReLU")
 
 
 def test_without_the_users_code_the_run_is_refused(example, tiny_words, cli):
@@ -204,7 +185,7 @@ def test_what_a_factory_chooses_holds_unless_the_settings_say_otherwise(finished
     for words, expected in (((), "bfloat16"), (("runtime.precision=float32",), "float32")):
         settled = settle(attn_jax.load_config("demo", *words), factory=factory)
         runtime = choose_runtime(settled.config.runtime, settled.config.model, train=True)
-        trained = for_training(settled.make_model(VOCAB), settled.config, runtime)
+        trained = for_training(settled.factory(settled.config.model, VOCAB), settled.config, runtime)
         for model in (trained, attn_jax.load(finished_run, *words, model=factory).model):
             assert (model.remat, model.backend, model.dtype.name) == (True, "plain", expected)
 

@@ -8,7 +8,7 @@ import pytest
 
 from attn_jax.config.schema import Config
 from attn_jax.core.model import sublayers
-from attn_jax.core.ops.dropout import dropout, plain_dropout
+from attn_jax.core.ops.dropout import dropout
 from attn_jax.core.update.step import dropout_keys
 from tests.helpers import small_model
 
@@ -18,6 +18,10 @@ SIGMAS = 5
 
 def assert_uncorrelated(a, b):
     assert abs(np.corrcoef(np.ravel(a), np.ravel(b))[0, 1]) < SIGMAS / np.sqrt(np.size(a))
+
+
+def plain_dropout(x, key, rate):
+    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x * (1 / (1 - rate)), 0)
 
 
 @pytest.mark.parametrize("function", [dropout, plain_dropout])

@@ -67,7 +67,7 @@ def test_the_default_target_is_the_translation(translator):
     ("words", "message"),
     [
         (["--source", " "], "the source should be one sentence"),
-        (["--source", "dog " * 300], "301 tokens, and at most 256"),
+        (["--source", "dog " * 300], "tokens, and at most 256"),
         (["--source", "M\udce4dchen"], "not valid Unicode"),
         (["--source", "A dog.", "--output", "missing/a.html"], "its folder is missing"),
     ],

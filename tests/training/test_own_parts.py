@@ -81,8 +81,8 @@ def test_a_run_with_its_own_optimiser_resumes_exactly_and_only_with_that_one(wor
     config, own = attn_jax.load_config("base", *words), OwnParts(optimizer=OPTIMIZERS[name]())
     assert train(config, tmp_path / "whole", own=own)
     assert not train(config, tmp_path / "stopped", own=own, should_stop=stop_after(3))
-    for other in (None, optax.sgd(0.2)):
-        with pytest.raises(UserError, match="was trained with the optimizer"):
+    for other in (None, optax.scale_by_rms()):
+        with pytest.raises(UserError, match=r"(was trained with the|Pass the model and the) optimizer"):
             train(config, tmp_path / "stopped", own=OwnParts(optimizer=other))
     assert train(config, tmp_path / "stopped", own=own)
     np.testing.assert_equal(*(read_any(tmp_path / run).params for run in ("whole", "stopped")))

@@ -66,7 +66,7 @@ def test_any_split_of_the_batch_gives_the_same_loss_and_gradient_on_every_device
 
     results = jax.device_get(jax.pmap(on_device, AXIS)(_split(uneven_batch(), devices, micro_batches)))
     for device in range(devices):
-        gradient, (loss, _) = jax.tree.map(lambda x: x[device], results)  # noqa: B023
+        gradient, (loss, *_) = jax.tree.map(lambda x: x[device], results)  # noqa: B023
         assert loss.tokens == 24
         assert loss.smoothed / loss.tokens == pytest.approx(expected_loss, rel=1e-5)
         assert_trees_close(gradient, expected_gradient, atol=2e-6)

@@ -7,10 +7,10 @@ from itertools import accumulate
 import numpy as np
 
 from attn_jax.batches.vocabulary import _train
-from attn_jax.config.schema import DataConfig, DecodeConfig, TokenizerConfig
+from attn_jax.config.schema import Config, DataConfig, DecodeConfig, TokenizerConfig
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import SOURCE
-from attn_jax.translation.sentences.engine import Engine, Hypothesis
+from attn_jax.translation.engines.engine import Hypothesis
 from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.pipeline import Handling
 
@@ -29,6 +29,8 @@ def small_tokenizer():
 class Dictionary:
     """Translates word by word, puts `red` after its noun, and writes "Ding" for a word that it does not know."""
 
+    positions = 512
+
     def __init__(self, tokenizer, copies=True):
         self.tokenizer, self.copies, self.seen = tokenizer, copies, []
 
@@ -38,14 +40,14 @@ class Dictionary:
         text = re.sub(r"\w+", lambda word: WORDS.get(word[0].lower()) or unknown(word[0]), text)
         return text[:1].upper() + text[1:]
 
-    def search(self, sources, names):
+    def search(self, decode, n, sources, names, forced):
         self.seen += [
             " ".join([self.tokenizer.pieces[x[0]] * (x[0] in (2, 3)), self.tokenizer.decode(x)]).strip()
             for x in sources
         ]
         return [[Hypothesis(self.tokenizer.encode_one(self.words(ids)), -1.0)] for ids in sources]
 
-    def attention(self, sources, targets):
+    def attention(self, decode, sources, targets):
         """Each token attends to those of the word that it translates, and a "Ding" to those that have no entry."""
         found = []
         for source, target in zip(sources, targets, strict=True):
@@ -73,18 +75,17 @@ class Script(Dictionary):
     def words(self, ids):
         return self.answers.get(self.tokenizer.decode(ids)) or super().words(ids)
 
-    def search(self, sources, names):
-        found = super().search(sources, names)
+    def search(self, decode, n, sources, names, forced):
+        found = super().search(decode, n, sources, names, forced)
         return [[one._replace(has_ended=not self.tokenizer.decode(one.ids).endswith("~"))] for [one] in found]
 
-    def attention(self, sources, targets):
-        return [0.9 * x + 0.001 for x in super().attention(sources, targets)]
+    def attention(self, decode, sources, targets):
+        return [0.9 * x + 0.001 for x in super().attention(decode, sources, targets)]
 
 
 def handled(model, texts, glossary=None, n=1, languages=("en", "de"), doubts=None, **settings):
-    engine = Engine(model.tokenizer, 512, model.search, model.attention, model.search, None)
     data = DataConfig(source_lang=languages[0], target_lang=languages[1])
-    terms = Glossary.of(glossary, *languages) if glossary else None
-    handling = Handling(engine, data, DecodeConfig(**{"needs_tag": False} | settings), terms)
-    found = handling(texts, n, 1, lambda *doubt: doubts is None or doubts.append(doubt))
+    config = Config(data=data, decode=DecodeConfig(**{"needs_tag": False} | settings))
+    handling = Handling(model, model.tokenizer, config, n, Glossary.of(glossary or None, *languages))
+    found = handling(texts, 1, lambda *doubt: doubts is None or doubts.append(doubt))
     return [one.text for best in found for one in best]

@@ -10,7 +10,7 @@ import pytest
 
 from attn_jax.errors import UserError
 from attn_jax.text.languages import sentence_ends
-from attn_jax.translation.sentences.engine import Hypothesis
+from attn_jax.translation.engines.engine import Hypothesis
 from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.numbers import changed_numbers
 from attn_jax.translation.sentences.spans import protected_texts
@@ -61,10 +61,12 @@ def tokenizer():
 class Vandal:
     """Writes random bits of its source and of markup, with random scores."""
 
+    positions = 512
+
     def __init__(self, tokenizer, seed):
         self.tokenizer, self.dice = tokenizer, random.Random(seed)
 
-    def search(self, sources, names):
+    def search(self, decode, n, sources, names, forced):
         bits = [
             *PLACEHOLDERS,
             *EMOJI,
@@ -86,7 +88,7 @@ class Vandal:
 
         return [[Hypothesis(self.tokenizer.encode_one(text(x)) or [70], -1.0) for _ in range(2)] for x in sources]
 
-    def attention(self, sources, targets):
+    def attention(self, decode, sources, targets):
         dice = np.random.default_rng(self.dice.getrandbits(32))
         return [dice.dirichlet([0.2] * len(a), len(b)) for a, b in zip(sources, targets, strict=True)]
 

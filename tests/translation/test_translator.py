@@ -10,6 +10,7 @@ import pytest
 
 import attn_jax
 from attn_jax.config.schema import DecodeConfig
+from attn_jax.core import generation
 from attn_jax.devices.runtime import OverRows
 from attn_jax.errors import UserError
 from attn_jax.translation.engines.batching import Batching
@@ -108,8 +109,8 @@ def test_a_line_beyond_the_training_lengths_is_split_at_sentence_ends(finished_r
 
 
 def test_large_batches_whose_stragglers_get_a_larger_cache_give_the_same(translator, finished_run, corpus, monkeypatch):
-    monkeypatch.setattr(search, "_MANY_ROWS", 0)
-    monkeypatch.setattr(search, "_THEIR_EXTRA_STEPS", -28)  # so the first cache is full after 4 of about 10 steps
+    monkeypatch.setattr(generation, "_MANY_ROWS", 0)
+    monkeypatch.setattr(generation, "_THEIR_EXTRA_STEPS", -28)  # so the first cache is full after 4 of about 10 steps
     sources = list(read_lines(corpus / "train.en"))[:60]
     found = attn_jax.load(finished_run, "decode.batch_tokens=512").n_best(sources, 3)
     for thinned, whole in zip(found, translator.n_best(sources, 3), strict=True):

@@ -64,7 +64,7 @@ def evaluate(
     test = attn_jax.evaluation_set(translator, *data_words, split=split, encoding=encoding, **files)
     check_outputs([output, json_file], [*test.files, glossary])
 
-    terms = Glossary.of(glossary, test.data.source_lang, test.data.target_lang, encoding) if glossary else None
+    terms = Glossary.of(glossary, test.data.source_lang, test.data.target_lang, encoding)
     scores = evaluate_on(translator, test, metric or (), tokenize, glossary=terms)
     if output:
         write_lines(scores.translations, output)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import islice, starmap
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -50,11 +51,11 @@ def train(
         from attn_jax.devices.cluster import join_cluster
         from attn_jax.devices.hosts import Hosts
         from attn_jax.evaluation.evaluate import final_test
-        from attn_jax.training.plan.default_folder import folder_for_a_preset
+        from attn_jax.training.plan.default_folder import RUNS
         from attn_jax.training.plan.own_parts import OwnParts
         from attn_jax.training.run import loop
 
-        folder, minutes = run or str(folder_for_a_preset(config)), settings.cluster.timeout_minutes
+        folder, minutes = run or str(RUNS / Path(config).stem), settings.cluster.timeout_minutes
         has_others = join_cluster(settings.cluster)
         note_progress = stack.enter_context(watching_other_hosts(minutes)) if has_others else lambda: None
 

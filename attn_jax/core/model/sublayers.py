@@ -39,7 +39,7 @@ class Part(nn.Module):
 class AddNorm(Part):
     """Sections 3.1 and 5.4: LayerNorm(x + Dropout(Sublayer(x))). Pre-norm is x + Dropout(Sublayer(LayerNorm(x))).
 
-    `config.norm` indices the norm or leaves it out, and `config.residual` chooses what stands for the sum.
+    `config.norm` places the norm or leaves it out, and `config.residual` chooses what stands for the sum.
     """
 
     @nn.compact

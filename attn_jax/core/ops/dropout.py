@@ -19,11 +19,6 @@ def dropout(x: Float[Array, "*shape"], key: PRNGKeyArray, rate: float) -> Float[
     return _dropout(x, jax.lax.optimization_barrier(jax.random.key_data(key)), rate)
 
 
-def plain_dropout(x: Float[Array, "*shape"], key: PRNGKeyArray, rate: float) -> Float[Array, "*shape"]:
-    """Applies dropout with a mask from `jax.random`. Tests compare `dropout` with this."""
-    return jnp.where(jax.random.bernoulli(key, 1 - rate, x.shape), x * (1 / (1 - rate)), 0)
-
-
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _dropout(x: Array, words: Array, rate: float) -> Array:
     index = shard_rows_like(jnp.arange(x.size, dtype=jnp.uint32).reshape(x.shape), x)

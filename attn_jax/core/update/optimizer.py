@@ -105,11 +105,8 @@ def scale_by_muon(model: ModelConfig, dtype: Any, backend: Backend = "auto") -> 
 
     It is for the kernels of dense layers. Q, K and V share a kernel, but are treated as the three matrices they are.
     """
-    queries, keys, values = (
-        model.num_heads * model.key_size,
-        model.key_heads * model.key_size,
-        model.key_heads * model.value_size,
-    )
+    queries = model.num_heads * model.key_size
+    keys, values = model.key_heads * model.key_size, model.key_heads * model.value_size
     # By name and width.
     cuts = {("qkv", queries + keys + values): [queries, queries + keys], ("kv", keys + values): [keys]}
 

@@ -1,11 +1,11 @@
 """Reads JSON, JSON Lines and Parquet records, either flat or in Hugging Face's `translation` layout."""
 
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain, islice
 from typing import Any
 
+from attn_jax.core.arguments import SURROGATE
 from attn_jax.corpus.formats.sides import (
     Request,
     Row,
@@ -24,7 +24,6 @@ from attn_jax.text.reading import MAX_LINE, decode_pieces, file_lines
 _MOST_RECORDS_WITHOUT_SIDES, _RECORDS_TO_LOOK_AHEAD, _MOST_NAMES = 100_000, 10_000, 1000
 _MAX_TABLE = 2**28  # characters of a JSON object, which is held in memory
 _TRANSLATION = ("translation", "translations")
-_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_json_lines(file: File, request: Request) -> Iterator[Row]:
@@ -89,7 +88,7 @@ def _record_texts(record: Mapping[str, object], sides: tuple[Side, ...], file: o
     if not all(isinstance(text, str | int | float | None) for text in texts):
         return None
     lines = tuple("" if text is None or text != text else one_line(str(text)) for text in texts)  # NaN is a gap
-    return None if any(map(_SURROGATE.search, lines)) else lines
+    return None if any(map(SURROGATE.search, lines)) else lines
 
 
 def _other_regions(names: Iterable[str], sides: tuple[Side, ...]) -> set[str]:

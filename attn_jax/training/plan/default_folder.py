@@ -13,18 +13,12 @@ from attn_jax.config.loading import as_flat_dict, sources_of
 from attn_jax.config.schema import Config
 from attn_jax.corpus.origins import with_absolute_paths
 from attn_jax.errors import UserError
-from attn_jax.files.paths import Name
 from attn_jax.storage.history import History
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training.plan.own_parts import recorded_in
 from attn_jax.training.plan.settings import as_asked
 
-_RUNS = Path("runs")
-
-
-def folder_for_a_preset(config: Name) -> Path:
-    """Returns the command line's folder: `runs/demo` for the preset `demo`, or for `demo.yaml`."""
-    return _RUNS / Path(config).stem
+RUNS = Path("runs")
 
 
 def default_folder(name: str, config: Config, *, has_own_code: bool) -> str:
@@ -34,13 +28,13 @@ def default_folder(name: str, config: Config, *, has_own_code: bool) -> str:
     has changed. Nothing can tell whether a user's code is the same as before, so that always gets a new folder.
     """
     if has_own_code:
-        return str(_RUNS / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
-    for path in sorted(_RUNS.glob("*-" + "[0-9a-f]" * 8)):
+        return str(RUNS / f"{name}-{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}")
+    for path in sorted(RUNS.glob("*-" + "[0-9a-f]" * 8)):
         with suppress(UserError, FileNotFoundError):
             if path.name[:-9] == name and _is_the_run_of(RunFolder(path), config):
                 return str(path)
     identity = json.dumps([config.presets, as_asked(config)], sort_keys=True).encode()
-    folders = (_RUNS / f"{name}-{zlib.crc32(identity, attempt):08x}" for attempt in count())
+    folders = (RUNS / f"{name}-{zlib.crc32(identity, attempt):08x}" for attempt in count())
     return str(next(folder for folder in folders if not RunFolder(folder).manifest.exists()))
 
 

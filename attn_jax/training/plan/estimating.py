@@ -62,7 +62,7 @@ class Estimate(NamedTuple):
 
 
 def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:
-    """What `attn-jax info` prints: `parameters`, `flops` and `disk_bytes`, and from `on_devices()` memory and time."""
+    """Estimates a run as `attn-jax info` does: `parameters`, `flops`, `disk_bytes`, and `on_devices()` for the rest."""
     start_back_ends()
     settled = settle(config, factory=model)
     config, parent = settled.config, settled.parent

@@ -35,9 +35,6 @@ class Settled(NamedTuple):
     def most_steps(self) -> float:
         return most_steps(self.asked)
 
-    def make_model(self, vocab_size: int) -> Transformer:
-        return self.factory(self.config.model, vocab_size)
-
 
 def settle(
     config: Config, run: RunFolder | None = None, factory: ModelFactory = Transformer, own: OwnParts = NONE_OF_THEM

@@ -170,7 +170,7 @@ def _job(
     if (config.model.start_id or 0) >= vocab_size:
         raise UserError(f"model.start_id={config.model.start_id} is not among the {vocab_size:,} ids. Set it to null.")
     runtime = with_trusted_attention(runtime, config, stream.shapes, hosts)
-    model = settled.make_model(vocab_size)
+    model = settled.factory(config.model, vocab_size)
     runtime = sharded_if_needed(runtime, model, config, settled.own.optimizer)
     model = for_training(model, config, runtime)
     seq2seq = make_seq2seq(config, data.tokenizer, model, None)
@@ -245,9 +245,8 @@ def _with_present_best(job: Job, mark: Bookmark, earlier: RunRecord) -> Bookmark
         except UserError as error:
             log.warning("%s", error)
     best = max(scores, key=lambda step: (scores[step], step))
-    stale = (
-        min(mark.stale, (mark.step - best) // job.config.train.valid_every) if best != mark.best_step else mark.stale
-    )
+    since_best = (mark.step - best) // job.config.train.valid_every
+    stale = mark.stale if best == mark.best_step else min(mark.stale, since_best)
     mark = mark._replace(best_step=best, best_score=scores[best], score=scores[mark.step], measure=measure, stale=stale)
     job.hosts.by_leader(lambda: write_bookmark(job.run, mark))
     return mark

@@ -20,11 +20,11 @@ from attn_jax.evaluation.evaluate import translations_to_score
 from attn_jax.evaluation.scores import scorer_for
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.history import History, MetricsLog
+from attn_jax.text.directions import with_tags
 from attn_jax.text.tokenizer import framed_for
 from attn_jax.training.plan.own_parts import Metric
 from attn_jax.translation.engines.engine import Likelihoods, encode_pairs, perplexity_of
 from attn_jax.translation.engines.jax_engine import JaxEngine
-from attn_jax.translation.sentences.language_tags import with_tags
 from attn_jax.translation.translator import Translator
 
 log = logging.getLogger(__name__)
@@ -81,7 +81,7 @@ class Validator:
         self._tokens = encode_pairs(self._sources, [references[index] for index in share], tokenizer, limit, "")
         self._config = dataclasses.replace(config, decode=_decoding(config))
         if not (config.decode.plain or config.decode.plain_eval):  # now, and not after the first updates
-            with_tags(sources, tokenizer, config.data, config.decode, 1, "data.valid, ")
+            with_tags(sources, tokenizer, config, 1, "data.valid, ")
         self._seq2seq = seq2seq.replace(model=seq2seq.model.clone(remat=False))
         self._runtime, self._hosts = dataclasses.replace(runtime, hosts=1), hosts
 
@@ -131,7 +131,7 @@ class Validator:
     def _scores(self, weights: Params) -> dict[str, float]:
         engine = JaxEngine([self._seq2seq.replace(params=weights)], self._config, self._runtime)
         with explaining_lack_of_memory("Lower decode.batch_tokens."):
-            sums = [float(values.sum()) for values in engine.likelihoods(self._tokens, engine.batch_tokens)]
+            sums = [float(values.sum()) for values in engine.likelihoods(self._tokens)]
         own_texts = translations_to_score(Translator.with_engine(engine), self._sources)
         sums_by_host, texts_by_host = zip(*self._hosts.gather((sums, own_texts)), strict=True)
         total, texts = Likelihoods(*np.array(sums_by_host).T), [text for share in texts_by_host for text in share]

@@ -8,6 +8,7 @@ from typing import Any
 
 import yaml
 
+from attn_jax.core.arguments import SURROGATE
 from attn_jax.translation.documents import messages
 from attn_jax.translation.documents.job import Edit, Job, edited, newline_of
 
@@ -52,7 +53,7 @@ def rewritten_yaml(source: str, job: Job) -> str:
 
 
 def _translated(text: str, key: str, job: Job, offset: int) -> str:
-    if _IDENTIFIER.fullmatch(text[:200]) or re.search("[\ud800-\udfff]", text):
+    if _IDENTIFIER.fullmatch(text[:200]) or SURROGATE.search(text):
         return text
     return messages.translated(text, job.place(offset), job, is_singular=key.rpartition("_")[2] == "one")
 

@@ -1,12 +1,13 @@
-"""Translates a file for `attn-jax translate`, either whole in its format or a line at a time."""
+"""Takes a file through a model: it translates it whole in its format or a line at a time, or scores its pairs."""
 
 import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from itertools import islice
 from typing import IO, Any, NamedTuple
 
-from attn_jax.corpus.formats import read_sentences
+from attn_jax.corpus.formats import every_row, read_rows, read_sentences
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError
 from attn_jax.files.paths import Name
@@ -21,7 +22,7 @@ from attn_jax.translation.sentences.spans import without_markup
 
 log = logging.getLogger(__name__)
 
-_UNITS_AT_ONCE = 512
+_UNITS_AT_ONCE, _PAIRS_AT_ONCE = 512, 8192
 _FEWEST_WORDS_TO_CHANGE = 4
 
 Source = File | IO[bytes]
@@ -121,3 +122,12 @@ def chosen_kind(source: Source, wanted: str | None, *, is_plain: bool, is_number
     if kind != "lines" and is_numbered:
         raise UserError(f"a {kind} file has room for one translation. With --n-best, give --format lines.")
     return kind
+
+
+def scored_lines(score: Callable[..., Any], files: list[File], request: Request) -> Iterator[list[str]]:
+    """Scores a file's pairs in chunks, so that its size does not matter."""
+    pairs, done = every_row(read_rows(files, request), files[0]), 0
+    while chunk := list(islice(pairs, _PAIRS_AT_ONCE)):
+        scores = score(*zip(*chunk, strict=True), name=" and ".join(map(str, files)), first_line=done + 1)
+        yield [f"{found.score:.4f}\t{found.log_probability:.4f}\t{found.tokens}" for found in scores]
+        done += len(chunk)

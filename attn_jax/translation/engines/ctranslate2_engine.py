@@ -13,11 +13,10 @@ from attn_jax.config.schema import Config, DecodeConfig, RuntimeConfig
 from attn_jax.core.decoding.config import length_penalty
 from attn_jax.devices.machine import usable_cores
 from attn_jax.errors import UserError
-from attn_jax.interop.exporting import import_ctranslate2
+from attn_jax.interop.exporting import exported_positions, import_ctranslate2
 from attn_jax.translation.engines.batching import by_length, cache_growth, scored_at_once, tokens_for_beams
 from attn_jax.translation.engines.ctranslate2_models import Converted
-from attn_jax.translation.engines.engine import Likelihoods
-from attn_jax.translation.sentences.engine import Hypothesis, Ids
+from attn_jax.translation.engines.engine import Hypothesis, Ids, Likelihoods
 
 _BATCH_TOKENS = 1024
 _SLIGHTEST_PENALTY = 1e-9
@@ -71,12 +70,8 @@ class CTranslate2Engine:
     def __init__(self, model: Converted, config: Config, jax_engine: Callable[[], Any] | None = None) -> None:
         """`jax_engine` opens the same model in JAX, for what CTranslate2 cannot do."""
         self._jax_engine = jax_engine and functools.cache(jax_engine)
-        self.config, self.tokenizer, self.origin, self.positions = (
-            config,
-            model.tokenizer,
-            model.origin,
-            model.positions,
-        )
+        self.config, self.tokenizer, self.origin = config, model.tokenizer, model.origin
+        self.positions = exported_positions(model.config)
         self.batch_tokens = config.decode.batch_tokens or _BATCH_TOKENS // cache_growth(model.config.model)
         cores = usable_cores()
         count = min(cores, _MOST_WORKERS)
@@ -96,10 +91,6 @@ class CTranslate2Engine:
         if self._jax_engine is None:
             raise refusal(wanted)
         return self._jax_engine()
-
-    def describe(self, decode: DecodeConfig) -> str:
-        setting = self._jax_engine and unmatched_setting(decode)
-        return f"{self.runtime}; in JAX, as CTranslate2 cannot do {setting}" if setting else str(self.runtime)
 
     def warm_up(self, decode: DecodeConfig, longest: int, forced: Sequence[int]) -> None:
         if (engine := self._engine_for(decode)) is not self:
@@ -138,10 +129,10 @@ class CTranslate2Engine:
         results = self._in_batches(forced_search, sources, (decode.batch_tokens or self.batch_tokens) * 2)
         return [np.array(result.attention[0]) for result in results]
 
-    def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
+    def likelihoods(self, pairs: TokenPairs, batch_tokens: int | None = None) -> Likelihoods:
         """Leaves out the term for label smoothing, which only training needs."""
         sources, targets = (side.lists(np.arange(len(side.lengths))) for side in pairs)
-        totals = np.array([found.sum() for found in self._scored(sources, targets, batch_tokens)])
+        totals = np.array([found.sum() for found in self._scored(sources, targets, batch_tokens or self.batch_tokens)])
         return Likelihoods(totals, np.full(len(totals), np.nan), pairs.target.lengths + 1)
 
     def _engine_for(self, decode: DecodeConfig) -> Any:

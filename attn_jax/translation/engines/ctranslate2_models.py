@@ -17,7 +17,7 @@ from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached, entry_for, evict, in_use
 from attn_jax.files.manifests import read_manifest, write_manifest
 from attn_jax.files.paths import AnyPath, Name, read_bytes, resolved
-from attn_jax.interop.exporting import exported_positions, import_ctranslate2
+from attn_jax.interop.exporting import import_ctranslate2
 from attn_jax.interop.opening import is_published, locate
 from attn_jax.storage.migrations import model_settings
 from attn_jax.storage.model_files import FILES, read_tokenizer
@@ -39,10 +39,6 @@ class Converted(NamedTuple):
     config: Config
     tokenizer: Tokenizer
     origin: str
-
-    @property
-    def positions(self) -> int:
-        return exported_positions(self.config)
 
 
 @contextmanager

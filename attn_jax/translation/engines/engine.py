@@ -6,11 +6,20 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from attn_jax.batches.token_store import Sentences, TokenPairs
+from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.schema import Config, DecodeConfig
 from attn_jax.errors import UserError
 from attn_jax.text.tokenizer import Tokenizer
-from attn_jax.translation.sentences.engine import Hypothesis, Ids
+
+Ids = list[int]
+
+
+class Hypothesis(NamedTuple):
+    """One output of a search."""
+
+    ids: Ids  # without EOS
+    score: float
+    has_ended: bool = True  # or it was cut off at the limit
 
 
 class Likelihoods(NamedTuple):
@@ -33,7 +42,6 @@ class Engine(Protocol):
     origin: str  # which weights these are, in words
     runtime: Any  # what it runs on, to be logged
     positions: int  # the maximum number of tokens in a sentence
-    batch_tokens: int  # for a call whose settings name none
     calls_at_once: int  # how many concurrent calls are worth making
 
     def search(
@@ -44,14 +52,11 @@ class Engine(Protocol):
     def attention(self, decode: DecodeConfig, sources: list[Ids], targets: list[Ids]) -> list[np.ndarray]:
         """Returns each pair's cross-attention as [target tokens, source tokens], by which markup is placed."""
 
-    def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
+    def likelihoods(self, pairs: TokenPairs, batch_tokens: int | None = None) -> Likelihoods:
         """Scores each target, given its source."""
 
     def warm_up(self, decode: DecodeConfig, longest: int, forced: Sequence[int]) -> None:
         """Compiles all that `search` and `attention` can need for sources of up to `longest` tokens."""
-
-    def describe(self, decode: DecodeConfig) -> str:
-        """Says where a search with these settings runs."""
 
     def in_jax(self, wanted: str) -> Any:
         """Returns the model's `JaxEngine`, or refuses what is `wanted` if the user has ruled JAX out."""
@@ -65,7 +70,7 @@ def encode_pairs(
     sources: Sequence[str], targets: Sequence[str], tokenizer: Tokenizer, positions: int, name: str, first_line: int = 1
 ) -> TokenPairs:
     """Tokenises pairs to be scored. Every pair counts, so one that is too long is refused and not left out."""
-    pairs = TokenPairs(Sentences.of(tokenizer.encode(sources)), Sentences.of(tokenizer.encode(targets, "target")))
+    pairs = TokenPairs.of(tokenizer.encode(sources), tokenizer.encode(targets, "target"))
     lengths = np.maximum(pairs.source.lengths, pairs.target.lengths) + 1
     if lengths.max(initial=0) > positions:
         raise UserError(

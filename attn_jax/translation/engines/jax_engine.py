@@ -25,7 +25,6 @@ from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.devices.choice import choose_runtime, with_own_runtime
 from attn_jax.devices.cudnn_check import trusted_for_inference
 from attn_jax.devices.runtime import Runtime
-from attn_jax.errors import UserError
 from attn_jax.translation.engines.batching import (
     Batching,
     by_length,
@@ -34,8 +33,7 @@ from attn_jax.translation.engines.batching import (
     scored_at_once,
     tokens_for_beams,
 )
-from attn_jax.translation.engines.engine import Likelihoods
-from attn_jax.translation.sentences.engine import Hypothesis, Ids
+from attn_jax.translation.engines.engine import Hypothesis, Ids, Likelihoods
 
 _MOST_COMPILED_AT_ONCE = 4
 _WIDEST_SMALL_MODEL = 256
@@ -48,14 +46,11 @@ class JaxEngine:
 
     def __init__(self, members: Sequence[Seq2Seq], config: Config, runtime: Runtime | None = None) -> None:
         first, *others = members
-        if any(other.tokenizer.fingerprint != first.tokenizer.fingerprint for other in others):
-            raise UserError("these models have different vocabularies. Train an ensemble with one tokenizer.model.")
         self.config, self.tokenizer = with_own_runtime(config, first.model), first.tokenizer.unframed
         self.origin = f"an ensemble of {len(members)} models" if others else first.origin
         if runtime is None:
             runtime, *theirs = dict.fromkeys(choose_runtime(self.config.runtime, x.model.config) for x in members)
             runtime = dataclasses.replace(runtime, attention="plain") if theirs else runtime
-        self.runtime = runtime
         # Without their directions and settings, the members share what is compiled with any model of their kind.
         self.members = tuple(
             x.replace(params=runtime.store_to_read(x.params), tokenizer=self.tokenizer, config=Config())
@@ -68,9 +63,6 @@ class JaxEngine:
 
     def in_jax(self, wanted: str) -> Self:
         return self
-
-    def describe(self, decode: DecodeConfig) -> str:
-        return str(self.runtime)
 
     def search(
         self, decode: DecodeConfig, n: int, sentences: list[Ids], names: list[str], forced: Sequence[int] = ()
@@ -86,14 +78,14 @@ class JaxEngine:
         found = self._map(_alignment, _FOR_ALIGNMENT, sources, targets)
         return [x[: len(target), : len(source)] for x, source, target in zip(found, sources, targets, strict=True)]
 
-    def likelihoods(self, pairs: TokenPairs, batch_tokens: int) -> Likelihoods:
+    def likelihoods(self, pairs: TokenPairs, batch_tokens: int | None = None) -> Likelihoods:
         """Packs the pairs into rows as training does, since nearly all the work is in the target tokens' logits."""
         source_lengths, lengths = pairs.source.lengths + 1, pairs.target.lengths + 1
         longest = int(np.max([source_lengths, lengths], initial=_SCORED_ROW))
         longest = min(power_of_two(longest), math.ceil(longest / 1024) * 1024)  # so that few shapes are compiled
         self._check_attention([_SCORED_ROW, longest])
-        tokens = max(_SCORED_ROW, scored_at_once(batch_tokens, self.tokenizer.vocab_size, self.runtime.on_cpu))
-        shapes = batch_shapes(self.runtime.device_count * tokens, _SCORED_ROW, longest)
+        tokens = scored_at_once(batch_tokens or self.batch_tokens, self.tokenizer.vocab_size, self.runtime.on_cpu)
+        shapes = batch_shapes(self.runtime.device_count * max(_SCORED_ROW, tokens), _SCORED_ROW, longest)
         found = Likelihoods(np.zeros(len(lengths)), np.zeros(len(lengths)), lengths)
         for plan in plan_updates(np.arange(len(lengths)), source_lengths, lengths, shapes, np.random.default_rng(0)):
             batch, members = fill(plan, pairs, self.tokenizer.eos_id), plan.rows.indices
@@ -175,12 +167,10 @@ class JaxEngine:
 
     def _use(self, runtime: Runtime) -> None:
         # With sharded weights the compiler shares the work out, and it cannot look into cuDNN's kernels.
-        self.runtime, kernel = (
-            runtime,
-            "xla" if runtime.shards_state and runtime.attention == "cudnn" else runtime.attention,
-        )
+        kernel = "xla" if runtime.shards_state and runtime.attention == "cudnn" else runtime.attention
         models = (x.model.clone(**runtime.arithmetic_of(x.model), backend=kernel) for x in self.members)
         self.members = tuple(x.replace(model=model) for x, model in zip(self.members, models, strict=True))
+        self.runtime = runtime
 
     def _check_attention(self, row_lengths: Iterable[int]) -> None:
         """Tests cuDNN once on each length of row, and gives it up if it fails."""
@@ -225,10 +215,8 @@ def _alignment(members: Sequence[Seq2Seq], batch: Batch) -> Any:
     """Returns the mean of one layer's cross-attention heads. Without sown weights, words keep their order."""
     if (cross := members[0].attention(batch).get("cross")) is not None:
         return cross[:, members[0].model.config.aligning_layer].astype(jnp.float32).mean(1)
-    places, stretch = (
-        jnp.arange(batch.source.shape[1]),
-        batch.source_segments.sum(1) / (batch.target_segments.sum(1) + 1),
-    )
+    places = jnp.arange(batch.source.shape[1])
+    stretch = batch.source_segments.sum(1) / (batch.target_segments.sum(1) + 1)
     return jnp.exp(-jnp.square(places - stretch[:, None, None] * places[:, None])) / 2
 
 

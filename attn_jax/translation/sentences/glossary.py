@@ -39,9 +39,11 @@ class Glossary:
         self._in_capitals = {tuple(map(str.upper, words)): target for words, target in self._terms.items()}
 
     @classmethod
-    def of(cls, given: Any, source_lang: str | None, target_lang: str | None, encoding: str | None = None) -> Self:
-        """Builds a glossary from a mapping, or from the path of a table with two columns."""
-        if isinstance(given, cls):
+    def of(
+        cls, given: Any, source_lang: str | None, target_lang: str | None, encoding: str | None = None
+    ) -> Self | None:
+        """Builds a glossary from a mapping, or from the path of a table with two columns. None gives None."""
+        if given is None or isinstance(given, cls):
             return given
         if isinstance(given, Mapping):
             for source, target in given.items():

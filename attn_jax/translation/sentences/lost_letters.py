@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from attn_jax.batches.token_store import TokenPairs
 from attn_jax.text.tokenizer import Tokenizer
-from attn_jax.translation.sentences.engine import Engine, Ids
+from attn_jax.translation.engines.engine import Engine, Ids
 
 # For the languages that T5 translates into: the letters that it lacks, each with the spelling that stands in for it.
 _WORD_INITIAL = {
@@ -33,9 +34,10 @@ def lacking_letters(tokenizer: Tokenizer, language: str) -> set[str]:
     return {letter for letter in letters if tokenizer.unk_id in tokenizer.encode_one(letter)}
 
 
-def restore_letters(pairs: list[tuple[Ids, Ids]], engine: Engine, language: str) -> list[Restored | None]:
+def restore_letters(
+    pairs: list[tuple[Ids, Ids]], engine: Engine, tokenizer: Tokenizer, language: str
+) -> list[Restored | None]:
     """Returns each translation with a letter in place of each unknown token, or None where no letter fits."""
-    tokenizer = engine.tokenizer
     if not (pairs and (lacking := lacking_letters(tokenizer, language)) and {"a", "o"} <= set(tokenizer.pieces)):
         return [None] * len(pairs)
     found = [_gaps(target, tokenizer, language, lacking) for _, target in pairs]
@@ -46,7 +48,7 @@ def restore_letters(pairs: list[tuple[Ids, Ids]], engine: Engine, language: str)
         for spelling in spellings.values()
     ]
     targets = [ids[: engine.positions - 1] for ids in tokenizer.encode([text for _, text in trials], "target")]
-    scores = iter(engine.log_probabilities([source for source, _ in trials], targets) if trials else ())
+    scores = iter(engine.likelihoods(TokenPairs.of([x for x, _ in trials], targets)).log_probability if trials else ())
 
     results: list[Restored | None] = []
     for text, gaps in found:

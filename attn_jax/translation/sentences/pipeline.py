@@ -2,17 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from attn_jax.config.schema import SENTENCE_RULES, DataConfig, DecodeConfig
-from attn_jax.core.arguments import check_text
+from attn_jax.config.schema import SENTENCE_RULES, Config
 from attn_jax.errors import UserError
-from attn_jax.text.languages import shortest_code
-from attn_jax.translation.sentences.engine import Engine, Ids
+from attn_jax.text.directions import with_tags
+from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.translation.engines.engine import Engine, Ids
 from attn_jax.translation.sentences.glossary import Glossary
-from attn_jax.translation.sentences.language_tags import with_tags
 from attn_jax.translation.sentences.legibility import has_invisible, visible, with_unreadable
 from attn_jax.translation.sentences.placing import Guard
 from attn_jax.translation.sentences.spans import Kind, find_spans, line_breaks, protected_texts
@@ -36,41 +35,25 @@ class _Text(NamedTuple):
     was_cut: bool = False
 
 
-def as_texts(texts: Any, name: str) -> list[str]:
-    """Checks the argument called `name`, and returns it as a list of texts. A bare string is one text."""
-    texts = [texts] if isinstance(texts, str) else texts
-    if isinstance(texts, bytes) or not isinstance(texts, Iterable):
-        raise UserError(f"{name} should be a string or a list of strings, but is {texts!r:.60}.")
-    texts = list(texts)
-    for index, text in enumerate(texts):
-        check_text(text, f"{name}[{index}]")
-    return texts
-
-
-def longest_sentence(data: DataConfig, decode: DecodeConfig, positions: int) -> int:
-    """Returns the most tokens that a sentence may have before it is split, without a language tag or EOS."""
-    return min(decode.split_above or data.max_length - 1, positions - 1)
-
-
 class Handling:
-    def __init__(self, engine: Engine, data: DataConfig, decode: DecodeConfig, glossary: Glossary | None) -> None:
-        if decode.plain:
-            decode = replace(decode, **dict.fromkeys(SENTENCE_RULES, False))  # type: ignore[arg-type]
-        self._positions, self._tokenizer, self._glossary = engine.positions, engine.tokenizer, glossary
-        self._data, self._decode = data, decode
-        self._limit = longest_sentence(data, decode, engine.positions - len(engine.tokenizer.needed_frame().source))
-        language, target_language = (shortest_code(code or "") for code in (data.source_lang, data.target_lang))
-        self._worker = Worker(engine, decode, language, target_language, self._limit)
-        self._split = Splitter(language, decode.split_sentences is not False, decode.copy_wordless, self._worker.fits)
-        self._space = "" if target_language in _UNSPACED else " "
+    """Translates texts with an engine, in the direction that `tokenizer` and `config` are set to."""
 
-    def __call__(self, sources: Sequence[str], n: int, first_line: int, on_doubt: OnDoubt) -> list[list[Translation]]:
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, config: Config, n: int, glossary: Glossary | None) -> None:
+        off: Any = dict.fromkeys(SENTENCE_RULES, False) if config.decode.plain else {}
+        self._config, self._decode = config, replace(config.decode, **off)
+        self._positions, self._tokenizer, self._n, self._glossary = engine.positions, tokenizer, n, glossary
+        self._worker = worker = Worker(engine, tokenizer, replace(config, decode=self._decode), n)
+        by_sentence = self._decode.split_sentences is not False
+        self._split = Splitter(worker.language, by_sentence, self._decode.copy_wordless, worker.fits)
+        self._space = "" if worker.target_language in _UNSPACED else " "
+
+    def __call__(self, sources: Sequence[str], first_line: int, on_doubt: OnDoubt) -> list[list[Translation]]:
         """Returns `n` translations of each text. The k-th joins the k-th translations of the text's sentences."""
         if self._decode.plain:
             self._check_each_fits(sources, first_line)
             tagged = [("", source.strip()) for source in sources]
         else:
-            tagged = with_tags(sources, self._tokenizer, self._data, self._decode, first_line)
+            tagged = with_tags(sources, self._tokenizer, self._config, first_line)
         texts = [
             self._text(self._line(text), tag, str(number)) for number, (tag, text) in enumerate(tagged, first_line)
         ]
@@ -80,20 +63,18 @@ class Handling:
 
         for number, text in enumerate(texts, first_line):
             if text.was_cut:
-                too_long = f"a sentence has more than decode.split_above={self._limit} tokens"
+                too_long = f"a sentence has more than decode.split_above={self._worker.limit} tokens"
                 on_doubt(number, f"{too_long}, so the text was translated in {len(text.tasks)} parts")
             for doubt in [x for task in text.tasks for x in self._worker.doubts(task)] if self._decode.warn else ():
                 on_doubt(number, doubt)
         return [
-            [self._join(source, text, rank) for rank in range(n)]
+            [self._join(source, text, rank) for rank in range(self._n)]
             for (_, source), text in zip(tagged, texts, strict=True)
         ]
 
     def pass_at(self, source: str, cursor: int) -> tuple[Ids, Ids] | None:
         """Returns the source and target ids of the sentence at character `cursor`, or None if there is no sentence."""
-        [(tag, rest)] = (
-            [("", source)] if self._decode.plain else with_tags([source], self._tokenizer, self._data, self._decode, 1)
-        )
+        [(tag, rest)] = [("", source)] if self._decode.plain else with_tags([source], self._tokenizer, self._config)
         task, cursor = _task_at(self._text(self._line(rest), tag, "1"), cursor - len(source) + len(rest))
         if task:
             self._worker.search([task])

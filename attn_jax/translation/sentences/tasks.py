@@ -1,12 +1,15 @@
 """Takes single sentences through a model: it searches, retries, and restores the spans that the model did not see."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
-from attn_jax.config.schema import DecodeConfig
+from attn_jax.config.schema import Config, DecodeConfig
+from attn_jax.corpus.directions import own_direction
+from attn_jax.text.languages import shortest_code
+from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.translation.engines.engine import Engine, Hypothesis, Ids
 from attn_jax.translation.sentences import alignment, placing
-from attn_jax.translation.sentences.engine import Engine, Hypothesis, Ids
 from attn_jax.translation.sentences.lost_letters import restore_letters
 from attn_jax.translation.sentences.numbers import changed_numbers
 from attn_jax.translation.sentences.spans import Kind, Span
@@ -58,16 +61,17 @@ class Task:
 
 
 class Worker:
-    def __init__(self, engine: Engine, decode: DecodeConfig, language: str, target_language: str, limit: int) -> None:
-        """`limit` is the maximum number of tokens in a sentence."""
-        self._engine, self._tokenizer, self._decode = engine, engine.tokenizer, decode
-        self._language, self._target_language, self._limit = language, target_language, limit
+    def __init__(self, engine: Engine, tokenizer: Tokenizer, config: Config, n: int) -> None:
+        """`tokenizer` is set to the direction in `config`, and `n` is the number of outputs for each sentence."""
+        self._engine, self._tokenizer, self._decode, self._n = engine, tokenizer, config.decode, n
+        self.language, self.target_language = map(shortest_code, own_direction(config.data))
+        self.limit = longest_sentence(config, engine.positions - len(tokenizer.needed_frame().source))
 
     def task(self, sentence: Sentence, tag: str, name: str) -> Task:
         return Task(sentence, tag, name, self._input(sentence))
 
     def fits(self, sentence: Sentence) -> bool:
-        if not sentence.spans and len(sentence.text) > self._limit * _MAX_TOKEN_CHARACTERS:
+        if not sentence.spans and len(sentence.text) > self.limit * _MAX_TOKEN_CHARACTERS:
             return False
         return self._is_within_limit(self._input(sentence))
 
@@ -144,7 +148,7 @@ class Worker:
     def _link_and_place(self, work: list[tuple[Task, int, ModelInput]]) -> None:
         sources = self.encoded([task for task, _, _ in work])
         targets = [task.output.hypotheses[rank].ids[: self._engine.positions - 1] for task, rank, _ in work]
-        frame, attentions = self._tokenizer.needed_frame(), self._engine.attention(sources, targets)
+        frame, attentions = self._tokenizer.needed_frame(), self._engine.attention(self._decode, sources, targets)
         for (task, rank, source), ids, target, attention in zip(work, sources, targets, attentions, strict=True):
             first = len(frame.source) + bool(task.tag)
             forced = len(frame.target) if tuple(target[: len(frame.target)]) == frame.target else 0
@@ -155,10 +159,10 @@ class Worker:
             task.results[rank] = placing.place_spans(source, words)
 
     def _input(self, sentence: Sentence, attempt: int = 0) -> ModelInput:
-        return model_input(sentence, self._tokenizer, self._language, self._decode.recase, attempt)
+        return model_input(sentence, self._tokenizer, self.language, self._decode.recase, attempt)
 
     def _is_within_limit(self, source: ModelInput) -> bool:
-        return len(self._tokenizer.encode_one(source.text)) <= self._limit
+        return len(self._tokenizer.encode_one(source.text)) <= self.limit
 
     def encoded(self, tasks: list[Task]) -> list[Ids]:
         sentences = self._tokenizer.encode([f"{task.tag} {task.source.text}" for task in tasks])
@@ -168,13 +172,14 @@ class Worker:
         """Sets each task's output. Equal sentences are searched once, unless each is to be sampled on its own."""
         sources = self.encoded(tasks) if tasks else []
         keys = [(tuple(ids), task.name * self._decode.sample) for task, ids in zip(tasks, sources, strict=True)]
-        outputs = self._outputs(self._engine.search, list(dict.fromkeys(keys)))
+        outputs = self._outputs(self._decode, list(dict.fromkeys(keys)))
         self._mend_lost_letters(outputs)
         for task, key in zip(tasks, keys, strict=True):
             task.output = outputs[key]
 
-    def _outputs(self, search: Callable[..., list[list[Hypothesis]]], keys: list[_Key]) -> dict[_Key, _Output]:
-        found = search([list(ids) for ids, _ in keys], [name for _, name in keys]) if keys else []
+    def _outputs(self, decode: DecodeConfig, keys: list[_Key]) -> dict[_Key, _Output]:
+        sources, names = [list(ids) for ids, _ in keys], [name for _, name in keys]
+        found = self._engine.search(decode, self._n, sources, names, self._tokenizer.forced_ids()) if keys else []
         outputs = [_Output(ranked, [self._tokenizer.decode(one.ids) for one in ranked]) for ranked in found]
         return dict(zip(keys, outputs, strict=True))
 
@@ -187,7 +192,7 @@ class Worker:
             for key in (key for key, rank in places if rank == 0):
                 outputs[key].lost_letter = f"{lacks}, and left it out"
             return
-        results = restore_letters(pairs, self._engine, self._target_language)
+        results = restore_letters(pairs, self._engine, self._tokenizer, self.target_language)
         for (key, rank), result in zip(places, results, strict=True):
             if result:
                 outputs[key].texts[rank] = result.text
@@ -195,7 +200,7 @@ class Worker:
                     outputs[key].lost_letter = f"{lacks}, so it was guessed"
             elif rank == 0:
                 unmended.append(key)
-        for key, output in self._outputs(self._engine.search_without_unknown, unmended).items():
+        for key, output in self._outputs(replace(self._decode, ban_unknown=True), unmended).items():
             outputs[key] = replace(output, lost_letter=f"{lacks}, and chose other words")
 
 
@@ -205,3 +210,8 @@ def repeated(text: str) -> str | None:
         if len(found[0]) >= _SHORTEST_REPEAT and any(map(str.isalpha, found[0])):
             return (found[1] or found[2]).strip()
     return None
+
+
+def longest_sentence(config: Config, positions: int) -> int:
+    """Returns the most tokens that a sentence may have before it is split, without a language tag or EOS."""
+    return min(config.decode.split_above or config.data.max_length - 1, positions - 1)
