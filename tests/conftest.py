@@ -9,6 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
+import huggingface_hub
 import jax
 import pytest
 
@@ -17,9 +18,11 @@ from attn_jax.config import loading
 from attn_jax.config.loading import load_config
 from attn_jax.corpus import synthetic
 from attn_jax.corpus.datasets import DATASETS
+from attn_jax.errors import UserError
+from attn_jax.interop.opening import locate
 from attn_jax.training.run import meter, starting
 from attn_jax.training.run.loop import train
-from tests.helpers import TINY, read_lines, write_lines
+from tests.helpers import TINY, USERS_ENVIRONMENT, read_lines, write_lines
 
 # Tests expect float32 on four CPU devices, in the processes that they start too. `make test-gpu` asks for CUDA.
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
@@ -186,3 +189,17 @@ def published(training_text, tmp_path_factory):
     from tests.published import save_tiny  # PyTorch is slow to import, and a GPU host need not have it
 
     return functools.cache(lambda name: save_tiny(name, tmp_path_factory.mktemp(name), *training_text))
+
+
+@pytest.fixture
+def on_the_hub(monkeypatch):
+    """Gives the folder of a real published model, which is downloaded once, or skips the test."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", "HF_HUB_OFFLINE" in USERS_ENVIRONMENT)
+
+    def folder(name):
+        try:
+            return locate(name)
+        except UserError:
+            pytest.skip("the hub cannot be reached")
+
+    return folder

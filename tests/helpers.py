@@ -22,6 +22,7 @@ from attn_jax.text.archives import one_file
 
 ROOT = Path(__file__).parents[1]
 VOCAB = 21
+USERS_ENVIRONMENT = dict(os.environ)  # before the tests cut it off from the hub
 QUICK_COMPILING = ("JAX_DISABLE_MOST_OPTIMIZATIONS", "XLA_FLAGS")  # what conftest.py sets, and users do not
 
 # The large alpha makes so weak a model write whole sentences.

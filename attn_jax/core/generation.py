@@ -1,6 +1,7 @@
 """Joins a model to a search: from a batch of sources to the token ids of their outputs."""
 
 import dataclasses
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -51,7 +52,7 @@ def generate(
     forced, eos_id = np.array(seq2seq.tokenizer.forced_ids(), np.int32), seq2seq.tokenizer.eos_id
 
     def run(model: Seq2Seq, arrays: tuple[Any, Any], key: PRNGKeyArray) -> Hypotheses:
-        source, segments = (jnp.reshape(x, (-1, x.shape[-1])).repeat(draws, axis=0) for x in arrays)
+        source, segments = (jnp.asarray(x).reshape(-1, x.shape[-1]).repeat(draws, axis=0) for x in arrays)
         keys = jax.random.split(key, len(source))
         found = search([model], Batch(source, None, segments, None), config, count, keys, forced)
         tokens = jnp.where(jnp.arange(found.tokens.shape[-1]) < found.lengths[..., None], found.tokens, eos_id)
@@ -71,8 +72,14 @@ def _overruled(
     for name, value in {"max_length": max_length, "beam_size": beam_size, "n_best": n_best}.items():
         if value is not None and not (isinstance(value, int | np.integer) and value > 0):
             raise UserError(f"{name} should be a positive integer. Under jit, list it in static_argnames.")
-    if unknown := sorted(set(settings) - set(names := [field.name for field in dataclasses.fields(SearchConfig)])):
-        raise UserError(f"generate has no setting {unknown[0]}. Its settings are {', '.join(names)}.")
+    bounds = {field.name: field.metadata for field in dataclasses.fields(SearchConfig)}
+    for name, value in settings.items():
+        if name not in bounds:
+            raise UserError(f"generate has no setting {name}. Its settings are {', '.join(bounds)}.")
+        if value is not None and not all(getattr(operator, how)(value, x) for how, x in bounds[name].items()):
+            raise UserError(f"{name}={value} is out of range. See decode.{name} among the settings.")
+    if key is None and not (own.sample or settings.get("sample")) and {"temperature", "top_k", "top_p"} & set(settings):
+        raise UserError("temperature, top_k and top_p shape sampling. Pass a key too, such as jax.random.key(0).")
     if key is not None and (beam_size or 1) > 1:
         raise UserError("a key turns sampling on, which has no beams. Leave out key or beam_size.")
     own = own.without_sampling() if beam_size and key is None else own

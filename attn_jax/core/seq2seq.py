@@ -191,7 +191,7 @@ def _rows_of(batch: Batch, *, needs_targets: bool = True) -> Batch:
     """Joins all leading axes into one axis of rows."""
     if needs_targets and batch.target is None:
         raise UserError("this batch has no targets. Make it with batch(sources, targets).")
-    return jax.tree.map(lambda x: jnp.reshape(x, (-1, x.shape[-1])), batch)
+    return jax.tree.map(lambda x: jnp.asarray(x).reshape(-1, x.shape[-1]), batch)
 
 
 def _with_axes_of(batch: Batch, x: Array) -> Array:

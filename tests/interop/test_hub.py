@@ -18,12 +18,10 @@ import transformers
 import attn_jax
 from attn_jax.errors import UserError
 from attn_jax.interop.hub import is_hub_name
-from attn_jax.interop.opening import locate, open_model
-from tests.helpers import ROOT, free_port, read_lines
+from attn_jax.interop.opening import open_model
+from tests.helpers import ROOT, USERS_ENVIRONMENT, free_port, read_lines
 from tests.interop.test_families import Theirs
 from tests.published import PREFIXES, change_json, save_tiny
-
-USERS_ENVIRONMENT = dict(os.environ)  # before the tests cut it off from the hub
 
 
 class Hub(http.server.BaseHTTPRequestHandler):
@@ -203,12 +201,8 @@ def test_the_real_t5_small_translates_without_pytorch():
 
 
 @pytest.fixture
-def real_t5(monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", "HF_HUB_OFFLINE" in USERS_ENVIRONMENT)
-    try:
-        return locate("google-t5/t5-small")
-    except UserError:
-        pytest.skip("the hub cannot be reached")
+def real_t5(on_the_hub):
+    return on_the_hub("google-t5/t5-small")
 
 
 @pytest.mark.parametrize("engine", [pytest.param("jax", marks=pytest.mark.slow), "ctranslate2"])

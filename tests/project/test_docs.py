@@ -3,7 +3,10 @@
 import re
 import shutil
 import subprocess
+from dataclasses import replace
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import pytest
 import typer
@@ -13,6 +16,7 @@ from attn_jax.cli import _COMMANDS
 from attn_jax.config.loading import PRESETS
 from attn_jax.config.schema import RULES
 from tests.helpers import ROOT, nnx_or_skip
+from tests.interop.test_families import Theirs
 
 LAST_RELEASE = "1fd8478"
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,15 +45,29 @@ def run_examples(page, tiny_words, monkeypatch, part=slice(None)):
     ("name", "part"),
     [
         ("README.md", slice(None)),
+        ("docs/library.md", slice(5)),
         pytest.param("docs/library.md", slice(-1), marks=pytest.mark.slow),
         ("docs/translating.md", slice(1, None)),  # the first needs the real demo, and runs in test_install.py
     ],
 )
 @pytest.mark.usefixtures("standard_promotion")  # as a reader has it
-def test_examples_run(name, part, finished_run, tiny_words, tmp_path, monkeypatch):
+def test_examples_run(name, part, finished_run, published, tiny_words, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    shutil.copytree(published("t5"), "google-t5/t5-small")  # a folder comes before the hub
     shutil.copytree(finished_run, "runs/demo")
     assert isinstance(run_examples(ROOT / name, tiny_words, monkeypatch, part)["translator"], attn_jax.Translator)
+
+
+@pytest.mark.parametrize("name", ["t5", "t5_1_1", "bart"])
+def test_the_example_of_a_loss_is_right_for_every_family(name, published):
+    code = examples(ROOT / "docs/library.md")[-1]
+    exec(re.search(r"def loss.*?\n\n", code, re.DOTALL)[0], names := {"partial": partial, "jnp": jnp})
+    ours, theirs = attn_jax.pretrained(published(name)), Theirs(published(name), "t5_1_1")  # which adds no prefix
+    model, pair = ours.model.clone(config=replace(ours.model.config, dropout=0.0)), (["A dog."], ["Ein Hund."])
+    sums, _ = jax.jit(partial(names["loss"], model))(ours.params, ours.batch(*pair), jax.random.key(0))
+    assert float(sums.nll) / int(sums.tokens) == pytest.approx(
+        theirs.model(**theirs.batch(*pair)).loss.item(), rel=1e-4
+    )
 
 
 def test_the_example_of_another_task_writes_a_table_that_is_read_as_one(cli):
@@ -146,7 +164,7 @@ def test_every_command_is_listed():
 
 
 def test_every_public_name_is_documented():
-    table = (ROOT / "docs/library.md").read_text(encoding="utf-8").partition("| --- |")[2].partition("\n\n")[0]
+    table = (ROOT / "docs/library.md").read_text(encoding="utf-8").partition("| For | Names |")[2].partition("\n\n")[0]
     assert sorted(re.findall(r"`(\w+)`", table)) == sorted(attn_jax.__all__)
     for name in attn_jax.__all__:
         documentation = getattr(attn_jax, name).__doc__

@@ -10,11 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import QUICK_COMPILING, ROOT
+from tests.helpers import QUICK_COMPILING, ROOT, USERS_ENVIRONMENT
 
 pytestmark = pytest.mark.slow
-
-USERS_ENVIRONMENT = dict(os.environ)  # before the tests cut it off from the hub
 
 
 def call(*command, **options):

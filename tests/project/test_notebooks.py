@@ -9,8 +9,6 @@ import pytest
 from nbclient import NotebookClient
 
 import attn_jax
-from attn_jax.errors import UserError
-from attn_jax.interop.opening import locate
 from tests.helpers import ROOT
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
@@ -36,12 +34,9 @@ def execute(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 @each_notebook
-def test_a_notebook_runs_and_draws_the_plots_that_it_stores(path, execute):
+def test_a_notebook_runs_and_draws_the_plots_that_it_stores(path, execute, on_the_hub):
     if path.name.startswith("5"):
-        try:
-            locate("google-t5/t5-small")
-        except UserError:
-            pytest.skip("the hub cannot be reached")
+        on_the_hub("google-t5/t5-small")
     notebook = nbformat.read(path, as_version=4)
     stored = plots(notebook)
     for cell in notebook.cells:
@@ -62,6 +57,12 @@ def test_a_notebook_is_small_and_keeps_to_the_public_api(path):
     assert set() < used <= set(attn_jax.__all__)
     imports = [ast.unparse(node) for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
     assert [line for line in imports if "attn_jax" in line] == ["import attn_jax"]
+
+
+def test_the_loop_that_fine_tunes_t5_is_one_cell_of_under_40_lines():
+    [cell] = [cell.source for cell in nbformat.read(NOTEBOOKS[4], as_version=4).cells if "jax.pmap" in cell.source]
+    assert all(word in cell for word in ("import optax", "import orbax", "attn_jax.pretrained"))
+    assert len(cell.splitlines()) < 40
 
 
 @pytest.mark.slow

@@ -232,7 +232,7 @@ def test_what_it_cannot_do_is_refused_by_name(finished_run, exact, tiny_words, t
         "runtime.attention=plain": lambda: attn_jax.load(finished_run, ENGINE, "runtime.attention=plain"),
         "the weights": lambda: exact.params,
         "attention weights": lambda: attn_jax.attention_maps(exact, "A dog."),
-        "only translates": lambda: attn_jax.train("base", *tiny_words, ENGINE, run=tmp_path / "run"),
+        "cannot train": lambda: attn_jax.train("base", *tiny_words, ENGINE, run=tmp_path / "run"),
         "int8 needs runtime.engine": lambda: attn_jax.load(finished_run, "runtime.precision=int8"),
         "does not exist": lambda: attn_jax.load(tmp_path / "nothing", ENGINE),
     }
