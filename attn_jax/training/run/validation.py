@@ -108,8 +108,8 @@ class Validator:
         if mark.best_step:
             log.info("%s, and %.2f at its best (step %s)", before, scores[mark.best_step], f"{mark.best_step:,}")
         else:
-            advice = "Try more steps, more pairs or another train.learning_rate. --checkpoint last has the last weights"
-            log.warning("%s, and no later step beat that. %s.", before, advice)
+            advice = 'For the last step\'s, give --checkpoint last or, in Python, checkpoint="last"'
+            log.warning("%s, and no later step beat that, so the parent's weights stay the best. %s.", before, advice)
 
     def score(self, weights: Params) -> float:
         """Returns the score that picks the best checkpoint. Higher is better."""
