@@ -249,8 +249,8 @@ def test_states_and_attention_are_those_of_transformers_at_any_length(published,
 @pytest.mark.parametrize("name", ALL)
 def test_special_tokens_come_back_on_request(published, pairs, name):
     model, theirs = attn_jax.pretrained(published(name), **KINDS[name].languages), Theirs(published(name), name)
-    rows = theirs.batch(*pairs)["input_ids"].tolist()  # with their prefix or language, EOS and padding
-    rows = [ids for ids in rows if model.tokenizer.unk_id not in ids]
+    batch = theirs.batch(*pairs)  # with their prefix or language, EOS and padding
+    rows = [ids for ids in batch["input_ids"].tolist() + batch["labels"].tolist() if model.tokenizer.unk_id not in ids]
     assert rows
     for ids in rows:
         text = model.tokenizer.decode(ids, special_tokens=True)
@@ -291,7 +291,7 @@ def test_replacing_a_value_of_a_config_is_like_typing_it(published, corpus, pare
     [
         (lambda t5: t5.batch([]), "the list of sources is empty"),
         (lambda t5: t5.batch(["a", "b"], ["c"]), "2 sources but 1 targets"),
-        (lambda t5: t5.batch(["a", None]), r"sources\[1\] should be a string"),
+        (lambda t5: t5.batch(["a", "M\udce4dchen"]), r"sources\[1\] is not valid Unicode"),
         (lambda t5: t5.batch(["a", "dog " * 40], length=32), r"sources\[1\] has \d+ tokens, and length is 32"),
         (lambda t5: t5.loss(t5.batch("a")), "this batch has no targets"),
         (lambda t5: jax.jit(generate)(t5, t5.batch("a"), 8), "list it in static_argnames"),

@@ -16,7 +16,7 @@ from attn_jax.errors import UserError
 from attn_jax.interop.opening import open_model
 from attn_jax.text.framing import matching
 from tests.helpers import write_lines
-from tests.published import KINDS, change_json, save_tiny
+from tests.published import KINDS, change_json
 
 QUICK = ("t5", "bart", "nllb")
 ALL = [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in KINDS]
@@ -112,8 +112,9 @@ def test_both_exports_are_the_same_model(cli, published, text, tmp_path, name):
     assert original.texts(found) == expected
 
 
-def test_shards_and_other_names_of_the_embedding_give_the_same_weights(published, training_text, tmp_path):
-    sharded = save_tiny("t5", tmp_path / "sharded", *training_text, max_shard_size="20KB")
+def test_shards_and_other_names_of_the_embedding_give_the_same_weights(published, tmp_path):
+    sharded = shutil.copytree(published("t5"), tmp_path / "sharded", ignore=shutil.ignore_patterns("*.safetensors"))
+    Theirs(published("t5"), "t5").model.save_pretrained(sharded, max_shard_size="20KB")
     assert len(list(sharded.glob("model-*.safetensors"))) > 2
     renamed = shutil.copytree(published("t5"), tmp_path / "renamed")  # as MADLAD has it
     tensors = safetensors.numpy.load_file(renamed / "model.safetensors")
