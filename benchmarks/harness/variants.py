@@ -69,7 +69,7 @@ def _patches(name: str) -> list[Any]:
         "one-qkv-product": [swap(cudnn, "is_worth_multiplying_apart", lambda x: False)],
         "plain-relu": [mock.patch.dict(variants.ACTIVATIONS, relu=jax.nn.relu)],
         "two-pass-loss": [swap(gpu, "one_pass_log_sum_exp", gpu.plain_log_sum_exp)],
-        "stored-masks": [swap(dropout, "_dropout", dropout._dropout.fun), swap(gpu, "as_stored", lambda x: x)],
+        "stored-masks": [swap(dropout, "_dropout", dropout._dropout.fun), swap(gpu, "materialise", lambda x: x)],
         "kernel-per-weight": [
             swap(gpu, "norm_by_shape", gpu.plain_norm),
             swap(gpu, "scaled_as_one_vector", gpu.plain_scaled),

@@ -70,7 +70,7 @@ def test_a_run_in_a_folder_from_the_console_stops_resumes_and_ends_as_one_on_a_d
     status, log = finish(*command, "train.max_minutes=0.001", env=environment)
     assert status == 75, log
     upload(port, "runs/one/.lock", "of a job that was killed")
-    impatient = "from attn_jax.storage import lease; lease._RENEW_SECONDS = 0.5"
+    impatient = "from attn_jax.files import locks; locks._RENEW_SECONDS = 0.5"
     status, log = finish(*command, env=environment, before=impatient)
     assert (status, "from step 1" in log, "warning" in log) == (0, True, False), log
     assert download(port, "runs/one/model/weights.npz") == (finished_run / "model/weights.npz").read_bytes()
