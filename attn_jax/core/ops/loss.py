@@ -158,7 +158,8 @@ def _sums_and_gradients(inputs: Any, labels: Any, options: _Options) -> tuple[tu
         predictions, d_passes = [predict(hidden, targets) for hidden in passes], []
         for hidden, own, other in zip(passes, predictions, predictions[::-1], strict=True):
             own = _half_of_r_drop(own, other, r_drop) if r_drop else own
-            d_logits = jnp.where(real[:, None], own.d_logits, 0).astype(hidden.dtype)
+            # Padding gets its own mask's 0. JAX would hoist a constant 0 out of the loop, as large as the logits.
+            d_logits = jnp.where(real[:, None], own.d_logits, real[:, None].astype(jnp.float32)).astype(hidden.dtype)
             d_bias = None if bias is None else d_logits.sum(0, dtype=jnp.float32)
             d_passes.append(matmul(d_logits, table, backend))
             d_embedding = _embedding_gradient(hidden, d_logits, backend)
