@@ -65,6 +65,13 @@ def test_base_keeps_within_its_budget(tmp_path):
 
 @pytest.mark.slow
 @needs_cuda_build
+def test_a_padded_vocabulary_costs_the_loss_no_further_pass_over_its_logits(tmp_path):
+    words = f"base {SHALLOW} tokenizer.vocab_size=37001 model.output_bias=true --gpus h100 --devices 1 --programs step"
+    assert compiled(words, tmp_path)["other_gb"] <= 13
+
+
+@pytest.mark.slow
+@needs_cuda_build
 @pytest.mark.parametrize(
     ("words", "calls"),
     [

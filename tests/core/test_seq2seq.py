@@ -160,6 +160,14 @@ def test_the_forward_derivative_agrees_with_the_gradient(t5, pairs, whole):
     assert float(slope) == pytest.approx(norm_of(gradient) ** 2, rel=1e-3)
 
 
+def test_the_second_derivative_of_the_loss_is_that_of_the_log_probabilities(t5, pairs, whole):
+    batch = t5.batch(*pairs)
+    losses = partial(summed_loss, batch=batch), lambda model: -model.log_probs(batch).sum()
+    direction = jax.tree.map(lambda x: x / 100, whole[0][1])
+    found, expected = (jax.jit(partial(jax.jvp, jax.grad(loss)))([t5], [direction])[1] for loss in losses)
+    assert norm_of(jax.tree.map(np.subtract, found, expected)) < 1e-3 * norm_of(expected)
+
+
 def test_a_model_that_is_opened_again_or_changed_is_not_traced_again(published, t5, pairs):
     traces, batch = [], t5.batch(*pairs)
     loss = jax.jit(lambda model: traces.append(1) or model.loss(batch))

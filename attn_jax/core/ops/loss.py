@@ -158,8 +158,7 @@ def _sums_and_gradients(inputs: Any, labels: Any, options: _Options) -> tuple[tu
         predictions, d_passes = [predict(hidden, targets) for hidden in passes], []
         for hidden, own, other in zip(passes, predictions, predictions[::-1], strict=True):
             own = _half_of_r_drop(own, other, r_drop) if r_drop else own
-            # Padding gets its own mask's 0. JAX would hoist a constant 0 out of the loop, as large as the logits.
-            d_logits = jnp.where(real[:, None], own.d_logits, real[:, None].astype(jnp.float32)).astype(hidden.dtype)
+            d_logits = jnp.where(real[:, None], own.d_logits, 0).astype(hidden.dtype)
             d_bias = None if bias is None else d_logits.sum(0, dtype=jnp.float32)
             d_passes.append(matmul(d_logits, table, backend))
             d_embedding = _embedding_gradient(hidden, d_logits, backend)
@@ -191,7 +190,11 @@ def _summed(inputs: Any, labels: Any, options: _Options) -> tuple[Array, Array]:
 
 @_summed.defjvp
 def _summed_tangent(options: _Options, primals: Any, tangents: Any) -> Any:
-    (smoothed, nll), gradients = _sums_and_gradients(primals[0], primals[1], options)
+    # Behind a rule of its own, the loop stays whole. JAX would hoist its constants out, each as large as the logits.
+    function = partial(_sums_and_gradients, options=options)
+    opaque = jax.custom_jvp(lambda *arrays: function(*arrays))
+    opaque.defjvp(partial(jax.jvp, function))
+    (smoothed, nll), gradients = opaque(*primals)
     slopes = jax.tree.map(lambda g, t: (g.astype(jnp.float32) * t.astype(jnp.float32)).sum(), gradients, tangents[0])
     return (smoothed, nll), (jnp.stack(jax.tree.leaves(slopes)).sum(), jnp.zeros_like(nll))
 

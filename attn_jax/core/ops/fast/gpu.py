@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -37,13 +38,17 @@ def cpu_barrier(x: Array) -> Array:
     return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
 
 
+@jax.custom_jvp
 def log_sum_exp(scores: Float[Array, "tokens columns"]) -> Float[Array, " tokens"]:
-    """Returns the log of the sum of exponentials of each row of float32 scores. It has no gradient."""
+    """Returns the log of the sum of exponentials of each row of float32 scores."""
     return jax.lax.platform_dependent(scores, cuda=one_pass_log_sum_exp, default=plain_log_sum_exp)
 
 
 def plain_log_sum_exp(scores: Float[Array, "tokens columns"]) -> Float[Array, " tokens"]:
     return jax.nn.logsumexp(scores, axis=-1)
+
+
+log_sum_exp.defjvp(partial(jax.jvp, plain_log_sum_exp))  # for second derivatives of the loss
 
 
 def one_pass_log_sum_exp(scores: Float[Array, "tokens columns"]) -> Float[Array, " tokens"]:
