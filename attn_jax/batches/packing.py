@@ -1,25 +1,30 @@
 """Packs pairs into rows, and rows into updates. Only lengths matter here, never tokens.
 
-Attention is quadratic in a row's length, so rows are short. The few pairs that do not fit get updates of a second
-shape, with fewer and longer rows.
+Attention is quadratic in a row's length, so rows are short. Pairs that do not fit get updates of another shape, with
+fewer and longer rows.
 """
 
+import math
 import time
 from bisect import bisect_right
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from attn_jax.batches.token_store import spans
 
+WINDOW_PAIRS = 2**16  # are packed at a time
 _ROWS_BETWEEN_PAUSES = 32
 
 
 class Shape(NamedTuple):
     rows: int
-    length: int
+    source: int  # slots in a row
+    target: int
 
 
 class Rows:
@@ -43,26 +48,25 @@ class Plan(NamedTuple):
     rows: Rows
 
 
-def batch_shapes(batch_tokens: int, row_length: int, longest: int) -> tuple[Shape, Shape]:
-    """Returns the usual shape, and one that holds a sentence of `longest` tokens. Lengths are multiples of 8."""
-    usual = min(row_length, batch_tokens // 8 * 8)
-    long = max(usual, -(-longest // 8) * 8)
-    return Shape(batch_tokens // usual, usual), Shape(max(1, batch_tokens // long), long)
-
-
 def plan_updates(
-    indices: np.ndarray, source: np.ndarray, target: np.ndarray, shapes: tuple[Shape, Shape], rng: np.random.Generator
+    indices: np.ndarray, source: np.ndarray, target: np.ndarray, shapes: Sequence[Shape], rng: np.random.Generator
 ) -> list[Plan]:
-    """Places each of `indices` once, in updates of random order. `source` and `target` are their lengths with EOS."""
-    usual, long = shapes
-    pool = _Pool(indices, source, target)
-    plans = []
-    while pool.longest() > usual.length:  # shorter pairs fill these up, so that no update rests on a sentence or two
-        plans.append(Plan(long, pool.take_rows(long.length, most=long.rows)))
-    rows = pool.take_rows(usual.length, most=len(indices))
+    """Places each of `indices` once, in updates of random order. `source` and `target` are their lengths with EOS.
+
+    Each of `shapes` has rows at least as long as the one before it, and the last holds any pair.
+    """
+    plans, left = [], np.arange(len(indices))
+    for long, shorter in pairwise(reversed(shapes)):
+        pool = _Pool(left, source[left], target[left], shorter)
+        while pool.has_oversized():  # shorter pairs fill these up, so that no update rests on a sentence or two
+            plans.append(Plan(long, pool.take_rows(long, most=long.rows)))
+        left = left[~np.isin(left, np.concatenate([left[:0], *(plan.rows.indices for plan in plans)]))]
+    usual = shapes[0]
+    rows = _Pool(left, source[left], target[left], usual).take_rows(usual, most=len(indices))
     order, updates = rng.permutation(len(rows)), -(-len(rows) // usual.rows)
     for first in range(updates):  # dealt round, so that none is small
         plans.append(Plan(usual, rows.take(order[first::updates])))
+    plans = [Plan(shape, Rows(indices[rows.indices], rows.counts)) for shape, rows in plans]
     return [plans[index] for index in rng.permutation(len(plans))]
 
 
@@ -106,14 +110,20 @@ class _BucketIndex:
 
 
 class _Pool:
-    """Packs by best-fit decreasing on both sides at once. Each pick is longer on the side that has more room."""
+    """Packs by best-fit decreasing on both sides at once. Each pick is longer on the side that has more room.
 
-    def __init__(self, indices: np.ndarray, source: np.ndarray, target: np.ndarray) -> None:
-        longer, shorter = np.maximum(source, target).astype(np.int64), np.minimum(source, target)
+    Lengths are scaled so that the two sides of a row of `unit` are equally long.
+    """
+
+    def __init__(self, indices: np.ndarray, source: np.ndarray, target: np.ndarray, unit: Shape) -> None:
+        self._side = math.lcm(unit.source, unit.target)
+        self._scales = self._side // unit.source, self._side // unit.target
+        source, target = source.astype(np.int64) * self._scales[0], target.astype(np.int64) * self._scales[1]
+        longer, shorter = np.maximum(source, target), np.minimum(source, target)
         shape = (2, longer.max(initial=0) + 1, longer.max(initial=0) + 1)
         codes = np.ravel_multi_index((source <= target, longer, shorter), shape)
         # By bucket, and within a bucket from the last pair to the first. Resuming a run depends on this order.
-        order = np.argsort(codes * len(codes) - np.arange(len(codes)))
+        order = len(codes) - 1 - np.argsort(codes[::-1], kind="stable")
         self._indices = indices[order]
         distinct, starts, counts = np.unique(codes[order], return_index=True, return_counts=True)
         buckets: list[list[_Bucket]] = [[], []]
@@ -121,16 +131,17 @@ class _Pool:
             buckets[side].append(_Bucket(*fields))
         self._by_side = [_BucketIndex(own) for own in buckets]
 
-    def longest(self) -> int:
-        return max(self._by_side[0].sizes[-1:] + self._by_side[1].sizes[-1:], default=0)
+    def has_oversized(self) -> bool:
+        """Returns whether a pair is left that no row of `unit` would hold."""
+        return max(self._by_side[0].sizes[-1:] + self._by_side[1].sizes[-1:], default=0) > self._side
 
-    def take_rows(self, length: int, most: int) -> Rows:
+    def take_rows(self, shape: Shape, most: int) -> Rows:
         """Takes up to `most` rows. A row repeats until a bucket runs out, so only the first of a run is computed."""
         places: list[int] = []  # in the pool's order, of each pair of those first rows
         strides: list[int] = []  # from there to its match in the run's next row
         widths: list[int] = []
         runs: list[int] = []
-        while most and (row := self._take_row(length)):
+        while most and (row := self._take_row(shape)):
             buckets = [bucket for bucket, _ in row]
             uses = [buckets.count(bucket) for bucket in buckets]
             spare = [(bucket.end - bucket.next - 1) // used for bucket, used in zip(buckets, uses, strict=True)]
@@ -151,10 +162,10 @@ class _Pool:
         chosen = np.array(places, np.int64)[like.indices] + number_in_run * np.array(strides, np.int64)[like.indices]
         return Rows(self._indices[chosen], like.counts)
 
-    def _take_row(self, length: int) -> list[tuple[_Bucket, int]]:
+    def _take_row(self, shape: Shape) -> list[tuple[_Bucket, int]]:
         """Fills one row, and returns each pair's bucket and its position in the pool's order."""
         row: list[tuple[_Bucket, int]] = []
-        by_side, room = self._by_side, [length, length]  # both for the source, then the target
+        by_side, room = self._by_side, [shape.source * self._scales[0], shape.target * self._scales[1]]
         side = int(by_side[0].sizes[-1:] <= by_side[1].sizes[-1:])
         while True:
             if not (bucket := by_side[side].take(room[side], room[1 - side], not row)):

@@ -1,6 +1,5 @@
 """Packed batches: arrays from plans, and the endless, resumable stream of them that training reads."""
 
-import math
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,13 +9,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from attn_jax.batches.augmentation import Augmenter, SubwordDropout
-from attn_jax.batches.packing import Plan, Shape, batch_shapes, plan_updates
+from attn_jax.batches.packing import WINDOW_PAIRS, Plan, plan_updates
+from attn_jax.batches.shapes import Lengths, batch_shapes
 from attn_jax.batches.token_store import Sentences, TokenPairs
 from attn_jax.core.batch import Batch
 
 T = TypeVar("T")
-
-_WINDOW_PAIRS = 2**16
 
 
 class Cursor(NamedTuple):
@@ -56,7 +54,7 @@ class BatchStream:
         subwords: SubwordDropout | None = None,
         eos_id: int,
         batch_tokens: int,
-        row_length: int,
+        row_length: int | Sequence[Lengths],
         seed: int,
     ) -> None:
         self._pairs, self._eos_id, self._seed = pairs, eos_id, seed
@@ -65,10 +63,12 @@ class BatchStream:
         shares = sizes if weights is None else np.multiply(weights, sizes > 0)
         counts = sizes if weights is None else np.ceil(sizes.sum() * (shares / shares.sum())).astype(int)
         self._draws = [(group, count) for group, count in zip(groups, counts, strict=True) if count]
-        self._windows = -(-counts.sum() // max(_WINDOW_PAIRS, 2 * batch_tokens))
-        longest = max(int(side.lengths[group].max()) for side in pairs for group, _ in self._draws) + 1
-        self._longest = longest - 1
-        self.shapes: tuple[Shape, Shape] = batch_shapes(batch_tokens, row_length, longest)
+        self._windows = -(-counts.sum() // max(WINDOW_PAIRS, 2 * batch_tokens))
+        source, target = (max(int(side.lengths[group].max()) for group, _ in self._draws) + 1 for side in pairs)
+        self._longest = max(source, target) - 1
+        if augment or subwords:  # which may lengthen either side up to that
+            source = target = self._longest + 1
+        self.shapes = batch_shapes(batch_tokens, row_length, (source, target))
 
     def from_cursor(self, cursor: Cursor, share: Share = _WHOLE) -> Iterator[tuple[Batch, Cursor]]:
         """Yields endless batches, each with the cursor that resumes after it."""
@@ -81,7 +81,8 @@ class BatchStream:
         for window in range(first_window, len(windows)):
             pairs, indices, rng = self._pairs, windows[window], self._rng(epoch, 1 + window)
             if self._augment:
-                pairs, indices = self._augment(pairs, indices, self.shapes[1].length - 1, rng), np.arange(len(indices))
+                room = min(self.shapes[-1].source, self.shapes[-1].target) - 1
+                pairs, indices = self._augment(pairs, indices, room, rng), np.arange(len(indices))
             if self._subwords:
                 pairs = TokenPairs(*(self._subwords(side, indices, self._longest, rng) for side in pairs))
                 indices = np.arange(len(indices))
@@ -106,7 +107,7 @@ class BatchStream:
 
 def _own_rows(plan: Plan, share: Share) -> Plan:
     rows = -(-plan.shape.rows // (share.hosts * share.parts)) * share.parts
-    return Plan(Shape(rows, plan.shape.length), plan.rows.take(slice(share.host * rows, (share.host + 1) * rows)))
+    return Plan(plan.shape._replace(rows=rows), plan.rows.take(slice(share.host * rows, (share.host + 1) * rows)))
 
 
 def fill(plan: Plan, pairs: TokenPairs, eos_id: int) -> Batch:
@@ -115,12 +116,12 @@ def fill(plan: Plan, pairs: TokenPairs, eos_id: int) -> Batch:
     row, row_first = np.repeat(np.arange(len(counts)), counts), np.repeat(plan.rows.firsts, counts)
     segment = np.arange(len(indices)) - row_first + 1
 
-    def fill_side(side: Sentences) -> tuple[np.ndarray, np.ndarray]:
+    def fill_side(side: Sentences, length: int) -> tuple[np.ndarray, np.ndarray]:
         sizes = side.lengths[indices] + 1
         before = np.cumsum(sizes) - sizes
-        starts = row * plan.shape.length + before - before[row_first]
+        starts = row * length + before - before[row_first]
         # A running sum of the steps up at each start and down after each end.
-        steps = np.zeros(math.prod(plan.shape) + 1, np.int32)
+        steps = np.zeros(plan.shape.rows * length + 1, np.int32)
         steps[starts] = segment
         steps[starts + sizes] -= segment
         segments = np.cumsum(steps[:-1], dtype=np.int32)
@@ -128,9 +129,9 @@ def fill(plan: Plan, pairs: TokenPairs, eos_id: int) -> Batch:
         tokens, is_word, ends = np.zeros_like(segments), segments > 0, starts + sizes - 1
         tokens[ends], is_word[ends] = eos_id, False
         tokens[is_word] = side.tokens(indices)
-        return tokens.reshape(plan.shape), segments.reshape(plan.shape)
+        return tokens.reshape(-1, length), segments.reshape(-1, length)
 
-    (source, source_segments), (target, target_segments) = fill_side(pairs.source), fill_side(pairs.target)
+    (source, source_segments), (target, target_segments) = map(fill_side, pairs, plan.shape[1:])
     return Batch(source, target, source_segments, target_segments)
 
 

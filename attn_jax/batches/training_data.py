@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from attn_jax.batches.augmentation import Augmenter, SubwordDropout
+from attn_jax.batches.shapes import Lengths, choose_row_lengths
 from attn_jax.batches.stream import BatchStream
 from attn_jax.batches.token_store import Sentences, TokenPairs, open_store
 from attn_jax.batches.vocabulary import check_coverage, fitted_vocab_size, lost_characters, trained_tokenizer
@@ -128,9 +129,14 @@ def batch_stream(
         subwords=SubwordDropout.of(tokenizer.pieces, rate) if rate else None,
         eos_id=tokenizer.eos_id,
         batch_tokens=config.train.batch_tokens,
-        row_length=config.train.row_length,
+        row_length=config.train.row_length or _row_lengths(config, tokens, np.concatenate(groups)),
         seed=config.seed,
     )
+
+
+def _row_lengths(config: Config, tokens: TokenPairs, kept: np.ndarray) -> tuple[Lengths, ...]:
+    source, target = (side.lengths[kept] + 1 for side in tokens)
+    return choose_row_lengths(source, target, config.train.batch_tokens, config.model.d_model)
 
 
 def check_settings(config: Config) -> None:

@@ -103,7 +103,7 @@ class TrainConfig(Recipe):
     minutes: float | None = setting(None, WHILE_TRAINING, OWN, gt=0, le=1_000_000)
     fit: bool = setting(False, WHILE_TRAINING, OWN)
     batch_tokens: int = setting(25_000, FIXED, OWN, ge=8)
-    row_length: int = setting(64, FIXED, OWN, ge=8, multiple_of=8)
+    row_length: int | tuple[tuple[int, int], ...] | None = setting(None, FIXED, OWN, BY_TEXT)
     micro_batches: int | None = setting(None, EACH_START, OWN, incidental=True, ge=1)
     shrink_decoder: bool = setting(False, WHILE_TRAINING, OWN)
     custom_loss: str | None = setting(None, OWN_CODE, OWN)
@@ -128,10 +128,21 @@ class TrainConfig(Recipe):
     profile: tuple[int, int] | None = setting(None, EACH_START, OWN, incidental=True)
 
     def __post_init__(self) -> None:
+        if self.row_length is not None:
+            _check_row_length(self.row_length)
         if self.profile and not 1 <= self.profile[0] <= self.profile[1]:
             raise UserError(
                 f"train.profile should be a first and a last step, as in [10,12], but is {list(self.profile)}."
             )
+
+
+def _check_row_length(value: Any) -> None:
+    sides = [[value]] if isinstance(value, int) else [list(side) for side in zip(*value, strict=True)]
+    if not sides or any(side != sorted(side) or any(x < 8 or x % 8 for x in side) for side in sides):
+        raise UserError(
+            "train.row_length should be a multiple of 8, or pairs of those for source and target that never fall, "
+            f"as in [[256,48],[512,64]], but is {value}."
+        )
 
 
 # The `decode.*` switches of the rules around a search. `decode.plain` overrules them all.

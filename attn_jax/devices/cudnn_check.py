@@ -13,8 +13,9 @@ import numpy as np
 
 from attn_jax.config.schema import Config
 from attn_jax.core.model.config import ModelConfig
-from attn_jax.core.ops.attention import attention, attention_in_blocks, segment_mask
+from attn_jax.core.ops.attention import attention, segment_mask
 from attn_jax.core.ops.backends import Backend
+from attn_jax.core.ops.long_rows import attention_in_blocks
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import UserError

@@ -69,6 +69,8 @@ def is_shard(node: Any) -> bool:
 
 def sum_over_devices(tree: T, axis_name: Any) -> T:
     """Sums like `psum`, but leaves out the host's own devices for a `Shard`, whose gradient is summed over those."""
+    if jax.lax.axis_size(axis_name) == 1:  # a CPU would still copy every gradient
+        return tree
     if not any(map(is_shard, jax.tree.leaves(tree, is_leaf=is_shard))):
         return jax.lax.psum(tree, axis_name)
     others = tuple(name for name in axis_name if name != AXIS)

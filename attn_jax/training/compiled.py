@@ -12,6 +12,7 @@ import numpy as np
 from attn_jax.config.schema import Config, TrainConfig
 from attn_jax.core.batch import Batch
 from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.stacks import stacked, unstacked
 from attn_jax.core.model.transformer import Params, Transformer
 from attn_jax.core.update import tuning
 from attn_jax.core.update.losses import UsersLoss, token_loss, users_loss
@@ -19,7 +20,6 @@ from attn_jax.core.update.optimizer import Optimizer
 from attn_jax.core.update.step import Metrics, TrainState, apply_gradient, initial_state, mean_gradient
 from attn_jax.devices.runtime import Runtime, TrainingStep
 from attn_jax.devices.sharding import AXIS, on_each_device, sum_over_devices
-from attn_jax.devices.stacking import Stacked, stacked, unstacked
 
 
 def for_training(model: Transformer, config: Config, runtime: Runtime) -> Transformer:
@@ -30,7 +30,7 @@ def for_training(model: Transformer, config: Config, runtime: Runtime) -> Transf
 
 def for_devices(state: TrainState, runtime: Runtime) -> TrainState:
     """Returns the state in the form that the compiled step is quickest with. `unstacked` gives the plain one back."""
-    return stacked(state) if runtime.device_count > 2 and not runtime.shards_state else state
+    return stacked(state) if runtime.on_cpu else state
 
 
 def built_on(runtime: Runtime, make_state: Callable[[Params], TrainState], params: Params = None) -> TrainState:
@@ -73,7 +73,7 @@ def make_update(
 
     def gradient_of(params: Params, frozen: Params, batch: Batch, step: Any, axis_name: Any = AXIS) -> Any:
         def of_the_trained(params: Params, *rest: Any) -> Any:
-            return loss(tuning.joined(*unstacked((params, frozen))), *rest)
+            return loss(tuning.joined(params, frozen), *rest)
 
         return mean_gradient(of_the_trained, config, params, batch, step, axis_name, sum_over_devices)
 
@@ -83,7 +83,7 @@ def make_update(
     def update_and_vote(state: TrainState, batch: Batch, plan: Any, vote: Any = 0) -> tuple[TrainState, Metrics]:
         planned = dataclasses.replace(config, train=dataclasses.replace(config.train, **plan))
         # Muon works on whole matrices, which it finds by name. So may a user's optimiser.
-        must_unstack = isinstance(state.params, Stacked) and (config.train.optimizer == "muon" or own_optimizer)
+        must_unstack = own_optimizer
         state = unstacked(state) if must_unstack else state
         gradient, sums = of_all_rows(state.params, state.frozen, batch, state.step + 1)
         state, metrics = apply_gradient(state, gradient, sums, model, planned, own_optimizer)

@@ -2,9 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from functools import partial
 from typing import Any
 
 from attn_jax.core.model.sublayers import AddNorm, CrossAttention, FeedForward, Part, SelfAttention
+from attn_jax.core.ops.long_rows import dense
+
+# The names of a layer's parts.
+SUBLAYERS = [part + norm for part in ("self_attention", "cross_attention", "feed_forward") for norm in ("", "_norm")]
 
 
 class Block(Part):
@@ -33,6 +38,13 @@ def feed_forward_sublayer(block: Block) -> tuple[Any, AddNorm]:
     module = block.feed_forward_cls(block.config)
     module = module.clone(backend=block.backend) if isinstance(module, FeedForward) else module
     return module, AddNorm(block.config, backend=block.backend)
+
+
+def attending(attention: Any, bias: Any = None, *, train: bool) -> Callable[..., Any]:
+    """Binds an attention module's keywords. One that has its own `__call__` gets its mask and bias as plain arrays."""
+    if type(attention).__call__ in (SelfAttention.__call__, CrossAttention.__call__):
+        return partial(attention, train=train, **if_given(bias=bias))
+    return lambda *arrays: attention(*map(dense, arrays), train=train, **if_given(bias=dense(bias)))
 
 
 def if_given(**options: Any) -> dict[str, Any]:

@@ -15,12 +15,15 @@ from jaxtyping import Array, Bool, Float, Int
 from attn_jax.core.model import variants
 from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.norms import RMSNorm, make_norm
-from attn_jax.core.ops import attention
-from attn_jax.core.ops.attention import Bias, Mask
+from attn_jax.core.ops import attention, long_rows
+from attn_jax.core.ops.attention import Bias
 from attn_jax.core.ops.backends import Backend
 from attn_jax.core.ops.dropout import dropout
 from attn_jax.core.ops.kv_cache import KeyValues
 from attn_jax.core.ops.layers import Dense, sublayer_output
+from attn_jax.core.ops.long_rows import AnyBias, AnyMask, Band
+
+DROPOUT_KEYS = "dropout_keys"  # the collection in which a loop over layers gives each part its key
 
 
 class Part(nn.Module):
@@ -33,7 +36,7 @@ class Part(nn.Module):
     @nn.nowrap
     def drop(self, x: Float[Array, "*shape"], rate: float, *, train: bool) -> Float[Array, "*shape"]:
         """Applies dropout in training."""
-        return dropout(x, self.make_rng("dropout"), rate) if train and rate else x
+        return dropout(x, _dropout_key(self), rate) if train and rate else x
 
 
 class AddNorm(Part):
@@ -78,15 +81,14 @@ class SelfAttention(Part):
     def __call__(
         self,
         x: Float[Array, "batch length d_model"],
-        mask: Mask | None = None,
+        mask: AnyMask | None = None,
         positions: Int[Array, "#batch #length"] | None = None,
         *,
-        bias: Bias | None = None,
+        bias: AnyBias | None = None,
         train: bool = False,
     ) -> Float[Array, "batch length d_model"]:
-        indices = jnp.arange(x.shape[1])
-        q, k, v = _project_and_rotate(self, x, indices[None] if positions is None else positions)
-        return self.out(_attend(self, q, k, v, mask, train, _total_bias(self, bias, indices, indices)))
+        q, k, v = _project_and_rotate(self, x, jnp.arange(x.shape[1])[None] if positions is None else positions)
+        return self.out(_attend(self, q, k, v, mask, train, _bias_of_a_row(self, bias, x.shape[1])))
 
     def project(
         self, x: Float[Array, "batch length d_model"], positions: Int[Array, "#batch #length"]
@@ -138,7 +140,7 @@ class CrossAttention(Part):
         self,
         x: Float[Array, "batch tgt d_model"],
         memory: Float[Array, "batch src d_memory"],
-        mask: Mask | None = None,
+        mask: AnyMask | None = None,
         *,
         train: bool = False,
     ) -> Float[Array, "batch tgt d_model"]:
@@ -191,6 +193,19 @@ def _project_and_rotate(module: SelfAttention, x: Array, positions: Array) -> tu
     return q, k, v
 
 
+def _dropout_key(module: Part) -> Array:
+    given = module.get_variable(DROPOUT_KEYS, "key")
+    return module.make_rng("dropout") if given is None else given
+
+
+def _bias_of_a_row(module: SelfAttention, bias: AnyBias | None, length: int) -> AnyBias | None:
+    """Returns the total bias of a whole row, as a band unless the caller has given an array."""
+    if not isinstance(bias, Band | None):
+        return _total_bias(module, bias, jnp.arange(length), jnp.arange(length))
+    band = _total_bias(module, bias and bias.values, *long_rows.band_positions(length, module.backend))
+    return None if band is None else Band(band, length)
+
+
 def _total_bias(module: SelfAttention, bias: Array | None, queries: Array, keys: Array) -> Array | None:
     """Adds the module's own bias to the stack's. A sentence is contiguous, so indices in a row serve as positions."""
     if (own := module.score_bias(keys[None, :] - queries[:, None])) is None:
@@ -213,19 +228,18 @@ def _concat_heads(x: Float[Array, "batch length heads size"]) -> Float[Array, "b
 
 
 def _attend(
-    module: Any, q: Array, k: Array, v: Array, mask: Array | None, train: bool, bias: Array | None = None
+    module: Any, q: Array, k: Array, v: Array, mask: AnyMask | None, train: bool, bias: AnyBias | None = None
 ) -> Array:
     """Applies equation 1 to every head, and concatenates the heads."""
     if (group := q.shape[2] // k.shape[2]) > 1:
         k, v = jnp.repeat(k, group, axis=2), jnp.repeat(v, group, axis=2)
-    options: dict[str, Any] = {"bias": bias, "scale": _scale(module.config)}
+    scale, rate = _scale(module.config), module.config.attention_dropout
     if module.is_mutable_collection("intermediates"):  # the caller wants attention maps
-        module.sow("intermediates", "weights", attention.attention_weights(q, k, mask, **options))
-    if train and (rate := module.config.attention_dropout):
-        drop = partial(module.drop, rate=rate, train=True)
-        return _concat_heads(attention.plain_attention(q, k, v, mask, drop=drop, **options)[0])
-    fused = attention.attention if train else attention.attention_in_blocks  # a backward pass keeps all scores anyway
-    return _concat_heads(fused(q, k, v, mask, backend=module.backend, **options))
+        maps = attention.attention_weights(q, k, long_rows.dense(mask), bias=long_rows.dense(bias), scale=scale)
+        module.sow("intermediates", "weights", maps)
+    drop = partial(dropout, key=_dropout_key(module), rate=rate) if train and rate else None
+    heads = long_rows.attention_in_blocks(q, k, v, mask, bias=bias, scale=scale, backend=module.backend, drop=drop)
+    return _concat_heads(heads)
 
 
 def _attend_to_cache(module: Any, q: Array, cached: KeyValues, mask: Array, bias: Array | None = None) -> Array:

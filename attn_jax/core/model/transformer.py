@@ -9,7 +9,6 @@ padding. Without them, a row is one unpadded sentence.
 
 from collections.abc import Callable
 from dataclasses import KW_ONLY
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -17,16 +16,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.core.model import variants
-from attn_jax.core.model.blocks import Block, attention_sublayer, feed_forward_sublayer, if_given, layer_options
+from attn_jax.core.model.blocks import (
+    Block,
+    attending,
+    attention_sublayer,
+    feed_forward_sublayer,
+    if_given,
+    layer_options,
+)
 from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.embeddings import Embedding, PositionalEncoding
 from attn_jax.core.model.norms import make_norm
-from attn_jax.core.ops.attention import Bias, Mask, segment_mask
+from attn_jax.core.model.stacks import run_layers
+from attn_jax.core.ops.attention import Bias
 from attn_jax.core.ops.backends import AtOwnPrecision
 from attn_jax.core.ops.kv_cache import Cache, KeyValues
+from attn_jax.core.ops.long_rows import AnyBias, AnyMask, SegmentMask, causal
 from attn_jax.core.ops.loss import Loss, repeat_rows
 from attn_jax.core.ops.positions import Segments, default_segments, segment_positions
-from attn_jax.core.ops.remat import call_layer
 
 Params = Any  # nested dictionaries of float32 arrays
 
@@ -150,10 +157,9 @@ class Encoder(Block):
         self, x: Float[Array, "batch src d_model"], segments: Segments | None = None, *, train: bool = False
     ) -> Float[Array, "batch src d_model"]:
         segments = default_segments(segments, x)
-        mask, positions = segment_mask(segments, segments), segment_positions(segments)
-        bias = self.position_bias(x.shape[1]) if self.position_bias else None
-        for layer in self.layers:
-            x = call_layer(layer, x, mask, positions, bias, train=train, remat=self.remat)
+        mask, positions = SegmentMask(segments, segments), segment_positions(segments)
+        bias = self.position_bias.band(x.shape[1], self.backend) if self.position_bias else None
+        x = run_layers(self, x, mask, positions, bias, train=train)
         return self.final_norm(x) if self.final_norm else x
 
 
@@ -167,13 +173,13 @@ class EncoderLayer(Block):
     def __call__(
         self,
         x: Float[Array, "batch src d_model"],
-        mask: Mask | None = None,
+        mask: AnyMask | None = None,
         positions: Int[Array, "#batch #src"] | None = None,
-        bias: Bias | None = None,
+        bias: AnyBias | None = None,
         *,
         train: bool = False,
     ) -> Float[Array, "batch src d_model"]:
-        attend_to_itself = partial(self.self_attention, train=train, **if_given(bias=bias))
+        attend_to_itself = attending(self.self_attention, bias, train=train)
         x = self.self_attention_norm(x, lambda x: attend_to_itself(x, mask, positions), train=train)
         return self.feed_forward_norm(x, lambda x: self.feed_forward(x, train=train), train=train)
 
@@ -199,11 +205,10 @@ class Decoder(Block):
         train: bool = False,
     ) -> Float[Array, "batch tgt d_model"]:
         segments = default_segments(segments, x)
-        mask, positions = segment_mask(segments, segments), segment_positions(segments)
-        memory_mask = None if memory is None else segment_mask(segments, default_segments(memory_segments, memory))
-        bias = self.position_bias(x.shape[1]) if self.position_bias else None
-        for layer in self.layers:
-            x = call_layer(layer, x, mask, positions, memory, memory_mask, bias, train=train, remat=self.remat)
+        mask, positions = SegmentMask(segments, segments), segment_positions(segments)
+        memory_mask = None if memory is None else SegmentMask(segments, default_segments(memory_segments, memory))
+        bias = self.position_bias.band(x.shape[1], self.backend) if self.position_bias else None
+        x = run_layers(self, x, mask, positions, memory, memory_mask, bias, train=train)
         return self.final_norm(x) if self.final_norm else x
 
     def start(
@@ -248,21 +253,20 @@ class DecoderLayer(Block):
     def __call__(
         self,
         x: Float[Array, "batch tgt d_model"],
-        mask: Mask | None = None,
+        mask: AnyMask | None = None,
         positions: Int[Array, "#batch #tgt"] | None = None,
         memory: Float[Array, "batch src d_memory"] | None = None,
-        memory_mask: Mask | None = None,
-        bias: Bias | None = None,
+        memory_mask: AnyMask | None = None,
+        bias: AnyBias | None = None,
         *,
         train: bool = False,
     ) -> Float[Array, "batch tgt d_model"]:
         """No token sees a later one, whatever `mask` allows."""
-        causal = jnp.tri(x.shape[1], dtype=bool)
-        mask = causal if mask is None else mask & causal
-        attend_to_itself = partial(self.self_attention, train=train, **if_given(bias=bias))
+        mask = causal(mask, x.shape[1])
+        attend_to_itself = attending(self.self_attention, bias, train=train)
         x = self.self_attention_norm(x, lambda x: attend_to_itself(x, mask, positions), train=train)
         if self._attends_to(memory):
-            attend = partial(self.cross_attention, train=train)
+            attend = attending(self.cross_attention, train=train)
             x = self.cross_attention_norm(x, lambda x: attend(x, memory, memory_mask), train=train)
         return self.feed_forward_norm(x, lambda x: self.feed_forward(x, train=train), train=train)
 

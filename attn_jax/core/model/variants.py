@@ -12,7 +12,9 @@ from jaxtyping import Array
 
 from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.ops.attention import Bias
+from attn_jax.core.ops.backends import Backend
 from attn_jax.core.ops.layers import Dense, broadcast_like, look_up, parameter, relu
+from attn_jax.core.ops.long_rows import Band, band_positions
 from attn_jax.core.ops.positions import fairseq_sinusoids, relative_buckets, rotated, sinusoids
 from attn_jax.errors import UserError
 
@@ -60,11 +62,15 @@ class RelativeBias(nn.Module):
     config: ModelConfig
     both_ways: bool
 
+    def band(self, length: int, backend: Backend) -> Band:
+        """Returns the bias between all positions of a row."""
+        queries, keys = band_positions(length, backend)
+        return Band(self(len(keys) + len(queries), queries, keys), length)
+
     @nn.compact
-    def __call__(self, length: int, queries: Array | None = None, keys: Array | None = None) -> Bias:
-        """Returns the bias between these positions, which are below `length`. By default it covers all of them."""
+    def __call__(self, length: int, queries: Array, keys: Array) -> Bias:
+        """Returns the bias between these positions, which are below `length`."""
         config, offsets = self.config, np.arange(1 - length, length)
-        queries, keys = (jnp.arange(length) if x is None else x for x in (queries, keys))
         shape = (config.relative_buckets, config.num_heads)
         table = parameter(self, "table", nn.initializers.normal(1.0), shape)
         buckets = relative_buckets(offsets, config.relative_buckets, config.relative_distance, both_ways=self.both_ways)

@@ -1,7 +1,6 @@
 """Section 3.2.1: scaled dot-product attention, fused and plain, and the masks of packed rows."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import get_args
 
 import jax
@@ -23,8 +22,6 @@ Values = Float[Array, "batch keys heads d_v"]
 Output = Float[Array, "batch queries heads d_v"]
 Weights = Float[Array, "batch heads queries keys"]
 
-_MOST_SCORES, _BLOCK = 1024 * 1024, 128
-
 
 def attention(
     q: Float[Array, "batch queries heads d_k"],
@@ -42,48 +39,32 @@ def attention(
     queries, keys], and any axis may have the size 1. Let each query see some key: what it gets otherwise depends on
     the back end. "xla" and "cudnn" are the fused calls, and need d_k = d_v. "auto" is "xla" if it can be, or "plain".
     """
+    return attention_to(k, v, scale=scale, backend=backend)(q, mask, bias, None)
+
+
+def attention_to(k: Keys, v: Values, *, scale: float | None, backend: Backend) -> Callable[..., Output]:
+    """Chooses the kernel, and returns `attend(q, mask, bias, drop)`, which may serve many blocks of queries."""
     d_k, d_v, kernel = k.shape[-1], v.shape[-1], backend.kernel if isinstance(backend, CpuTraining) else backend
     if kernel not in get_args(Kernel):
         raise ValueError(f"The back end should be one of {get_args(Kernel)}, not {backend!r}.")
     if kernel == "plain" or (kernel == "auto" and d_k != d_v):
-        return plain_attention(q, k, v, mask, bias=bias, scale=scale)[0]
+        return lambda q, mask, bias, drop: plain_attention(q, k, v, mask, bias=bias, scale=scale, drop=drop)[0]
     if d_k != d_v:
         raise ValueError(f"The {kernel} back end needs d_k = d_v, not {d_k} and {d_v}. Use 'plain' or 'auto'.")
-    if mask is not None:  # cuDNN does not broadcast over queries
-        mask = _with_four_axes(mask, (len(q), q.shape[2], q.shape[1], k.shape[1]))
-        mask = jnp.broadcast_to(mask, (len(q), mask.shape[1], q.shape[1], k.shape[1]))
-    if isinstance(backend, CpuTraining) and q.dtype == jnp.float32 and q.shape[2] == k.shape[2]:
-        return cpu.attention(q, k, v, mask, d_k**-0.5 if scale is None else scale, bias)
-    with jax.numpy_dtype_promotion("standard"):  # JAX's call needs that, even where the caller has asked for strict
-        if backend == "cudnn":
-            return cudnn.cudnn_attention(q, k, v, mask, bias, scale)
-        return jax.nn.dot_product_attention(q, k, v, mask=mask, bias=bias, scale=scale, implementation="xla")
+    on_cpu = isinstance(backend, CpuTraining) and k.dtype == jnp.float32 and cpu.attention_to(k, v, backend.operands)
 
+    def fused(q: Array, mask: Array | None, bias: Array | None, _drop: None) -> Array:
+        if mask is not None:  # cuDNN does not broadcast over queries
+            mask = _with_four_axes(mask, (len(q), q.shape[2], q.shape[1], k.shape[1]))
+            mask = jnp.broadcast_to(mask, (len(q), mask.shape[1], q.shape[1], k.shape[1]))
+        if on_cpu and q.shape[2] == k.shape[2]:
+            return on_cpu(q * (d_k**-0.5 if scale is None else scale), mask, bias)
+        with jax.numpy_dtype_promotion("standard"):  # JAX's call needs that, even where the caller wants strict
+            if backend == "cudnn":
+                return cudnn.cudnn_attention(q, k, v, mask, bias, scale)
+            return jax.nn.dot_product_attention(q, k, v, mask=mask, bias=bias, scale=scale, implementation="xla")
 
-def attention_in_blocks(
-    q: Queries,
-    k: Keys,
-    v: Values,
-    mask: Mask | None = None,
-    *,
-    bias: Bias | None = None,
-    scale: float | None = None,
-    backend: Backend = "auto",
-) -> Output:
-    """Runs `attention` on a few queries at a time, if all the scores would take gigabytes. cuDNN needs no blocks."""
-    queries, keys = q.shape[1], k.shape[1]
-    if (backend == "cudnn" and bias is None) or queries * keys <= _MOST_SCORES or queries % _BLOCK:
-        return attention(q, k, v, mask, bias=bias, scale=scale, backend=backend)
-    mask = None if mask is None else _with_four_axes(mask, (len(q), q.shape[2], queries, keys))
-
-    def block(first: Array) -> Array:
-        some = partial(jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=_BLOCK)
-        own_mask = mask if mask is None or mask.shape[2] == 1 else some(mask, axis=2)
-        own_bias = bias if bias is None or bias.shape[2] == 1 else some(bias, axis=2)
-        return attention(some(q, axis=1), k, v, own_mask, bias=own_bias, scale=scale, backend=backend)
-
-    blocks = jax.lax.map(block, jnp.arange(0, queries, _BLOCK))
-    return blocks.swapaxes(0, 1).reshape(len(q), queries, *blocks.shape[3:])
+    return fused
 
 
 def attention_weights(

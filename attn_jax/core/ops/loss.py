@@ -5,6 +5,7 @@ out at once, a chunk of tokens at a time, while that chunk's logits exist: none 
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +15,6 @@ from jaxtyping import Array, Bool, Float, Int
 
 from attn_jax.core.ops.backends import Backend, CpuTraining, at_precision, current_precision
 from attn_jax.core.ops.fast import cpu, gpu
-from attn_jax.core.ops.layers import matmul
 from attn_jax.core.ops.meshes import auto_sharded, is_per_device, varying_like
 
 
@@ -30,13 +30,10 @@ def logits(
     hidden: Float[Array, "*tokens d_model"],
     embedding: Float[Array, "columns d_model"],
     bias: Float[Array, " columns"] | None = None,
-    backend: Backend = "auto",
 ) -> Float[Array, "*tokens columns"]:
     """Section 3.4: the embedding matrix is also the output projection."""
-    if isinstance(backend, CpuTraining) and cpu.can_multiply(hidden, embedding):
-        scores = matmul(hidden, embedding.T, backend)
-    else:  # the product is written in the compute dtype; the conversion fuses into whatever reads it
-        scores = jnp.einsum("...d,vd->...v", hidden, embedding.astype(hidden.dtype)).astype(jnp.float32)
+    # The product is written in the compute dtype. The conversion fuses into whatever reads it.
+    scores = jnp.einsum("...d,vd->...v", hidden, embedding.astype(hidden.dtype)).astype(jnp.float32)
     return scores if bias is None else scores + bias
 
 
@@ -132,16 +129,32 @@ class _Prediction(NamedTuple):
     d_logits: Float[Array, "tokens columns"]
 
 
+class _Products(NamedTuple):
+    """The three products of a chunk."""
+
+    scores: Callable[[Array, Array], Array]  # of the hidden states and the table
+    d_hidden: Callable[[Array, Array], Array]  # of the logits' gradient and the table
+    d_table: Callable[[Array, Array], Array]  # of the hidden states and the logits' gradient
+
+
+_PRODUCTS = _Products(logits, jnp.matmul, lambda x, d: jnp.einsum("tv,td->vd", d, x, preferred_element_type="float32"))
+# The last gives its result transposed, which is undone once for all chunks.
+_CPU_PRODUCTS = _Products(cpu.product_with_transpose, cpu.product, lambda x, d: cpu.product(cpu.transposed(x), d))
+
+
 def _sums_and_gradients(inputs: Any, labels: Any, options: _Options) -> tuple[tuple[Array, Array], Any]:
     """Returns the smoothed and the plain loss, and the gradient of the first for `inputs`."""
     (passes, embedding, bias), (smoothing, r_drop, vocab_size, backend, precision) = inputs, options
-    table = embedding.astype(passes[0].dtype)
+    on_cpu = isinstance(backend, CpuTraining) and cpu.can_multiply(passes[0], embedding)
+    products = _CPU_PRODUCTS if on_cpu else _PRODUCTS
+    table = embedding.astype(backend.operands if on_cpu else passes[0].dtype)
     # The mean logit is linear in the hidden state, which saves a pass over the logits.
     mean_row = embedding[:vocab_size].mean(0, dtype=jnp.float32)
     mean_bias = 0 if bias is None else bias[:vocab_size].mean()
 
     def predict(hidden: Array, targets: Array) -> _Prediction:
-        column, scores = jnp.arange(len(table)), logits(hidden, table, bias, backend)
+        column, scores = jnp.arange(len(table)), products.scores(hidden.astype(table.dtype), table)
+        scores = scores if bias is None else scores + bias
         is_word = column < vocab_size
         if vocab_size < len(table):
             scores = jnp.where(is_word, scores, -jnp.inf)
@@ -158,19 +171,19 @@ def _sums_and_gradients(inputs: Any, labels: Any, options: _Options) -> tuple[tu
         predictions, d_passes = [predict(hidden, targets) for hidden in passes], []
         for hidden, own, other in zip(passes, predictions, predictions[::-1], strict=True):
             own = _half_of_r_drop(own, other, r_drop) if r_drop else own
-            d_logits = jnp.where(real[:, None], own.d_logits, 0).astype(hidden.dtype)
+            d_logits = jnp.where(real[:, None], own.d_logits, 0).astype(table.dtype)
             d_bias = None if bias is None else d_logits.sum(0, dtype=jnp.float32)
-            d_passes.append(matmul(d_logits, table, backend))
-            d_embedding = _embedding_gradient(hidden, d_logits, backend)
+            d_passes.append(products.d_hidden(d_logits, table))
+            d_embedding = products.d_table(hidden.astype(table.dtype), d_logits)
             sums = own.smoothed.sum(where=real), own.nll.sum(where=real), d_embedding, d_bias
             totals = jax.tree.map(jnp.add, totals, sums)
         return totals, d_passes
 
-    zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding, bias))
+    zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding.T if on_cpu else embedding, bias))
     (smoothed, nll, d_embedding, d_bias), d_passes = jax.lax.scan(
         at_precision(precision, add_chunk), varying_like(zeros, passes), (passes, labels)
     )
-    return (smoothed, nll), (d_passes, d_embedding, d_bias)
+    return (smoothed, nll), (d_passes, cpu.transposed(d_embedding) if on_cpu else d_embedding, d_bias)
 
 
 def _half_of_r_drop(own: _Prediction, other: _Prediction, weight: float) -> _Prediction:
@@ -205,12 +218,6 @@ def _with_gradient_of(value: Array, _twin: Array) -> Array:
 
 
 _with_gradient_of.defjvp(lambda primals, tangents: (primals[0], tangents[1]))
-
-
-def _embedding_gradient(hidden: Array, d_logits: Array, backend: Backend) -> Array:
-    if isinstance(backend, CpuTraining) and cpu.can_multiply(hidden, d_logits):
-        return matmul(hidden.T, d_logits, backend).T
-    return jnp.einsum("tv,td->vd", d_logits, hidden, preferred_element_type=jnp.float32)
 
 
 def _in_chunks(x: Array, tokens: tuple[int, ...], chunks: int) -> Array:

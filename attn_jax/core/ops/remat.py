@@ -5,13 +5,33 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
 from attn_jax.core.ops.backends import at_precision, current_precision
 from attn_jax.core.ops.meshes import varying_like
 
+_ATTENTION = "attention"
+_policies = jax.checkpoint_policies
 
-def call_layer(layer: Any, *arrays: Array | None, train: bool, remat: bool) -> Array:
+
+def kept_of_attention(arrays: Any) -> Any:
+    """Marks the few results of attention that spare the backward pass a second forward pass."""
+    return jax.tree.map(lambda x: checkpoint_name(x, _ATTENTION), arrays)
+
+
+def keeping_attention(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Has a loop's body keep nothing for the backward pass but what `kept_of_attention` marks."""
+    return jax.checkpoint(body, prevent_cse=False, policy=_policies.save_only_these_names(_ATTENTION))
+
+
+def keeping_products(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Has it keep the products with weights too. The rest is quicker to work out again than to store and load."""
+    costly = _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(_ATTENTION)
+    return jax.checkpoint(body, prevent_cse=False, policy=_policies.save_from_both_policies(*costly))
+
+
+def call_layer(layer: Any, *arrays: Any, train: bool, remat: bool) -> Array:
     """Calls `layer`. With `remat`, only its inputs are kept for the backward pass.
 
     A caller that asks for "intermediates" wants the inner values kept, so then there is no `remat`.
@@ -20,7 +40,7 @@ def call_layer(layer: Any, *arrays: Array | None, train: bool, remat: bool) -> A
         return layer(*arrays, train=train)
     (unbound, variables), mutable = layer.unbind(), layer.scope.mutable or ()
 
-    def pure(variables: Any, rngs: Any, *arrays: Array | None) -> tuple[Array, Any]:
+    def pure(variables: Any, rngs: Any, *arrays: Any) -> tuple[Array, Any]:
         return unbound.apply(variables, *arrays, train=train, rngs=rngs, mutable=mutable)
 
     x, sown = rematerialised(pure)(variables, keys_of(layer), *arrays)

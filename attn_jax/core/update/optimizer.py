@@ -1,7 +1,9 @@
 """Section 5.3: Adam and its learning rate, with Muon and weight decay as options."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any, TypeAlias
 
 import jax
@@ -10,7 +12,8 @@ import optax
 from jaxtyping import Array, ArrayLike, Float
 
 from attn_jax.core.model.config import ModelConfig
-from attn_jax.core.ops.backends import Backend
+from attn_jax.core.model.stacks import own_axes
+from attn_jax.core.ops.backends import Backend, CpuTraining
 from attn_jax.core.ops.fast import cpu, gpu
 from attn_jax.core.ops.layers import matmul
 from attn_jax.core.update.recipe import RunSettings
@@ -47,7 +50,8 @@ def peak_rate(config: RunSettings) -> float:
 def make_optimizer(config: RunSettings, dtype: Any = jnp.float32, backend: Backend = "auto") -> Optimizer:
     """Makes the optimiser that `config.train` describes. `dtype` and `backend` are for Muon's products."""
     train = config.train
-    direction = optax.scale_by_adam(train.adam_beta1, train.adam_beta2, train.adam_epsilon)
+    adam = cpu.scale_by_adam if isinstance(backend, CpuTraining) else optax.scale_by_adam
+    direction = adam(train.adam_beta1, train.adam_beta2, train.adam_epsilon)
     if train.optimizer == "muon":
         muon = scale_by_muon(config.model, dtype, backend)
         direction = optax.partition({"muon": muon, "adam": direction}, _muon_or_adam)
@@ -93,11 +97,17 @@ def _clip(most: float) -> Optimizer:
 
 
 def _muon_or_adam(params: Any) -> Any:
-    return jax.tree.map_with_path(lambda path, x: "muon" if (path[-1].key, x.ndim) == ("kernel", 2) else "adam", params)
+    def label(path: Any, weight: Array) -> str:
+        return "muon" if (path[-1].key, own_axes(path, weight)) == ("kernel", 2) else "adam"
+
+    return jax.tree.map_with_path(label, params)
 
 
 def _decay_matrices(decay: float) -> Optimizer:
-    return optax.stateless_with_tree_map(lambda change, weight: change + decay * weight if weight.ndim > 1 else change)
+    def decayed(path: Any, change: Array, weight: Array) -> Array:
+        return change + decay * weight if own_axes(path, weight) > 1 else change
+
+    return optax.stateless(partial(jax.tree.map_with_path, decayed))
 
 
 def scale_by_muon(model: ModelConfig, dtype: Any, backend: Backend = "auto") -> Optimizer:
@@ -112,15 +122,20 @@ def scale_by_muon(model: ModelConfig, dtype: Any, backend: Backend = "auto") -> 
 
     def orthogonalize_all(updates: Any, _params: Any) -> Any:
         leaves, structure = jax.tree.flatten_with_path(updates)
-        kernels = [jnp.split(x, cuts.get((path[-2].key, x.shape[1]), []), axis=1) for path, x in leaves]
+        kernels = [jnp.split(x, cuts.get((path[-2].key, x.shape[-1]), []), axis=-1) for path, x in leaves]
         by_shape = defaultdict(list)
-        for matrix in jax.tree.leaves(kernels):
-            by_shape[matrix.shape].append(matrix)
+        for matrices in jax.tree.leaves(kernels):  # one, or one for each layer
+            by_shape[matrices.shape[-2:]].append(matrices.reshape(-1, *matrices.shape[-2:]))
+
         # Matrices of one shape go through as one batch: a few large products, and little to compile.
-        each = partial(orthogonalize, dtype=dtype, backend=backend)
-        done = {shape: iter(cpu.map_over_devices(each, jnp.stack(group), backend)) for shape, group in by_shape.items()}
-        scaled = jax.tree.map(lambda x: next(done[x.shape]) * (_ADAM_RMS * max(x.shape) ** 0.5), kernels)
-        return jax.tree.unflatten(structure, [jnp.concatenate(parts, axis=1) for parts in scaled])
+        def together(group: list[Array]) -> Iterator[Array]:
+            each, batch = partial(orthogonalize, dtype=dtype, backend=backend), jnp.concatenate(group)
+            batch = cpu.map_over_devices(each, batch, backend) * (_ADAM_RMS * max(batch.shape[1:]) ** 0.5)
+            return iter(jnp.split(batch, list(accumulate(map(len, group[:-1])))))
+
+        done = {shape: together(group) for shape, group in by_shape.items()}
+        scaled = jax.tree.map(lambda x: next(done[x.shape[-2:]]).reshape(x.shape), kernels)
+        return jax.tree.unflatten(structure, [jnp.concatenate(parts, axis=-1) for parts in scaled])
 
     return optax.chain(optax.trace(_MOMENTUM, nesterov=True), optax.stateless(orthogonalize_all))
 

@@ -13,6 +13,7 @@ from attn_jax.core.batch import Batch
 from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.inspection import init_params
 from attn_jax.core.model.transformer import Params, Transformer
+from attn_jax.core.ops.backends import CpuTraining
 from attn_jax.core.ops.fast import gpu
 from attn_jax.core.ops.loss import Loss
 from attn_jax.core.ops.meshes import auto_sharded, varying_like
@@ -151,18 +152,23 @@ def apply_gradient(
     arithmetic: Any = getattr(model, "dtype", None) or jnp.float32, getattr(model, "backend", "auto")
     optimizer = storable(own_optimizer) if own_optimizer else make_optimizer(config, *arithmetic)
     step, frozen, state = state.step + 1, state.frozen, state._replace(frozen=None)
-    with jax.named_scope("optimizer"), jax.numpy_dtype_promotion("standard"):  # Optax does not run under strict
-        changes, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
-    params = optax.apply_updates(state.params, changes)
-    ema, applied = None, step - state.skipped
-    if decay := config.train.ema_decay:
-        # This share leaves the random start out of the average, like Adam's bias correction.
-        ema = optax.incremental_update(params, state.ema, (1 - decay) / (1 - decay ** applied.astype(jnp.float32)))
-
-    norm = gpu.global_norm(gradient)
+    applied, norm = step - state.skipped, gpu.global_norm(gradient)
     is_finite = jnp.isfinite(sum(terms.values(), loss.smoothed)) & jnp.isfinite(norm)
-    done = TrainState(step, state.skipped, params, optimizer_state, ema)
-    state = optax.tree.where(is_finite, done, state._replace(step=step, skipped=state.skipped + 1))
+
+    def done() -> TrainState:
+        with jax.named_scope("optimizer"), jax.numpy_dtype_promotion("standard"):  # Optax does not run under strict
+            changes, optimizer_state = optimizer.update(gradient, state.optimizer, state.params)
+        params, ema = optax.apply_updates(state.params, changes), None
+        if decay := config.train.ema_decay:
+            # This share leaves the random start out of the average, like Adam's bias correction.
+            ema = optax.incremental_update(params, state.ema, (1 - decay) / (1 - decay ** applied.astype(jnp.float32)))
+        return TrainState(step, state.skipped, params, optimizer_state, ema)
+
+    skipped = state._replace(step=step, skipped=state.skipped + 1)
+    if isinstance(arithmetic[1], CpuTraining):
+        state = jax.lax.cond(is_finite, done, lambda: skipped)
+    else:
+        state = optax.tree.where(is_finite, done(), skipped)
     extra = {name: total / jnp.float32(jnp.maximum(loss.tokens, 1)) for name, total in terms.items()}
     rate = jnp.float32(jnp.nan) if own_optimizer else learning_rate(config, applied)
     metrics = Metrics(loss, source_tokens, norm, rate, is_finite, state.skipped, extra=extra)

@@ -81,8 +81,8 @@ def _bytes_of(x: Any) -> int:
 
 def lowered_step(update: TrainingStep, state: Any, shape: Shape, micro_batches: int) -> Any:
     """Lowers `update` for batches of this shape. `state` may hold mere shapes, and is not used up."""
-    own_rows = np.zeros((math.ceil(shape.rows / update.runtime.hosts), shape.length), np.int32)
-    return update.lower(state, Batch(*[own_rows] * 4), micro_batches)
+    own_rows: list[Any] = [[]] * math.ceil(shape.rows / update.runtime.hosts)
+    return update.lower(state, Batch.padded(own_rows, own_rows, shape[1:]), micro_batches)
 
 
 def step_memory(update: TrainingStep, state: Any, shapes: Sequence[Shape], micro_batches: int) -> Memory:
@@ -135,17 +135,16 @@ def pace_of(
     update: TrainingStep, model: Transformer, config: Config, shape: Shape, micro_batches: int
 ) -> tuple[float, bool]:
     """Returns the seconds of an update on random tokens, and whether they were measured. A slow one is estimated."""
-    runtime, tokens = update.runtime, shape.rows * shape.length
-    passes = 2 if config.train.r_drop else 1
-    flops = passes * training_flops(config.model, model.vocab_size, tokens, tokens)
+    runtime, passes = update.runtime, 2 if config.train.r_drop else 1
+    flops = passes * shape.rows * training_flops(config.model, model.vocab_size, shape.source, shape.target)
     guess = flops / (_GUESSED_SHARE_OF_PEAK * matrix_rate(runtime))
     if guess > _LONGEST_TIMED_UPDATE:
         return guess, False
 
-    ids = np.random.default_rng(0).integers(model.vocab_size, size=shape, dtype=np.int32)
+    ids = [np.random.default_rng(0).integers(model.vocab_size, size=(shape.rows, x), dtype=np.int32) for x in shape[1:]]
     # Sentences of 8 tokens, as a model may have fewer learned positions than a row has slots.
-    segments = np.broadcast_to(np.arange(shape.length, dtype=np.int32) // 8 + 1, shape)
-    batch = runtime.place(Batch(ids, ids, segments, segments), micro_batches)
+    segments = [np.indices(x.shape, np.int32)[1] // 8 % (min(shape[1:]) // 8) + 1 for x in ids]
+    batch = runtime.place(Batch(*ids, *segments), micro_batches)
     state = built_on(runtime, partial(initial_state, model, config))
     seconds = []
     for _ in range(1 + _TIMED_UPDATES):

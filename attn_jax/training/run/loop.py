@@ -12,11 +12,11 @@ from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
 from attn_jax.core.batch import Batch
 from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.stacks import unstacked
 from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.core.update.step import Metrics, TrainState
 from attn_jax.devices.accelerators import check_training_devices
 from attn_jax.devices.hosts import Hosts
-from attn_jax.devices.stacking import unstacked
 from attn_jax.errors import explaining_lack_of_memory, only_reporting
 from attn_jax.files.paths import Name, as_path
 from attn_jax.progress import Progress

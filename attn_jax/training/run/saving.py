@@ -7,9 +7,9 @@ from typing import Any, Self
 
 import jax
 
+from attn_jax.core.model.stacks import unstacked
 from attn_jax.core.model.transformer import Params
 from attn_jax.devices.hosts import Hosts
-from attn_jax.devices.stacking import unstacked
 from attn_jax.errors import TemporaryError, only_reporting
 from attn_jax.files.paths import AnyPath
 from attn_jax.storage.checkpoints import Bookmark, check_reads_back, checksum, prune, write_bookmark, write_step

@@ -20,6 +20,7 @@ from attn_jax.batches.training_data import TrainingData, check_settings, own_tok
 from attn_jax.config.loading import as_flat_dict, sources_of
 from attn_jax.config.schema import Config
 from attn_jax.core.model.inspection import param_shapes
+from attn_jax.core.model.stacks import unstacked
 from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.core.update.step import TrainState, initial_state
 from attn_jax.corpus.holding_out import Past
@@ -30,7 +31,6 @@ from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.cudnn_check import with_trusted_attention
 from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime, TrainingStep
-from attn_jax.devices.stacking import unstacked
 from attn_jax.errors import DamagedError, TemporaryError, UserError
 from attn_jax.files.paths import exists
 from attn_jax.storage.checkpoints import Bookmark, check_can_save, read_latest, rewind, set_aside, write_bookmark

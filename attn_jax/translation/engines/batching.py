@@ -4,11 +4,15 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from attn_jax.batches.packing import Shape
 from attn_jax.core.model.config import ModelConfig
 
 _CACHE_OF_BASE = 6 * 512
 _USUAL_BEAMS, _FEW_ROWS = 4, 8
+
+
+class Shape(NamedTuple):
+    rows: int
+    length: int
 
 
 class Batching(NamedTuple):

@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attn_jax.batches.packing import batch_shapes, plan_updates
+from attn_jax.batches.packing import plan_updates
+from attn_jax.batches.shapes import batch_shapes
 from attn_jax.batches.stream import fill
 from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.schema import Config, DecodeConfig
@@ -85,7 +86,7 @@ class JaxEngine:
         longest = min(power_of_two(longest), math.ceil(longest / 1024) * 1024)  # so that few shapes are compiled
         self._check_attention([_SCORED_ROW, longest])
         tokens = scored_at_once(batch_tokens or self.batch_tokens, self.tokenizer.vocab_size, self.runtime.on_cpu)
-        shapes = batch_shapes(self.runtime.device_count * max(_SCORED_ROW, tokens), _SCORED_ROW, longest)
+        shapes = batch_shapes(self.runtime.device_count * max(_SCORED_ROW, tokens), _SCORED_ROW, (longest, longest))
         found = Likelihoods(np.zeros(len(lengths)), np.zeros(len(lengths)), lengths)
         for plan in plan_updates(np.arange(len(lengths)), source_lengths, lengths, shapes, np.random.default_rng(0)):
             batch, members = fill(plan, pairs, self.tokenizer.eos_id), plan.rows.indices

@@ -6,13 +6,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Bool, Float
 
 from attn_jax.core.ops.backends import Backend, CpuTraining
 from attn_jax.core.ops.meshes import varying_like
+from attn_jax.core.ops.remat import kept_of_attention
 
 _barrier = jax.lax.optimization_barrier
 _SHORTEST_SIDE = 32  # a precaution: XLA may give thinner matrices to another kernel
+_MOST_KEYS_IN_FLOAT32 = 128  # with so few, rounding costs attention more than it saves
 
 
 def can_multiply(a: Array, b: Array) -> bool:
@@ -28,73 +32,108 @@ def matmul(a: Array, b: Array, operands: str) -> Array:
 
 def _multiply_and_keep(a: Array, b: Array, operands: str) -> tuple[Array, tuple[Array, Array]]:
     a, b = a.astype(operands), b.astype(operands)
-    return _product(a, b), (a, b)
+    return product(a, b), (a, b)
 
 
 def _matmul_gradients(operands: str, kept: tuple[Array, Array], d_out: Array) -> tuple[Array, Array]:
     (a, b), d_out = kept, d_out.astype(operands)
-    # A transpose is a copy here, so the smaller matrix gets it.
-    d_b = _product(a.mT, d_out) if a.size <= d_out.size else _product(d_out.mT, a).mT
-    return _product(d_out, b.mT), d_b
+    return product_with_transpose(d_out, b), transposed_product(a, d_out)
 
 
 matmul.defvjp(_multiply_and_keep, _matmul_gradients)
 
 
-def _product(a: Array, b: Array) -> Array:
-    """Multiplies behind barriers. XLA would otherwise fold a nearby transpose into the product, and then use a kernel
-    of half the speed, which also fails on bfloat16."""
+def product(a: Array, b: Array) -> Array:
+    """Returns `a @ b` in float32. Barriers keep XLA from folding a nearby transpose into the product, for which it
+    would use a kernel of half the speed."""
     return _barrier(jnp.matmul(_row_major(a), _row_major(b), preferred_element_type=jnp.float32))
 
 
+def product_with_transpose(a: Array, b: Array) -> Array:
+    """Returns `a @ b.mT` in float32. The quick kernel takes that transpose as it is."""
+    return _barrier(jnp.einsum("...mk,...nk->...mn", _row_major(a), _row_major(b), preferred_element_type=jnp.float32))
+
+
+def transposed_product(a: Array, b: Array) -> Array:
+    """Returns `a.mT @ b` in float32. That transpose is a copy, so the smaller matrix gets it."""
+    return product(transposed(a), b) if a.size <= b.size else transposed(product(transposed(b), a))
+
+
+def transposed(x: Array) -> Array:
+    """Returns `x.mT` from a kernel of its own. Fused with anything else, a transpose is several times slower."""
+    return _row_major(_row_major(x).mT)
+
+
 def _row_major(x: Array) -> Array:
-    """Forces the row-major layout. Behind a barrier alone, a transpose keeps its own, and is multiplied in float32."""
-    return _barrier(x.ravel()).reshape(x.shape)
+    """Has `x` written to memory row by row. Behind a barrier alone, a transpose would keep its own layout."""
+    return _barrier(with_layout_constraint(x, Layout(major_to_minor=tuple(range(x.ndim)))))
 
 
-def attention(
-    q: Float[Array, "batch queries heads d_k"],
-    k: Float[Array, "batch keys heads d_k"],
-    v: Float[Array, "batch keys heads d_v"],
-    mask: Bool[Array, "#batch #heads #queries #keys"] | None,
-    scale: float,
-    bias: Array | None = None,
-) -> Float[Array, "batch queries heads d_v"]:
-    """Computes equation 1, with its gradient written out as FlashAttention has it (Dao et al., 2022)."""
-    q, k, v = (_barrier(x.swapaxes(1, 2)) for x in (q * scale, k, v))
-    if bias is not None:  # JAX then sums its gradient over the rows
-        bias = varying_like(jnp.broadcast_to(bias.astype(q.dtype), (*q.shape[:3], k.shape[2])), q)
-    return _barrier(_attention(q, k, v, mask, bias)).swapaxes(1, 2)
+def attention_to(
+    k: Float[Array, "batch keys heads d_k"], v: Float[Array, "batch keys heads d_v"], operands: str
+) -> Callable[..., Array]:
+    """Returns `attend(q, mask, bias)`: equation 1 without its scale, and with FlashAttention's gradient (Dao et al.,
+    2022), which needs no scores from the forward pass."""
+    operands = operands if k.shape[1] > _MOST_KEYS_IN_FLOAT32 and k.shape[3] >= _SHORTEST_SIDE else "float32"
+    # With the keys along the last axis, no product needs the scores transposed.
+    exact = tuple(x.transpose(0, 2, 3, 1) for x in (k, v))
+    rounded = jax.lax.stop_gradient(tuple(_row_major(x.astype(operands)) for x in exact))
+
+    def attend(q: Array, mask: Bool[Array, "#batch #heads #queries #keys"] | None, bias: Array | None) -> Array:
+        bias = None if bias is None else varying_like(bias.astype(q.dtype), q)
+        return _attention(q.swapaxes(1, 2), exact, rounded, mask, bias).swapaxes(1, 2)
+
+    return attend
 
 
 @jax.custom_vjp
-def _attention(q: Array, k: Array, v: Array, mask: Array | None, bias: Array | None) -> Array:
-    return _attend_and_keep(q, k, v, mask, bias)[0]
+def _attention(q: Array, exact: Any, rounded: Any, mask: Array | None, bias: Array | None) -> Array:
+    """The `rounded` keys and values are multiplied. The `exact` ones get the gradient, which blocks add up."""
+    return _attend_and_keep(q, exact, rounded, mask, bias)[0]
 
 
-def _attend_and_keep(q: Array, k: Array, v: Array, mask: Array | None, bias: Array | None) -> tuple[Array, Any]:
-    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k)
-    if bias is not None:
-        scores += bias
-    if mask is not None:
-        scores = jnp.where(mask, scores, jnp.finfo(jnp.float32).min)
+def _scores(q: Array, k: Array, mask: Array | None, bias: Array | None) -> Array:
+    scores = product(q, k) if bias is None else product(q, k) + bias
+    return scores if mask is None else jnp.where(mask, scores, jnp.finfo(jnp.float32).min)
+
+
+def _attend_and_keep(q: Array, _exact: Any, rounded: Any, mask: Array | None, bias: Array | None) -> tuple[Array, Any]:
+    k, v = rounded
+    q = q.astype(k.dtype)
     # Without these barriers, XLA joins each sum with what comes before it into one slow loop.
-    scores = _barrier(scores)
-    powers = _barrier(jnp.exp(scores - scores.max(-1, keepdims=True)))
-    weights = powers * _barrier(1 / powers.sum(-1))[..., None]
-    out = weights @ v
-    return out, (q, k, v, weights, out, bias)
+    scores = _barrier(_scores(q, k, mask, bias))
+    largest = scores.max(-1, keepdims=True)
+    powers = _barrier(jnp.exp(scores - largest))
+    share = _barrier(1 / powers.sum(-1, keepdims=True))
+    out, largest, share = kept_of_attention((product_with_transpose(powers.astype(v.dtype), v) * share, largest, share))
+    return out, (q, k, v, mask, bias, out, largest, share)
 
 
-def _attention_gradients(kept: Any, d_out: Array) -> tuple[Array, Array, Array, None, Array | None]:
-    (q, k, v, weights, out, bias), d_out = kept, _barrier(d_out)
-    expected = _barrier(_barrier(d_out * out).sum(-1))
-    d_scores = weights * (jnp.einsum("bhqd,bhkd->bhqk", d_out, v) - expected[..., None])
-    d_k, d_v = _row_major(_barrier(d_scores).mT) @ q, _row_major(weights.mT) @ d_out
-    return d_scores @ k, d_k, d_v, None, None if bias is None else d_scores
+def _attention_gradients(kept: Any, d_out: Array) -> tuple[Array, Any, None, None, Array | None]:
+    (q, k, v, mask, bias, out, largest, share), d_out = kept, _barrier(d_out)
+    weights = _barrier(jnp.exp(_scores(q, k, mask, bias) - largest) * share).astype(k.dtype)
+    expected, d_out = _barrier(_barrier(d_out * out).sum(-1, keepdims=True)), d_out.astype(k.dtype)
+    d_scores = _barrier(weights.astype(jnp.float32) * (product(d_out, v) - expected))
+    shared = () if bias is None else tuple(axis for axis in range(4) if bias.shape[axis] == 1)
+    d_bias, d_scores = None if bias is None else d_scores.sum(shared, keepdims=True), d_scores.astype(k.dtype)
+    d_keys_and_values = product(transposed(q), d_scores), product(transposed(d_out), weights)
+    return product_with_transpose(d_scores, k), d_keys_and_values, None, None, d_bias
 
 
 _attention.defvjp(_attend_and_keep, _attention_gradients)
+
+
+def scale_by_adam(b1: float, b2: float, eps: float) -> optax.GradientTransformation:
+    """Optax's Adam, with its direction read from the new moments. XLA would work those out a second time from the
+    old ones, which it must then copy before it overwrites them."""
+    adam = optax.scale_by_adam(b1, b2, eps)
+
+    def update(gradient: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        state = _barrier(adam.update(gradient, state)[1])
+        mean, square = (optax.tree.bias_correction(*moment, state.count) for moment in ((state.mu, b1), (state.nu, b2)))
+        return jax.tree.map(lambda m, v: m / (jnp.sqrt(v) + eps), mean, square), state
+
+    return optax.GradientTransformation(adam.init, update)
 
 
 def map_over_devices(function: Callable[[Array], Array], stack: Array, backend: Backend) -> Array:
