@@ -75,9 +75,8 @@ def attention_to(
     """Returns `attend(q, mask, bias)`: equation 1 without its scale, and with FlashAttention's gradient (Dao et al.,
     2022), which needs no scores from the forward pass."""
     operands = operands if k.shape[1] > _MOST_KEYS_IN_FLOAT32 and k.shape[3] >= _SHORTEST_SIDE else "float32"
-    # With the keys along the last axis, no product needs the scores transposed.
-    exact = tuple(x.transpose(0, 2, 3, 1) for x in (k, v))
-    rounded = jax.lax.stop_gradient(tuple(_row_major(x.astype(operands)) for x in exact))
+    rounded = jax.lax.stop_gradient(tuple(_row_major(x.astype(operands).swapaxes(1, 2)) for x in (k, v)))
+    exact = tuple(x.transpose(0, 2, 3, 1) for x in (k, v))  # so that no gradient needs the scores transposed
 
     def attend(q: Array, mask: Bool[Array, "#batch #heads #queries #keys"] | None, bias: Array | None) -> Array:
         bias = None if bias is None else varying_like(bias.astype(q.dtype), q)
@@ -93,7 +92,8 @@ def _attention(q: Array, exact: Any, rounded: Any, mask: Array | None, bias: Arr
 
 
 def _scores(q: Array, k: Array, mask: Array | None, bias: Array | None) -> Array:
-    scores = product(q, k) if bias is None else product(q, k) + bias
+    scores = product_with_transpose(q, k)
+    scores = scores if bias is None else scores + bias
     return scores if mask is None else jnp.where(mask, scores, jnp.finfo(jnp.float32).min)
 
 
@@ -105,7 +105,7 @@ def _attend_and_keep(q: Array, _exact: Any, rounded: Any, mask: Array | None, bi
     largest = scores.max(-1, keepdims=True)
     powers = _barrier(jnp.exp(scores - largest))
     share = _barrier(1 / powers.sum(-1, keepdims=True))
-    out, largest, share = kept_of_attention((product_with_transpose(powers.astype(v.dtype), v) * share, largest, share))
+    out, largest, share = kept_of_attention((product(powers.astype(v.dtype), v) * share, largest, share))
     return out, (q, k, v, mask, bias, out, largest, share)
 
 
@@ -113,11 +113,11 @@ def _attention_gradients(kept: Any, d_out: Array) -> tuple[Array, Any, None, Non
     (q, k, v, mask, bias, out, largest, share), d_out = kept, _barrier(d_out)
     weights = _barrier(jnp.exp(_scores(q, k, mask, bias) - largest) * share).astype(k.dtype)
     expected, d_out = _barrier(_barrier(d_out * out).sum(-1, keepdims=True)), d_out.astype(k.dtype)
-    d_scores = _barrier(weights.astype(jnp.float32) * (product(d_out, v) - expected))
+    d_scores = _barrier(weights.astype(jnp.float32) * (product_with_transpose(d_out, v) - expected))
     shared = () if bias is None else tuple(axis for axis in range(4) if bias.shape[axis] == 1)
     d_bias, d_scores = None if bias is None else d_scores.sum(shared, keepdims=True), d_scores.astype(k.dtype)
     d_keys_and_values = product(transposed(q), d_scores), product(transposed(d_out), weights)
-    return product_with_transpose(d_scores, k), d_keys_and_values, None, None, d_bias
+    return product(d_scores, k), d_keys_and_values, None, None, d_bias
 
 
 _attention.defvjp(_attend_and_keep, _attention_gradients)
