@@ -19,7 +19,7 @@ model:
 train:
   steps: 9000
   batch_tokens: 2048
-  row_length: 32
+  row_length: 64   # holds every pair, so there is one shape to compile
   optimizer: muon
   schedule: linear
   learning_rate: 0.006

@@ -6,13 +6,14 @@ from functools import cache
 import numpy as np
 
 from attn_jax.batches.packing import WINDOW_PAIRS, Shape, plan_updates
+from attn_jax.config.schema import Config
 
 Lengths = tuple[int, int]  # of a row's source and target
 
 _MOST_SHAPES = 3
 _LEAST_GAIN = 0.04  # that is worth compiling one more shape for
 _SAMPLE_PAIRS = 1024
-_SHORTEST_ROW = 32
+_SHORTEST_ROW, _ROW_FOR_SENTENCES = 32, 64
 _TARGET_COST = 2  # of a slot, over a source's: it has cross-attention and logits too
 
 
@@ -25,6 +26,12 @@ def batch_shapes(batch_tokens: int, row_length: int | Sequence[Lengths], longest
     source, target = (max(own, -(-needed // 8) * 8) for own, needed in zip(row_length[-1], longest, strict=True))
     rows = dict.fromkeys([*row_length, (source, target)])
     return tuple(Shape(max(1, batch_tokens // max(lengths)), *lengths) for lengths in rows)
+
+
+def shapes_without_text(config: Config) -> tuple[Shape, ...]:
+    """Returns the shapes to reckon with where the corpus is not read: it may have pairs of `data.max_length`."""
+    longest = config.data.max_length
+    return batch_shapes(config.train.batch_tokens, config.train.row_length or _ROW_FOR_SENTENCES, (longest, longest))
 
 
 def choose_row_lengths(source: np.ndarray, target: np.ndarray, batch_tokens: int, d_model: int) -> tuple[Lengths, ...]:
@@ -73,7 +80,7 @@ def _candidates(source: np.ndarray, target: np.ndarray) -> list[Lengths]:
 
 
 def _rounded(length: float) -> int:
-    """Rounds up to a length that kernels like. cuDNN would join rows of 192, 320 and so on in pairs, at twice the work."""
+    """Rounds up to a multiple of 8. cuDNN would join rows of 192, 320 and so on in pairs, at twice the work."""
     rounded = int(-(-length // 8) * 8)
     return rounded + 8 * (rounded > 64 and rounded % 128 == 64)
 

@@ -33,8 +33,9 @@ def choose_runtime(
     devices = tuple(devices or in_mesh_order(local_devices()))
     precision = _choose_precision(config, devices[0], train)
     attention, reason = _choose_attention(config, model, devices[0], precision, train)
-    # A CPU wants a chunk's logits to stay in its cache; an accelerator wants few, large products.
-    chunk_tokens = config.loss_chunk_tokens or (512 if devices[0].platform == "cpu" else 8192)
+    # A CPU wants a chunk's logits in its cache, but adds up a whole embedding matrix for each. An accelerator wants
+    # few, large products.
+    chunk_tokens = config.loss_chunk_tokens or (max(512, 2 * model.d_model) if devices[0].platform == "cpu" else 8192)
     shards_state = bool(config.shard_state) and len(devices) > 1
     products = "highest" if config.precision == "float32" else None
     return Runtime(

@@ -31,6 +31,7 @@ class Runtime:
     attention_reason: str = ""
     hosts: int = 1  # that share each training step, each with as many devices
     shards_state: bool = False
+    loops_over_layers: bool = False  # in training, which compiles one layer of a stack for all
     matmul_precision: str | None = None  # "highest" where the user asks for float32; None is the device's default
 
     def __str__(self) -> str:

@@ -30,7 +30,8 @@ def for_training(model: Transformer, config: Config, runtime: Runtime) -> Transf
 
 def for_devices(state: TrainState, runtime: Runtime) -> TrainState:
     """Returns the state in the form that the compiled step is quickest with. `unstacked` gives the plain one back."""
-    return stacked(state) if runtime.on_cpu else state
+    is_stacked = runtime.loops_over_layers or (runtime.device_count > 2 and not runtime.shards_state)
+    return stacked(state) if is_stacked else state
 
 
 def built_on(runtime: Runtime, make_state: Callable[[Params], TrainState], params: Params = None) -> TrainState:
@@ -73,7 +74,10 @@ def make_update(
 
     def gradient_of(params: Params, frozen: Params, batch: Batch, step: Any, axis_name: Any = AXIS) -> Any:
         def of_the_trained(params: Params, *rest: Any) -> Any:
-            return loss(tuning.joined(params, frozen), *rest)
+            if runtime.loops_over_layers and frozen is None:
+                return loss(params, *rest)
+            weights = tuning.joined(*unstacked((params, frozen)))  # as some layers may be frozen and others not
+            return loss(stacked(weights) if runtime.loops_over_layers else weights, *rest)
 
         return mean_gradient(of_the_trained, config, params, batch, step, axis_name, sum_over_devices)
 
@@ -82,13 +86,14 @@ def make_update(
 
     def update_and_vote(state: TrainState, batch: Batch, plan: Any, vote: Any = 0) -> tuple[TrainState, Metrics]:
         planned = dataclasses.replace(config, train=dataclasses.replace(config.train, **plan))
-        # Muon works on whole matrices, which it finds by name. So may a user's optimiser.
-        must_unstack = own_optimizer
-        state = unstacked(state) if must_unstack else state
         gradient, sums = of_all_rows(state.params, state.frozen, batch, state.step + 1)
-        state, metrics = apply_gradient(state, gradient, sums, model, planned, own_optimizer)
+        if own_optimizer:  # which may find weights by their names
+            state, metrics = apply_gradient(*unstacked((state, gradient)), sums, model, planned, own_optimizer)
+            state = for_devices(state, runtime)
+        else:
+            state, metrics = apply_gradient(state, gradient, sums, model, planned, None)
         votes = jnp.sum(vote if runtime.shards_state else jax.lax.psum(vote, AXIS))
-        return stacked(state) if must_unstack else state, metrics._replace(stop_votes=votes)
+        return state, metrics._replace(stop_votes=votes)
 
     return with_planned_schedule(config.train, runtime.training_step(update_and_vote))
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from attn_jax.batches.packing import batch_shapes
+from attn_jax.batches.shapes import shapes_without_text
 from attn_jax.config.schema import Config
 from attn_jax.core.batch import Batch
 from attn_jax.core.model.inspection import param_shapes
@@ -28,13 +28,15 @@ def step(config: Config, devices: Sequence[Any], memory: float, *, long: bool = 
     config, tokenizer = _settled(config)
     runtime, train = choose_runtime(config.runtime, config.model, devices, train=True), config.train
     model = Transformer(config.model, tokenizer.vocab_size)
-    runtime = sizing.sharded_if_needed(runtime, model, config, given_bytes=_JAX_SHARE_OF_A_GPU * memory)
+    runtime = sizing.arranged(runtime, model, config, given_bytes=_JAX_SHARE_OF_A_GPU * memory)
     model = for_training(model, config, runtime)
     update, state = make_update(model, config, runtime), state_shapes(model, config, runtime)
-    shape = batch_shapes(train.batch_tokens, train.row_length, config.data.max_length)[long]
+    shape = shapes_without_text(config)[-long]
     count = train.micro_batches or sizing.fit_step(update, state, [shape], _JAX_SHARE_OF_A_GPU * memory)[0]
-    setup = f"{shape.rows} rows of {shape.length} in {count} micro-batch(es), {runtime.precision}, {runtime.attention}"
-    return sizing.lowered_step(update, state, shape, count).compile(), setup + ", sharded" * runtime.shards_state
+    rows = f"{shape.rows} rows of {shape.source} and {shape.target} in {count} micro-batch(es)"
+    layout = ", sharded" * runtime.shards_state + ", in a loop" * runtime.loops_over_layers
+    compiled = sizing.lowered_step(update, state, shape, count).compile()
+    return compiled, f"{rows}, {runtime.precision}, {runtime.attention}{layout}"
 
 
 def search(config: Config, devices: Sequence[Any], members: int) -> tuple[Any, str]:

@@ -1,7 +1,11 @@
 """Runs the layers of a stack: one after another or, if their weights are stacked, as a loop over one layer.
 
-A loop is traced and compiled once, however deep the stack. Stacked weights have one entry, such as "6 layers", in
-place of "layers_0" to "layers_5", and each of its arrays has a first axis for the layer. They are never stored.
+A loop is traced and compiled once, however deep the stack. It works each layer out again in the backward pass, since
+it would have to copy whatever it kept.
+
+Stacked weights have one entry, such as "6 layers", in place of "layers_0" to "layers_5", and each of its arrays has a
+first axis for the layer. They are never stored. They also suit many devices: the host spends microseconds on each array
+of each device at every call, which for the 580 arrays of `base` on eight fast GPUs is longer than the update takes.
 """
 
 import hashlib
@@ -15,7 +19,7 @@ from jaxtyping import Array
 
 from attn_jax.core.model.blocks import SUBLAYERS
 from attn_jax.core.model.sublayers import DROPOUT_KEYS
-from attn_jax.core.ops.remat import call_layer, keeping_products, keys_of
+from attn_jax.core.ops.remat import call_layer, keeping_attention, keys_of
 
 _STACKED = re.compile(r"(\d+) layers")
 
@@ -34,8 +38,7 @@ def run_layers(stack: Any, x: Array, *shared: Any, train: bool) -> Array:
         return layer.apply(variables, x, *shared, train=train), None
 
     variables = {"params": weights, DROPOUT_KEYS: _dropout_keys(stack) if stack.has_rng("dropout") else {}}
-    body = jax.checkpoint(apply, prevent_cse=False) if stack.remat else keeping_products(apply)
-    return jax.lax.scan(body, x, variables)[0]
+    return jax.lax.scan(keeping_attention(apply), x, variables)[0]
 
 
 def _dropout_keys(stack: Any) -> dict[str, Any]:
@@ -60,7 +63,8 @@ def stacked(tree: Any) -> Any:
         if not isinstance(node, dict):
             return node
         names = [f"layers_{index}" for index in range(sum(name.startswith("layers_") for name in node))]
-        if len({jax.tree.structure(node.get(name)) for name in names}) != 1 or names[0] not in node:
+        shapes = [jax.tree.map(np.shape, node.get(name)) for name in names]
+        if not names or names[0] not in node or shapes.count(shapes[0]) < len(names):
             return {name: stacked(child) for name, child in node.items()}
         layers = jax.tree.map(lambda *parts: _library_of(parts[0]).stack(parts), *(node[name] for name in names))
         return {name: child for name, child in node.items() if name not in names} | {f"{len(names)} layers": layers}
@@ -78,7 +82,7 @@ def unstacked(tree: Any) -> Any:
         for name, child in node.items():
             if found := _STACKED.fullmatch(name):
                 arrays, structure = jax.tree.flatten(child)
-                parts = [list(x) for x in arrays]
+                parts = [x if isinstance(x, np.ndarray) else jnp.unstack(x) for x in arrays]
                 plain |= {f"layers_{at}": structure.unflatten(x[at] for x in parts) for at in range(int(found[1]))}
             else:
                 plain[name] = unstacked(child)

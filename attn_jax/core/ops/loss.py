@@ -179,7 +179,9 @@ def _sums_and_gradients(inputs: Any, labels: Any, options: _Options) -> tuple[tu
             totals = jax.tree.map(jnp.add, totals, sums)
         return totals, d_passes
 
-    zeros = jax.tree.map(partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding.T if on_cpu else embedding, bias))
+    zeros = jax.tree.map(
+        partial(jnp.zeros_like, dtype=jnp.float32), (0.0, 0.0, embedding.T if on_cpu else embedding, bias)
+    )
     (smoothed, nll, d_embedding, d_bias), d_passes = jax.lax.scan(
         at_precision(precision, add_chunk), varying_like(zeros, passes), (passes, labels)
     )

@@ -12,7 +12,6 @@ from attn_jax.core.ops.backends import at_precision, current_precision
 from attn_jax.core.ops.meshes import varying_like
 
 _ATTENTION = "attention"
-_policies = jax.checkpoint_policies
 
 
 def kept_of_attention(arrays: Any) -> Any:
@@ -22,13 +21,7 @@ def kept_of_attention(arrays: Any) -> Any:
 
 def keeping_attention(body: Callable[..., Any]) -> Callable[..., Any]:
     """Has a loop's body keep nothing for the backward pass but what `kept_of_attention` marks."""
-    return jax.checkpoint(body, prevent_cse=False, policy=_policies.save_only_these_names(_ATTENTION))
-
-
-def keeping_products(body: Callable[..., Any]) -> Callable[..., Any]:
-    """Has it keep the products with weights too. The rest is quicker to work out again than to store and load."""
-    costly = _policies.dots_with_no_batch_dims_saveable, _policies.save_only_these_names(_ATTENTION)
-    return jax.checkpoint(body, prevent_cse=False, policy=_policies.save_from_both_policies(*costly))
+    return jax.checkpoint(body, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_ATTENTION))
 
 
 def call_layer(layer: Any, *arrays: Any, train: bool, remat: bool) -> Array:

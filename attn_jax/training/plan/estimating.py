@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import jax
 
-from attn_jax.batches.packing import Shape, batch_shapes
+from attn_jax.batches.packing import Shape
+from attn_jax.batches.shapes import shapes_without_text
 from attn_jax.batches.training_data import own_tokenizer, prepare
 from attn_jax.config.schema import Config
 from attn_jax.core.model.inspection import training_flops
@@ -35,6 +36,7 @@ class Estimate(NamedTuple):
     parameters: int
     flops: float  # of an update
     disk_bytes: int
+    shapes: tuple[Shape, ...]  # of the batches
 
     def on_devices(self, count: int | None = None) -> Needs:
         """Compiles one device's share of the update, as a run on so many devices would."""
@@ -43,10 +45,9 @@ class Estimate(NamedTuple):
         runtime = dataclasses.replace(
             runtime, devices=runtime.devices[:count], shards_state=runtime.shards_state and count > 1
         )
-        runtime = sizing.sharded_if_needed(runtime, self.model, config)
+        runtime = sizing.arranged(runtime, self.model, config)
         share = len(runtime.devices) / count  # devices that are not here take their part of the rows away
-        shapes = batch_shapes(train.batch_tokens, train.row_length, config.data.max_length)
-        own_shapes = [Shape(math.ceil(rows * share), length) for rows, length in shapes]
+        own_shapes = [shape._replace(rows=math.ceil(shape.rows * share)) for shape in self.shapes]
 
         log.info("compiling the update, to see what memory it needs")
         model = for_training(self.model, config, runtime)
@@ -74,5 +75,9 @@ def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:
     tokenizer = parent.seq2seq.tokenizer if parent else own_tokenizer(config)
     made = model(config.model, tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size)
     parameters, tokens = sizing.count_parameters(made), config.train.batch_tokens
-    flops = training_flops(config.model, made.vocab_size, tokens, tokens)
-    return Estimate(config, made, parameters, flops, sizing.disk_bytes(config, parameters))
+    shapes, lengths = shapes_without_text(config), (1, 1)
+    if config.data.train and config.train.row_length is None:
+        shapes = prepare(config, tokenizer, parent and parent.past).stream(config).shapes
+        lengths = shapes[0].source, shapes[0].target
+    flops = training_flops(config.model, made.vocab_size, *(tokens * length // max(lengths) for length in lengths))
+    return Estimate(config, made, parameters, flops, sizing.disk_bytes(config, parameters), shapes)

@@ -6,6 +6,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,19 +16,25 @@ import numpy as np
 from attn_jax.batches.packing import Shape
 from attn_jax.config.schema import Config
 from attn_jax.core.batch import Batch
-from attn_jax.core.model.inspection import param_shapes, training_flops
+from attn_jax.core.model.inspection import custom_modules, param_shapes, training_flops
 from attn_jax.core.model.transformer import Transformer
 from attn_jax.core.update.optimizer import Optimizer
 from attn_jax.core.update.step import initial_state
 from attn_jax.devices.runtime import Runtime, TrainingStep, matrix_rate
 from attn_jax.errors import is_lack_of_memory
 from attn_jax.training.compiled import built_on, state_shapes
+from attn_jax.training.plan.own_parts import NONE_OF_THEM, OwnParts
 
 log = logging.getLogger(__name__)
 
 _USABLE_SHARE = 0.85  # the rest is for batches, compiled programs and gaps between allocations
 _GUESSED_SHARE_OF_PEAK = 0.5
 _LONGEST_TIMED_UPDATE, _TIMED_UPDATES = 3.0, 5  # in seconds, by the guess
+
+_WIDEST_FREE_LOOP = 128  # up to this `d_model`, a CPU works a layer out again as quickly as it would store and load it
+_COST_OF_A_LOOP = 0.25  # as a share of a step's time
+_USUAL_FLOPS_A_SECOND = {"cpu": 3e11, "float32": 5e12, "bfloat16": 1e14}
+_SECONDS_TO_COMPILE_A_LAYER = {True: 0.3, False: 3.0}  # by whether it is for a CPU
 
 
 class Memory(NamedTuple):
@@ -51,12 +58,34 @@ def disk_bytes(config: Config, parameters: int) -> int:
     return 4 * parameters * (5 * copies_in_a_checkpoint + config.train.average_last + 2)
 
 
-def sharded_if_needed(
-    runtime: Runtime,
-    model: Transformer,
-    config: Config,
-    optimizer: Optimizer | None = None,
-    given_bytes: float | None = None,
+def arranged(
+    runtime: Runtime, model: Transformer, config: Config, own: OwnParts = NONE_OF_THEM, given_bytes: float | None = None
+) -> Runtime:
+    """Decides whether the state is sharded, and whether the step loops over the layers."""
+    runtime = _sharded_if_needed(runtime, model, config, own.optimizer, given_bytes)
+    can_loop = not (runtime.shards_state or own.loss or custom_modules(model))
+    return dataclasses.replace(
+        runtime, loops_over_layers=can_loop and _is_sooner_done_in_a_loop(runtime, model, config)
+    )
+
+
+def _is_sooner_done_in_a_loop(runtime: Runtime, model: Transformer, config: Config) -> bool:
+    """A loop saves time to compile for each layer, but is slower, as it works each layer out twice.
+
+    Nothing is timed, so every host and every start of a run decides alike.
+    """
+    train, sizes = config.train, model.config
+    if runtime.on_cpu and (sizes.d_model <= _WIDEST_FREE_LOOP or config.runtime.remat):
+        return True
+    kind = "cpu" if runtime.on_cpu else runtime.precision
+    flops = train.last_step * training_flops(sizes, model.vocab_size, train.batch_tokens, train.batch_tokens)
+    seconds = 60 * train.minutes if train.minutes else flops / runtime.device_count / _USUAL_FLOPS_A_SECOND[kind]
+    compiling = (sizes.encoder_layers + sizes.decoder_layers) * _SECONDS_TO_COMPILE_A_LAYER[runtime.on_cpu]
+    return _COST_OF_A_LOOP * seconds < compiling
+
+
+def _sharded_if_needed(
+    runtime: Runtime, model: Transformer, config: Config, optimizer: Optimizer | None, given_bytes: float | None
 ) -> Runtime:
     """Decides `runtime.shard_state`. Beside the state, a device needs a gradient, and a copy of the weights in use."""
     if len(runtime.devices) == 1 or config.runtime.shard_state is False:
@@ -87,15 +116,15 @@ def lowered_step(update: TrainingStep, state: Any, shape: Shape, micro_batches: 
 
 def step_memory(update: TrainingStep, state: Any, shapes: Sequence[Shape], micro_batches: int) -> Memory:
     """Returns the memory of the most demanding of `shapes`. The calls that follow reuse what this compiles."""
-    needs = []
-    for shape in dict.fromkeys(shapes):
-        try:
-            analysis = lowered_step(update, state, shape, micro_batches).compile().memory_analysis()
-        except jax.errors.JaxRuntimeError as error:
-            if not is_lack_of_memory(error):
-                raise
-            return Memory(0, math.inf)
-        needs.append(Memory(analysis.argument_size_in_bytes, analysis.temp_size_in_bytes))
+    with ThreadPoolExecutor(len(shapes)) as threads:  # XLA compiles one while Python traces the next
+        compiling = [threads.submit(lowered_step(update, state, shape, micro_batches).compile) for shape in shapes]
+    try:
+        analyses = [one.result().memory_analysis() for one in compiling]
+    except jax.errors.JaxRuntimeError as error:
+        if not is_lack_of_memory(error):
+            raise
+        return Memory(0, math.inf)
+    needs = [Memory(x.argument_size_in_bytes, x.temp_size_in_bytes) for x in analyses]
     return max(needs, key=lambda need: need.total)
 
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from attn_jax.batches.stream import BatchStream
 from attn_jax.batches.training_data import TrainingData, check_settings, own_tokenizer, prepare
-from attn_jax.config.loading import as_flat_dict, sources_of
+from attn_jax.config.loading import as_flat_dict, sources_of, with_values
 from attn_jax.config.schema import Config
 from attn_jax.core.model.inspection import param_shapes
 from attn_jax.core.model.stacks import unstacked
@@ -44,7 +44,7 @@ from attn_jax.training.plan import fitting
 from attn_jax.training.plan.first_weights import first_weights
 from attn_jax.training.plan.parents import Parent
 from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data, switch_off
-from attn_jax.training.plan.sizing import fit_step, sharded_if_needed
+from attn_jax.training.plan.sizing import arranged, fit_step
 from attn_jax.training.plan.text_settings import with_what_the_text_shows
 from attn_jax.training.run.agreement import check_same_folder, check_same_settings, versions
 from attn_jax.training.run.validation import Validator, measure_of
@@ -167,11 +167,15 @@ def _job(
     earlier, parent = settled.earlier, settled.parent.seq2seq.config if settled.parent else None
     config = with_what_the_text_shows(settled.config, data, parent, is_resumed=earlier is not None)
     vocab_size, stream = data.tokenizer.vocab_size, data.stream(config)
+    if (
+        config.train.row_length is None
+    ):  # stored, so that a resume gets these rows whatever a later release would choose
+        config = with_values(config, {"train.row_length": [list(shape[1:]) for shape in stream.shapes]})
     if (config.model.start_id or 0) >= vocab_size:
         raise UserError(f"model.start_id={config.model.start_id} is not among the {vocab_size:,} ids. Set it to null.")
     runtime = with_trusted_attention(runtime, config, stream.shapes, hosts)
     model = settled.factory(config.model, vocab_size)
-    runtime = sharded_if_needed(runtime, model, config, settled.own.optimizer)
+    runtime = arranged(runtime, model, config, settled.own)
     model = for_training(model, config, runtime)
     seq2seq = make_seq2seq(config, data.tokenizer, model, None)
     return Job(
