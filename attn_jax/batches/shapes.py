@@ -11,10 +11,11 @@ from attn_jax.config.schema import Config
 Lengths = tuple[int, int]  # of a row's source and target
 
 _MOST_SHAPES = 3
-_LEAST_GAIN = 0.04  # that is worth compiling one more shape for
+_LEAST_GAIN = 0.03  # that is worth compiling one more shape for
 _SAMPLE_PAIRS = 1024
 _SHORTEST_ROW, _ROW_FOR_SENTENCES = 32, 64
 _TARGET_COST = 2  # of a slot, over a source's: it has cross-attention and logits too
+_UPDATE_COST = 500  # of the optimiser, in source slots
 
 
 def batch_shapes(batch_tokens: int, row_length: int | Sequence[Lengths], longest: Lengths) -> tuple[Shape, ...]:
@@ -48,7 +49,7 @@ def choose_row_lengths(source: np.ndarray, target: np.ndarray, batch_tokens: int
         # The sample's updates are smaller by its share of a window, as the last of a shape is filled with short pairs.
         shapes = [x._replace(rows=max(1, round(share * x.rows))) for x in batch_shapes(batch_tokens, rows, longest)]
         plans = plan_updates(np.arange(len(sample)), source, target, shapes, np.random.default_rng(0))
-        return sum(len(plan.rows) * _work_of_a_row(plan.shape, d_model) for plan in plans)
+        return sum(len(plan.rows) * _work_of_a_row(plan.shape, batch_tokens, d_model) for plan in plans)
 
     def closed(*rows: Lengths) -> tuple[Lengths, ...]:
         """Orders the rows, and lengthens each to hold those before it, and the last to hold any pair."""
@@ -71,6 +72,7 @@ def _candidates(source: np.ndarray, target: np.ndarray) -> list[Lengths]:
     if target.mean() > source.mean():
         return [(short, long) for long, short in _candidates(target, source)]
     sizes = [*np.quantile(source, [0.5, 0.75, 0.9, 0.98, 1]), *source.mean() * np.array([2, 3, 4])]
+    sizes += [2**power for power in range(20) if min(sizes) <= 2**power <= max(sizes)]  # which waste no batch_tokens
     ratio, usual_target = target.mean() / source.mean(), np.quantile(target, 0.98)
     return [
         (long, _rounded(min(short, long)))
@@ -85,7 +87,8 @@ def _rounded(length: float) -> int:
     return rounded + 8 * (rounded > 64 and rounded % 128 == 64)
 
 
-def _work_of_a_row(shape: Shape, d_model: int) -> float:
-    """A slot's attention to twice `d_model` keys takes about as long as its products with the weights."""
+def _work_of_a_row(shape: Shape, batch_tokens: int, d_model: int) -> float:
+    """A slot's attention to 1.5 `d_model` keys takes about as long as its products with the weights."""
     scores = shape.source**2 + shape.target**2 + shape.source * shape.target
-    return shape.source + _TARGET_COST * shape.target + scores / (2 * d_model)
+    rows = max(1, batch_tokens // max(shape.source, shape.target))
+    return shape.source + _TARGET_COST * shape.target + scores / (1.5 * d_model) + _UPDATE_COST / rows

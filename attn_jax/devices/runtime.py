@@ -169,7 +169,9 @@ class TrainingStep:
         return replace(self, plan=self.runtime.replicate(plan))
 
     def __call__(self, state: Any, placed_batch: Any, vote: bool = False) -> Any:
-        results, runtime = self.compiled(*self._arguments(state, placed_batch, vote)), self.runtime
+        if (runtime := self.runtime).on_cpu:  # a queued step would get its scratch space before the last has freed its
+            jax.block_until_ready(state)
+        results = self.compiled(*self._arguments(state, placed_batch, vote))
         if runtime.hosts == 1 or not runtime.shards_state:
             return results
         specs = specs_of(results[0], len(runtime.devices)), PartitionSpec()

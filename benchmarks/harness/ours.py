@@ -56,25 +56,26 @@ def training(job: TrainingJob, report: Report) -> int | None:
     config = dataclasses.replace(config, train=dataclasses.replace(config.train, **never))  # type: ignore[arg-type]
     runtime = training_runtime(config)
 
-    # A second copy of the stream tells what each step held, and when every shape has been compiled.
+    # Further copies of the stream tell what each step held, and where a shape is first met and so compiled.
     stream = job.workload.stream()
-    shapes = [batch.source.shape for batch, _ in stream.epoch(Cursor())]
-    batches = stream.from_cursor(Cursor())
-    untimed, timed = 0, max(job.steps, 1 + max(map(shapes.index, set(shapes))))
-    steps, start = 0, time.perf_counter()
+    batches, shapes = stream.from_cursor(Cursor()), [jax.tree.map(np.shape, x) for x, _ in stream.epoch(Cursor())]
+    compiling, done_before = set(map(shapes.index, shapes)), 0
+    untimed, steps, start = 0, 0, time.perf_counter()
 
     def after_step() -> bool:
-        nonlocal untimed, timed, steps, start
+        nonlocal untimed, steps, start, done_before
         steps += 1
         if steps == untimed:
             start = time.perf_counter()
-        if steps < untimed + timed:
+        if steps < untimed + job.steps:
             return False
         # The loop runs one step ahead of the device, at the start of the timing as at its end.
         seconds = time.perf_counter() - start
         done = [batch for batch, _ in islice(batches, steps)][untimed:]
         source, target = (sum(int(np.count_nonzero(batch[side])) for batch in done) for side in (2, 3))
-        untimed, timed, steps = LEAD_IN, job.steps, 0
+        untimed, steps, done_before = LEAD_IN, 0, done_before + steps
+        while compiling & set(range(done_before + untimed - 1, done_before + untimed + job.steps)):
+            untimed += 1
         jax.block_until_ready(jax.live_arrays())  # the next contestant gets an idle machine
         return not report(Turn(target, seconds, training_flops(config.model, tokenizer.vocab_size, source, target)))
 

@@ -36,8 +36,9 @@ class Embedding(nn.Module):
         self, tokens: Int[Array, "batch length"], positions: Int[Array, "#batch #length"]
     ) -> Float[Array, "batch length d_model"]:
         """Embeds the decoder's inputs. At a sentence's first position, that is zeros or the start token."""
-        start = 0 if self.config.start_id is None else self.matrix[self.config.start_id]
-        return self._scale_input(jnp.where(positions[:, :, None] == 0, start, look_up(self.matrix, tokens)))
+        if self.config.start_id is None:
+            return jnp.where(positions[:, :, None] == 0, 0, self(tokens))
+        return self(jnp.where(positions == 0, self.config.start_id, tokens))
 
     def logits(self, hidden: Float[Array, "batch length d_model"]) -> Float[Array, "batch length vocab"]:
         return logits(self._scale_output(hidden), self.output, self.bias)

@@ -1,5 +1,7 @@
 """The normalisation layers. They compute in float32, and return the dtype of their input."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -18,7 +20,7 @@ class LayerNorm(nn.Module):
     def __call__(self, x: Float[Array, "*tokens d_model"]) -> Float[Array, "*tokens d_model"]:
         scale = parameter(self, "scale", nn.initializers.ones, x.shape[-1:])
         bias = parameter(self, "bias", nn.initializers.zeros, x.shape[-1:])
-        return (jax.nn.standardize(x.astype(jnp.float32), epsilon=self.epsilon) * scale + bias).astype(x.dtype)
+        return _in_float32(lambda x: jax.nn.standardize(x, epsilon=self.epsilon) * scale + bias, x)
 
 
 class RMSNorm(nn.Module):
@@ -28,8 +30,14 @@ class RMSNorm(nn.Module):
 
     @nn.compact
     def __call__(self, x: Float[Array, "*tokens size"]) -> Float[Array, "*tokens size"]:
-        scale, y = parameter(self, "scale", nn.initializers.ones, x.shape[-1:]), x.astype(jnp.float32)
-        return (y * jax.lax.rsqrt(jnp.square(y).mean(-1, keepdims=True) + self.epsilon) * scale).astype(x.dtype)
+        scale = parameter(self, "scale", nn.initializers.ones, x.shape[-1:])
+        return _in_float32(lambda x: x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + self.epsilon) * scale, x)
+
+
+def _in_float32(norm: Callable[[Array], Array], x: Array) -> Array:
+    if x.ndim > 2 and len(x) == 1:  # with such an axis, XLA's sums take a CPU twenty times as long
+        return _in_float32(norm, x[0])[None]
+    return norm(x.astype(jnp.float32)).astype(x.dtype)
 
 
 def make_norm(config: ModelConfig, name: str | None = None) -> nn.Module:

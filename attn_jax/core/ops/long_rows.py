@@ -68,10 +68,11 @@ def attention_in_blocks(
 
 
 def _block_size(queries: int, backend: Backend) -> int:
-    """A CPU wants a block's scores to stay in its cache, and an accelerator wants few, large kernels."""
-    most = 128 if isinstance(backend, CpuTraining) else 1024 if backend == "cudnn" else 512
-    blocks = -(-queries // most)
-    return queries if blocks == 1 else -(-queries // (8 * blocks)) * 8
+    """An accelerator wants few, large kernels. A CPU that must loop anyway wants a block to stay in its cache."""
+    if queries <= (most := 1024 if backend == "cudnn" else 512):
+        return queries
+    blocks = -(-queries // (128 if isinstance(backend, CpuTraining) else most))
+    return -(-queries // (8 * blocks)) * 8
 
 
 def band_positions(length: int, backend: Backend) -> tuple[Int[Array, " queries"], Int[Array, " keys"]]:

@@ -47,8 +47,13 @@ def peak_rate(config: RunSettings) -> float:
     return config.train.learning_rate
 
 
-def make_optimizer(config: RunSettings, dtype: Any = jnp.float32, backend: Backend = "auto") -> Optimizer:
-    """Makes the optimiser that `config.train` describes. `dtype` and `backend` are for Muon's products."""
+def make_optimizer(
+    config: RunSettings, dtype: Any = jnp.float32, backend: Backend = "auto", *, norm: Array | None = None
+) -> Optimizer:
+    """Makes the optimiser that `config.train` describes. `dtype` and `backend` are for Muon's products.
+
+    For a single update, it may be told the gradient's `norm`, which clipping then need not compute again.
+    """
     train = config.train
     adam = cpu.scale_by_adam if isinstance(backend, CpuTraining) else optax.scale_by_adam
     direction = adam(train.adam_beta1, train.adam_beta2, train.adam_epsilon)
@@ -57,7 +62,7 @@ def make_optimizer(config: RunSettings, dtype: Any = jnp.float32, backend: Backe
         direction = optax.partition({"muon": muon, "adam": direction}, _muon_or_adam)
     # The state has one layout with or without clipping and decay, so a resumed run may switch them on or off.
     return optax.chain(
-        _clip(train.clip_norm) if train.clip_norm else optax.identity(),
+        _clip(train.clip_norm, norm) if train.clip_norm else optax.identity(),
         direction,
         _decay_matrices(train.weight_decay) if train.weight_decay else optax.identity(),
         optax.scale_by_learning_rate(lambda done: learning_rate(config, done + 1)),
@@ -86,12 +91,11 @@ def _is_a_key(x: Any) -> bool:
     return hasattr(x, "dtype") and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
-def _clip(most: float) -> Optimizer:
-    """Clips as `optax.clip_by_global_norm` does, but shares the norm that the step computes anyway."""
+def _clip(most: float, norm: Array | None) -> Optimizer:
+    """Clips as `optax.clip_by_global_norm` does, but by a product, which fuses into whatever reads the gradient."""
 
     def clipped(gradient: Any, _params: Any) -> Any:
-        norm = gpu.global_norm(gradient)
-        return jax.tree.map(lambda x: jnp.where(norm < most, x, x / norm * most), gradient)
+        return gpu.plain_scaled(gradient, jnp.minimum(1, most / (gpu.global_norm(gradient) if norm is None else norm)))
 
     return optax.stateless(clipped)
 

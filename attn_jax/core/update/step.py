@@ -150,9 +150,9 @@ def apply_gradient(
     """Steps the optimiser and the moving average, unless the loss or the gradient is not finite."""
     config, (loss, terms, source_tokens) = _sized_for(model, config), sums
     arithmetic: Any = getattr(model, "dtype", None) or jnp.float32, getattr(model, "backend", "auto")
-    optimizer = storable(own_optimizer) if own_optimizer else make_optimizer(config, *arithmetic)
     step, frozen, state = state.step + 1, state.frozen, state._replace(frozen=None)
     applied, norm = step - state.skipped, gpu.global_norm(gradient)
+    optimizer = storable(own_optimizer) if own_optimizer else make_optimizer(config, *arithmetic, norm=norm)
     is_finite = jnp.isfinite(sum(terms.values(), loss.smoothed)) & jnp.isfinite(norm)
 
     def done() -> TrainState:
@@ -165,7 +165,7 @@ def apply_gradient(
         return TrainState(step, state.skipped, params, optimizer_state, ema)
 
     skipped = state._replace(step=step, skipped=state.skipped + 1)
-    if isinstance(arithmetic[1], CpuTraining):
+    if isinstance(arithmetic[1], CpuTraining):  # a CPU would copy the state to choose, and a GPU stalls at a branch
         state = jax.lax.cond(is_finite, done, lambda: skipped)
     else:
         state = optax.tree.where(is_finite, done(), skipped)

@@ -154,6 +154,17 @@ def fit_step(
     return fewest_micro_batches(lambda count: step_memory(update, state, shapes, count), budget, most)
 
 
+def micro_batches_to_start(update: TrainingStep, state: Any, shapes: Sequence[Shape]) -> int:
+    """Works like `fit_step`. But a CPU has few cores to compile with, and mostly memory to spare: if the usual shape
+    shows that all will fit with ease, the others are left until they are met."""
+    if update.runtime.on_cpu:
+        usual, need = shapes[0], step_memory(update, state, shapes[:1], 1)
+        growth = max(x.rows * x[side] / (usual.rows * usual[side]) for x in shapes for side in (1, 2))
+        if need.arguments + 2 * growth * need.scratch <= _USABLE_SHARE * device_bytes(update.runtime):
+            return 1
+    return fit_step(update, state, shapes)[0]
+
+
 def device_bytes(runtime: Runtime) -> float:
     if limit := (runtime.devices[0].memory_stats() or {}).get("bytes_limit"):
         return limit

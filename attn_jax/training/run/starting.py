@@ -4,8 +4,10 @@ What is quick to check is checked first, and the hosts make sure at each stage t
 """
 
 import dataclasses
+import importlib
 import logging
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime
 from functools import partial
@@ -39,12 +41,12 @@ from attn_jax.storage.run_folder import RunFolder, RunRecord, whole_steps
 from attn_jax.storage.saved_model import make_seq2seq
 from attn_jax.storage.trained_on import count_trained_on, own_past, write_trained_on
 from attn_jax.storage.weights import RunWeights, read_frozen, write_frozen
-from attn_jax.training.compiled import built_on, for_devices, for_training, make_update
+from attn_jax.training.compiled import built_on, for_devices, for_training, make_update, state_shapes
 from attn_jax.training.plan import fitting
 from attn_jax.training.plan.first_weights import first_weights
 from attn_jax.training.plan.parents import Parent
 from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data, switch_off
-from attn_jax.training.plan.sizing import arranged, fit_step
+from attn_jax.training.plan.sizing import arranged, lowered_step, micro_batches_to_start
 from attn_jax.training.plan.text_settings import with_what_the_text_shows
 from attn_jax.training.run.agreement import check_same_folder, check_same_settings, versions
 from attn_jax.training.run.validation import Validator, measure_of
@@ -95,7 +97,8 @@ def started(
         valid = read_pairs(data.text.valid) or held_out.get("valid", [])
         job = _job(settled, data, valid, run, hosts, runtime)
 
-        state, mark = hosts.together(lambda: _first_state(job, settled))
+        with _compiling_meanwhile(job, settled):
+            state, mark = hosts.together(lambda: _first_state(job, settled))
         found = {"tokenizer": data.tokenizer.fingerprint, "checkpoint": mark.step, "resuming": job.resumed}
         hosts.check_same(found, "Give every host the same run folder.")
         if settled.earlier:
@@ -167,9 +170,7 @@ def _job(
     earlier, parent = settled.earlier, settled.parent.seq2seq.config if settled.parent else None
     config = with_what_the_text_shows(settled.config, data, parent, is_resumed=earlier is not None)
     vocab_size, stream = data.tokenizer.vocab_size, data.stream(config)
-    if (
-        config.train.row_length is None
-    ):  # stored, so that a resume gets these rows whatever a later release would choose
+    if config.train.row_length is None:  # stored, as a later release may choose otherwise
         config = with_values(config, {"train.row_length": [list(shape[1:]) for shape in stream.shapes]})
     if (config.model.start_id or 0) >= vocab_size:
         raise UserError(f"model.start_id={config.model.start_id} is not among the {vocab_size:,} ids. Set it to null.")
@@ -191,6 +192,19 @@ def _job(
         resumed=earlier is not None,
         most_steps=settled.most_steps,
     )
+
+
+@contextmanager
+def _compiling_meanwhile(job: Job, settled: Settled) -> Iterator[None]:
+    """Compiles a new run's step beside the block, and beside two slow imports. An accelerator is left out, as it needs
+    its memory to compile. A failure shows when the step is next asked for."""
+    with ThreadPoolExecutor(1, "compiling") as thread:
+        if job.runtime.on_cpu and job.hosts.count == 1 and not job.resumed:
+            state = state_shapes(job.seq2seq.model, job.config, job.runtime, settled.own.optimizer)
+            thread.submit(lowered_step(job.update, state, job.stream.shapes[0], job.micro_batches).compile)
+        yield
+        for name in ("orbax.checkpoint", "tensorboardX"):
+            importlib.import_module(name)
 
 
 def _first_state(job: Job, settled: Settled) -> tuple[TrainState, Bookmark]:
@@ -219,7 +233,7 @@ def _with_micro_batches(job: Job, state: TrainState) -> Job:
     count = job.config.train.micro_batches
     if count is None:
         log.info("compiling the update")
-        count, _ = fit_step(job.update, state, job.stream.shapes)
+        count = micro_batches_to_start(job.update, state, job.stream.shapes)
     if count > 1:
         log.info("each device does its share of an update in %d micro-batches", count)
     return job._replace(micro_batches=count)

@@ -114,10 +114,16 @@ def _attention_gradients(kept: Any, d_out: Array) -> tuple[Array, Any, None, Non
     weights = _barrier(jnp.exp(_scores(q, k, mask, bias) - largest) * share).astype(k.dtype)
     expected, d_out = _barrier(_barrier(d_out * out).sum(-1, keepdims=True)), d_out.astype(k.dtype)
     d_scores = _barrier(weights.astype(jnp.float32) * (product_with_transpose(d_out, v) - expected))
-    shared = () if bias is None else tuple(axis for axis in range(4) if bias.shape[axis] == 1)
-    d_bias, d_scores = None if bias is None else d_scores.sum(shared, keepdims=True), d_scores.astype(k.dtype)
+    d_bias, d_scores = None if bias is None else _summed_to(bias.shape, d_scores), d_scores.astype(k.dtype)
     d_keys_and_values = product(transposed(q), d_scores), product(transposed(d_out), weights)
     return product(d_scores, k), d_keys_and_values, None, None, d_bias
+
+
+def _summed_to(shape: tuple[int, ...], x: Array) -> Array:
+    """Undoes a broadcast. The rows are added up by a product, as XLA's own sum gets slower with each further core."""
+    if shape[0] < len(x):
+        x = (jnp.ones(len(x), x.dtype) @ x.reshape(len(x), -1)).reshape(1, *x.shape[1:])
+    return x.sum([axis for axis, size in enumerate(shape) if size < x.shape[axis]], keepdims=True)
 
 
 _attention.defvjp(_attend_and_keep, _attention_gradients)
