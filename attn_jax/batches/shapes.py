@@ -11,7 +11,7 @@ from attn_jax.config.schema import Config
 Lengths = tuple[int, int]  # of a row's source and target
 
 _MOST_SHAPES = 3
-_LEAST_GAIN = 0.03  # that is worth compiling one more shape for
+_LEAST_GAIN = 0.04  # that is worth compiling one more shape for
 _SAMPLE_PAIRS = 1024
 _SHORTEST_ROW, _ROW_FOR_SENTENCES = 32, 64
 _TARGET_COST = 2  # of a slot, over a source's: it has cross-attention and logits too
@@ -89,6 +89,7 @@ def _rounded(length: float) -> int:
 
 def _work_of_a_row(shape: Shape, batch_tokens: int, d_model: int) -> float:
     """A slot's attention to 1.5 `d_model` keys takes about as long as its products with the weights."""
-    scores = shape.source**2 + shape.target**2 + shape.source * shape.target
+    source, target = (-(-length // 32) * 32 for length in shape[1:])  # kernels work on whole tiles
+    scores = source**2 + target**2 + source * target
     rows = max(1, batch_tokens // max(shape.source, shape.target))
     return shape.source + _TARGET_COST * shape.target + scores / (1.5 * d_model) + _UPDATE_COST / rows

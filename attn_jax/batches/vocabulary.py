@@ -24,7 +24,7 @@ from attn_jax.text.tokenizer import SOURCE, Tokenizer, normalize
 log = logging.getLogger(__name__)
 
 _RECIPE_VERSION = 1  # part of the cache's key: raise it when `_train` would give another model
-_CHECKED_PAIRS = 50_000
+_CHECKED_PAIRS, _CHECKED_BYTES = 50_000, 500_000
 _WARNING_SHARE = 0.001
 _MAX_FITTED_PIECES = 8000
 _MAX_SENTENCE_BYTES = 4192  # in bytes; SentencePiece passes over a longer one
@@ -53,13 +53,14 @@ def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
 
 def fitted_vocab_size(text: Selection) -> int:
     """Returns a size that grows with the square root of the corpus, and leaves room for words in large scripts."""
-    kept_bytes = sum(
-        int(corpus.index["bytes"][kept].sum())
-        for corpus, kept in zip(text.corpora, text.by_corpus(text.kept), strict=True)
-    )
     characters = {character for pair in text.sample(_CHECKED_PAIRS) for character in "".join(pair)}
-    size = max(min(2.4 * math.sqrt(kept_bytes), _MAX_FITTED_PIECES), 2 * len(characters) + 500)
+    size = max(min(2.4 * math.sqrt(_kept_bytes(text)), _MAX_FITTED_PIECES), 2 * len(characters) + 500)
     return 500 * math.ceil(size / 500)
+
+
+def _kept_bytes(text: Selection) -> int:
+    corpora = zip(text.corpora, text.by_corpus(text.kept), strict=True)
+    return sum(int(corpus.index["bytes"][kept].sum()) for corpus, kept in corpora)
 
 
 def tokenizer_of_texts(config: TokenizerConfig, pairs: Sequence[tuple[str, str]], seed: int) -> Tokenizer:
@@ -73,7 +74,8 @@ def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> N
     """Logs how much of the text an existing tokenizer maps to the unknown token, and refuses a tag that it lacks."""
     if missing := [tag for tag in _tags(text) if tag not in tokenizer.tags]:
         raise UserError(f"the tokenizer has no tag {missing[0]}. Its tags are: {', '.join(tokenizer.tags) or 'none'}.")
-    for role, texts in zip(SIDES, zip(*text.sample(_CHECKED_PAIRS), strict=True), strict=True):
+    sample = text.sample(math.ceil(_CHECKED_BYTES * np.count_nonzero(text.kept) / _kept_bytes(text)))
+    for role, texts in zip(SIDES, zip(*sample, strict=True), strict=True):
         unknown = tokenizer.unknown_text(texts, role)
         share = len(unknown) / max(1, sum(map(len, tokenizer.encode(texts, role))))
         commonest = Counter("".join(unknown).replace("▁", "")).most_common(10)

@@ -49,7 +49,7 @@ def main(command: str | None = None) -> None:
         app.command(name, help=text, short_help=function.__doc__)(function)
     set_up_logging()
     if (command or "".join(sys.argv[1:2])) in ("train", "info"):  # info times training's step
-        keep_freed_memory()  # here, as no thread has started yet
+        keep_freed_memory()
     with handling_signals():
         try:
             app()

@@ -91,16 +91,33 @@ def split_the_cpu_in_two() -> None:
     """Makes the CPU two devices. XLA runs much of a small model on one core, so each core gets its own rows."""
     import jax
 
-    user_chose = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
-    if not user_chose and usable_cores() > 1:
+    if not _is_the_cpu_split() and usable_cores() > 1:
         with contextlib.suppress(RuntimeError):  # after training, the devices exist already
             jax.config.update("jax_num_cpu_devices", 2)
 
 
 def split_the_cpu_to_train(config: Config) -> None:
-    """Splits the CPU unless the model is wide, since XLA aborts if one device waits too long for another."""
-    if config.cluster.coordinator in (None, "alone") and config.model.d_model <= _MAX_D_MODEL_TO_SPLIT:
+    """Splits the CPU unless the model is wide, since XLA aborts if one device waits too long for another.
+
+    Only glibc's main arena keeps large blocks. A single device therefore runs in the main thread. For several, all
+    threads must share that arena, which slows compiling and tokenising.
+    """
+    import jax
+
+    is_alone = config.cluster.coordinator in (None, "alone")
+    if is_alone and config.model.d_model <= _MAX_D_MODEL_TO_SPLIT:
         split_the_cpu_in_two()
+    if libc := _glibc_for_a_cpu():
+        if is_alone and not _is_the_cpu_split():
+            jax.config.update("jax_cpu_enable_async_dispatch", False)
+        else:
+            libc.mallopt(_M_ARENA_MAX, 1)
+
+
+def _is_the_cpu_split() -> bool:
+    import jax
+
+    return jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
 
 
 @functools.cache
@@ -124,11 +141,11 @@ def keep_freed_memory() -> None:
     """Stops glibc from releasing freed memory, since on a CPU XLA would fault its scratch space in at every step.
 
     Only training does this, as its steps all need the same amount. A server would keep what its largest request took.
-    Call it before any thread starts: a thread gets its own arena, in which large blocks are always mapped.
     """
-    if platform.libc_ver()[0] != "glibc" or expects_an_accelerator():
-        return
-    mallopt = ctypes.CDLL(None).mallopt
-    mallopt(_M_MMAP_MAX, 0)
-    mallopt(_M_TRIM_THRESHOLD, -1)  # never: under any limit, a large step's scratch is given back again and again
-    mallopt(_M_ARENA_MAX, 1)
+    if libc := _glibc_for_a_cpu():
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, -1)  # never: under any limit, a large step's scratch is given back each time
+
+
+def _glibc_for_a_cpu() -> ctypes.CDLL | None:
+    return ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" and not expects_an_accelerator() else None

@@ -216,7 +216,7 @@ def _save(folder: Path, name: str, tree: Any) -> None:
     import orbax.checkpoint as ocp
 
     with _orbax_safe_path(folder) as plain, _checkpointer() as checkpointer:
-        checkpointer.save(plain / name, args=ocp.args.StandardSave(tree))
+        checkpointer.save(plain / name, args=ocp.args.PyTreeSave(tree))
 
 
 def _restore(folder: Path, like: Any) -> Any:
@@ -224,7 +224,7 @@ def _restore(folder: Path, like: Any) -> Any:
 
     target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
     with _with_ocdbt_index(folder) as whole, _orbax_safe_path(whole) as plain, _checkpointer() as checkpointer:
-        return checkpointer.restore(plain, args=ocp.args.StandardRestore(target))
+        return checkpointer.restore(plain, args=ocp.args.PyTreeRestore(target))
 
 
 @contextmanager
@@ -243,7 +243,9 @@ def _checkpointer() -> Iterator[Any]:
     with ExitStack() as stack:
         logging.getLogger("absl").addFilter(is_worth_logging)
         stack.callback(logging.getLogger("absl").removeFilter, is_worth_logging)
-        handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+        arrays = np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)  # ours are copies already
+        registry = ocp.type_handlers.create_type_handler_registry(arrays, (jax.Array, ocp.type_handlers.ArrayHandler()))
+        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
         yield stack.enter_context(ocp.Checkpointer(handler, multiprocessing_options=alone))
 
 

@@ -62,8 +62,8 @@ def train(
     check_training_devices(devices)
     run, hosts = RunFolder(as_path(folder)), Hosts()
     hosts.by_leader(run.check_usable)
-    settled = hosts.together(lambda: settle(config, run, factory, own))
-    with explaining_lack_of_memory(_LESS_MEMORY), started(settled, run, hosts, devices) as (job, state, mark):
+    start = started(hosts.together(lambda: settle(config, run, factory, own)), run, hosts, devices)
+    with explaining_lack_of_memory(_LESS_MEMORY), start as (job, state, mark):
         if mark.is_over(job.config.train) and not mark.awaits_validation:
             log.warning("%s had reached its end already, so nothing is trained", job.run.path)
         with ExitStack() as stack:
