@@ -8,6 +8,7 @@ from attn_jax.core.model.config import ModelConfig
 
 _CACHE_OF_BASE = 6 * 512
 _USUAL_BEAMS, _FEW_ROWS = 4, 8
+_MOST_SENTENCES = 64  # are no longer than this
 
 
 class Shape(NamedTuple):
@@ -29,9 +30,10 @@ class Batching(NamedTuple):
 
     def shape(self, sentences: int, longest: int) -> Shape:
         """Returns the shape of a device's batch, given how many sentences it has in the whole call."""
-        length = max(self.shortest, power_of_two(longest))
+        is_few = sentences <= 2 * _FEW_ROWS  # then padding costs far less than compiling one more shape
+        length = max(_MOST_SENTENCES if is_few else self.shortest, power_of_two(longest))
         full = max(1, self.tokens // length)
-        small = 1 if sentences == 1 else _FEW_ROWS if sentences <= 2 * _FEW_ROWS < full else full
+        small = 1 if sentences == 1 else min(_FEW_ROWS, full) if is_few else full
         return Shape(full if self.is_always_full else small, length)
 
 

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attn_jax.batches.packing import plan_updates
+from attn_jax.batches.packing import Plan, plan_updates
 from attn_jax.batches.shapes import batch_shapes
 from attn_jax.batches.stream import fill
 from attn_jax.batches.token_store import TokenPairs
@@ -38,7 +38,7 @@ from attn_jax.translation.engines.engine import Hypothesis, Ids, Likelihoods
 
 _MOST_COMPILED_AT_ONCE = 4
 _WIDEST_SMALL_MODEL = 256
-_SCORED_ROW = 64
+_PACKED_ROW = 64
 _FOR_ALIGNMENT, _FOR_STATES = Batching(512, shortest=64, is_always_full=True), Batching(2048)
 
 
@@ -80,25 +80,15 @@ class JaxEngine:
         return [x[: len(target), : len(source)] for x, source, target in zip(found, sources, targets, strict=True)]
 
     def likelihoods(self, pairs: TokenPairs, batch_tokens: int | None = None) -> Likelihoods:
-        """Packs the pairs into rows as training does, since nearly all the work is in the target tokens' logits."""
-        source_lengths, lengths = pairs.source.lengths + 1, pairs.target.lengths + 1
-        longest = int(np.max([source_lengths, lengths], initial=_SCORED_ROW))
-        longest = min(power_of_two(longest), math.ceil(longest / 1024) * 1024)  # so that few shapes are compiled
-        self._check_attention([_SCORED_ROW, longest])
         tokens = scored_at_once(batch_tokens or self.batch_tokens, self.tokenizer.vocab_size, self.runtime.on_cpu)
-        shapes = batch_shapes(self.runtime.device_count * max(_SCORED_ROW, tokens), _SCORED_ROW, (longest, longest))
-        found = Likelihoods(np.zeros(len(lengths)), np.zeros(len(lengths)), lengths)
-        for plan in plan_updates(np.arange(len(lengths)), source_lengths, lengths, shapes, np.random.default_rng(0)):
-            batch, members = fill(plan, pairs, self.tokenizer.eos_id), plan.rows.indices
-            pair_of_token = np.repeat(np.arange(len(members)), lengths[members])
-            by_token = self.runtime.over_rows(_token_scores).start(self._weights(), (batch,))()
-            for sums, scores in zip(found, by_token, strict=False):
-                sums[members] = np.bincount(pair_of_token, scores[batch.target_segments != 0])
-        return found
+        sums = self._summed_over_targets(_token_scores, pairs, tokens, width=2)
+        return Likelihoods(sums[:, 0], sums[:, 1], pairs.target.lengths + 1)
 
-    def embed(self, sources: list[Ids]) -> list[np.ndarray]:
+    def embed(self, sources: list[Ids]) -> np.ndarray:
         """Returns the mean of the encoder's output for each source, which must end in EOS."""
-        return self._map(_mean_encoding, _FOR_STATES, sources)
+        pairs, width = TokenPairs.of(*[[ids[:-1] for ids in sources]] * 2), self.members[0].model.config.d_model
+        sums = self._summed_over_targets(_encodings, pairs, self.batch_tokens, width=width)
+        return sums / (pairs.source.lengths[:, None] + 1)
 
     def states(self, sources: list[Ids], targets: list[Ids] | None) -> list[dict[str, np.ndarray]]:
         """Returns each pair's `Seq2Seq.states`, with their padding."""
@@ -135,6 +125,24 @@ class JaxEngine:
         sources = [[*ids, eos_id] for ids in sentences]
         found = self._map(search_of(decode, n), batching, sources, seeds=seeds, shared=[np.array(forced, np.int32)])
         return [list(map(as_hypothesis, *hypotheses)) for hypotheses in found]
+
+    def _summed_over_targets(
+        self, function: Callable[..., Any], pairs: TokenPairs, batch_tokens: int, *, width: int
+    ) -> np.ndarray:
+        """Packs the pairs into rows as training does. `function(members, batch)` gives `width` numbers for each target
+        token, and this returns each pair's sums."""
+        (source, target), devices = (side.lengths + 1 for side in pairs), len(self.runtime.devices)
+        longest = int(np.max([source, target], initial=_PACKED_ROW))
+        longest = min(power_of_two(longest), math.ceil(longest / 1024) * 1024)  # so that few shapes are compiled
+        self._check_attention([_PACKED_ROW, longest])
+        shapes = batch_shapes(devices * max(_PACKED_ROW, batch_tokens), _PACKED_ROW, (longest, longest))
+        sums = np.zeros((len(target), width))
+        for shape, rows in plan_updates(np.arange(len(target)), source, target, shapes, np.random.default_rng(0)):
+            shape = shape._replace(rows=devices) if len(rows) <= devices else shape
+            batch, lengths = fill(Plan(shape, rows), pairs, self.tokenizer.eos_id), target[rows.indices]
+            by_token = self.runtime.over_rows(function).start(self._weights(), (batch,))()[batch.target_segments != 0]
+            sums[rows.indices] = np.add.reduceat(by_token, np.cumsum(lengths) - lengths, dtype=float)
+        return sums
 
     def _map(
         self,
@@ -209,7 +217,7 @@ def _token_scores(members: Sequence[Seq2Seq], batch: Batch) -> Any:
     """Returns the two terms of `Likelihoods` for each target token."""
     log_probs = [jax.nn.log_softmax(member.logits(batch)) for member in members]
     chosen = [jnp.take_along_axis(x, batch.target[:, :, None], axis=-1)[:, :, 0] for x in log_probs]
-    return generation.mean_probability(chosen), generation.mean_probability([x.mean(-1) for x in log_probs])
+    return jnp.stack([generation.mean_probability(x) for x in (chosen, [x.mean(-1) for x in log_probs])], axis=-1)
 
 
 def _alignment(members: Sequence[Seq2Seq], batch: Batch) -> Any:
@@ -221,9 +229,10 @@ def _alignment(members: Sequence[Seq2Seq], batch: Batch) -> Any:
     return jnp.exp(-jnp.square(places - stretch[:, None, None] * places[:, None])) / 2
 
 
-def _mean_encoding(members: Sequence[Seq2Seq], batch: Batch) -> Any:
-    output = members[0].states(batch)["encoder"][:, -1]  # the compiler drops the other layers' copies
-    return output.astype(jnp.float32).mean(1, where=batch.source_segments[:, :, None] != 0)
+def _encodings(members: Sequence[Seq2Seq], batch: Batch) -> Any:
+    first = members[0]
+    output = first.model.apply({"params": first.params}, batch.source, batch.source_segments, method="encode")
+    return output.astype(jnp.float32)
 
 
 def _states(members: Sequence[Seq2Seq], batch: Batch) -> Any:
