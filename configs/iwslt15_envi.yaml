@@ -21,6 +21,7 @@ model:
 train:
   steps: 9000
   batch_tokens: 2048
+  row_length: 64
   optimizer: muon
   schedule: linear
   learning_rate: 0.005

@@ -16,6 +16,7 @@ model:
   activation: relu
 train:
   steps: 1000
+  row_length: 32
   optimizer: adam
   learning_rate: 0.004
   warmup_steps: 300

@@ -2,6 +2,7 @@
 extends: multi30k
 train:
   steps: 15000
+  row_length: 32
   r_drop: 1.0
   ema_decay: 0.995
   valid_every: 1000

@@ -9,5 +9,6 @@ model:
   decoder_layers: 3
 train:
   steps: 5000
+  row_length: 32
   weight_decay: 0.1
   valid_every: 900

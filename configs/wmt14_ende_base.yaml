@@ -10,6 +10,7 @@ data:
   drop_copies: false
   drop_wrong_language: false
 train:
+  row_length: 64
   valid_beam_size: 1   # validation only watches this run, whose model is an average
 decode:
   plain_eval: true   # test sets go to the model line by line, as they did in the paper

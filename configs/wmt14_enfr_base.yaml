@@ -12,6 +12,7 @@ data:
 tokenizer:
   vocab_size: 32000
 train:
+  row_length: 64
   valid_beam_size: 1   # validation only watches this run, whose model is an average
 decode:
   plain_eval: true   # test sets go to the model line by line, as they did in the paper

@@ -54,7 +54,7 @@ def choose_row_lengths(source: np.ndarray, target: np.ndarray, batch_tokens: int
     def closed(*rows: Lengths) -> tuple[Lengths, ...]:
         """Orders the rows, and lengthens each to hold those before it, and the last to hold any pair."""
         *ordered, last = sorted(rows, key=sum)
-        grown = np.maximum.accumulate([*ordered, np.maximum(last, longest)])
+        grown = np.maximum.accumulate(np.array([*ordered, np.maximum(last, longest)]))
         return tuple(dict.fromkeys((source, target) for source, target in grown.tolist()))
 
     candidates = [x for x in _candidates(source, target) if max(x) <= max(batch_tokens, *longest)]

@@ -88,7 +88,7 @@ def make_update(
         planned = dataclasses.replace(config, train=dataclasses.replace(config.train, **plan))
         gradient, sums = of_all_rows(state.params, state.frozen, batch, state.step + 1)
         if own_optimizer:  # which may find weights by their names
-            state, metrics = apply_gradient(*unstacked((state, gradient)), sums, model, planned, own_optimizer)
+            state, metrics = apply_gradient(unstacked(state), unstacked(gradient), sums, model, planned, own_optimizer)
             state = for_devices(state, runtime)
         else:
             state, metrics = apply_gradient(state, gradient, sums, model, planned, None)

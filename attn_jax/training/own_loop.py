@@ -51,7 +51,7 @@ class Prepared:
         return untrained(self.config, self.tokenizer, self._parent and self._parent.seq2seq, self._factory)
 
     def batches(self, start: Sequence[int] = (), *, devices: int = 1) -> Iterator[tuple[Batch, Cursor]]:
-        """Yields endless packed batches in at most two shapes, each with a cursor: three integers, starting with its
+        """Yields endless packed batches in a few shapes, each with a cursor: three integers, starting with its
         `epoch`, from 0. As `start`, a cursor resumes after its batch. The rows are a multiple of `devices`."""
         if np.shape(start) not in ((0,), (3,)) or devices < 1:
             raise UserError("batches takes a cursor that it has yielded, or none, and 1 or more devices.")

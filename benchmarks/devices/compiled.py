@@ -6,6 +6,7 @@ Kernels, traffic and scratch are read from the compiled program. The times are a
 import argparse
 import itertools
 import re
+import time
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -64,7 +65,7 @@ def summarize(kernels: list[Kernel], gpu: Gpu, devices: int) -> dict[str, Any]:
 def row(arguments: argparse.Namespace, gpu_name: str, devices: int, program: str) -> dict[str, Any]:
     from benchmarks.devices import programs
 
-    gpu = GPUS[gpu_name]
+    gpu, start = GPUS[gpu_name], time.perf_counter()
     with (
         pretending(gpu, devices) as absent,
         variants.applied(arguments.variants, load_config(*arguments.words)) as config,
@@ -73,6 +74,7 @@ def row(arguments: argparse.Namespace, gpu_name: str, devices: int, program: str
             compiled, setup = programs.search(config, absent, arguments.ensemble)
         else:
             compiled, setup = programs.step(config, absent, gpu.memory_gib * 2**30, long=program == "long-step")
+    seconds = time.perf_counter() - start
     kernels = everything = read_kernels(text := compiled.as_text())
     if program == "search":  # one token for the whole batch, without the encoder or the loop of the stragglers
         first_loop = next(kernel.loop for kernel in everything if kernel.loop)
@@ -84,6 +86,7 @@ def row(arguments: argparse.Namespace, gpu_name: str, devices: int, program: str
         "gpu": gpu_name,
         "devices": devices,
         "setup": setup,
+        "compile_seconds": seconds,
         **summarize(kernels, gpu, devices),
         "scratch_gb": compiled.memory_analysis().temp_size_in_bytes / 1e9,
         "arguments_gb": compiled.memory_analysis().argument_size_in_bytes / 1e9,
@@ -92,7 +95,7 @@ def row(arguments: argparse.Namespace, gpu_name: str, devices: int, program: str
 
 
 def show(found: dict[str, Any]) -> None:
-    print("{program} on {devices} x {gpu}: {setup}".format(**found))
+    print("{program} on {devices} x {gpu}: {setup}; compiled in {compile_seconds:.0f} s".format(**found))
     print(
         "  {kernels:,} kernels; {other_gb:.2f} GB outside products and attention; {arguments_gb:.2f} GB of arguments; "
         "{scratch_gb:.2f} GB of scratch; {modelled_ms:.2f} ms, modelled".format(**found)

@@ -34,13 +34,13 @@ def report(records: dict[str, Record], setup: dict[str, Any], json_file: Path | 
 
 
 def _print_table(summary: dict[str, Any]) -> None:
-    widths = {"tokens/s (min to max)": 38, "ours over it": 14, "matrix rate": 13, "memory": 11, "cold": 10, "warm": 10}
+    widths = {"tokens/s (min to max)": 38, "ours over it": 14, "matrix rate": 13, "memory": 11, "start": 10}
     print(" " * 18 + "".join(title.rjust(width) for title, width in widths.items()))
     for name, row in summary["results"].items():
         speed = "{median:,.0f} ({min:,.0f} to {max:,.0f})".format(**row["tokens_per_second"])
         print(
             f"{name:<18}{speed:>38}{summary['ratios'].get(name, 1):>13.2f}x{row['share_of_matrix_rate']:>13.0%}"
-            f"{row['peak_memory_bytes'] / 1e9:>8.1f} GB{row['cold_seconds']:>8.1f} s{row['warm_seconds']:>8.1f} s"
+            f"{row['peak_memory_bytes'] / 1e9:>8.1f} GB{row['compile_seconds']:>8.1f} s"
         )
     print(f"matrix rate: {summary['matrix_flops_per_second']['median'] / 1e9:,.0f} GFLOP/s")
     print("; ".join(f"{key}: {value}" for key, value in summary["setup"].items()))
@@ -60,5 +60,6 @@ def _row(record: Record, matrix_rate: float) -> dict[str, Any]:
         "peak_memory_bytes": record.peak_bytes,
         "cold_seconds": record.warm_up.seconds,
         "warm_seconds": median(turn.seconds for turn in record.turns),
+        # What the first turn takes beyond its own work: a user's wait at the start.
         "compile_seconds": max(0.0, record.warm_up.seconds - record.warm_up.tokens / speed["median"]),
     }

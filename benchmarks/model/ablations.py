@@ -58,6 +58,7 @@ def main() -> None:
     set_up_logging()
     keep_freed_memory()
     set_up_jax()
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # only the main thread keeps large blocks
 
     results = {}
     try:

@@ -105,7 +105,9 @@ def main() -> None:
                 rounds.setdefault(name, []).append(times)
         found[call] = {name: _stages(times) for name, times in rounds.items()}
         mine, peers = found[call].values()
-        print(f"{call:<14}", *(f"{stage}: {mine[stage]:.2f} s beside {peers[stage]:.2f};" for stage in mine), flush=True)
+        print(
+            f"{call:<14}", *(f"{stage}: {mine[stage]:.2f} s beside {peers[stage]:.2f};" for stage in mine), flush=True
+        )
     ratios = {call: {x: both[PEER][x] / both[results.OURS][x] for x in both[PEER]} for call, both in found.items()}
     results.write_json({"seconds": found, "ratios": ratios}, arguments.json)
 

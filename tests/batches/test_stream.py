@@ -35,7 +35,7 @@ def pairs_in(batch):
 @pytest.mark.parametrize("seed", range(25))
 def test_an_epoch_holds_each_pair_once_whole_and_aligned(seed, monkeypatch):
     rng = np.random.default_rng(seed)
-    monkeypatch.setattr(batches, "_WINDOW_PAIRS", 50)
+    monkeypatch.setattr(batches, "WINDOW_PAIRS", 50)
     count, batch_tokens = rng.integers(1, 400), int(rng.choice([8, 30, 100, 512]))
     lengths = rng.integers(1, rng.choice([3, 20, 90]), (2, count))
     indices = np.union1d([0], np.flatnonzero(rng.random(count) < 0.8))
@@ -45,7 +45,7 @@ def test_an_epoch_holds_each_pair_once_whole_and_aligned(seed, monkeypatch):
 
     expected = [([i + 1] * lengths[0, i] + [EOS], [-i - 1] * lengths[1, i] + [EOS]) for i in indices]
     assert sorted(pair for batch in epoch for pair in pairs_in(batch)) == expected
-    assert {batch.target.shape for batch in epoch} <= set(stream.shapes)
+    assert {(*batch.source.shape, batch.target.shape[1]) for batch in epoch} <= set(stream.shapes)
     assert all(batch.target.size <= batch_tokens or len(batch.target) == 1 for batch in epoch)
 
 
@@ -60,7 +60,7 @@ def test_rows_are_full_and_one_long_sentence_lengthens_one_update():
 
 
 def test_every_cursor_resumes_the_same_stream_across_windows_and_epochs(monkeypatch):
-    monkeypatch.setattr(batches, "_WINDOW_PAIRS", 1)
+    monkeypatch.setattr(batches, "WINDOW_PAIRS", 1)
     lengths = np.random.default_rng(0).integers(1, 4, (2, 150))
     whole = list(islice(stream_of(lengths, batch_tokens=32, row_length=16).from_cursor(Cursor()), 50))
     assert {cursor[:2] for _, cursor in whole} >= {(0, 0), (0, 2), (1, 1), (2, 0)}
@@ -70,7 +70,7 @@ def test_every_cursor_resumes_the_same_stream_across_windows_and_epochs(monkeypa
 
 
 def test_each_epoch_and_seed_has_its_own_order_over_the_whole_corpus(monkeypatch):
-    monkeypatch.setattr(batches, "_WINDOW_PAIRS", 1)
+    monkeypatch.setattr(batches, "WINDOW_PAIRS", 1)
 
     def first_pairs(seed, epoch):
         batch, _ = next(

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from attn_jax.batches.packing import Shape
 from attn_jax.config.schema import Config, RuntimeConfig
 from attn_jax.core.batch import Batch
 from attn_jax.core.model.config import ModelConfig
@@ -60,8 +59,8 @@ def test_the_default_step_calls_cudnn_forwards_and_backwards():
 @pytest.mark.parametrize("length", [32, 64, 128, 192])
 @pytest.mark.parametrize("positions", ["sinusoidal", "relative"])
 def test_cudnn_passes_the_check_that_a_run_starts_with(length, positions):
-    assert cudnn_fault(ModelConfig(positions=positions), Shape(49, length)) == ""
-    assert cudnn_fault(ModelConfig(positions=positions), Shape(49, length), train=False) == ""
+    assert cudnn_fault(ModelConfig(positions=positions), (49, length, length)) == ""
+    assert cudnn_fault(ModelConfig(positions=positions), (49, length, length), train=False) == ""
 
 
 def test_the_gpus_gradient_is_the_cpus():

@@ -14,12 +14,12 @@ import attn_jax
 from attn_jax.config.loading import load_config, with_values
 from attn_jax.config.schema import Config, RuntimeConfig
 from attn_jax.core.batch import Batch
+from attn_jax.core.model.stacks import unstacked
 from attn_jax.core.model.transformer import Transformer
 from attn_jax.core.update.step import initial_state
 from attn_jax.devices.choice import choose_runtime
-from attn_jax.devices.stacking import unstacked
 from attn_jax.training.compiled import built_on, for_training, make_update
-from attn_jax.training.plan.sizing import sharded_if_needed
+from attn_jax.training.plan.sizing import arranged
 from tests.helpers import assert_same_run, assert_trees_close, random_rows, read_metrics, small_model, stop_after
 
 SHARDED = "runtime.shard_state=true"
@@ -87,11 +87,11 @@ def test_it_comes_on_by_itself_only_if_the_state_would_not_fit(caplog):
     config = load_config("base")
     model, runtime = Transformer(config.model, 37_000), choose_runtime(config.runtime, config.model, train=True)
     # 63M weights take 0.25 GB: three times for the state, and twice more for a gradient and a copy.
-    assert not sharded_if_needed(runtime, model, config, given_bytes=1.6e9).shards_state
-    assert sharded_if_needed(runtime, model, config, given_bytes=1.4e9).shards_state
-    assert not sharded_if_needed(runtime, model, load_config("base", "runtime.shard_state=false"), None, 1).shards_state
+    assert not arranged(runtime, model, config, given_bytes=1.6e9).shards_state
+    assert arranged(runtime, model, config, given_bytes=1.4e9).shards_state
+    assert not arranged(runtime, model, load_config("base", "runtime.shard_state=false"), given_bytes=1).shards_state
     assert not caplog.messages
-    sharded_if_needed(dataclasses.replace(runtime, devices=runtime.devices[:3]), model, config, given_bytes=1e9)
+    arranged(dataclasses.replace(runtime, devices=runtime.devices[:3]), model, config, given_bytes=1e9)
     assert "stays whole, as 3 divides none" in caplog.text
 
 

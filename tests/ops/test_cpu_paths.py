@@ -16,6 +16,7 @@ from attn_jax.config.schema import Config, RuntimeConfig, TrainConfig
 from attn_jax.core.batch import Batch
 from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.model.inspection import init_params
+from attn_jax.core.model.stacks import unstacked
 from attn_jax.core.model.transformer import Transformer
 from attn_jax.core.ops.attention import attention
 from attn_jax.core.ops.backends import CpuTraining
@@ -23,7 +24,6 @@ from attn_jax.core.ops.layers import matmul
 from attn_jax.core.update.optimizer import orthogonalize
 from attn_jax.core.update.step import initial_state, update
 from attn_jax.devices import choice
-from attn_jax.devices.stacking import unstacked
 from attn_jax.training.compiled import for_devices, make_update
 from tests.helpers import assert_trees_close, random_rows, small_model
 

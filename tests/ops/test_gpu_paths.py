@@ -132,7 +132,7 @@ def checked(setting="auto"):
         model=ModelConfig(d_model=16, num_heads=2, positions="relative"), runtime=RuntimeConfig(attention=setting)
     )
     runtime = dataclasses.replace(choose_runtime(RuntimeConfig(), config.model), attention="cudnn")
-    return cudnn_check.with_trusted_attention(runtime, config, [Shape(12, 64)] * 2, Hosts())
+    return cudnn_check.with_trusted_attention(runtime, config, [Shape(12, 64, 64)] * 2, Hosts())
 
 
 @pytest.mark.usefixtures("fake_cudnn")

@@ -22,6 +22,11 @@ def test_flax_keeps_a_modules_keys_where_remat_keys_of_looks():
     assert list(remat.keys_of(nn.Dropout(0.5).bind({}, rngs={"dropout": jax.random.key(0)}))) == ["dropout"]
 
 
+def test_flax_keeps_a_key_and_its_path_apart_as_a_loop_over_layers_expects():
+    key = remat.keys_of(nn.Dropout(0.5).bind({}, rngs={"dropout": jax.random.key(0)}))["dropout"]
+    assert (key.rng, key.suffix) == (jax.random.key(0), ()), "mend core/model/stacks.py"
+
+
 def test_tensorflow_datasets_has_what_data_tfds_uses():
     from tensorflow_datasets.translate import wmt
 

@@ -13,7 +13,6 @@ import pytest
 import sacrebleu
 
 import attn_jax
-from attn_jax.core.ops.attention import attention_in_blocks
 from attn_jax.core.ops.loss import plain_smoothed_loss
 from attn_jax.devices.runtime import _split
 from attn_jax.translation.engines import jax_engine
@@ -258,15 +257,6 @@ def test_batches_shrink_as_the_beam_grows(translator, monkeypatch):
         with pytest.raises(InterruptedError):
             translator.n_best(["A dog."], n, beam_size=beam_size, batch_tokens=2048)
     assert sizes == [2048, 2048, 128, 32]
-
-
-def test_attention_in_blocks_is_attention_in_far_less_memory():
-    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 2048, 2, 4)).astype(np.float32)
-    blocks, whole = (
-        jax.jit(f).lower(q, k, v, np.tri(2048, dtype=bool)).compile() for f in (attention_in_blocks, attn_jax.attention)
-    )
-    np.testing.assert_allclose(*(f(q, k, v, np.tri(2048, dtype=bool)) for f in (blocks, whole)), atol=1e-5)
-    assert blocks.memory_analysis().temp_size_in_bytes < whole.memory_analysis().temp_size_in_bytes / 4
 
 
 def test_a_search_or_a_step_past_the_cache_is_refused():

@@ -8,6 +8,7 @@ import pytest
 
 from attn_jax.config.schema import Config, TrainConfig
 from attn_jax.core.batch import Batch
+from attn_jax.core.model.stacks import stacked, unstacked
 from attn_jax.core.ops.loss import Loss
 from attn_jax.core.update.losses import token_loss
 from attn_jax.core.update.optimizer import learning_rate, make_optimizer
@@ -15,7 +16,6 @@ from attn_jax.core.update.step import TrainState, mean_gradient
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import _split
 from attn_jax.devices.sharding import AXIS
-from attn_jax.devices.stacking import stacked, unstacked
 from attn_jax.training.compiled import make_update
 from tests.helpers import assert_trees_close, random_rows, small_model
 

@@ -78,12 +78,13 @@ def unstacked(tree: Any) -> Any:
     def unstack(node: Any) -> Any:
         if not isinstance(node, dict):
             return node
-        plain = {}
+        plain = dict[str, Any]()
         for name, child in node.items():
             if found := _STACKED.fullmatch(name):
                 arrays, structure = jax.tree.flatten(child)
                 parts = [x if isinstance(x, np.ndarray) else jnp.unstack(x) for x in arrays]
-                plain |= {f"layers_{at}": structure.unflatten(x[at] for x in parts) for at in range(int(found[1]))}
+                for at in range(int(found[1])):
+                    plain[f"layers_{at}"] = jax.tree.unflatten(structure, [x[at] for x in parts])
             else:
                 plain[name] = unstacked(child)
         return plain

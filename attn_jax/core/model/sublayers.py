@@ -194,7 +194,7 @@ def _project_and_rotate(module: SelfAttention, x: Array, positions: Array) -> tu
 
 
 def _dropout_key(module: Part) -> Array:
-    given = module.get_variable(DROPOUT_KEYS, "key")
+    given: Array | None = module.get_variable(DROPOUT_KEYS, "key")
     return module.make_rng("dropout") if given is None else given
 
 
@@ -202,7 +202,7 @@ def _bias_of_a_row(module: SelfAttention, bias: AnyBias | None, length: int) -> 
     """Returns the total bias of a whole row, as a band unless the caller has given an array."""
     if not isinstance(bias, Band | None):
         return _total_bias(module, bias, jnp.arange(length), jnp.arange(length))
-    band = _total_bias(module, bias and bias.values, *long_rows.band_positions(length, module.backend))
+    band = _total_bias(module, bias.values if bias else None, *long_rows.band_positions(length, module.backend))
     return None if band is None else Band(band, length)
 
 

@@ -145,9 +145,9 @@ _CPU_PRODUCTS = _Products(cpu.product_with_transpose, cpu.product, lambda x, d: 
 def _sums_and_gradients(inputs: Any, labels: Any, options: _Options) -> tuple[tuple[Array, Array], Any]:
     """Returns the smoothed and the plain loss, and the gradient of the first for `inputs`."""
     (passes, embedding, bias), (smoothing, r_drop, vocab_size, backend, precision) = inputs, options
-    on_cpu = isinstance(backend, CpuTraining) and cpu.can_multiply(passes[0], embedding)
+    on_cpu = isinstance(backend, CpuTraining) and cpu.can_multiply(passes[0], embedding) and backend
     products = _CPU_PRODUCTS if on_cpu else _PRODUCTS
-    table = embedding.astype(backend.operands if on_cpu else passes[0].dtype)
+    table = embedding.astype(on_cpu.operands if on_cpu else passes[0].dtype)
     # The mean logit is linear in the hidden state, which saves a pass over the logits.
     mean_row = embedding[:vocab_size].mean(0, dtype=jnp.float32)
     mean_bias = 0 if bias is None else bias[:vocab_size].mean()

@@ -112,7 +112,7 @@ def started(
         hosts.by_leader(lambda: _record(job, settled, data, fingerprints, held_out, mark.step))
         if state.frozen and not job.resumed:
             hosts.by_leader(lambda: write_frozen(run, unstacked(jax.device_get(state.frozen))))
-        del settled  # with a parent's weights
+        settled = settled._replace(parent=None)  # whose weights would stay in memory for the whole run
         yield job, state, mark
 
 
