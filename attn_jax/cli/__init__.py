@@ -10,8 +10,7 @@ from attn_jax.cli.commands.evaluate import compare, evaluate, runs, score
 from attn_jax.cli.commands.train import corpus, info, prepare, train
 from attn_jax.cli.commands.translate import attention, rescore, serve, translate
 from attn_jax.cli.log import flush_or_drop, say, set_up_logging
-from attn_jax.cli.process import keep_freed_memory
-from attn_jax.cli.signals import handling_signals
+from attn_jax.cli.signals import handling_signals, watch_signals
 from attn_jax.errors import UserError, explained
 
 # Each command's function, and the example that its help starts with.
@@ -48,9 +47,9 @@ def main(command: str | None = None) -> None:
         text = f"\b\nExample: attn-jax {name} {example}\n\n{function.__doc__}"  # \b keeps its line whole
         app.command(name, help=text, short_help=function.__doc__)(function)
     set_up_logging()
-    if (command or "".join(sys.argv[1:2])) in ("train", "info"):  # info times training's step
-        keep_freed_memory()
     with handling_signals():
+        if (command or "".join(sys.argv[1:2])) not in ("train", "info"):  # which set up the allocator before any thread
+            watch_signals()
         try:
             app()
         except (UserError, OSError) as error:  # no permission, a full disk: nothing that a traceback would help with

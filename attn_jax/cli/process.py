@@ -100,7 +100,8 @@ def split_the_cpu_to_train(config: Config) -> None:
     """Splits the CPU unless the model is wide, since XLA aborts if one device waits too long for another.
 
     Only glibc's main arena keeps large blocks. A single device therefore runs in the main thread. For several, all
-    threads must share that arena, which slows compiling and tokenising.
+    threads must share that arena, which slows compiling and tokenising. Call this before any thread starts, as each
+    would get an arena of its own.
     """
     import jax
 

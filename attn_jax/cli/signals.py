@@ -1,7 +1,7 @@
 """Handles Ctrl-C, SIGTERM and hang-ups during a command.
 
 Python runs signal handlers only between bytecodes of the main thread, so not while XLA compiles or SentencePiece
-trains, and an exception raised into either can crash it. So the handlers here do nothing, and a thread acts instead.
+trains, and an exception raised into either can crash it. So a thread acts in the place of the handlers.
 """
 
 import atexit
@@ -48,11 +48,21 @@ class StopRequest:
 
 
 stop_request = StopRequest()  # one for the process, as its signals are
+_unstarted: list[threading.Thread] = []
+
+
+def watch_signals(*_: object) -> None:
+    """Starts the thread that acts on signals, unless it runs already."""
+    with suppress(IndexError):
+        _unstarted.pop().start()
 
 
 @contextmanager
 def handling_signals() -> Iterator[None]:
-    """Passes signals to `stop_request` during the block. An ignored signal, as under `nohup`, stays ignored."""
+    """Passes signals to `stop_request` during the block. An ignored signal, as under `nohup`, stays ignored.
+
+    Call `watch_signals` before any long work outside Python. Until then, a signal itself starts the thread.
+    """
     handled = [number for number in _SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     receiver, sender = socket.socketpair()
     sender.setblocking(False)
@@ -63,12 +73,13 @@ def handling_signals() -> Iterator[None]:
                 if byte[0] in handled:
                     stop_request.note(byte[0])
 
-    threading.Thread(target=watch, daemon=True).start()
+    _unstarted.append(threading.Thread(target=watch, daemon=True))
     earlier_descriptor = signal.set_wakeup_fd(sender.fileno(), warn_on_full_buffer=False)
-    earlier_handlers = {number: signal.signal(number, lambda *_: None) for number in handled}
+    earlier_handlers = {number: signal.signal(number, watch_signals) for number in handled}
     try:
         yield
     finally:
+        watch_signals()  # which closes the receiver
         atexit.register(signal.signal, signal.SIGINT, signal.SIG_DFL)  # no traceback while Python shuts down
         for number, handler in earlier_handlers.items():
             signal.signal(number, handler)

@@ -10,7 +10,7 @@ import os
 import re
 import tempfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from pathlib import Path
@@ -92,7 +92,8 @@ def check_reads_back(folder: AnyPath, trees: Mapping[str, Any]) -> None:
     for name, tree in trees.items():
         with local_folder(folder / name) as local:
             try:
-                is_same = checksum(_restore(local, tree)) == checksum(tree)
+                found = _restore(local, tree, lambda array: np.array(checksum(array)))  # so that none is held
+                is_same = jax.tree.leaves(found) == list(map(checksum, jax.tree.leaves(tree)))
             except Exception as error:
                 _raise_if_system_failure(error)
                 is_same = False
@@ -219,18 +220,26 @@ def _save(folder: Path, name: str, tree: Any) -> None:
         checkpointer.save(plain / name, args=ocp.args.PyTreeSave(tree))
 
 
-def _restore(folder: Path, like: Any) -> Any:
+def _restore(folder: Path, like: Any, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Any:
     import orbax.checkpoint as ocp
 
     target = jax.tree.map(lambda x: np.empty(x.shape, x.dtype), like)
-    with _with_ocdbt_index(folder) as whole, _orbax_safe_path(whole) as plain, _checkpointer() as checkpointer:
+    with _with_ocdbt_index(folder) as whole, _orbax_safe_path(whole) as plain, _checkpointer(convert) as checkpointer:
         return checkpointer.restore(plain, args=ocp.args.PyTreeRestore(target))
 
 
 @contextmanager
-def _checkpointer() -> Iterator[Any]:
-    """Yields a single-host checkpointer. By default, Orbax would sync the hosts on devices that are training."""
+def _checkpointer(convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Iterator[Any]:
+    """Yields a single-host checkpointer. By default, Orbax would sync the hosts on devices that are training.
+
+    It reads one array at a time, and keeps what `convert` makes of it.
+    """
     import orbax.checkpoint as ocp
+
+    class OneAtATime(ocp.type_handlers.NumpyHandler):
+        async def deserialize(self, infos: Any, args: Any) -> list[np.ndarray]:
+            read = super().deserialize
+            return [convert(*await read([info], [arg])) for info, arg in zip(infos, args, strict=True)]
 
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(
@@ -243,7 +252,7 @@ def _checkpointer() -> Iterator[Any]:
     with ExitStack() as stack:
         logging.getLogger("absl").addFilter(is_worth_logging)
         stack.callback(logging.getLogger("absl").removeFilter, is_worth_logging)
-        arrays = np.ndarray, ocp.type_handlers.NumpyHandler(deepcopy_host_arrays=False)  # ours are copies already
+        arrays = np.ndarray, OneAtATime(deepcopy_host_arrays=False)  # ours are copies already
         registry = ocp.type_handlers.create_type_handler_registry(arrays, (jax.Array, ocp.type_handlers.ArrayHandler()))
         handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone, type_handler_registry=registry)
         yield stack.enter_context(ocp.Checkpointer(handler, multiprocessing_options=alone))

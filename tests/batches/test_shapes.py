@@ -36,7 +36,7 @@ def test_documents_and_their_summaries_both_fill_their_rows(order):
     lengths = np.ceil([rng.gamma(8, 28, 1000), rng.gamma(6, 5, 1000)]).astype(int)[::order]
     epoch = epoch_in_chosen_rows(lengths, 4096)
     slots = [sum(batch[side].size for batch in epoch) for side in (0, 1)]
-    assert min((lengths + 1).sum(1) / slots) > 0.7
+    assert min((lengths + 1).sum(1) / slots) > 2 / 3  # in rows of one length, the summaries would fill a seventh
 
 
 def test_a_single_row_length_gives_the_batches_that_stored_runs_have_had():

@@ -231,7 +231,7 @@ def test_no_thread_of_training_maps_large_blocks_afresh():
     """On a CPU that would be done, and each page faulted in, at every update."""
     code = """if True:
         import ctypes, threading, time
-        from attn_jax import cli, load_config
+        from attn_jax import cli
 
         class Usage(ctypes.Structure):
             _fields_ = [("counts", ctypes.c_int * 10)]
@@ -244,8 +244,7 @@ def test_no_thread_of_training_maps_large_blocks_afresh():
             print(libc.mallinfo().counts[3] - before)
 
         def probe():
-            cli.process.set_up_jax()
-            cli.process.split_the_cpu_to_train(load_config("multi30k"))
+            cli.commands.train._set_up_to_train("multi30k", [])
             for _ in range(4):
                 threading.Thread(target=lambda: (allocate(), time.sleep(1))).start()
                 time.sleep(0.1)

@@ -71,7 +71,7 @@ CORE_LEVELS = [{"update"}, {"generation"}, {"seq2seq"}, {"model", "decoding"}, {
 
 def test_the_core_imports_nothing_of_the_toolkit_and_nothing_that_has_effects():
     allowed = {"jax", "jaxtyping", "flax", "optax", "numpy", "typing", "types", "functools", "dataclasses"}
-    allowed |= {"collections", "math", "fnmatch", "re", "operator"}
+    allowed |= {"collections", "math", "fnmatch", "re", "operator", "itertools", "hashlib"}
     level = {name: index for index, names in enumerate(CORE_LEVELS) for name in names}
     assert len(CORE) > 30
     for module, path in CORE.items():

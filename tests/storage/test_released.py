@@ -103,7 +103,7 @@ def test_prepared_data_gives_the_same_batches(tmp_path, monkeypatch, caplog):
     from attn_jax.batches.training_data import prepare
 
     monkeypatch.chdir(shutil.copytree(RELEASED / "prepared", tmp_path / "prepared"))
-    config = attn_jax.load_config(*EXPECTED["prepared"]["command"])
+    config = attn_jax.load_config(*EXPECTED["prepared"]["command"], "train.row_length=64")  # the default then
     with caplog.at_level("INFO", "attn_jax"):
         batches = [np.stack(batch).astype("<i4") for batch, _ in prepare(config).stream(config).epoch(Cursor())]
     assert zlib.crc32(b"".join(batch.tobytes() for batch in batches)) == EXPECTED["prepared"]["epoch_crc32"]

@@ -67,7 +67,7 @@ def test_a_published_parent_gets_settings_that_suit_it_unless_the_user_gives_oth
 
 def test_lora_resumes_exactly_without_its_parent_and_exports_as_a_plain_model(published, corpus, cli, tmp_path, caplog):
     parent = shutil.copytree(published("t5"), tmp_path / "parent")
-    config, before = tuning_of(parent, corpus, "train.lora_rank=2"), open_model(parent).params
+    config, before = tuning_of(parent, corpus, "train.lora_rank=2", "train.row_length=64"), open_model(parent).params
     with caplog.at_level("INFO", "attn_jax"):
         assert train(config, tmp_path / "whole")
     loss = read_metrics(tmp_path / "whole", "valid_loss")

@@ -237,8 +237,9 @@ def test_what_is_not_text_is_named(translator, texts):
             call(texts)
 
 
-def test_scoring_any_number_of_pairs_compiles_nothing_new(translator, pairs, caplog):
+def test_after_one_pair_and_many_scoring_any_number_compiles_nothing_new(translator, pairs, caplog):
     translator.score(*pairs[0])
+    translator.score(*zip(*pairs[:30], strict=True))
     with jax.log_compiles():
         for count in range(2, 30, 3):
             translator.score(*zip(*pairs[:count], strict=True))

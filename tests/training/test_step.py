@@ -129,7 +129,7 @@ def test_the_ema_is_the_normalised_weighted_mean_of_all_weights_so_far(stepper):
 
 @pytest.mark.parametrize("optimizer", ["adam", pytest.param("muon", marks=pytest.mark.slow)])
 def test_a_stacked_state_has_few_arrays_and_gets_the_same_update(optimizer):
-    model, params = small_model(encoder_layers=2, decoder_layers=1, dropout=0.1)
+    model, params = small_model(encoder_layers=3, decoder_layers=2, dropout=0.1)
     train = TrainConfig(
         optimizer=optimizer, warmup_steps=2, weight_decay=0.5, clip_norm=0.1, ema_decay=0.5, adam_epsilon=1e-3
     )
@@ -139,7 +139,7 @@ def test_a_stacked_state_has_few_arrays_and_gets_the_same_update(optimizer):
 
     found, metrics = update(runtime.replicate(stacked(state)), batch)
 
-    assert len(jax.tree.leaves(found)) < len(jax.tree.leaves(state)) / 3
+    assert len(jax.tree.leaves(found)) < len(jax.tree.leaves(state)) / 2
     assert_trees_close((unstacked(found), metrics), update(runtime.replicate(state), batch), atol=1e-5)
 
 

@@ -19,14 +19,15 @@ from attn_jax.cli import arguments as arg
 from attn_jax.cli.commands.evaluate import print_evaluation
 from attn_jax.cli.log import never_silent, never_wait_for_the_log
 from attn_jax.cli.models import factory_named, loss_named
-from attn_jax.cli.process import before_the_first_update, set_up_jax, split_the_cpu_to_train
-from attn_jax.cli.signals import stop_request
+from attn_jax.cli.process import before_the_first_update, keep_freed_memory, set_up_jax, split_the_cpu_to_train
+from attn_jax.cli.signals import stop_request, watch_signals
 from attn_jax.errors import TRY_AGAIN, UserError, only_reporting
 from attn_jax.files.cache import cache_root
 from attn_jax.text.writing import visible, write_lines
 
 if TYPE_CHECKING:
     from attn_jax.batches.training_data import TrainingData
+    from attn_jax.config.schema import Config
 
 log = logging.getLogger(__name__)
 
@@ -42,10 +43,8 @@ def train(
 ) -> None:
     """Train a model. The same command again resumes it."""
     began = time.monotonic()
-    settings = attn_jax.load_config(config, *overrides or [])
+    settings = _set_up_to_train(config, overrides)
     never_wait_for_the_log()
-    set_up_jax(settings.data.cache_dir)
-    split_the_cpu_to_train(settings)
     with never_silent(), ExitStack() as stack:
         from attn_jax.cli.watchdog import watching_other_hosts
         from attn_jax.devices.cluster import join_cluster
@@ -86,6 +85,15 @@ def train(
         raise typer.Exit(128 + stop_request.signal if stop_request.signal else TRY_AGAIN)
 
 
+def _set_up_to_train(config: str, overrides: list[str] | None) -> "Config":
+    keep_freed_memory()
+    settings = attn_jax.load_config(config, *overrides or [])
+    set_up_jax(settings.data.cache_dir)
+    split_the_cpu_to_train(settings)
+    watch_signals()
+    return settings
+
+
 def info(
     config: arg.ConfigName,
     overrides: arg.Overrides = None,
@@ -95,9 +103,7 @@ def info(
     """Print a run's parameters, FLOPs, disk, memory and time, without training."""
     from attn_jax.progress import clock
 
-    settings = attn_jax.load_config(config, *overrides or [])
-    set_up_jax(settings.data.cache_dir)
-    split_the_cpu_to_train(settings)
+    settings = _set_up_to_train(config, overrides)
     with never_silent():
         found = attn_jax.estimate(settings, model=factory_named(factory))
     train, tokens = found.config.train, f"{found.config.train.batch_tokens:,}"

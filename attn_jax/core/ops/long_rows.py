@@ -82,8 +82,8 @@ def band_positions(length: int, backend: Backend) -> tuple[Int[Array, " queries"
     return last + jnp.arange(size), jnp.arange(last + length)
 
 
-def dense(x: AnyMask | AnyBias | None) -> Array | None:
-    """Returns the whole array that a mask or a bias stands for."""
+def dense(x: SegmentMask | Band | Array | None) -> Array | None:
+    """Returns the whole array that a mask or a bias stands for, and any array as it is."""
     if isinstance(x, Band):
         windows = [_window(x, first) for first in range(0, x.length, x.values.shape[2])]
         return jnp.concatenate(windows, axis=2)[:, :, : x.length]
