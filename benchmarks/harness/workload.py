@@ -19,7 +19,7 @@ from attn_jax.config.schema import Config, CorpusConfig
 from attn_jax.corpus.selection import Selection, select
 from attn_jax.errors import UserError
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
-from attn_jax.text.tokenizer import SOURCE, Tokenizer, framed_for
+from attn_jax.text.tokenizer import SOURCE, Tokenizer
 from attn_jax.text.writing import check_outputs
 from benchmarks.harness import variants
 
@@ -116,7 +116,8 @@ def _as_a_fine_tune(config: Config, text: str, folder: Path) -> Workload:
     from attn_jax.training.plan.settings import settle
 
     settled: Any = settle(config, RunFolder(folder / "unused"), Transformer, NONE_OF_THEM)
-    return Workload(settled.config, text, folder, framed_for(settled.parent.seq2seq.tokenizer, settled.config))
+    data = prepare(settled.config, settled.parent.seq2seq.tokenizer)  # which drops the prompt if it is no translation
+    return Workload(data.config, text, folder, data.tokenizer)
 
 
 def _padded(tokenizer: Tokenizer, size: int) -> bytes:

@@ -51,7 +51,7 @@ def _shapes_of(config: ModelConfig, vocab_size: int) -> Params:
 def forward_flops(config: ModelConfig, vocab_size: int, source_tokens: int, target_tokens: int) -> float:
     """Counts the FLOPs of a forward pass: two for each weight that a token is multiplied by.
 
-    Attention's scores are left out, as they depend on the sentences' lengths and are a few percent at most.
+    Attention's scores are left out, as they depend on the lengths. For sentences they are a few percent at most.
     """
     a_head = config.d_model * (config.key_size + config.value_size)
     queries_and_output, keys_and_values = config.num_heads * a_head, config.key_heads * a_head

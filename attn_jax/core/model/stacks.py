@@ -1,7 +1,6 @@
 """Runs the layers of a stack: one after another or, if their weights are stacked, as a loop over one layer.
 
-A loop is traced and compiled once, however deep the stack. It works each layer out again in the backward pass, since
-it would have to copy whatever it kept.
+A loop is traced and compiled once, however deep the stack.
 
 Stacked weights have one entry, such as "6 layers", in place of "layers_0" to "layers_5", and each of its arrays has a
 first axis for the layer. They are never stored. They also suit many devices: the host spends microseconds on each array
@@ -19,7 +18,7 @@ from jaxtyping import Array
 
 from attn_jax.core.model.blocks import SUBLAYERS
 from attn_jax.core.model.sublayers import DROPOUT_KEYS
-from attn_jax.core.ops.remat import call_layer, keeping_attention, keys_of
+from attn_jax.core.ops.remat import call_layer, keys_of, looped_layer
 
 _STACKED = re.compile(r"(\d+) layers")
 
@@ -38,7 +37,7 @@ def run_layers(stack: Any, x: Array, *shared: Any, train: bool) -> Array:
         return layer.apply(variables, x, *shared, train=train), None
 
     variables = {"params": weights, DROPOUT_KEYS: _dropout_keys(stack) if stack.has_rng("dropout") else {}}
-    return jax.lax.scan(keeping_attention(apply), x, variables)[0]
+    return jax.lax.scan(looped_layer(apply, stack.backend, remat=stack.remat), x, variables)[0]
 
 
 def _dropout_keys(stack: Any) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array
 
-from attn_jax.core.ops.backends import at_precision, current_precision
+from attn_jax.core.ops.backends import Backend, CpuTraining, at_precision, current_precision
 from attn_jax.core.ops.meshes import varying_like
 
 _ATTENTION = "attention"
@@ -22,6 +22,12 @@ def kept_of_attention(arrays: Any) -> Any:
 def keeping_attention(body: Callable[..., Any]) -> Callable[..., Any]:
     """Has a loop's body keep nothing for the backward pass but what `kept_of_attention` marks."""
     return jax.checkpoint(body, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_ATTENTION))
+
+
+def looped_layer(body: Callable[..., Any], backend: Backend, *, remat: bool) -> Callable[..., Any]:
+    """A loop must copy what it keeps for the backward pass. Only a CPU in float32 does that sooner than compute it."""
+    is_slow_to_compute = isinstance(backend, CpuTraining) and backend.operands == "float32"
+    return body if is_slow_to_compute and not remat else keeping_attention(body)
 
 
 def call_layer(layer: Any, *arrays: Any, train: bool, remat: bool) -> Array:

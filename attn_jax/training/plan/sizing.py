@@ -31,7 +31,7 @@ _USABLE_SHARE = 0.85  # the rest is for batches, compiled programs and gaps betw
 _GUESSED_SHARE_OF_PEAK = 0.5
 _LONGEST_TIMED_UPDATE, _TIMED_UPDATES = 3.0, 5  # in seconds, by the guess
 
-_WIDEST_FREE_LOOP = 128  # up to this `d_model`, a CPU works a layer out again as quickly as it would store and load it
+_WIDEST_FREE_LOOP = 128  # up to this `d_model`, a loop costs a CPU no time
 _COST_OF_A_LOOP = 0.25  # as a share of a step's time
 _USUAL_FLOPS_A_SECOND = {"cpu": 3e11, "float32": 5e12, "bfloat16": 1e14}
 _SECONDS_TO_COMPILE_A_LAYER = {True: 0.3, False: 3.0}  # by whether it is for a CPU
@@ -70,7 +70,7 @@ def arranged(
 
 
 def _is_sooner_done_in_a_loop(runtime: Runtime, model: Transformer, config: Config) -> bool:
-    """A loop saves time to compile for each layer, but is slower, as it works each layer out twice.
+    """A loop saves time to compile for each layer, but is slower, as it copies activations or works them out twice.
 
     Nothing is timed, so every host and every start of a run decides alike.
     """
