@@ -101,6 +101,14 @@ def test_the_host_benchmark_runs(tiny_words, tmp_path):
 
 
 @pytest.mark.slow
+def test_a_steps_memory_grows_with_the_length_of_a_row_and_not_with_its_square(tmp_path):
+    sizes = ["d_model=32", "d_ff=64", "encoder_layers=1", "decoder_layers=1", "positions=relative"]
+    words = [*(f"model.{x}" for x in sizes), "tokenizer.vocab_size=300", "--layers", 1, "--lengths", 1024, 4096]
+    short, long = run_benchmark("training.growth", words, tmp_path)["memory_in_millions"].values()
+    assert [2 < long[name] / short[name] < 6 for name in short] == [True] * 3
+
+
+@pytest.mark.slow
 def test_the_data_benchmarks_run(tmp_path):
     [row] = run_benchmark("batches.scale", ["--pairs", 20_000], tmp_path)["rows"]
     assert 20 < row["mean_target_tokens"] < 40

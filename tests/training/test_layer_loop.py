@@ -32,14 +32,16 @@ def runtime_for(config, **changes):
     ],
     ids=str,
 )
-def test_a_loop_gives_the_same_update_with_the_same_dropout(sizes, recipe):
+@pytest.mark.parametrize("remat", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_loop_gives_the_same_update_with_the_same_dropout(sizes, recipe, remat):
     model, params = small_model(dropout=0.3, **sizes)
     config = Config(model=model.config, train=TrainConfig(warmup_steps=2, adam_epsilon=1e-2, **recipe))
 
     def updated(*, in_a_loop):
         runtime = runtime_for(config, loops_over_layers=in_a_loop)
         state = runtime.store(for_devices(initial_state(model, config, params), runtime))
-        return unstacked(jax.device_get(make_update(model, config, runtime)(state, runtime.place(uneven_batch()))))
+        update = make_update(model.clone(remat=remat and in_a_loop), config, runtime)
+        return unstacked(jax.device_get(update(state, runtime.place(uneven_batch()))))
 
     assert_trees_close(updated(in_a_loop=True), updated(in_a_loop=False), atol=1e-4, rtol=1e-4)
 

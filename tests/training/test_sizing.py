@@ -1,11 +1,13 @@
 import math
 import re
 import subprocess
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
+from attn_jax.batches.packing import Shape
 from attn_jax.config.loading import load_config
 from attn_jax.training.plan import sizing
 from attn_jax.training.plan.sizing import Memory, fewest_micro_batches
@@ -31,6 +33,22 @@ def test_the_search_for_micro_batches_fits_with_few_to_spare_and_few_tries(seed)
 def test_it_goes_on_where_the_compiler_gives_up_and_ends_where_nothing_fits():
     assert fewest_micro_batches(lambda count: Memory(0, math.inf if count < 5 else 1), 1, 99)[0] == 8
     assert fewest_micro_batches(lambda count: Memory(2, 1 / count), 1, 99)[0] == 99
+
+
+@pytest.mark.parametrize(("on_cpu", "room", "waits"), [(True, 1e5, True), (True, 1000, False), (False, 1e5, False)])
+def test_a_rare_shape_is_compiled_later_only_on_a_cpu_with_room_to_spare(on_cpu, room, waits, monkeypatch):
+    shapes, compiled = [Shape(8, 32, 8), Shape(4, 64, 64)], set()
+
+    def needs(_update, _state, shapes, count):
+        compiled.update(shapes)
+        return Memory(0, max(8 * x.rows * x.target for x in shapes) / count)
+
+    monkeypatch.setattr(sizing, "step_memory", needs)
+    monkeypatch.setattr(sizing, "device_bytes", lambda runtime: room)
+    update = SimpleNamespace(runtime=SimpleNamespace(on_cpu=on_cpu, device_count=1))
+    count = sizing.micro_batches_to_start(update, None, shapes)
+    assert (shapes[1] not in compiled) == waits
+    assert needs(update, None, shapes, count).total <= room
 
 
 @pytest.mark.slow
