@@ -30,6 +30,7 @@ from attn_jax.storage.run_folder import STEP_MANIFEST, RunFolder, whole_steps
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 2
+_FILE_BYTES = 2**24  # a file is held in memory until it is written
 
 
 class Bookmark(NamedTuple):
@@ -217,7 +218,7 @@ def _save(folder: Path, name: str, tree: Any) -> None:
     import orbax.checkpoint as ocp
 
     with _orbax_safe_path(folder) as plain, _checkpointer() as checkpointer:
-        checkpointer.save(plain / name, args=ocp.args.PyTreeSave(tree))
+        checkpointer.save(plain / name, args=ocp.args.PyTreeSave(tree, ocdbt_target_data_file_size=_FILE_BYTES))
 
 
 def _restore(folder: Path, like: Any, convert: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Any:
