@@ -19,15 +19,19 @@ def kept_of_attention(arrays: Any) -> Any:
     return jax.tree.map(lambda x: checkpoint_name(x, _ATTENTION), arrays)
 
 
-def keeping_attention(body: Callable[..., Any]) -> Callable[..., Any]:
+def keeping_attention(body: Callable[..., Any], *, products_too: bool = False) -> Callable[..., Any]:
     """Has a loop's body keep nothing for the backward pass but what `kept_of_attention` marks."""
-    return jax.checkpoint(body, prevent_cse=False, policy=jax.checkpoint_policies.save_only_these_names(_ATTENTION))
+    policies = jax.checkpoint_policies
+    policy = policies.save_only_these_names(_ATTENTION)
+    if products_too:
+        policy = policies.save_from_both_policies(policy, policies.dots_with_no_batch_dims_saveable)
+    return jax.checkpoint(body, prevent_cse=False, policy=policy)
 
 
 def looped_layer(body: Callable[..., Any], backend: Backend, *, remat: bool) -> Callable[..., Any]:
-    """A loop must copy what it keeps for the backward pass. Only a CPU in float32 does that sooner than compute it."""
-    is_slow_to_compute = isinstance(backend, CpuTraining) and backend.operands == "float32"
-    return body if is_slow_to_compute and not remat else keeping_attention(body)
+    """A loop must copy what it keeps. Only a CPU in float32 copies a product sooner than it works it out again."""
+    is_slow_to_multiply = isinstance(backend, CpuTraining) and backend.operands == "float32"
+    return keeping_attention(body, products_too=is_slow_to_multiply and not remat)
 
 
 def call_layer(layer: Any, *arrays: Any, train: bool, remat: bool) -> Array:
