@@ -76,12 +76,13 @@ from attn_jax import cli
 def megabytes():
     return int(open("/proc/self/statm").read().split()[1]) // 256
 
-def probe():
+sys.argv = ["attn-jax", "{command}", "missing.yaml"]
+try:
+    cli.main()
+except SystemExit:
     before = megabytes()
     len(b"x" * 2**27)
     print(megabytes() - before > 64)
-
-cli._COMMANDS["{command}"], sys.argv = (probe, ""), ["attn-jax", "{command}"]
-cli.main()
 """
-    assert python(code, JAX_PLATFORMS="cpu")[0] == f"{keeps}\n"
+    output, log = python(code, JAX_PLATFORMS="cpu")
+    assert (output, "missing.yaml" in log) == (f"{keeps}\n", True), log
