@@ -23,10 +23,11 @@ def compare(name: str, folder: Path, *words: str) -> dict[str, list[float]]:
     settings = f"train.init_from={name}", f"train.steps={STEPS}", "train.warmup_steps=2", "train.log_every=1"
     plain = "model.dropout=0", "data.hold_out=0", "train.patience=null", "runtime.precision=float32"
     history = attn_jax.train("finetune", *settings, *plain, *words, run=folder)
-    return {"ours": history.curve("loss")[1].tolist(), "transformers": _theirs(name, RunFolder(folder).read().config)}
+    config = RunFolder(folder).read().config
+    return {"ours": history.curve("loss")[1].tolist(), "transformers": their_losses(name, config)}
 
 
-def _theirs(name: str, config: Config) -> list[float]:
+def their_losses(name: str, config: Config) -> list[float]:
     model, train = transformers.AutoModelForSeq2SeqLM.from_pretrained(name, dtype=torch.float32).eval(), config.train
     optimizer = torch.optim.Adam(model.parameters(), betas=(train.adam_beta1, train.adam_beta2), eps=train.adam_epsilon)
     batches, losses = attn_jax.prepare_run(config).stream(config).from_cursor(Cursor()), []

@@ -65,6 +65,7 @@ def benchmark(arguments: argparse.Namespace, work: workload.Workload) -> None:
         with (
             variants.applied(arguments.variants, config),
             mock.patch.object(starting, "make_update", clock.make_update),
+            mock.patch.object(starting, "lowered_step"),  # the empty step needs no compiling ahead
         ):
             shorten_pythons_pauses.cache_clear()  # each run stands for a process of its own
             loop.train(config, work.folder / f"run-{step_seconds}", on_progress=shorten_pythons_pauses)

@@ -156,7 +156,7 @@ def test_weights_that_overflow_are_never_written(cli, command, run):
 @pytest.mark.slow
 def test_a_lack_of_memory_names_the_setting(command):
     limit = "import resource; resource.setrlimit(resource.RLIMIT_AS, (2**35, 2**35))"
-    huge = "train.batch_tokens=4000000", "train.row_length=8192", "train.micro_batches=1"
+    huge = "train.batch_tokens=4000000", "model.d_ff=65536", "train.micro_batches=1"  # one array is far past the limit
     status, log = finish(*command, *huge, devices=1, before=limit)
     assert (status, "Traceback" in log) == (2, False)
     assert "ran out of memory. Set runtime.remat=true, or raise train.micro_batches" in log

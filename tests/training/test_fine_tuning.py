@@ -12,9 +12,11 @@ import transformers
 from flax.traverse_util import flatten_dict
 
 import attn_jax
+from attn_jax.config.loading import with_values
 from attn_jax.core.update import tuning
 from attn_jax.errors import UserError
 from attn_jax.interop.opening import open_model
+from attn_jax.storage.run_folder import RunFolder
 from attn_jax.text.adding_characters import with_characters
 from attn_jax.training.plan.settings import settle
 from attn_jax.training.run.loop import train
@@ -51,7 +53,9 @@ def test_the_first_losses_are_those_of_transformers(published, corpus, tmp_path,
     bias = ["train.freeze=[bias]"] if name == "bart" else []
     losses = first_losses.compare(str(published(name)), tmp_path, *words, *bias)
     assert losses["ours"] == pytest.approx(losses["transformers"], abs=1e-3)
-    assert len(losses["ours"]) == 10 and losses["ours"][-1] < losses["ours"][0] - 0.05
+    standing_still = with_values(RunFolder(tmp_path).read().config, {"train.learning_rate": 1e-9})
+    untrained = first_losses.their_losses(str(published(name)), standing_still)
+    assert len(losses["ours"]) == 10 and losses["ours"][-1] < untrained[-1] - 0.05
 
 
 def test_a_published_parent_gets_settings_that_suit_it_unless_the_user_gives_others(published, finished_run):

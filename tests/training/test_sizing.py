@@ -60,7 +60,8 @@ def test_a_run_and_info_choose_alike_and_the_run_compiles_nothing_twice(tiny_wor
         return int(re.search(r"(\d+) micro-batch", out)[1])
 
     monkeypatch.setattr(sizing, "device_bytes", lambda runtime: 20e6)
-    with caplog.at_level("INFO", "attn_jax"), jax.log_compiles():
+    # Unlike `jax.log_compiles`, this also hears the threads that compile.
+    with caplog.at_level("INFO", "attn_jax"), caplog.at_level("DEBUG", "jax._src.dispatch"):
         train(load_config("base", *words), tmp_path / "run", devices=jax.devices()[:1])
     [(place, count)] = [(i, int(m[1])) for i, x in enumerate(caplog.messages) if (m := re.search(r"in (\d+) micro", x))]
     assert any("XLA compilation of jit(_fun)" in x for x in caplog.messages[:place])
@@ -75,7 +76,8 @@ def test_rematerialisation_saves_memory(monkeypatch):
 
     def gigabytes(*more):
         words = "data.train=null", "train.batch_tokens=8192", "train.optimizer=adam", "train.micro_batches=1", *more
-        with process("info", "multi30k", *words, devices=1, stdout=subprocess.PIPE) as child:
+        wide = "model.d_model=256"  # so that the layers are unrolled: a loop over them keeps little as it is
+        with process("info", "multi30k", *words, wide, devices=1, stdout=subprocess.PIPE) as child:
             return float(re.search(r"about ([\d.]+) GB", child.communicate()[0])[1])
 
     assert gigabytes("runtime.remat=true") < 0.6 * gigabytes()
