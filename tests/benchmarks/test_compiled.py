@@ -78,7 +78,7 @@ def test_a_padded_vocabulary_costs_the_loss_no_further_pass_over_its_logits(tmp_
         ("big --gpus a100", 6),
         ("base --gpus t4", 0),
         ("multi30k_best --gpus h100", 6),  # Muon, R-Drop, clipping, EMA and pre-norm
-        ("small --gpus a100 --programs long-step", 6),
+        ("small train.steps=1000000 --gpus a100 --programs long-step", 6),
         ("wmt14_ende_base_fast runtime.remat=true --gpus h100", 9),
         (f"multi30k {TODAYS} --gpus h100", 6),
         ("base train.micro_batches=3 --gpus h100", 18),
@@ -94,6 +94,15 @@ def test_a_padded_vocabulary_costs_the_loss_no_further_pass_over_its_logits(tmp_
 def test_the_step_calls_cudnn_where_it_can_and_sums_over_devices(words, calls, tmp_path):
     found = compiled(f"--devices 8 --programs step --ensemble 1 {words.replace(' ', f' {SHALLOW} ', 1)}", tmp_path)
     assert found["cudnn_calls"] == calls
+    assert found["kernels_by_kind"]["all-reduce"] >= 1
+
+
+@pytest.mark.slow
+@needs_cuda_build
+def test_a_short_run_calls_cudnn_in_its_loop_over_layers(tmp_path):
+    found = compiled("base train.steps=100 --gpus h100 --devices 8 --programs step", tmp_path)
+    assert "in a loop" in found["setup"]
+    assert found["cudnn_calls"] == 3 * 18  # forwards, again for the backward pass, and backwards
     assert found["kernels_by_kind"]["all-reduce"] >= 1
 
 
