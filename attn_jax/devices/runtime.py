@@ -219,4 +219,7 @@ def matrix_rate(runtime: Runtime) -> float:
         product.block_until_ready()
         return time.perf_counter() - start
 
-    return runtime.device_count * repeats * 2 * size**3 / min(seconds() for _ in range(5))
+    times = [seconds() for _ in range(5)]
+    while runtime.on_cpu and sum(times) < 0.25:  # another process may hold a core through a few short tries
+        times.append(seconds())
+    return runtime.device_count * repeats * 2 * size**3 / min(times)

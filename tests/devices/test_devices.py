@@ -1,12 +1,14 @@
 import itertools
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 from attn_jax.batches.stream import prefetch
 from attn_jax.config.schema import RuntimeConfig
 from attn_jax.core.model.config import ModelConfig
 from attn_jax.devices import choice
+from attn_jax.devices.runtime import matrix_rate
 from attn_jax.errors import UserError
 
 CPU = SimpleNamespace(platform="cpu", device_kind="cpu")
@@ -66,6 +68,17 @@ def test_a_head_size_that_cudnn_refuses_falls_back_with_its_reason(monkeypatch, 
 def test_a_forced_back_end_that_cannot_run_is_refused(attention, model):
     with pytest.raises(UserError, match=f"runtime.attention={attention} cannot run"):
         choice.choose_runtime(RuntimeConfig(attention=attention), ModelConfig(**model), [CPU])
+
+
+def test_a_busy_moment_does_not_lower_the_matrix_rate(monkeypatch):
+    runtime = choice.choose_runtime(RuntimeConfig(), ModelConfig(), jax.devices()[:1])
+
+    def rate(slow_ticks):
+        clock = itertools.accumulate(itertools.chain([0.008] * slow_ticks, itertools.repeat(0.004)))
+        monkeypatch.setattr("attn_jax.devices.runtime.time", SimpleNamespace(perf_counter=clock.__next__))
+        return matrix_rate(runtime)
+
+    assert rate(slow_ticks=20) == pytest.approx(rate(slow_ticks=0))
 
 
 def test_prefetch_keeps_the_order_and_passes_errors_on():
