@@ -15,10 +15,12 @@ from attn_jax.files.manifests import read_manifest, write_manifest
 from attn_jax.progress import Progress
 from attn_jax.text.languages import Role
 from attn_jax.text.tokenizer import JSON, Tokenizer
+from attn_jax.text.truncation import encode_within
 
 FORMAT_VERSION = 1
 SIDES: tuple[Role, Role] = ("source", "target")
 _PAIRS_AT_ONCE, _PAIRS_BETWEEN_REPORTS = 20_000, 500_000
+_BYTES_AT_ONCE = 2**22  # of a side; a tokenizer takes a hundred times that
 
 
 class Sentences:
@@ -64,40 +66,64 @@ def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.arange(lengths.sum()) + np.repeat(starts - (np.cumsum(lengths) - lengths), lengths)
 
 
-def open_store(corpora: Sequence[Corpus], tokenizer: Tokenizer, cache: Path) -> TokenPairs:
-    """Returns the tokens of `corpora`, concatenated. A corpus is tokenised only if the cache lacks it."""
-    folders = [_cached_folder(corpus, tokenizer, cache) for corpus in corpora]
-    return TokenPairs(*(_open_side(folders, side) for side in SIDES))
+class Encoding(NamedTuple):
+    """How one corpus becomes tokens."""
+
+    tokenizer: Tokenizer  # set to the corpus's task
+    limit: int | None = None  # of a side's tokens with EOS, past which it is truncated
+
+    def encode(self, texts: Sequence[str], role: Role) -> tuple[list[list[int]], list[int]]:
+        """Returns each text's ids, and the indices of those that were truncated."""
+        if self.limit:
+            return encode_within(self.tokenizer, texts, role, self.limit)
+        return self.tokenizer.encode(texts, role), []
 
 
-def _cached_folder(corpus: Corpus, tokenizer: Tokenizer, cache: Path) -> Path:
+def open_store(corpora: Sequence[Corpus], encodings: Sequence[Encoding], cache: Path) -> tuple[TokenPairs, np.ndarray]:
+    """Returns the tokens of `corpora`, concatenated, and whether each pair was truncated. A corpus is tokenised only if
+    the cache lacks it."""
+    folders = [_cached_folder(corpus, encoding, cache) for corpus, encoding in zip(corpora, encodings, strict=True)]
+    is_truncated = [np.zeros(corpus.size, bool) for corpus in corpora]
+    for folder, own in zip(folders, is_truncated, strict=True):
+        own[read_manifest(folder / "store.json", FORMAT_VERSION, ()).get("truncated", [])] = True
+    return TokenPairs(*(_open_side(folders, side) for side in SIDES)), np.concatenate(is_truncated)
+
+
+def _cached_folder(corpus: Corpus, encoding: Encoding, cache: Path) -> Path:
+    tokenizer = encoding.tokenizer
     inputs = [FORMAT_VERSION, corpus.fingerprint, tokenizer.fingerprint]
     inputs += [tokenizer.frame] if any(tokenizer.needed_frame()) else []
     inputs += ["control tokens are text"] if JSON in tokenizer.files else []  # stores from before that are not used
-    return cached(cache, "tokens", inputs, lambda folder: _write(corpus, tokenizer, folder))
+    inputs += [tokenizer.default_tag] if tokenizer.default_tag else []
+    inputs += [encoding.limit, corpus.origin.templates] if encoding.limit else []
+    return cached(cache, "tokens", inputs, lambda folder: _write(corpus, encoding, folder))
 
 
-def _write(corpus: Corpus, tokenizer: Tokenizer, folder: Path) -> None:
-    dtype, done = "<u2" if tokenizer.vocab_size <= 2**16 else "<i4", 0
-    pairs = corpus.pairs()
+def _write(corpus: Corpus, encoding: Encoding, folder: Path) -> None:
+    dtype, done = "<u2" if encoding.tokenizer.vocab_size <= 2**16 else "<i4", 0
+    pairs, truncated = corpus.pairs(), set[int]()
 
-    def append(side: Role, texts: Sequence[str]) -> None:
-        sentences = Sentences.of(tokenizer.encode(texts, side))
+    def append(side: Role, texts: Sequence[str]) -> list[int]:
+        ids, too_long = encoding.encode(texts, side)
+        sentences = Sentences.of(ids)
         for kind, array in (("tokens", sentences.parts[0].astype(dtype)), ("lengths", sentences.lengths)):
             with (folder / f"{side}.{kind}").open("ab") as file:
                 file.write(array.tobytes())
+        return too_long
 
     # SentencePiece uses all cores. With a thread for each side, and this one reading on, none of them waits for Python.
     with ThreadPoolExecutor(len(SIDES)) as threads, Progress("tokenising", corpus.size) as progress:
-        chunk = list(islice(pairs, _PAIRS_AT_ONCE))
+        size = max(1, min(_PAIRS_AT_ONCE, int(_BYTES_AT_ONCE / (1 + corpus.index["bytes"].mean()))))
+        chunk = list(islice(pairs, size))
         while chunk:
-            writing, done = threads.map(append, SIDES, zip(*chunk, strict=True)), done + len(chunk)
-            chunk = list(islice(pairs, _PAIRS_AT_ONCE))
-            list(writing)
+            writing, first, done = threads.map(append, SIDES, zip(*chunk, strict=True)), done, done + len(chunk)
+            chunk = list(islice(pairs, size))
+            truncated.update(first + index for index in chain.from_iterable(writing))
             progress.update(done, "pairs", milestone=done % _PAIRS_BETWEEN_REPORTS == 0)
     if done != corpus.size:
         raise UserError(f"{corpus.name} changed while it was read. Run the command again.")
-    write_manifest(folder / "store.json", FORMAT_VERSION, {"pairs": corpus.size, "token_dtype": dtype})
+    content = {"pairs": corpus.size, "token_dtype": dtype, "truncated": sorted(truncated)}
+    write_manifest(folder / "store.json", FORMAT_VERSION, content)
 
 
 def _open_side(folders: Sequence[Path], side: str) -> Sentences:

@@ -12,23 +12,26 @@ import numpy as np
 from attn_jax.batches.augmentation import Augmenter, SubwordDropout
 from attn_jax.batches.shapes import Lengths, choose_row_lengths
 from attn_jax.batches.stream import BatchStream
-from attn_jax.batches.token_store import Sentences, TokenPairs, open_store
+from attn_jax.batches.token_store import Encoding, Sentences, TokenPairs, open_store
 from attn_jax.batches.vocabulary import check_coverage, fitted_vocab_size, lost_characters, trained_tokenizer
-from attn_jax.config.loading import sources_of
+from attn_jax.config.loading import sources_of, switch_off
 from attn_jax.config.schema import Config
-from attn_jax.corpus.cleaning import Flaw, dropped_flaws
+from attn_jax.corpus.cleaning import Flaw, dropped_flaws, is_prompts, is_prompts_among_translations
 from attn_jax.corpus.directions import check_directions
 from attn_jax.corpus.formats import UnusedOptionError
 from attn_jax.corpus.holding_out import Past
-from attn_jax.corpus.index import Pair
+from attn_jax.corpus.index import Corpus, Pair
+from attn_jax.corpus.mixing import with_shared_settings, with_tasks
 from attn_jax.corpus.origins import check_reading_options
+from attn_jax.corpus.own_settings import task_of
 from attn_jax.corpus.selection import Selection, open_all, select
-from attn_jax.corpus.task import as_the_corpora_show
+from attn_jax.corpus.task import as_the_corpora_show, as_the_settings_show
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root
 from attn_jax.files.retrying import retried
 from attn_jax.text import appearance
 from attn_jax.text.adding_characters import with_characters
+from attn_jax.text.directions import set_to_task
 from attn_jax.text.languages import sentence_ends
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import Tokenizer, framed_for, normalize
@@ -44,6 +47,7 @@ class TrainingData(NamedTuple):
     tokenizer: Tokenizer
     tokens: TokenPairs
     text_fingerprint: list[object]  # before pairs were dropped for their length in tokens
+    encodings: list[Encoding]  # one for each corpus
 
     def log_report(self) -> None:
         for level, line in self.report():
@@ -52,10 +56,11 @@ class TrainingData(NamedTuple):
     def report(self) -> Iterator[tuple[int, str]]:
         """Yields lines with their log levels, on what was dropped and what looks wrong with the rest."""
         yield from self.text.report()
-        if self.config.data.is_translation is False:
-            return
+        for task in tasks if len(tasks := self.config.data.tasks or ()) > 1 else ():
+            asked_by = task.prompt or task.prefix
+            yield logging.INFO, f"task {task.name}" + (f", asked for by {asked_by!r}" if asked_by else "")
         for corpus, kept in zip(self.text.corpora, self._kept_by_corpus(), strict=True):
-            for role, side in self.tokens._asdict().items():
+            for role, side in () if is_prompts(corpus, self.config.data) else self.tokens._asdict().items():
                 done = appearance.preparation_of(self._sample(side, kept))
                 if done and not (done == "tokenised" and self.config.data.tokenized):
                     hint = ", or set data.tokenized=true if a benchmark asks for this" if done == "tokenised" else ""
@@ -75,12 +80,12 @@ class TrainingData(NamedTuple):
     def familiar_length(self) -> int:
         """Returns the maximum source length, in tokens, that a model of this text can be trusted with. That is one
         and a half times the 99.9th percentile of the training sources' lengths."""
-        usual = np.quantile(self.tokens.source.lengths[self.text.kept], 0.999)
+        usual = np.quantile(self.tokens.source.lengths[self._without_prompts(self.text.kept)], 0.999)
         return max(2, min(math.ceil(1.5 * usual), self.text.config.max_length - 1))
 
     def has_paragraphs(self) -> bool:
         """Returns whether so many sources have several sentences that the model should get such lines whole."""
-        sources = self._sample(self.tokens.source, np.flatnonzero(self.text.kept))
+        sources = self._sample(self.tokens.source, self._without_prompts(self.text.kept))
         several = [bool(sentence_ends(text, self.text.config.source_lang or "")) for text in sources]
         return sum(several) > _SHARE_OF_PARAGRAPHS * len(several)
 
@@ -90,10 +95,21 @@ class TrainingData(NamedTuple):
 
     def sample_with_copies(self, size: int) -> list[Pair]:
         """Samples from the training pairs, and from those that were dropped only because their sides are equal."""
-        rows = np.flatnonzero(self.text.flaws & (dropped_flaws(self.config.data) & ~Flaw.COPY).value == 0)
+        rows = self._without_prompts(self.text.flaws & (dropped_flaws(self.config.data) & ~Flaw.COPY).value == 0)
         chosen = np.random.default_rng(0).choice(rows, min(size, len(rows)), replace=False)
         sources, targets = (self._texts(side, chosen) for side in self.tokens)
         return list(zip(sources, targets, strict=True))
+
+    def samples(self) -> Iterator[tuple[Corpus, list[str], list[str]]]:
+        """Yields each corpus with some of its sources and their targets, as the model gets them."""
+        for corpus, kept in zip(self.text.corpora, self._kept_by_corpus(), strict=True):
+            yield corpus, self._sample(self.tokens.source, kept), self._sample(self.tokens.target, kept)
+
+    def _without_prompts(self, mask: np.ndarray) -> np.ndarray:
+        """Returns the rows in `mask`, but none that a run of translations mixes in for another task."""
+        are_others = [is_prompts_among_translations(corpus, self.config.data) for corpus in self.text.corpora]
+        rows = np.flatnonzero(mask & ~np.repeat(are_others, [corpus.size for corpus in self.text.corpora]))
+        return rows if len(rows) else np.flatnonzero(mask)
 
     def _kept_by_corpus(self) -> list[np.ndarray]:
         sizes = [corpus.size for corpus in self.text.corpora]
@@ -104,9 +120,12 @@ class TrainingData(NamedTuple):
         return self._texts(side, among[:: max(1, len(among) // appearance.SAMPLE_LINES)])
 
     def _texts(self, side: Sentences, indices: np.ndarray) -> list[str]:
-        frame = self.tokenizer.needed_frame()
-        framing_ids = len(frame.source if side is self.tokens.source else frame.target)
-        return [self.tokenizer.decode(ids[framing_ids:]) for ids in side.lists(indices)]
+        frames = [encoding.tokenizer.needed_frame() for encoding in self.encodings]
+        framing_ids = [len(frame.source if side is self.tokens.source else frame.target) for frame in frames]
+        corpora = np.searchsorted(np.cumsum([corpus.size for corpus in self.text.corpora]), indices, "right")
+        return [
+            self.tokenizer.decode(ids[framing_ids[x] :]) for x, ids in zip(corpora, side.lists(indices), strict=True)
+        ]
 
 
 def batch_stream(
@@ -161,7 +180,8 @@ def prepare(
 
     A run that `is_resumed` looked at its text when it began, and keeps what it chose then.
     """
-    check_settings(config)
+    check_settings(config := with_shared_settings(config))
+    config = config if is_resumed else as_the_settings_show(config)
     tokenizer = tokenizer or own_tokenizer(config)
     try:
         check_reading_options(config.data, "train", "valid", "test")
@@ -171,7 +191,11 @@ def prepare(
         log.warning("%s This run goes on with the text that it began with.", error)
     corpora = open_all(config.data)
     if not is_resumed:
+        is_read_as_prompts = config.data.is_translation is False
         config = as_the_corpora_show(config, corpora.train, corpora.valid + corpora.test)
+        if config.data.is_translation is False and not is_read_as_prompts:  # whose line breaks stay
+            corpora = open_all(config.data)
+        config = with_tasks(config, corpora, tokenizer)
     text = select(config.data, corpora, past)
     if tokenizer is None:
         settings = config.tokenizer
@@ -183,15 +207,28 @@ def prepare(
         if config.tokenizer.add_characters and not is_resumed and (lost := lost_characters(tokenizer, text)):
             log.info("adding %d characters to the vocabulary: %.200s", len(lost), " ".join(lost))
             tokenizer = with_characters(tokenizer, lost)
-        tokenizer = framed_for(tokenizer, config)
+        (tokenizer := framed_for(tokenizer, config)).needed_frame()
         if not is_resumed:
             check_directions(config, corpora, tokenizer)
             check_coverage(tokenizer, text, can_add=not config.tokenizer.add_characters)
-    tokens = open_store(text.corpora, tokenizer, cache_root(config.data.cache_dir))
+    encodings = [_encoding_of(corpus, tokenizer, config) for corpus in text.corpora]
+    if config.train.augment and len({(x.tokenizer.frame, x.limit) for x in encodings}) > 1:
+        config = switch_off(config, "train.augment", 0, "cannot tell these corpora's prefixes from text. Leave it out")
+    tokens, is_truncated = open_store(text.corpora, encodings, cache_root(config.data.cache_dir))
     longer_side = np.maximum(tokens.source.lengths, tokens.target.lengths)
     if not (is_resumed and past and past.held_out):  # like training, new sets do without pairs that are too long
         fits = longer_side < config.data.max_length
         short = {split: [x for x in rows if fits[x]] for split, rows in text.held_out.items()}
         if short != text.held_out:  # holding out takes a pass over all pairs
             text = text.holding_out(short)
-    return TrainingData(config, text.without_long(longer_side), tokenizer, tokens, text.fingerprint)
+    kept = text.without_long(longer_side, is_truncated)
+    return TrainingData(config, kept, tokenizer, tokens, text.fingerprint, encodings)
+
+
+def _encoding_of(corpus: Corpus, tokenizer: Tokenizer, config: Config) -> Encoding:
+    task = task_of(corpus.spec, config.data)
+    tag = task.prefix if task and task.prefix in tokenizer.tags else ""
+    truncates = config.data.truncate and is_prompts(corpus, config.data)
+    return Encoding(
+        framed_for(tokenizer, set_to_task(config, task), tag), config.data.max_length if truncates else None
+    )

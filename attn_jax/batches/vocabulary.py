@@ -19,12 +19,12 @@ from attn_jax.corpus.selection import Selection
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
-from attn_jax.text.tokenizer import SOURCE, Tokenizer, normalize
+from attn_jax.text.tokenizer import SOURCE, TAG, Tokenizer, normalize
 
 log = logging.getLogger(__name__)
 
 _RECIPE_VERSION = 1  # part of the cache's key: raise it when `_train` would give another model
-_CHECKED_PAIRS, _CHECKED_BYTES = 50_000, 500_000
+_CHECKED_PAIRS, _CHECKED_BYTES, _LOOKED_AT = 50_000, 500_000, 1000
 _WARNING_SHARE = 0.001
 _MAX_FITTED_PIECES = 8000
 _MAX_SENTENCE_BYTES = 4192  # in bytes; SentencePiece passes over a longer one
@@ -33,6 +33,7 @@ _MAX_SENTENCE_BYTES = 4192  # in bytes; SentencePiece passes over a longer one
 def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
     """Returns a BPE or character tokenizer with byte fallback, trained on both sides once and then cached."""
     tags = _tags(text)
+    is_laid_out = text.config.is_translation is False and any("\n" in "".join(x) for x in text.sample(_LOOKED_AT))
 
     def sentences() -> Iterator[str]:  # drawn here, since SentencePiece's own sampling ignores its seed
         for source, target in text.sample(config.sample_size):
@@ -42,11 +43,12 @@ def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
     def build(folder: Path) -> None:
         pieces = "characters" if config.type == "char" else f"{config.vocab_size:,} pieces"
         log.info("training a tokenizer of %s", pieces)
-        (folder / SOURCE).write_bytes(_train(sentences(), config, tags))
+        (folder / SOURCE).write_bytes(_train(sentences(), config, tags, keeps_spaces=is_laid_out))
 
     inputs = [_RECIPE_VERSION, text.fingerprint, config.vocab_size, config.sample_size, text.config.seed]
     inputs += ["digits"] if config.split_digits else []
     inputs += ["characters"] if config.type == "char" else []
+    inputs += [tags] if tags and text.config.tasks else []
     folder = cached(cache_root(text.config.cache_dir), "tokenizers", inputs, build, _looks_whole)
     return SentencePieceTokenizer.read(folder / SOURCE)
 
@@ -67,13 +69,15 @@ def tokenizer_of_texts(config: TokenizerConfig, pairs: Sequence[tuple[str, str]]
     """Trains a tokenizer as `trained_tokenizer` does, but on pairs in memory and without the cache."""
     chosen = np.sort(np.random.default_rng(seed).permutation(len(pairs))[: config.sample_size])
     sentences = (normalize(text) for index in chosen for text in pairs[index] if text.strip())
-    return SentencePieceTokenizer({SOURCE: _train(sentences, config, ())})
+    is_laid_out = any("\n" in text.strip() for index in chosen for text in pairs[index])
+    return SentencePieceTokenizer({SOURCE: _train(sentences, config, (), keeps_spaces=is_laid_out)})
 
 
 def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> None:
     """Logs how much of the text an existing tokenizer maps to the unknown token, and refuses a tag that it lacks."""
     if missing := [tag for tag in _tags(text) if tag not in tokenizer.tags]:
-        raise UserError(f"the tokenizer has no tag {missing[0]}. Its tags are: {', '.join(tokenizer.tags) or 'none'}.")
+        tags, remedy = ", ".join(tokenizer.tags) or "none", "To name a corpus's language, give it target_lang instead"
+        raise UserError(f"the tokenizer has no tag {missing[0]}. Its tags are: {tags}. {remedy}.")
     sample = text.sample(math.ceil(_CHECKED_BYTES * np.count_nonzero(text.kept) / _kept_bytes(text)))
     for role, texts in zip(SIDES, zip(*sample, strict=True), strict=True):
         unknown = tokenizer.unknown_text(texts, role)
@@ -105,14 +109,19 @@ def _looks_whole(folder: Path) -> bool:
 
 
 def _tags(text: Selection) -> tuple[str, ...]:
-    return tuple(sorted({f">>{corpus.spec.tag}<<" for corpus in text.corpora if corpus.spec.tag}))
+    tags = {task.prefix for task in text.config.tasks or () if task.prefix and TAG.fullmatch(task.prefix)}
+    return tuple(sorted(tags | {f">>{corpus.spec.tag}<<" for corpus in text.corpora if corpus.spec.tag}))
 
 
-def _train(sentences: Iterator[str], config: TokenizerConfig, tags: tuple[str, ...]) -> bytes:
+def _train(
+    sentences: Iterator[str], config: TokenizerConfig, tags: tuple[str, ...], *, keeps_spaces: bool = False
+) -> bytes:
     model, vocab_size = io.BytesIO(), config.vocab_size
     options: dict[str, Any] = {"character_coverage": 0.9999} | ({"control_symbols": list(tags)} if tags else {})
     if config.split_digits:
         options["split_digits"] = True
+    if keeps_spaces:  # as texts of several lines may be indented
+        options |= {"remove_extra_whitespaces": False, "allow_whitespace_only_pieces": True}
     if config.type == "char":  # every character is one token, and so is every space
         options |= {"character_coverage": 1.0, "add_dummy_prefix": False, "remove_extra_whitespaces": False}
     try:

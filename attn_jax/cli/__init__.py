@@ -8,7 +8,7 @@ import typer
 from attn_jax.cli.commands.convert import export, import_model, save
 from attn_jax.cli.commands.evaluate import compare, evaluate, runs, score
 from attn_jax.cli.commands.train import corpus, info, prepare, train
-from attn_jax.cli.commands.translate import attention, rescore, serve, translate
+from attn_jax.cli.commands.translate import attention, generate, rescore, serve, translate
 from attn_jax.cli.log import flush_or_drop, say, set_up_logging
 from attn_jax.cli.signals import handling_signals, watch_signals
 from attn_jax.errors import UserError, explained
@@ -18,6 +18,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "train": (train, "demo --run runs/demo"),
     "eval": (evaluate, "runs/demo --split valid"),
     "translate": (translate, "google-t5/t5-small --target-lang de --input a.md --output a.de.md"),
+    "generate": (generate, "google-t5/t5-small --prompt 'summarize: {text}' --input a.jsonl"),
     "serve": (serve, "google-t5/t5-small --port 5000"),
     "score": (score, "--hypothesis mine.de --reference test.de"),
     "compare": (compare, "runs/first runs/second"),

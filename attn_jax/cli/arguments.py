@@ -19,7 +19,7 @@ Checkpoint = Annotated[
 ]
 Ensemble = Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Another model to join in. May be repeated.")]
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the scores here.")]
-MetricName = enum.StrEnum("MetricName", {name: name for name in METRICS})  # type: ignore[misc]
+MetricName = enum.StrEnum("MetricName", {x.name: x.name for x in METRICS})  # type: ignore[misc]
 Metrics = Annotated[list[MetricName] | None, typer.Option(help="Another score to give. May be repeated.")]
 Tokenize = Annotated[
     str | None, typer.Option(metavar="NAME", help="BLEU's tokenizer, by sacreBLEU's name: 13a, intl, char, none, ...")
@@ -28,6 +28,7 @@ GlossaryFile = Annotated[
     Path | None, typer.Option("--glossary", metavar="FILE", help="A table of source terms and their target terms.")
 ]
 Language = Annotated[str | None, typer.Option(metavar="CODE", help="Such as de. Default: the model's own.")]
+Task = Annotated[str | None, typer.Option(metavar="NAME", help="One of the model's tasks, such as summarization.")]
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Of the input, such as cp1252. Default: UTF-8.")]
 Column = Annotated[str | None, typer.Option(metavar="NAME", help="A column's name, or its number from 1.")]
 Factory = Annotated[

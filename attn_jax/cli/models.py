@@ -33,12 +33,13 @@ def set_up_to_translate(
     searches: bool = True,
     evaluates: bool = False,
     is_directed: bool = False,
+    may_need_jax: bool = False,
 ) -> None:
     from attn_jax.translation.loading import engine_for
 
     if not evaluates and any(word.startswith("decode.plain_eval=") for word in overrides):
         raise UserError("decode.plain_eval is for eval. For the bare model here, set decode.plain=true.")
-    if engine_for(models, overrides, has_own_model=bool(factory), is_directed=is_directed) == "jax":
+    if may_need_jax or engine_for(models, overrides, has_own_model=bool(factory), is_directed=is_directed) == "jax":
         set_up_jax()
         if searches:
             split_the_cpu_in_two()

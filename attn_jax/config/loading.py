@@ -21,10 +21,12 @@ PRESETS = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "conf
 
 _REQUIRED = "???"
 CORPUS_KEYS = ("data.train", "data.valid", "data.test")
+_TEMPLATE_KEYS = ("data.prompt", "data.answer")
 _CORPUS_FORMS = "a prefix such as data/train, a file, {source: FILE, target: FILE}, {tfds: NAME, split: S} or a list"
 _FORMS = {
     **dict.fromkeys(CORPUS_KEYS, _CORPUS_FORMS),
     **dict.fromkeys(("data.source_lang", "data.target_lang"), "a language code, such as de or pt-BR"),
+    **dict.fromkeys(_TEMPLATE_KEYS, 'a template in quotes, such as "Summarise: {text}"'),
     "decode.early_stopping": "true, false, count or estimate",
     "train.profile": "a first and a last step, as in [10,12]",
     "cluster.coordinator": "slurm, mpi, tpu, alone or HOST:PORT",
@@ -78,6 +80,15 @@ def with_values(config: Config, values: Mapping[str, Any]) -> Config:
     """Returns a checked copy with these dotted keys changed. That does not make them the user's choice."""
     settings = {key: _Setting(value, "") for key, value in (as_flat_dict(config) | dict(values)).items()}
     return _with_sources(_checked(settings), *sources_of(config))
+
+
+def switch_off(config: Config, key: str, off: Any, obstacle: str) -> Config:
+    """Switches off a setting that cannot apply, if a preset chose it, and refuses it if the user did."""
+    if as_flat_dict(config)[key] == off:
+        return config
+    if key in sources_of(config).given:
+        raise UserError(f"{key} {obstacle}, or set {key}={as_typed(off)}.")
+    return with_values(config, {key: off})
 
 
 def with_decoding(config: Config, settings: Mapping[str, Any]) -> Config:
@@ -148,7 +159,11 @@ class _Loader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         names = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
+        for index, (key, value) in enumerate(node.value):
+            is_a_template = f"data.{key.value}" in _TEMPLATE_KEYS or key.value in _TEMPLATE_KEYS
+            if is_a_template and isinstance(value, yaml.MappingNode) and [x.value for _, x in value.value] == [""]:
+                # YAML takes {summary} for a key without a value.
+                node.value[index] = key, yaml.ScalarNode(self.DEFAULT_SCALAR_TAG, f"{{{value.value[0][0].value}}}")
             if key.value in names[:index]:  # YAML would keep the last in silence
                 raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
@@ -173,7 +188,8 @@ def _read_file(path: Path, children: tuple[Path, ...], presets: list[str]) -> di
         tree = yaml.load(path.read_bytes(), _Loader) or {}
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UserError(f"{path}{line}: {error.problem}. Correct the YAML, and indent it with spaces.") from None
+        remedy = "Correct the YAML: indent it with spaces, and put a template in quotes"
+        raise UserError(f"{path}{line}: {error.problem}. {remedy}.") from None
     except RecursionError:
         raise UserError(f"{path} is nested too deeply to hold settings. Give another file.") from None
     except yaml.YAMLError:
@@ -200,9 +216,11 @@ def _read_overrides(words: Sequence[str]) -> dict[str, _Setting]:
             raise UserError(f"expected KEY=VALUE, such as decode.beam_size=4, but got {word}.")
         try:  # anything else stays as typed, so that a path may hold `#` or `: `
             quoted = re.sub(r"(?<=[\[,])\s*(\*[\w/*.-]*)\s*(?=[,\]])", r'"\1"', text)  # a pattern, and no YAML alias
-            tree[key] = yaml.load(quoted, _Loader) if text.startswith(("[", "{")) or text == "null" else text
+            is_yaml = text == "null" or (text.startswith(("[", "{")) and key not in _TEMPLATE_KEYS)
+            tree[key] = yaml.load(quoted, _Loader) if is_yaml else text
         except (yaml.YAMLError, RecursionError):
-            raise UserError(f"{key}: cannot read {text}. Write lists as [a, b] and mappings as {{a: b}}.") from None
+            remedy = "Write lists as [a, b], mappings as {a: b}, and a template in quotes"
+            raise UserError(f"{key}: cannot read {text}. {remedy}.") from None
     return {key: _Setting(value, "") for key, value in flatten(tree)}
 
 
@@ -224,9 +242,9 @@ def _checked(settings: Mapping[str, _Setting]) -> Config:
         return _adapter().validate_python(tree)
     except pydantic.ValidationError as failure:
         error = failure.errors()[0]
-        cause = error.get("ctx", {}).get("error")
-        if isinstance(cause, UserError):
-            raise cause from None
+        for cause in (inner.get("ctx", {}).get("error") for inner in failure.errors()):
+            if isinstance(cause, UserError):
+                raise cause from None
         place = error["loc"]
         key = next((key for key, name in UNSECTIONED.items() if name == place[0]), ".".join(map(str, place[:2])))
         value, origin, _ = settings[key]

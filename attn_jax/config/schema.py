@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 from attn_jax.config.rules import ChosenBy, InFineTune, OnResume, Rules, setting
+from attn_jax.config.templates import parse_prompt, parse_template
 from attn_jax.core.decoding.config import SearchConfig
 from attn_jax.core.model.config import ModelConfig
 from attn_jax.core.update.recipe import Recipe
@@ -17,6 +18,7 @@ FIXED, WHILE_TRAINING, ANY_TIME = OnResume.FIXED, OnResume.WHILE_TRAINING, OnRes
 EACH_START, EACH_HOST, OWN_CODE = OnResume.EACH_START, OnResume.EACH_HOST, OnResume.OWN_CODE
 PARENTS, INHERITED, SUITED, OWN = InFineTune.PARENTS, InFineTune.INHERITED, InFineTune.SUITED, InFineTune.OWN
 BY_TEXT, BY_BUDGET, BY_FIT = ChosenBy.TEXT, ChosenBy.BUDGET, ChosenBy.FIT
+_LANGUAGE_CODE = r"^[\w.-]+$"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,14 +43,39 @@ class CorpusConfig:
     tag: str | None = field(default=None, metadata={"pattern": r"^[\w-]+$"})
     reverse: bool = False
 
+    # These overrule the `data.*` settings of the same names.
+    source_lang: str | None = field(default=None, metadata={"pattern": _LANGUAGE_CODE})
+    target_lang: str | None = field(default=None, metadata={"pattern": _LANGUAGE_CODE})
+    prompt: str | None = None
+    answer: str | None = None
+
     def __post_init__(self) -> None:
+        _check_templates(self.prompt, self.answer, "a corpus's ")
         given = {name for name in ("path", "source", "target", "dataset", "tfds", "split") if getattr(self, name)}
         if given not in ({"path"}, {"source", "target"}, {"dataset", "split"}, {"tfds", "split"}):
             raise ValueError("not one of the forms of a corpus")
 
 
 Corpora = str | CorpusConfig | tuple[str | CorpusConfig, ...]
-_LANGUAGE_CODE = r"^[\w.-]+$"
+
+
+@dataclass(frozen=True, kw_only=True)
+class TaskConfig:
+    """One thing that a model was trained to do: to translate in a direction or, if it has a `prompt`, to answer it."""
+
+    name: str
+    source_lang: str | None = None
+    target_lang: str | None = None
+    prefix: str | None = None  # the tag or the words that ask for this direction, where the model had none for it
+    prompt: str | None = None
+    answer: str | None = None
+
+
+def _check_templates(prompt: str | None, answer: str | None, owner: str) -> None:
+    if prompt:
+        parse_prompt(prompt, f"{owner}prompt")
+    if answer:
+        parse_template(answer, f"{owner}answer")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,12 +85,16 @@ class DataConfig:
     train: Corpora | None = setting(None, EACH_HOST, OWN)
     valid: Corpora | None = setting(None, EACH_HOST, OWN)
     test: Corpora | None = setting(None, EACH_HOST, OWN)
+    prompt: str | None = setting(None, FIXED, OWN, BY_TEXT)
+    answer: str | None = setting(None, FIXED, OWN, BY_TEXT)
+    tasks: tuple[TaskConfig, ...] | None = setting(None, FIXED, OWN, BY_TEXT)
     dir: str | None = setting(None, EACH_HOST, OWN, incidental=True)
     cache_dir: str | None = setting(None, EACH_HOST, OWN, incidental=True)
     encoding: str | None = setting(None, ANY_TIME, OWN)
     seed: int = setting(0, FIXED, OWN, ge=0, lt=2**31)
     hold_out: int = setting(1000, FIXED, OWN, ge=0)
-    max_length: int = setting(256, FIXED, OWN, ge=2, le=8192)
+    max_length: int = setting(256, FIXED, OWN, BY_TEXT, ge=2, le=8192)
+    truncate: bool = setting(True, FIXED, OWN, BY_TEXT)
     is_translation: bool | None = setting(None, FIXED, OWN, BY_TEXT)
     max_ratio: float | None = setting(9.0, ANY_TIME, OWN, BY_TEXT, gt=1)
     drop_duplicates: bool = setting(False, ANY_TIME, OWN)
@@ -74,6 +105,9 @@ class DataConfig:
     tsv_quotes_are_text: bool = setting(False, ANY_TIME, OWN)
     reading_rules: int = setting(2, ANY_TIME, OWN, ge=1, le=2)
     model_codes: tuple[str, ...] | None = setting(None, FIXED, INHERITED)
+
+    def __post_init__(self) -> None:
+        _check_templates(self.prompt, self.answer, "data.")
 
     @property
     def holds_out(self) -> bool:
@@ -116,7 +150,7 @@ class TrainConfig(Recipe):
     log_every: int = setting(100, ANY_TIME, OWN, incidental=True, ge=1)
     valid_every: int = setting(1500, WHILE_TRAINING, OWN, BY_BUDGET | BY_FIT, ge=1)
     valid_beam_size: int | None = setting(None, ANY_TIME, OWN, ge=1, le=256)
-    best_by: Literal["bleu", "loss", "exact", "cer", "metric"] = setting("bleu", FIXED, OWN)
+    best_by: Literal["bleu", "rouge", "loss", "exact", "cer", "metric"] = setting("bleu", FIXED, OWN, BY_TEXT)
     patience: int | None = setting(None, WHILE_TRAINING, OWN, BY_BUDGET, ge=1)
     max_minutes: float | None = setting(None, EACH_START, OWN, incidental=True, gt=0)
     max_skipped: int = setting(10, ANY_TIME, OWN, ge=1)
@@ -154,6 +188,7 @@ class DecodeConfig(SearchConfig):
     """The `decode.*` settings: those of the search, and these for the text around it."""
 
     split_above: int | None = setting(None, ANY_TIME, OWN, BY_TEXT, ge=2)
+    max_prompt_length: int | None = setting(None, ANY_TIME, OWN, BY_TEXT, ge=4, le=65_536)
     batch_tokens: int | None = setting(None, ANY_TIME, INHERITED, incidental=True, ge=1)
 
     plain: bool = setting(False, ANY_TIME, OWN, BY_TEXT)

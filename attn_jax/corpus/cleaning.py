@@ -9,6 +9,7 @@ import numpy as np
 
 from attn_jax.config.schema import DataConfig
 from attn_jax.corpus.index import Corpus, is_among
+from attn_jax.corpus.own_settings import settings_of
 from attn_jax.corpus.wrong_language import in_wrong_language
 from attn_jax.files.cache import cache_root, cached
 
@@ -28,6 +29,7 @@ class Flaw(enum.IntFlag):
     DUPLICATE = 64
     TOO_LONG = 128  # known only once there is a tokenizer
     WRONG_LANGUAGE = 256  # looked for only if such pairs are to be dropped
+    TRUNCATED = 512  # which drops no pair, and is only reported
 
 
 # The settings of `data` that say whether pairs with these flaws are dropped. Those with any other always are.
@@ -35,12 +37,18 @@ SWITCHES = {Flaw.OVERLAP: "drop_overlap", Flaw.COPY: "drop_copies", Flaw.DUPLICA
 
 
 def dropped_flaws(config: DataConfig) -> Flaw:
-    return Flaw(sum(flaw for flaw in Flaw if flaw not in SWITCHES or getattr(config, SWITCHES[flaw])))
+    return Flaw(sum(flaw for flaw in ~Flaw.TRUNCATED if flaw not in SWITCHES or getattr(config, SWITCHES[flaw])))
 
 
 def judge(train: Sequence[Corpus], others: Sequence[Corpus], config: DataConfig) -> np.ndarray:
     """Returns the flaws of all training pairs, corpus after corpus. `others` are the validation and test corpora."""
-    wrong = [in_wrong_language(corpus, config) for corpus in train] if config.drop_wrong_language else []
+    are_prompts = [is_prompts(corpus, config) for corpus in (*train, *others)]
+    wrong = [
+        np.zeros(corpus.size, bool)
+        if is_prompts_among_translations(corpus, config)
+        else in_wrong_language(corpus, config)
+        for corpus in (train if config.drop_wrong_language else ())
+    ]
 
     def build(folder: Path) -> None:
         np.save(folder / "flaws.npy", _find_flaws(train, others, wrong, config))
@@ -48,8 +56,20 @@ def judge(train: Sequence[Corpus], others: Sequence[Corpus], config: DataConfig)
     fingerprints = [[(x.fingerprint, x.spec.reverse) for x in corpora] for corpora in (train, others)]
     malformed = [int(np.count_nonzero(corpus.index["malformed"])) for corpus in train]  # they read as empty
     inputs = [_RECIPE_VERSION, fingerprints, malformed, config.max_ratio, config.is_translation is False]
+    inputs += [are_prompts] if len(set(are_prompts)) > 1 else []
+    inputs += [[corpus.origin.templates for corpus in (*train, *others)]] if config.tasks and any(are_prompts) else []
     inputs += [zlib.crc32(np.packbits(flags).data) for flags in wrong]
     return np.load(cached(cache_root(config.cache_dir), "verdicts", inputs, build) / "flaws.npy")
+
+
+def is_prompts(corpus: Corpus, config: DataConfig) -> bool:
+    """Returns whether a corpus is for another task than translation."""
+    return settings_of(corpus.spec, config).is_translation is False
+
+
+def is_prompts_among_translations(corpus: Corpus, config: DataConfig) -> bool:
+    """Returns whether the run's filters are for translation, and so must spare this corpus."""
+    return config.is_translation is not False and is_prompts(corpus, config)
 
 
 def telling_keys(corpus: Corpus, config: DataConfig) -> np.ndarray:
@@ -59,7 +79,7 @@ def telling_keys(corpus: Corpus, config: DataConfig) -> np.ndarray:
     the keys of its source and of the whole pair in its file's order, which a reversed corpus would have too.
     """
     keys = corpus.index["keys"]
-    if config.is_translation is not False:
+    if not is_prompts(corpus, config):
         return keys
     return np.stack([keys[:, 0], _pair_keys(keys[:, ::-1] if corpus.spec.reverse else keys)], axis=1)
 
@@ -83,6 +103,8 @@ def _find_flaws(
     if config.max_ratio:
         flaws[longer + _RATIO_SLACK > config.max_ratio * (shorter + _RATIO_SLACK)] |= Flaw.RATIO.value
     flaws[keys[:, 0] == keys[:, 1]] |= Flaw.COPY.value
+    spared = np.repeat([is_prompts_among_translations(x, config) for x in train], [corpus.size for corpus in train])
+    flaws[spared] &= np.uint16(~(Flaw.RATIO | Flaw.COPY))
     is_repeat = np.ones(len(keys), bool)
     is_repeat[np.unique(_pair_keys(keys), return_index=True)[1]] = False
     flaws[is_repeat] |= Flaw.DUPLICATE.value

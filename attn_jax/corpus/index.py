@@ -11,6 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from attn_jax.config.schema import CorpusConfig, DataConfig
+from attn_jax.config.templates import content_of, prefixed
+from attn_jax.corpus.filling import filled_rows
 from attn_jax.corpus.formats import every_row, rows_as_written
 from attn_jax.corpus.formats.sides import Row
 from attn_jax.corpus.origins import Origin, Split, locate, specs
@@ -53,7 +55,7 @@ class Corpus:
         rows = _rows(self.origin, self.spec)
         texts = every_row(rows, self.origin.name) if strict else (texts or ("", "") for _, texts in rows)
         tag = f">>{self.spec.tag}<< " if self.spec.tag else ""
-        return ((tag + source, target) for source, target in texts)
+        return ((prefixed(tag, source) if tag else source, target) for source, target in texts)
 
 
 def open_corpora(config: DataConfig, split: Split) -> list[Corpus]:
@@ -71,12 +73,13 @@ def read_pairs(corpora: Sequence[Corpus], *, as_written: bool = False) -> list[P
 
 def keys_of(texts: Iterable[str]) -> np.ndarray:
     """Returns the keys that these texts would have in an index."""
-    return _hash_keys([_normalise(unicodedata.normalize("NFC", text)) for text in texts])
+    return _hash_keys([_normalise(unicodedata.normalize("NFC", content_of(text))) for text in texts])
 
 
 def keys_among(texts: Sequence[str], known: np.ndarray) -> np.ndarray:
     """Returns the keys of texts that may start with a tag. An index has the tags that stand in its file, but not
     the one that its settings add, so a text's tag is dropped unless the key with it is among `known`."""
+    texts = list(map(content_of, texts))
     whole, bare = keys_of(texts), keys_of(text[tag.end() :] if (tag := TAG.match(text)) else text for text in texts)
     return np.where(is_among(whole, known), whole, bare)
 
@@ -106,7 +109,7 @@ def _open_corpus(origin: Origin, spec: CorpusConfig, cache: Path) -> Corpus:
 
 
 def _rows(origin: Origin, spec: CorpusConfig) -> Iterator[Row]:
-    rows = origin.read(origin.files, origin.request)
+    rows = filled_rows(origin.read, origin.files, origin.request, origin.templates)
     return ((number, texts and texts[::-1]) for number, texts in rows) if spec.reverse else rows
 
 
@@ -118,7 +121,7 @@ def _write_index(origin: Origin, spec: CorpusConfig, folder: Path) -> None:
         while chunk := list(islice(rows, _ROWS_AT_ONCE)):
             texts = [text for _, pair in chunk for text in pair or ("", "")]
             digest.update("\n".join([*texts, ""]).encode())
-            plain = list(map(_normalise, texts))
+            plain = list(map(_normalise, map(content_of, texts) if any(origin.templates) else texts))
             index = np.empty(len(chunk), _INDEX)
             index["keys"] = _hash_keys(plain).reshape(-1, 2)
             index["bytes"] = np.reshape(list(map(len, plain)), (-1, 2))

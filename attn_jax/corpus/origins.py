@@ -12,6 +12,7 @@ from attn_jax.corpus.datasets import DATASETS
 from attn_jax.corpus.downloads import downloaded
 from attn_jax.corpus.formats import UnusedOptionError, check_options, is_plain_side, read_rows
 from attn_jax.corpus.formats.sides import Request, Row, Side
+from attn_jax.corpus.own_settings import settings_of
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root
 from attn_jax.text.archives import COMPRESSIONS, File, files_at, one_file
@@ -26,14 +27,17 @@ class Origin(NamedTuple):
     files: list[File]
     request: Request
     read: Callable[[list[File], Request], Iterator[Row]] = read_rows
+    templates: tuple[str | None, str | None] = (None, None)  # of the prompt and of the answer
 
     def identity(self) -> list[Any]:
         """Returns a cache key that changes whenever the rows might, and is quick to work out."""
         files = [[file.member, Path(str(file)).suffixes, _file_identity(file.path)] for file in self.files]
-        *how, _note, quotes_are_text, rules = self.request
-        identity = [files or self.name, [*how, None]]
+        *how, _note, quotes_are_text, rules, keeps_line_breaks = self.request
+        identity = [files or self.name, [*how, None], *([self.templates] if any(self.templates) else [])]
         is_plain = all(map(is_plain_side, self.files)) and len(files) != 1
-        return identity if is_plain else [*identity, quotes_are_text, rules, _READERS_VERSION]
+        return (
+            identity if is_plain else [*identity, quotes_are_text, rules, _READERS_VERSION, *[True] * keeps_line_breaks]
+        )
 
 
 def specs(config: DataConfig, split: Split) -> list[CorpusConfig]:
@@ -59,9 +63,19 @@ def with_absolute_paths(config: DataConfig) -> DataConfig:
 
 
 def locate(spec: CorpusConfig, config: DataConfig, key: str) -> Origin:
-    """Finds a corpus's files, to be read from `data.source_lang` to `data.target_lang` even if it is reversed."""
+    """Finds a corpus's files, to be read from its `source_lang` to its `target_lang` even if it is reversed."""
+    config = settings_of(spec, config)
+    if spec.reverse and (config.prompt or config.answer):
+        raise UserError(f"{key}: reverse does not go with a template. Swap the columns in prompt and answer instead.")
+    return _locate(spec, config, key)._replace(templates=(config.prompt, config.answer))
+
+
+def _locate(spec: CorpusConfig, config: DataConfig, key: str) -> Origin:
     request = _request(spec, config)
     sides = request.sides
+    if spec.tfds and request.keeps_line_breaks and tfds.has_features(spec.tfds, config):
+        file = tfds.exported_table(spec.tfds, spec.split or "", config)
+        return Origin(f"{spec.tfds}, split {spec.split}", [file], request)
     if spec.tfds:
         files = tfds.exported(spec.tfds, spec.split or "", sides, config)
         return Origin(f"{spec.tfds}, split {spec.split}", files, Request(sides))
@@ -85,7 +99,7 @@ def check_reading_options(config: DataConfig, *splits: Split) -> None:
             if spec.tfds and tfds.has_features(spec.tfds, config):
                 spec = dataclasses.replace(spec, source_column=None, target_column=None)
             try:
-                check_options(files, _request(spec, config))
+                check_options(files, _request(spec, settings_of(spec, config)))
             except UnusedOptionError as error:
                 raise UnusedOptionError(f"data.{split}: {error}") from None
 
@@ -94,7 +108,8 @@ def _request(spec: CorpusConfig, config: DataConfig) -> Request:
     source = Side("source", config.source_lang or "", spec.source_column)
     target = Side("target", config.target_lang or "", spec.target_column)
     request = Request((source, target), spec.encoding or config.encoding, spec.header, spec.delimiter, spec.sheet)
-    return request._replace(tsv_quotes_are_text=config.tsv_quotes_are_text, reading_rules=config.reading_rules)
+    rules: dict[str, Any] = {"tsv_quotes_are_text": config.tsv_quotes_are_text, "reading_rules": config.reading_rules}
+    return request._replace(keeps_line_breaks=config.is_translation is False and config.reading_rules > 1, **rules)
 
 
 def _files_for_path(path: str, languages: list[str], key: str) -> list[File]:

@@ -11,15 +11,15 @@ from typing import NamedTuple
 import numpy as np
 
 from attn_jax.config.schema import DataConfig
-from attn_jax.corpus.cleaning import SWITCHES, Flaw, dropped_flaws, giving_away, judge, telling_keys
-from attn_jax.corpus.holding_out import Past, Rows, held_out_rows
+from attn_jax.corpus.cleaning import SWITCHES, Flaw, dropped_flaws, giving_away, is_prompts, judge, telling_keys
+from attn_jax.corpus.holding_out import SPLITS, Past, Rows, held_out_rows, whole_sets
 from attn_jax.corpus.index import Corpus, Pair, open_corpora, read_pairs
 from attn_jax.corpus.origins import specs
 from attn_jax.errors import UserError
+from attn_jax.text.truncation import listed
 
 log = logging.getLogger(__name__)
 
-_EXAMPLES = 5
 _DESCRIPTIONS = {  # each must read well after any count, including 1
     Flaw.MALFORMED: "malformed: an error, a control code, a value that is not text, a broken or extra cell",
     Flaw.EMPTY: "with an empty side",
@@ -30,6 +30,7 @@ _DESCRIPTIONS = {  # each must read well after any count, including 1
     Flaw.DUPLICATE: "repeating an earlier pair",
     Flaw.TOO_LONG: "longer than data.max_length={0.max_length} tokens",
     Flaw.WRONG_LANGUAGE: "with a side in another language",
+    Flaw.TRUNCATED: "longer than data.max_length={0.max_length} tokens, and cut at the end of the longest column",
 }
 
 
@@ -83,18 +84,21 @@ class Selection:
         return np.unique(np.concatenate([corpus.index["keys"][:, 0] for corpus in self.corpora])[self.kept])
 
     def holding_out(self, rows: Rows) -> "Selection":
-        """Returns a selection that keeps these rows of the first corpus, and pairs that leak them, from training."""
-        rows = rows if all(rows.values()) else {}
+        """Returns a selection that keeps these rows, and pairs that leak them, from training."""
+        rows = whole_sets(rows)
         flaws = self.flaws & np.uint16(~Flaw.HELD_OUT)
         if rows:
-            keys = telling_keys(self.corpora[0], self.config)[list(chain.from_iterable(rows.values()))]
+            chosen = np.zeros(len(flaws), bool)
+            chosen[list(chain.from_iterable(rows.values()))] = True
+            parts = zip(self.corpora, self.by_corpus(chosen), strict=True)
+            keys = np.concatenate([telling_keys(corpus, self.config)[own] for corpus, own in parts if own.any()])
             flaws[giving_away(self.corpora, keys, self.config)] |= Flaw.HELD_OUT.value
         return replace(self, flaws=flaws, held_out=rows)
 
-    def without_long(self, longer_side: np.ndarray) -> "Selection":
+    def without_long(self, longer_side: np.ndarray, is_truncated: np.ndarray) -> "Selection":
         """Returns a selection without pairs that are too long. `longer_side` counts tokens, without EOS."""
         too_long = (longer_side >= self.config.max_length) * np.uint8(Flaw.TOO_LONG)
-        return _check_not_empty(replace(self, flaws=self.flaws | too_long))
+        return _check_not_empty(replace(self, flaws=self.flaws | too_long | is_truncated * np.uint16(Flaw.TRUNCATED)))
 
     def by_corpus(self, values: np.ndarray) -> list[np.ndarray]:
         return np.split(values, np.cumsum([corpus.size for corpus in self.corpora])[:-1])
@@ -107,20 +111,29 @@ class Selection:
         for corpus, left in zip(self.corpora, self.by_corpus(self.flaws), strict=True):
             read, used = corpus.size, np.count_nonzero(left & dropped.value == 0)
             yield logging.INFO, f"{corpus.name}: {read:,} pairs read, {used:,} kept, {read - used:,} dropped"
+            too_long = int(np.count_nonzero(left & Flaw.TOO_LONG.value))
             for flaw in (*dropped, *noted):
                 if not len(found := np.flatnonzero(left & flaw.value)):
                     continue
-                lines = _format_line_numbers(corpus.index["line"][found])
+                lines = listed(corpus.index["line"][found[:100]].tolist())
                 text = f"{len(found):,} {_DESCRIPTIONS[flaw].format(self.config)} ({lines})"
                 if flaw in dropped:
                     text, left = f"dropped: {text}", np.where(left & flaw.value, 0, left)
+                elif flaw == Flaw.TRUNCATED:
+                    text = f"truncated: {text}"
                 else:
                     text = f"kept: {text}; data.{SWITCHES[flaw]}=true drops them"
-                yield (logging.WARNING, text) if flaw == Flaw.MALFORMED else (logging.INFO, f"  {text}")
+                yield (
+                    (logging.WARNING, text) if flaw in Flaw.MALFORMED | Flaw.TRUNCATED else (logging.INFO, f"  {text}")
+                )
             if 2 * used < read:
-                yield logging.WARNING, f"most of {corpus.name} was dropped. Check its columns, alignment and languages."
+                remedy = "Raise data.max_length" if 2 * too_long > read else "Check its columns and their alignment"
+                if not is_prompts(corpus, self.config):
+                    remedy += ", and its languages" * (2 * too_long <= read)
+                    remedy += ". If it is no translation, set data.is_translation=false"
+                yield logging.WARNING, f"most of {corpus.name} was dropped. {remedy}."
         if self.held_out:
-            valid, test = map(len, self.held_out.values())
+            valid, test = (sum(len(rows) for x, rows in self.held_out.items() if x.startswith(y)) for y in SPLITS)
             yield logging.INFO, f"{valid:,} pairs are held out for validation, and {test:,} for test"
         elif self.config.holds_out:
             yield logging.WARNING, "there is no validation, as too few new pairs are there to hold out. Set data.valid."
@@ -144,13 +157,8 @@ def select(config: DataConfig, corpora: Corpora | None = None, past: Past | None
     train, valid, test = corpora or open_all(config)
     text = Selection(config, train, judge(train, valid + test, config), valid, test, {})
     if config.holds_out:
-        text = text.holding_out(held_out_rows(train[0], text.kept[: train[0].size], config, past or Past()))
+        text = text.holding_out(held_out_rows(train, text.kept, config, past or Past()))
     return _check_not_empty(text)
-
-
-def _format_line_numbers(numbers: np.ndarray) -> str:
-    listed = ", ".join(map(str, numbers[:_EXAMPLES])) + (", ..." if len(numbers) > _EXAMPLES else "")
-    return f"line {listed}" if len(numbers) == 1 else f"lines {listed}"
 
 
 def _check_not_empty(selection: Selection) -> Selection:

@@ -17,12 +17,14 @@ import numpy as np
 from attn_jax.config.loading import check_rules_can_apply, sources_of, with_values
 from attn_jax.config.schema import Config, DataConfig
 from attn_jax.corpus import wrong_language
-from attn_jax.corpus.formats.sides import is_role
+from attn_jax.corpus.cleaning import is_prompts
 from attn_jax.corpus.index import Corpus, Pair
+from attn_jax.corpus.origins import specs
+from attn_jax.corpus.own_settings import own_direction, settings_of, why_not_languages
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached
 from attn_jax.text import appearance
-from attn_jax.text.languages import is_known, is_name, language_scores, shortest_code
+from attn_jax.text.languages import is_known, language_scores, shortest_code
 from attn_jax.text.tokenizer import TAG
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,7 @@ WITHOUT_LANGUAGE_RULES: dict[str, Any] = {
 _VERSION = 1  # part of the cache's key: raise it when `_inspect_sample` would find something else
 _SAMPLE_PAIRS = 2000
 _SOURCES_PER_LABEL = 10
+_HAS_A_TEMPLATE = "the corpus has a template"
 
 
 class _Findings(NamedTuple):
@@ -47,19 +50,38 @@ class _Findings(NamedTuple):
     has_other_languages: bool = False
 
 
+def as_the_settings_show(config: Config) -> Config:
+    """Sets the task if that needs no text. The corpora are then read as that task needs them."""
+    if reason := why_not_translation(config.data):
+        if config.data.is_translation is None:
+            return with_task(config, reason)
+        if config.data.is_translation and reason == _HAS_A_TEMPLATE:
+            raise UserError("a template makes whole prompts, which are no translations. Leave out data.is_translation.")
+    return config
+
+
+def why_not_translation(data: DataConfig) -> str:
+    """Returns why the settings leave nothing to translate, or "" if they may."""
+    has_templates = [bool(spec.prompt or spec.answer) for spec in specs(data, "train")]
+    return _HAS_A_TEMPLATE if data.prompt or data.answer or all(has_templates or [False]) else why_not_languages(data)
+
+
 def as_the_corpora_show(config: Config, train: Sequence[Corpus], others: Sequence[Corpus]) -> Config:
-    """Sets the task from the first training corpus, and refuses any corpus whose sides are surely swapped."""
+    """Sets the task from the first training corpus that may be a translation, and refuses any translation whose
+    sides are surely swapped."""
     data = config.data
+    train, others = ([x for x in corpora if not is_prompts(x, data)] for corpora in (train, others))
     if data.is_translation is None:
-        config = with_task(config, why_not_languages(data) or _cached_findings(train[0], data).why_not_translation)
+        config = with_task(config, _cached_findings(train[0], data).why_not_translation if train else _HAS_A_TEMPLATE)
     if not config.data.is_translation:
         return with_settings_for_the_task(config)
 
     for corpus in (*train, *others):
         if _has_run_languages(corpus, data) and _cached_findings(corpus, data).is_swapped:
+            source, target = own_direction(settings_of(corpus.spec, data))
             raise UserError(
-                f"{corpus.origin.name}: its sides are swapped, since it reads as {data.target_lang} to "
-                f"{data.source_lang}. Swap the files or the two languages, or name the columns."
+                f"{corpus.origin.name}: its sides are swapped, since it reads as {target} to {source}. "
+                "Swap the files or the two languages, or name the columns."
             )
     if data.drop_wrong_language is None:  # the pass over all pairs is slow, so only a corpus that needs it gets it
         can_tell = all(_has_run_languages(corpus, data) for corpus in train)
@@ -73,17 +95,16 @@ def as_the_pairs_show(config: Config, pairs: Sequence[Pair]) -> Config:
     data = config.data
     if data.is_translation is None:
         sample = list(compress(pairs, _sample_mask(len(pairs))))
-        config = with_task(config, why_not_languages(data) or _inspect_sample(sample, data).why_not_translation)
+        config = with_task(config, why_not_translation(data) or _inspect_sample(sample, data).why_not_translation)
     return with_settings_for_the_task(config)
 
 
-def with_task(config: Config, why_not_translation: str) -> Config:
-    if why_not_translation:
+def with_task(config: Config, why_not: str) -> Config:
+    if why_not:
         log.info(
-            "%s, so the rules, filters and augmentation for translation are off (data.is_translation=false)",
-            why_not_translation,
+            "%s, so the rules, filters and augmentation for translation are off (data.is_translation=false)", why_not
         )
-    return with_values(config, {"data.is_translation": not why_not_translation})
+    return with_values(config, {"data.is_translation": not why_not})
 
 
 def with_settings_for_the_task(config: Config) -> Config:
@@ -94,18 +115,6 @@ def with_settings_for_the_task(config: Config) -> Config:
     config = with_values(config, {key: value for key, value in WITHOUT_LANGUAGE_RULES.items() if key not in given})
     check_rules_can_apply(config.decode, given)
     return config
-
-
-def why_not_languages(data: DataConfig) -> str:
-    """Returns why the settings do not name two human languages, or "" if they do."""
-    if not (data.source_lang and data.target_lang):
-        return "no languages are given"
-    for code in (data.source_lang, data.target_lang):
-        if is_role(code) or not (is_known(code) or is_name(code.casefold())):
-            return f"{code} is no language's code"
-    if shortest_code(data.source_lang) == shortest_code(data.target_lang):
-        return "both sides are in one language"
-    return ""
 
 
 def _inspect_sample(sample: Sequence[Pair], data: DataConfig) -> _Findings:
@@ -135,8 +144,9 @@ def _inspect_sample(sample: Sequence[Pair], data: DataConfig) -> _Findings:
 
 
 def _has_run_languages(corpus: Corpus, data: DataConfig) -> bool:
-    """Returns whether a corpus is in the run's languages, which it is not if its tag names another target."""
-    tag, target = corpus.spec.tag, data.source_lang if corpus.spec.reverse else data.target_lang
+    """Returns whether a corpus is in the languages of its settings, which it is not if its tag names another target."""
+    own = settings_of(corpus.spec, data)
+    tag, target = corpus.spec.tag, own.source_lang if corpus.spec.reverse else own.target_lang
     return not (tag and is_known(tag)) or shortest_code(tag) == shortest_code(target or "")
 
 
@@ -146,6 +156,7 @@ def _reads_as_other_language(lines: Sequence[str], language: str) -> bool:
 
 def _cached_findings(corpus: Corpus, data: DataConfig) -> _Findings:
     """Inspects a corpus, and caches the result, since that reads the corpus and loads the language identifier."""
+    data = settings_of(corpus.spec, data)
 
     def find() -> _Findings:
         as_stored = replace(corpus, spec=replace(corpus.spec, tag=None, reverse=False))

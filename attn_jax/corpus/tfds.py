@@ -1,6 +1,7 @@
 """Reads tensorflow-datasets without TensorFlow. A split is written out once, as two text files in the cache."""
 
 import importlib
+import json
 import logging
 import os
 import re
@@ -20,11 +21,12 @@ from attn_jax.config.schema import DataConfig
 from attn_jax.corpus.downloads import downloaded
 from attn_jax.corpus.formats import every_row, read_rows
 from attn_jax.corpus.formats.records import record_rows
-from attn_jax.corpus.formats.sides import Request, Row, Side, one_line
+from attn_jax.corpus.formats.sides import Request, Row, Side
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached
 from attn_jax.text.archives import File
 from attn_jax.text.languages import primary_language
+from attn_jax.text.tokenizer import one_line
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,21 @@ def exported(name: str, split: str, sides: tuple[Side, ...], config: DataConfig)
     inputs = [_RECIPE_VERSION, name, split, sides, data_dir, *_prepared_files(name, data_dir)]
     folder = cached(cache, "tfds", inputs, build, _is_complete)
     return [File(folder / "source"), File(folder / "target")]
+
+
+def exported_table(name: str, split: str, config: DataConfig) -> File:
+    """Writes a prepared set's split to the cache as JSON Lines, with all its features and their line breaks."""
+    data_dir = config.dir and str(Path(config.dir).expanduser().absolute())
+
+    def build(folder: Path) -> None:
+        log.info("reading %s, split %s", name, split)
+        if (examples := _prepared_examples(name, split, data_dir)) is None:
+            raise _not_prepared_error(name, data_dir)
+        with (folder / "records.jsonl").open("w", encoding="ascii") as file:
+            file.writelines(json.dumps(example) + "\n" for example in examples)
+
+    inputs = [_RECIPE_VERSION, name, split, data_dir, *_prepared_files(name, data_dir)]
+    return File(cached(cache_root(config.cache_dir), "tfds", inputs, build) / "records.jsonl")
 
 
 def has_features(name: str, config: DataConfig) -> bool:
@@ -78,6 +95,12 @@ def _is_complete(folder: Path) -> bool:
 def _rows(
     name: str, split: str, sides: tuple[Side, ...], data_dir: str | None, cache: Path, scratch: Path
 ) -> Iterator[Row]:
+    if (examples := _prepared_examples(name, split, data_dir)) is None:
+        return _wmt_rows(_wmt_builder(name, data_dir), split, sides, data_dir, cache, scratch)
+    return record_rows(enumerate(examples, 1), name, Request(sides))
+
+
+def _prepared_examples(name: str, split: str, data_dir: str | None) -> Iterator[Any] | None:
     import tensorflow_datasets as tfds
 
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
@@ -86,7 +109,7 @@ def _rows(
     try:
         builder = tfds.core.read_only_builder.builder_from_files(name, data_dir=data_dir)
     except tfds.core.DatasetNotFoundError:
-        return _wmt_rows(_wmt_builder(name, data_dir), split, sides, data_dir, cache, scratch)
+        return None
     try:
         parts = builder.info.splits[split].file_instructions
     except (KeyError, ValueError, AssertionError):
@@ -97,7 +120,7 @@ def _rows(
         read = _parquet_records if builder.info.file_format == tfds.core.FileFormat.PARQUET else _tfrecords
         records = (x for part in parts for x in islice(read(part.filename), part.skip, part.skip + part.take))
         examples = map(builder.info.features.deserialize_example_np, records)
-    return record_rows(enumerate(map(_decode_strings, examples), 1), name, Request(sides))
+    return map(_decode_strings, examples)
 
 
 def _parquet_records(path: str) -> Iterator[bytes]:

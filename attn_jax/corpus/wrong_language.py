@@ -11,6 +11,7 @@ import numpy as np
 
 from attn_jax.config.schema import DataConfig
 from attn_jax.corpus.index import Corpus, Pair
+from attn_jax.corpus.own_settings import own_direction, settings_of
 from attn_jax.files.cache import cache_root, cached
 from attn_jax.progress import Progress
 from attn_jax.text.appearance import sample_of
@@ -27,7 +28,7 @@ _ROLES = ("source", "target")
 
 def in_wrong_language(corpus: Corpus, config: DataConfig) -> np.ndarray:
     """Returns, for each pair, whether one of its sides is clearly in another language."""
-    languages = [shortest_code(config.source_lang or ""), shortest_code(config.target_lang or "")]
+    languages = list(map(shortest_code, own_direction(settings_of(corpus.spec, config))))
     languages = languages[::-1] if corpus.spec.reverse else languages
 
     def build(folder: Path) -> None:

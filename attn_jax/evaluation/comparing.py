@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
-from attn_jax.corpus.formats import read_columns
+from attn_jax.corpus.formats import read_outputs, read_with_references
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError
 from attn_jax.evaluation.evaluate import translations_to_score
@@ -16,7 +16,7 @@ from attn_jax.evaluation.scores import (
     paired_bootstrap_of_fractions,
     scorer_for,
 )
-from attn_jax.evaluation.sets import check_unseen, evaluation_set
+from attn_jax.evaluation.sets import check_unseen, evaluation_set, in_own_template
 from attn_jax.files.paths import Name, as_path, exists
 from attn_jax.interop.hub import is_hub_name
 from attn_jax.storage.run_folder import RunFolder, stored_settings
@@ -42,6 +42,8 @@ def compare(
     split: Literal["test", "valid"] = "test",
     source_lang: str | None = None,
     target_lang: str | None = None,
+    task: str | None = None,
+    target_column: str | None = None,
     metrics: Sequence[str] = (),
     tokenize: str | None = None,
     encoding: str | None = None,
@@ -49,9 +51,9 @@ def compare(
     json_file: Name | None = None,
 ) -> Comparison:
     """Compares systems as `attn-jax compare` does. The first is the baseline, and `rows` has each one's scores."""
-    testable = [name for name, metric in METRICS.items() if metric.fractions]
+    testable = dict.fromkeys(metric.name for metric in METRICS if metric.fractions)
     if refused := [name for name in metrics if name not in testable]:
-        choices = " or ".join(testable)
+        choices = "{}, {} or {}".format(*testable)
         raise UserError(f"compare does not offer --metric {refused[0]}. Choose {choices}, or use `attn-jax score`.")
     names = [str(as_path(name)) for name in systems]
     if len(set(names)) < max(2, len(names)):
@@ -62,9 +64,9 @@ def compare(
     if not models:
         if not references:
             raise UserError("files of translations need --reference FILE. Give it, and their --target-lang if any.")
-        all_files = [*files.values(), *map(one_file, references)]
-        check_outputs([json_file], [file.path for file in all_files])
-        columns = read_columns(all_files, Request((Side("target", target_lang),) * len(all_files), encoding))
+        found, wanted = list(files.values()), list(map(one_file, references))
+        check_outputs([json_file], [file.path for file in found + wanted])
+        columns = read_with_references(found, wanted, Request((Side("target", target_lang, target_column),), encoding))
         outputs = dict(zip(names, columns, strict=False))
         scorer = Scorer(columns[len(names) :], target_lang or "", tokenize)
     else:
@@ -72,27 +74,38 @@ def compare(
         runs = [name for name in models if exists(RunFolder(as_path(name)).manifest)]
         if not (source or references or runs):
             raise UserError("saved models name no test set. Give --source and --reference.")
-        first = translators[(runs or models)[0]]
-        test = evaluation_set(first, split=split, source=source, references=references, encoding=encoding)
+        has_it = [name for name in models if task in [x.name for x in translators[name].config.data.tasks or ()]]
+        translators |= {name: translators[name].for_task(task) for name in has_it or models}
+        with_a_template = [name for name in models if translators[name].config.data.prompt]
+        first, columns_named = translators[(runs or with_a_template or models)[0]], (None, target_column)
+        test = evaluation_set(
+            first, split=split, source=source, references=references, encoding=encoding, columns=columns_named
+        )
         check_outputs([json_file], [*(file.path for file in files.values()), *test.files])
         check_unseen(models, test)
         data = dataclasses.replace(test.data, target_lang=target_lang or test.data.target_lang)
-        scorer = scorer_for(data, test.references, tokenize)
-        request = Request((Side("target", data.target_lang),), encoding)
-        texts = {name: read_columns([file], request)[0] for name, file in files.items()}
+        scorer = scorer_for(data, test.sources, test.references, tokenize)
+        request = Request((Side("target", data.target_lang),), encoding, keeps_line_breaks=data.is_translation is False)
+        texts = {name: read_outputs(file, request) for name, file in files.items()}
         for name, lines in texts.items():
             if len(lines) != (count := len(test.sources)):
                 raise UserError(f"{name} has {len(lines):,} lines, but {test.name} has {count:,}. Translate that set.")
-        outputs = {name: texts.get(name) or translations_to_score(translators[name], test.sources) for name in names}
+        for name, own in translators.items():  # one without a template gets the prompts of the first
+            texts[name] = translations_to_score(own, in_own_template(test.sources, own.config.data.prompt))
+        outputs = {name: texts[name] for name in names}
 
     for name, lines in outputs.items():
         scorer.warn_about(lines, f"the lines of {name}")
     rows, chosen = paired_bootstrap(scorer, outputs), scorer.chosen(metrics)
     if any(metric.fractions for metric in chosen):
-        rows = [row | more for row, more in zip(rows, paired_bootstrap_of_fractions(scorer, outputs), strict=True)]
+        others = paired_bootstrap_of_fractions(scorer, outputs, ["exact", "cer", *(metric.name for metric in chosen)])
+        rows = [row | more for row, more in zip(rows, others, strict=True)]
     if json_file:
         write_json({"systems": rows, "samples": bootstrap_samples(len(scorer.references[0]))}, json_file)
-    return Comparison(rows, {"bleu": "BLEU"} | {metric.key: metric.label for metric in chosen}, outputs, scorer)
+    labels = {"bleu": "BLEU"} | {metric.key: metric.label for metric in chosen}
+    if scorer.are_summaries:  # the others say little of those, and would not fit a screen
+        labels = {metric.key: metric.label for metric in chosen if metric.name in ("rouge", *metrics)}
+    return Comparison(rows, labels, outputs, scorer)
 
 
 def is_a_model(name: Name) -> bool:

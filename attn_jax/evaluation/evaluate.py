@@ -9,7 +9,7 @@ from attn_jax.config.loading import with_decoding
 from attn_jax.core.arguments import as_texts
 from attn_jax.errors import UserError, only_reporting
 from attn_jax.evaluation.scores import Scorer, bleu_by_length, paired_bootstrap, scorer_for
-from attn_jax.evaluation.sets import EvaluationSet, check_unseen, evaluation_set, with_language_tags
+from attn_jax.evaluation.sets import EvaluationSet, check_unseen, evaluation_sets, set_for, with_language_tags
 from attn_jax.files.paths import Name, as_path
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.translation.engines.engine import perplexity_of
@@ -46,11 +46,13 @@ def evaluate(
     """Translates `sources` and scores the result, as `attn-jax eval` does. `settings` are as in `translate`.
 
     `references` has a line for each source, or is a list of such lists, one for each reference translation.
-    `metrics` names further scores for `details`, as `--metric` does.
+    `metrics` names further scores for `details`, as `--metric` does. Summaries get ROUGE there in any case. `settings`
+    may also name a `task` or a `prompt`, as in `generate`.
 
         attn_jax.evaluate(translator, sources, references).bleu
     """
     translator = translator.towards(settings.pop("source_lang", None), settings.pop("target_lang", None))
+    translator = translator.for_task(settings.pop("task", None), prompt=settings.pop("prompt", None))
     sources = as_texts(sources, "sources")
     test = EvaluationSet("the pairs", [], sources, _reference_sets(sources, references), translator.config.data)
     return evaluate_on(translator, test, metrics, tokenize, **settings)
@@ -76,7 +78,7 @@ def evaluate_on(
     tokenize: str | None = None,
     **settings: Any,
 ) -> Scores:
-    scorer = scorer_for(test.data, test.references, tokenize)
+    translator, scorer = set_for(translator, test), scorer_for(test.data, test.sources, test.references, tokenize)
     scorer.chosen(metrics)  # refuses a wrong name before the work
     check_unseen(translator.paths, test, is_alone=len(translator.paths) == 1)
     search = {name: value for name, value in settings.items() if name not in ("glossary", "plain_eval")}
@@ -86,7 +88,8 @@ def evaluate_on(
     fit = translator.score(sources, scorer.references[0], name=test.name, **search)  # first, as it refuses a long line
     fit = [pair for pair, reference in zip(fit, scorer.references[0], strict=True) if reference.strip()]
     log.info("%s", translator.runtime)
-    log.info("translating %s lines: %s", f"{len(test.sources):,}", test.name)
+    work = "answering %s prompts" if test.data.is_translation is False else "translating %s lines"
+    log.info(f"{work}: %s", f"{len(test.sources):,}", test.name)
     found = translations_to_score(translator, test.sources, **settings)
     details: dict[str, Any] = scorer(found, metrics) | {
         "bleu_interval": paired_bootstrap(scorer, {"system": found}, ("bleu",))[0]["bleu_interval"],
@@ -100,16 +103,16 @@ def evaluate_on(
     return Scores(**headline, translations=found, details=details)
 
 
-def final_test(folder: Name, factory: Any) -> tuple[EvaluationSet, Scores] | None:
-    """Evaluates a finished run if `train.test_at_end` is set. A failure is only logged."""
+def final_test(folder: Name, factory: Any) -> dict[str, tuple[EvaluationSet, Scores]]:
+    """Evaluates each task of a finished run, if `train.test_at_end` is set. A failure is only logged."""
     run = RunFolder(as_path(folder))
     with only_reporting("the test at the end, which `attn-jax eval` repeats,"):
         config = run.read().config
         if config.train.test_at_end and (config.data.test or run.read_held_out("test")):
             vouching = [f"model.custom={config.custom}"] if config.custom else []  # training has checked it
             translator = load(folder, *vouching, model=factory)
-            return (test := evaluation_set(translator)), evaluate_on(translator, test)
-    return None
+            return {name: (test, evaluate_on(own, test)) for name, (own, test) in evaluation_sets(translator).items()}
+    return {}
 
 
 def translations_to_score(translator: Translator, sources: list[str], **settings: Any) -> list[str]:
@@ -117,7 +120,8 @@ def translations_to_score(translator: Translator, sources: list[str], **settings
     if settings.pop("plain_eval", translator.config.decode.plain_eval):
         settings = {"plain": True} | settings
     # No warnings: a weak model would get one on most lines, and its score says as much.
-    return [" ".join(best.text.splitlines()) for [best] in translator.n_best(sources, 1, first_line=None, **settings)]
+    found = [best.text for [best] in translator.n_best(sources, 1, first_line=None, **settings)]
+    return found if translator.config.data.is_translation is False else [" ".join(x.splitlines()) for x in found]
 
 
 def _reference_sets(texts: list[str], references: Any) -> list[list[str]]:

@@ -5,7 +5,8 @@ The libraries are imported late, so that the command line's help can list the na
 
 import re
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,9 +19,11 @@ class Texts(NamedTuple):
     references: list[list[str]]  # a list of lines for each reference translation
     language: str = ""
     normalised: str = ""  # what a signature of sacreBLEU's ends in, if NFC changed any text
+    is_english: bool = True  # unless another language is named
 
 
 class Metric(NamedTuple):
+    name: str  # after `--metric`, where one name may stand for several scores
     key: str  # in the results
     label: str
     measure: Callable[[Texts], tuple[float, str]]  # the score, and how it was worked out
@@ -72,21 +75,60 @@ def _exact_matches(texts: Texts) -> np.ndarray:
     return np.stack([(edits == 0) & (characters > 0), characters > 0], axis=1).astype(int)
 
 
+def _rouge(key: str, texts: Texts) -> np.ndarray:
+    """Returns each line's F1 against its nearest reference, and whether it has one.
+
+    The library's own tokenizer drops every letter outside ASCII. Ours splits English as that does, and any script too.
+    """
+    from rouge_score.rouge_scorer import RougeScorer
+
+    from attn_jax.text.appearance import words_of
+
+    def tokenize(text: str) -> list[str]:
+        return [_stem(word) if texts.is_english else word for word in words_of(text.casefold())]
+
+    scorer = RougeScorer([key], tokenizer=SimpleNamespace(tokenize=tokenize))
+    lines = zip(texts.hypotheses, *texts.references, strict=True)
+    return np.array(
+        [(scorer.score_multi(wanted, ours)[key].fmeasure, bool(wanted[0].strip())) for ours, *wanted in lines]
+    )
+
+
+@lru_cache(maxsize=2**16)
+def _stem(word: str) -> str:
+    from nltk.stem.porter import PorterStemmer
+
+    return PorterStemmer().stem(word) if len(word) > 3 and word.isascii() else word
+
+
+def _rouge_metric(key: str, label: str) -> Metric:
+    def measure(texts: Texts) -> tuple[float, str]:
+        return percentage(
+            _rouge(key, texts)
+        ), f"mean F1 by rouge-score, {'with' if texts.is_english else 'no'} stemming"
+
+    return Metric("rouge", key, label, measure, partial(_rouge, key))
+
+
 def percentage(fractions: np.ndarray) -> float:
     return 100 * float(fractions[:, 0].sum() / fractions[:, 1].sum())
 
 
-def _percentage_metric(key: str, label: str, fractions: Callable[[Texts], np.ndarray], meaning: str) -> Metric:
-    return Metric(key, label, lambda texts: (percentage(fractions(texts)), meaning), fractions)
+def _percentage_metric(
+    name: str, key: str, label: str, fractions: Callable[[Texts], np.ndarray], meaning: str
+) -> Metric:
+    return Metric(name, key, label, lambda texts: (percentage(fractions(texts)), meaning), fractions)
 
 
 _PAPER_BLEU = partial(_tokenised_bleu, _paper_tokenizer, "Moses-tokenised, compounds split")
 _MULTI30K_BLEU = partial(_tokenised_bleu, as_for_multi30k, "lowercased, Moses-tokenised")
-METRICS = {
-    "chrf": Metric("chrf", "chrF2", _chrf),
-    "chrf++": Metric("chrf++", "chrF2++", partial(_chrf, word_order=2)),
-    "paper": Metric("paper_bleu", "paper BLEU", _PAPER_BLEU),
-    "lowercased": Metric("lowercased_bleu", "lc BLEU", _MULTI30K_BLEU),
-    "exact": _percentage_metric("exact_match", "exact match", _exact_matches, "percent of the lines"),
-    "cer": _percentage_metric("cer", "CER", _edit_distances, "edits for each 100 characters of the reference"),
-}
+METRICS = [
+    Metric("chrf", "chrf", "chrF2", _chrf),
+    Metric("chrf++", "chrf++", "chrF2++", partial(_chrf, word_order=2)),
+    Metric("paper", "paper_bleu", "paper BLEU", _PAPER_BLEU),
+    Metric("lowercased", "lowercased_bleu", "lc BLEU", _MULTI30K_BLEU),
+    *(_rouge_metric(f"rouge{size}", f"ROUGE-{size}") for size in "12L"),
+    _percentage_metric("exact", "exact_match", "exact match", _exact_matches, "percent of the lines"),
+    _percentage_metric("cer", "cer", "CER", _edit_distances, "edits for each 100 characters of the reference"),
+]
+ROUGE_KEYS = [metric.key for metric in METRICS if metric.name == "rouge"]

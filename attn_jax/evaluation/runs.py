@@ -25,6 +25,9 @@ class Checkpoint(NamedTuple):
     seconds: float  # of training up to it, without validation
     valid_exact_match: float | None
     valid_cer: float | None
+    valid_rouge1: float | None = None
+    valid_rouge2: float | None = None
+    valid_rougeL: float | None = None
 
 
 class Run(NamedTuple):
@@ -119,8 +122,8 @@ def _read_run(run: RunFolder) -> Run:
         roles = [role for role, at in (("best", mark and mark.best_step), ("last", mark and mark.step)) if at == step]
         kind = " and ".join(roles) or ("checkpoint" if step in kept else "snapshot")
         scores = validated.get(step, {})
-        bleu, loss, exact, cer = (scores.get(f"valid_{name}") for name in ("bleu", "loss", "exact_match", "cer"))
-        return Checkpoint(step, kind, bleu, loss, seconds_until(step), exact, cer)
+        named = {name: scores.get(name) for name in Checkpoint._fields if name.startswith("valid_")}
+        return Checkpoint(step=step, kind=kind, seconds=seconds_until(step), **named)
 
     reached = int(max([0, *kept, *(line["step"] for line in lines)]))
     return Run(

@@ -19,16 +19,28 @@ log = logging.getLogger(__name__)
 _LANGUAGE_TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
 _SAMPLES, _MAX_DRAWS = 1000, 10**7
 _LENGTH_GROUPS = 4
+_FOR_ANY_TASK = ("exact", "cer")
 
 
 class Scorer:
     """Scores against fixed references: one list of lines for each reference translation. All text is brought to NFC.
 
     Unless `tokenize` names one, BLEU's tokenizer follows the language or, failing that, the references' script. A task
-    that is not translation has no language. A blank reference counts as none.
+    that is not translation has no language. A blank reference counts as none. ROUGE stems English words, unless
+    `target_lang` or `written_in` names another language.
     """
 
-    def __init__(self, references: Sequence[Sequence[str]], target_lang: str, tokenize: str | None = None) -> None:
+    def __init__(
+        self,
+        references: Sequence[Sequence[str]],
+        target_lang: str,
+        tokenize: str | None = None,
+        *,
+        are_summaries: bool = False,
+        written_in: str = "",
+    ) -> None:
+        self.are_summaries, named = are_summaries, target_lang or written_in
+        self._is_english = not languages.is_known(named) or languages.shortest_code(named) == "en"
         self._as_written = _fill_blank_references(references)
         self.references = list(map(_to_nfc, self._as_written))
         language = languages.shortest_code(target_lang)
@@ -65,19 +77,21 @@ class Scorer:
         pairs = zip(_to_nfc(hypotheses), self.references[0], strict=True)  # sacreBLEU would drop a surplus
         return [hypothesis if reference.strip() else "" for hypothesis, reference in pairs]
 
-    def fractions(self, hypotheses: Sequence[str]) -> dict[str, np.ndarray]:
-        """Returns each line's numerator and denominator for every percentage metric, by the metric's key."""
-        texts = Texts(self.comparable(hypotheses), self.references)
-        return {metric.key: metric.fractions(texts) for metric in METRICS.values() if metric.fractions}
+    def fractions(self, hypotheses: Sequence[str], names: Sequence[str] = _FOR_ANY_TASK) -> dict[str, np.ndarray]:
+        """Returns each line's numerator and denominator for the percentage metrics of these names, by their keys."""
+        texts = Texts(self.comparable(hypotheses), self.references, is_english=self._is_english)
+        return {metric.key: metric.fractions(texts) for metric in METRICS if metric.fractions and metric.name in names}
 
-    def percentages(self, hypotheses: Sequence[str]) -> dict[str, float]:
-        return {key: percentage(parts) for key, parts in self.fractions(hypotheses).items()}
+    def percentages(self, hypotheses: Sequence[str], names: Sequence[str] = _FOR_ANY_TASK) -> dict[str, float]:
+        return {key: percentage(parts) for key, parts in self.fractions(hypotheses, names).items()}
 
     def chosen(self, names: Sequence[str]) -> list[Metric]:
-        """Returns the named metrics, chrF and, where BLEU is not meaningful, the percentage metrics."""
-        if unknown := [name for name in names if name not in METRICS]:
-            raise UserError(f"{unknown[0]} is not a metric. Give a list of some of {', '.join(METRICS)}.")
-        return [x for name, x in METRICS.items() if name in ("chrf", *names) or (x.fractions and not self.suits_bleu)]
+        """Returns the named metrics and chrF. It adds ROUGE for summaries, and others where BLEU is not meaningful."""
+        known = dict.fromkeys(metric.name for metric in METRICS)
+        if unknown := [name for name in names if name not in known]:
+            raise UserError(f"{unknown[0]} is not a metric. Give a list of some of {', '.join(known)}.")
+        usual = ["chrf", *["rouge"] * self.are_summaries, *(() if self.suits_bleu else _FOR_ANY_TASK)]
+        return [metric for metric in METRICS if metric.name in (*usual, *names)]
 
     def warn_about(self, hypotheses: Sequence[str], name: str = "the translations") -> None:
         """Warns about an unknown language or preprocessed text, either of which makes the scores misleading."""
@@ -106,16 +120,20 @@ class Scorer:
             theirs = BLEU(tokenize=self._tokenize, force=True).corpus_score(as_written, self._as_written).score
             log.info("some letters were brought to Unicode's NFC. sacreBLEU leaves them, and gives BLEU %.2f", theirs)
         scores = {"bleu": self.bleu(hypotheses), "signature": f"{self.bleu_metric.get_signature()}{normalised}"}
-        texts = Texts(hypotheses, self.references, self._language, normalised)
+        texts = Texts(hypotheses, self.references, self._language, normalised, self._is_english)
         for metric in self.chosen(also):
             scores[metric.key], scores[f"{metric.key}_signature"] = metric.measure(texts)
         return scores
 
 
-def scorer_for(data: DataConfig, references: Sequence[Sequence[str]], tokenize: str | None = None) -> Scorer:
+def scorer_for(
+    data: DataConfig, sources: Sequence[str], references: Sequence[Sequence[str]], tokenize: str | None = None
+) -> Scorer:
     """Returns the scorer for a run's data. A model of pre-tokenised text is scored on those tokens."""
     language = "" if data.is_translation is False else data.target_lang or ""
-    return Scorer(references, language, tokenize or ("none" if data.tokenized else None))
+    are_summaries = data.is_translation is False and appearance.are_summaries(sources, references[0])
+    tokenize = tokenize or ("none" if data.tokenized else None)
+    return Scorer(references, language, tokenize, are_summaries=are_summaries, written_in=data.target_lang or "")
 
 
 def bootstrap_samples(sentences: int) -> int:
@@ -141,14 +159,16 @@ def paired_bootstrap(
     return rows
 
 
-def paired_bootstrap_of_fractions(scorer: Scorer, systems: Mapping[str, Sequence[str]]) -> list[dict[str, Any]]:
-    """Runs a paired bootstrap for exact match and character error rate, which sacreBLEU lacks."""
+def paired_bootstrap_of_fractions(
+    scorer: Scorer, systems: Mapping[str, Sequence[str]], names: Sequence[str] = _FOR_ANY_TASK
+) -> list[dict[str, Any]]:
+    """Runs a paired bootstrap for the percentage metrics of these names, which sacreBLEU lacks."""
     count = len(scorer.references[0])
     draws = np.random.default_rng(0).integers(count, size=(bootstrap_samples(count), count))
     rows: list[dict[str, Any]] = []
     baseline: dict[str, np.ndarray] = {}
     for lines in systems.values():
-        fractions = scorer.fractions(lines)
+        fractions = scorer.fractions(lines, names)
         row: dict[str, Any] = {name: percentage(parts) for name, parts in fractions.items()}
         for name, parts in fractions.items():
             samples = 100 * parts[draws, 0].sum(1) / np.maximum(1, parts[draws, 1].sum(1))

@@ -10,6 +10,7 @@ from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.errors import UserError
 from attn_jax.files.paths import AnyPath, Name, as_path, entries
 from attn_jax.files.writing import writing_folder
+from attn_jax.interop.model_card import facts_of
 from attn_jax.interop.opening import is_published, open_model
 from attn_jax.interop.to_ctranslate2 import export_ctranslate2
 from attn_jax.interop.to_huggingface import export_huggingface
@@ -29,7 +30,7 @@ def import_model(name: Name, output: Name, *, source_lang: str | None = None, ta
         config = with_direction(seq2seq.config, seq2seq.tokenizer, source_lang, target_lang)
     else:  # which only names its languages
         config = with_languages(seq2seq.config, source_lang, target_lang)
-    write_model(folder, with_settings(seq2seq, config))
+    write_model(folder, with_settings(seq2seq, config), card=facts_of(name))
     log.info("saved %s as %s", seq2seq.origin, folder)
 
 
@@ -51,7 +52,7 @@ def export(
     seq2seq = ready_to_write(path) if isinstance(path, Seq2Seq) else open_model(path, checkpoint, model)
     with writing_folder(folder, last="config.json") as partial:
         if format == "huggingface":
-            export_huggingface(seq2seq, partial)
+            export_huggingface(seq2seq, partial, {} if isinstance(path, Seq2Seq) else facts_of(path, seq2seq.origin))
         else:
             export_ctranslate2(seq2seq, partial, quantization)
     log.info("exported %s to %s", seq2seq.origin, folder)
@@ -62,7 +63,8 @@ def save_checkpoint(
 ) -> None:
     """Saves any checkpoint of a run, or an average, as a model that stands alone. `overrides` are `decode.*` words."""
     folder, seq2seq = _new_folder(output), open_model(path, checkpoint, model)
-    write_model(folder, with_settings(seq2seq, override(seq2seq.config, overrides, allowed=("decode.",))))
+    config = override(seq2seq.config, overrides, allowed=("decode.",))
+    write_model(folder, with_settings(seq2seq, config), card=facts_of(path, seq2seq.origin))
     log.info("saved %s as %s", seq2seq.origin, folder)
 
 

@@ -13,6 +13,7 @@ from attn_jax.text.tokenizer import JSON, SOURCE, TARGET, Tokenizer
 # What transformers' files have no place for. An export has them in config.json, as in attn_jax_target_lang.
 _OUR_SETTINGS = (
     *("data.source_lang", "data.target_lang", "data.model_codes", "data.is_translation", "data.tokenized"),
+    *("data.prompt", "data.answer", "data.tasks", "decode.max_prompt_length"),
     *(f"decode.{name}" for name in ("plain", "split_above", "extra_length", "needs_tag", *SENTENCE_RULES)),
 )
 _POSITIONS = 1024  # the fewest rows of an exported table of sinusoids

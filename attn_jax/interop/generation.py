@@ -43,8 +43,26 @@ def search_settings(theirs: Theirs, *, translating: bool = False) -> dict[str, A
         for name, task in (theirs.get("task_specific_params") or {}).items():
             search |= {"do_sample": False} | task if TRANSLATION_TASK.fullmatch(name) else {}
         return _decode_settings(theirs, search) | _FOR_TRANSLATION
-    # Each line goes to the model as it stands, and the answer's length does not follow from its own.
-    settings = _decode_settings(theirs, theirs.search)
+    return _for_prompts(_decode_settings(theirs, theirs.search))
+
+
+def prompt_tasks(config: Mapping[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
+    """Returns the template and the settings of each task that a model's config.json names, apart from translations."""
+    found = {}
+    for name, task in (config.get("task_specific_params") or {}).items():
+        if not TRANSLATION_TASK.fullmatch(name):
+            found[name] = str(task.get("prefix") or "").replace("{", "{{").replace("}", "}}") + "{source}", task
+    return found
+
+
+def task_settings(originals: Mapping[str, Any], task: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the decoding settings for one of `prompt_tasks`, given the model's JSON files by name."""
+    config = originals["config.json"]
+    return _for_prompts(_converted(dict(originals.get("generation_config.json", config)) | dict(task)))
+
+
+def _for_prompts(settings: dict[str, Any]) -> dict[str, Any]:
+    """A prompt goes to the model as it stands, and the answer's length does not follow from its own."""
     extra_length = min(settings["decode.max_length"] or _EXTRA_FOR_A_PROMPT, 8192)
     return settings | {"data.is_translation": False, "decode.plain": True, "decode.extra_length": extra_length}
 
@@ -56,8 +74,12 @@ def check_first_token(theirs: Theirs, allowed: list[int]) -> None:
 
 
 def _decode_settings(theirs: Theirs, search: Mapping[str, Any]) -> dict[str, Any]:
-    """Converts generation settings. Their lengths count the decoder's start token, and a forced EOS."""
     _check_supported(theirs, search)
+    return _converted(search)
+
+
+def _converted(search: Mapping[str, Any]) -> dict[str, Any]:
+    """Converts generation settings. Their lengths count the decoder's start token, and a forced EOS."""
     most = search.get("max_new_tokens") or (search.get("max_length") or 1) - 1
     is_closed = most > 2 and search.get("forced_eos_token_id") is not None
     is_sampled, stopping = bool(search.get("do_sample")), search.get("early_stopping")

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from attn_jax.errors import TemporaryError, UserError
@@ -16,6 +17,7 @@ log = logging.getLogger(__name__)
 
 _NAME = re.compile(r"(?!(?:runs|models)/)(\w[\w.-]*/\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)  # OWNER/MODEL@REVISION
 _TOKENIZERS = ("tokenizer.json", "spiece.model", "sentencepiece.bpe.model", "source.spm", "vocab.json")
+CARD = "README.md"
 _SETTINGS = ("generation_config.json", "adapter_config.json")
 _TOKENIZER_EXTRAS = (
     "tokenizer_config.json",
@@ -65,6 +67,16 @@ def fetched(name: str, check: Callable[[Path], None]) -> Path:
     return folder
 
 
+def card_of(name: str, *, may_fetch: bool = False) -> Path | None:
+    """Returns a model's card, if the hub's cache has it or, with `may_fetch`, if the hub gives it."""
+    import huggingface_hub as hub
+
+    repository, _, revision = name.partition("@")
+    with suppress(Exception):  # a card is never worth a failure
+        return Path(hub.hf_hub_download(repository, CARD, revision=revision or None, local_files_only=not may_fetch))
+    return None
+
+
 def _is_complete(folder: Path) -> bool:
     weights = weight_files(folder)
     return bool(weights) and all(map(Path.exists, weights)) and any((folder / name).exists() for name in _TOKENIZERS)
@@ -86,7 +98,7 @@ def _fetch_model_files(repository: str, folder: Path) -> None:
         fetch(file)
     check_no_adapter(folder)
     search_settings(Theirs(folder))  # refuses a search that is not offered
-    for file in (*_TOKENIZER_EXTRAS, *_TOKENIZERS):
+    for file in (CARD, *_TOKENIZER_EXTRAS, *_TOKENIZERS):
         fetch(file)
     if not any((folder / file).exists() for file in _TOKENIZERS):
         raise UserError(f"{repository} has no tokenizer. Give a folder with both the model and its tokenizer.")

@@ -23,7 +23,9 @@ from attn_jax.interop.exporting import (
 from attn_jax.interop.families import marian
 from attn_jax.interop.families.marian import EMBEDDING, POSITION_TABLES, position_table
 from attn_jax.interop.generation import as_generation
+from attn_jax.interop.hub import CARD
 from attn_jax.interop.links import OUTPUT, OUTPUT_BIAS, as_theirs
+from attn_jax.interop.model_card import model_card
 from attn_jax.interop.published import family_of
 from attn_jax.interop.tensors import Tensors
 
@@ -34,7 +36,8 @@ _SPECIAL_IDS = [f"{name}_token_id" for name in ("bos", "eos", "pad", "decoder_st
 _PAD_LOGIT = -30.0  # takes no probability from real tokens, and adds little to a smoothed loss
 
 
-def export_huggingface(seq2seq: Seq2Seq, folder: Path) -> None:
+def export_huggingface(seq2seq: Seq2Seq, folder: Path, facts: dict[str, Any]) -> None:
+    """`facts` are for the model card, as `facts_of` gives them."""
     family = family_of(seq2seq.tokenizer)
     check_expressible(seq2seq.config, "huggingface", has_a_family=family is not None)
     tensors, files = _as_published(seq2seq, folder, family) if family else _as_marian(seq2seq, folder)
@@ -42,6 +45,7 @@ def export_huggingface(seq2seq: Seq2Seq, folder: Path) -> None:
     files["config.json"] |= settings_to_export(seq2seq.config)
     for name, content in files.items():
         (folder / name).write_text(json.dumps(content, indent=2) + "\n")
+    (folder / CARD).write_text(model_card(seq2seq, facts, files["generation_config.json"]), encoding="utf-8")
 
 
 def _as_published(seq2seq: Seq2Seq, folder: Path, family: Any) -> tuple[Tensors, dict[str, Any]]:

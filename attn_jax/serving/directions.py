@@ -91,6 +91,9 @@ def _directions_of(name: str, translator: Translator) -> list[Direction]:
         return [Direction(a, b, name, is_framed=True) for a, b in chain(*pairs) if a != b]
     if config.data.is_translation is False:
         return [Direction(source or "source", target or "target", name)]
+    if len(tasks := [x for x in config.data.tasks or () if not x.prompt]) > 1:
+        tasks.sort(key=lambda x: (x.source_lang, x.target_lang) != (source, target))
+        return [Direction(x.source_lang or "", x.target_lang or "", name, is_framed=True) for x in tasks]
     if not source or not (target or directions):
         raise UserError(f"{name} does not name its languages. Import it again, with --source-lang and --target-lang.")
     if not (tags := language_tags(config, tokenizer)):

@@ -22,6 +22,7 @@ _IN_OLDER_RUNS = {
     "data.drop_wrong_language": False,
     "data.tsv_quotes_are_text": True,
     "data.reading_rules": 1,
+    "data.truncate": False,
 }
 _UNPLANNED_STEPS = 10**9  # stood for null under a budget, in run folders of version 2
 

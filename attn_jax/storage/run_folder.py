@@ -1,5 +1,6 @@
 """The folder of one training run: what is where, and who may write to it."""
 
+import json
 import logging
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -8,8 +9,12 @@ from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from attn_jax.batches.token_store import SIDES
 from attn_jax.config.loading import Sources, as_dict, with_values
 from attn_jax.config.schema import Config, DataConfig
+from attn_jax.config.templates import Filled, parse_template
+from attn_jax.corpus.holding_out import SPLITS, set_names
+from attn_jax.corpus.index import Pair
 from attn_jax.errors import DamagedError, UserError
 from attn_jax.files.locks import Lease, sole_trainer
 from attn_jax.files.manifests import read_manifest, write_manifest
@@ -91,7 +96,9 @@ class RunFolder:
         with suppress(FileNotFoundError, DamagedError):
             data = self.read().config.data
             if data.holds_out:
-                files += self.held_out_files("valid", data) + self.held_out_files("test", data)
+                files += [
+                    x for split in SPLITS for name in set_names(split, data) for x in self.held_out_files(name, data)
+                ]
         steps = entries(self.checkpoints) + entries(self.snapshots)
         unfinished = [step for step in steps if step.name.endswith(".partial")]
         if len(steps) > len(unfinished):
@@ -142,26 +149,50 @@ class RunFolder:
     def read_tokenizer(self) -> Tokenizer:
         return read_tokenizer(self.path, self.read().tokenizer)
 
-    def held_out_files(self, split: str, data: DataConfig) -> list[AnyPath]:
-        names = ("source", "target") if data.source_lang == data.target_lang else (data.source_lang, data.target_lang)
-        return [self.path / f"{split}.{name}" for name in names]
+    def held_out_files(self, name: str, data: DataConfig) -> list[AnyPath]:
+        """Returns the files that a held-out set may have: one of lines for each side, or else one of JSON Lines."""
+        task = set_names(name.partition(".")[0], data)[name] or data
+        ends = ("source", "target") if task.source_lang == task.target_lang else (task.source_lang, task.target_lang)
+        return [self.path / f"{name}.{end}" for end in (*ends, "jsonl")]
 
-    def write_held_out(self, sets: Mapping[str, Sequence[tuple[str, str]]], data: DataConfig) -> None:
-        for split, pairs in sets.items():
-            for path, lines in zip(self.held_out_files(split, data), zip(*pairs, strict=True), strict=True):
+    def write_held_out(self, sets: Mapping[str, Sequence[Pair]], data: DataConfig) -> None:
+        for name, pairs in sets.items():
+            *sides, records = self.held_out_files(name, data)
+            if any(isinstance(text, Filled) or "\n" in text for pair in pairs for text in pair):
+                write_text(records, "".join(f"{_as_record(pair)}\n" for pair in pairs))
+                continue
+            for path, lines in zip(sides, zip(*pairs, strict=True), strict=True):
                 write_text(path, "".join(f"{line}\n" for line in lines))
 
-    def read_held_out(self, split: str) -> list[tuple[str, str]]:
+    def read_held_out(self, name: str) -> list[Pair]:
         """Returns a held-out set. It is empty if the run holds none out, whatever files lie in its folder."""
         data = self.read().config.data if exists(self.manifest) else None
         if not (data and data.holds_out):
             return []
-        files = self.held_out_files(split, data)
+        files = self.held_out_files(name, data)
         texts = [read_bytes(path).decode(errors="replace") if exists(path) else "" for path in files]
-        sources, targets = (text.split("\n")[:-1] for text in texts)
+        sources, targets, records = (text.split("\n")[:-1] for text in texts)
         if len(sources) != len(targets):
             raise UserError(f"{files[0]} and {files[1]} no longer have the same number of lines. Restore them.")
-        return list(zip(sources, targets, strict=True))
+        try:
+            return list(zip(sources, targets, strict=True)) or list(map(_as_pair, records))
+        except (ValueError, KeyError, TypeError, AttributeError):
+            raise DamagedError(f"{files[2]} is damaged. Restore it from a copy.") from None
+
+
+def _as_record(pair: Pair) -> str:
+    """Keeps each side's template and columns too, by which it is truncated."""
+    record: dict[str, Any] = dict(zip(SIDES, pair, strict=True))
+    for role, text in zip(SIDES, pair, strict=True):
+        if isinstance(text, Filled):
+            record[role] = {"template": text.template.text, "columns": text.values}
+    return json.dumps(record, ensure_ascii=False)
+
+
+def _as_pair(line: str) -> Pair:
+    sides = map(json.loads(line).__getitem__, SIDES)
+    source, target = (x if isinstance(x, str) else parse_template(x["template"]).fill(x["columns"]) for x in sides)
+    return source, target
 
 
 def whole_steps(folder: AnyPath) -> list[int]:

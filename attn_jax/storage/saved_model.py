@@ -17,7 +17,8 @@ from attn_jax.config.schema import Config, DataConfig
 from attn_jax.core.model.inspection import param_shapes
 from attn_jax.core.model.transformer import ModelFactory, Params, Transformer
 from attn_jax.core.seq2seq import Seq2Seq
-from attn_jax.corpus.task import why_not_languages, with_settings_for_the_task, with_task
+from attn_jax.corpus.own_settings import why_not_languages
+from attn_jax.corpus.task import with_settings_for_the_task, with_task
 from attn_jax.errors import UserError, explained
 from attn_jax.files.manifests import read_manifest, write_manifest
 from attn_jax.files.paths import AnyPath, Name, as_path, entries, exists, read_bytes
@@ -30,7 +31,8 @@ from attn_jax.storage.run_folder import RunFolder
 from attn_jax.text.directions import default_tag
 from attn_jax.text.tokenizer import Tokenizer, framed_for
 
-_DATA_KEYS = ("source_lang", "target_lang", "model_codes", "is_translation", "max_length", "tokenized")
+_DATA_KEYS: tuple[str, ...] = ("source_lang", "target_lang", "model_codes", "is_translation", "max_length", "tokenized")
+_DATA_KEYS += ("prompt", "answer", "tasks")
 
 
 def make_seq2seq(
@@ -39,6 +41,8 @@ def make_seq2seq(
     """Makes every `Seq2Seq`. It keeps the settings that a saved model has, and frames the tokenizer by them."""
     data = {key: getattr(config.data, key) for key in _DATA_KEYS}
     data["max_length"] = min(config.data.max_length, model.config.position_limit)
+    if config.data.tasks and config.data.is_translation is False and not config.data.prompt:
+        data |= {"prompt": config.data.tasks[0].prompt, "answer": config.data.tasks[0].answer}
     kept = Config(data=DataConfig(**data), model=model.config, decode=config.decode)
     if custom_parts(model):
         kept = with_custom_parts(
@@ -95,14 +99,18 @@ def ready_to_write(seq2seq: Seq2Seq) -> Seq2Seq[Tokenizer, Config]:
 
 
 @retried
-def write_model(folder: AnyPath, seq2seq: Seq2Seq, *, step: int | None = None) -> None:
-    """Writes the folder in one step. `step` is how far the run that this model ends had come."""
+def write_model(
+    folder: AnyPath, seq2seq: Seq2Seq, *, step: int | None = None, card: dict[str, Any] | None = None
+) -> None:
+    """Writes the folder in one step. `step` is how far the run that this model ends had come, and `card` has the facts
+    for a model card."""
     everything, weights = as_dict(seq2seq.config), flatten_dict(seq2seq.params, sep="/")
     data = {key: everything["data"][key] for key in _DATA_KEYS}
     content = {
         "settings": {"data": data, "model": everything["model"], "decode": everything["decode"]},
         "origin": seq2seq.origin,
         "step": step,
+        "card": card,
         "weights": weights_fingerprint(weights),
         "tokenizer": seq2seq.tokenizer.fingerprint,
     }

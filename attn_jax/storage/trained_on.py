@@ -12,7 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from attn_jax.corpus.cleaning import giving_away, telling_keys
-from attn_jax.corpus.holding_out import SPLITS, Past
+from attn_jax.corpus.holding_out import SPLITS, Past, set_names, whole_sets
 from attn_jax.corpus.index import Corpus, Pair, is_among, keys_among, open_corpora
 from attn_jax.corpus.origins import specs
 from attn_jax.errors import DamagedError, UserError
@@ -75,8 +75,8 @@ def _run_of(folder: AnyPath) -> RunFolder:
 
 
 def _held_out_of(run: RunFolder) -> dict[str, list[Pair]]:
-    sets = {split: run.read_held_out(split) for split in SPLITS}
-    return sets if all(sets.values()) else {}
+    names = [x for split in SPLITS for x in set_names(split, run.read().config.data)] if exists(run.manifest) else []
+    return whole_sets({name: run.read_held_out(name) for name in names})
 
 
 def _rebuild_trained_on(run: RunFolder, held_out: list[str]) -> np.ndarray:

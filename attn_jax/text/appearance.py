@@ -12,6 +12,9 @@ _FEWEST_LETTERS = 60
 _LETTERS_TO_BE_SURE = 300
 _SURE_SHARE = 0.75  # of the lines
 _SHORTEST_IDENTIFIABLE_LINE = 30
+_WORD = regex.compile(
+    rf"(?V1)[[{UNSPACED_LETTERS}]&&[\p{{L}}\p{{N}}]]\p{{M}}*|[[\p{{L}}\p{{M}}\p{{N}}]--[{UNSPACED_LETTERS}]]+"
+)
 _SUBWORDS = re.compile(r"\S@@ \S|(?:^| )\u2581\S|\S ##\w|\S\uffed | \uffed\S")
 _TOKENISED = re.compile(r"\S [.,](?: |$)|&(?:quot|apos);| @-@ ")
 
@@ -55,6 +58,18 @@ def is_made_of_words(lines: Sequence[str]) -> bool:
     """Returns whether most of the text is letters, rather than digits and signs."""
     text = "".join(line[:200] for line in lines)
     return 2 * len(regex.findall(r"[\p{L}\p{M}]", text)) >= len(regex.findall(r"\S", text))
+
+
+def are_summaries(sources: Sequence[str], answers: Sequence[str]) -> bool:
+    """Returns whether most answers are several words long, and much shorter than their sources."""
+    pairs = list(zip(sample_of(sources), sample_of(answers), strict=True))
+    are_shorter = (len(words_of(answer)) >= 4 and len(source) >= 2 * len(answer) for source, answer in pairs)
+    return 2 * sum(are_shorter) > len(pairs) and is_made_of_words(sample_of(answers))
+
+
+def words_of(text: str) -> list[str]:
+    """Splits a text into runs of letters and digits. In a script without spaces, each letter stands alone."""
+    return _WORD.findall(text)
 
 
 def sample_of(lines: Sequence[str]) -> Sequence[str]:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from attn_jax.config.loading import with_values
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import Config, TaskConfig
 from attn_jax.errors import UserError
-from attn_jax.text.framing import ANY, matching
+from attn_jax.text.framing import ANY, matching, translation_task
 from attn_jax.text.languages import is_well_known
 from attn_jax.text.tokenizer import TAG, Tokenizer
 
@@ -18,11 +18,14 @@ def offered(config: Config, tokenizer: Tokenizer) -> dict[str, list[str]]:
     found = {code: framing.targets(code) for code in framing.sources}
     if config.data.is_translation is False:
         return found
-    for code in () if ANY in found else language_tags(config, tokenizer):
+    tasks = [task for task in config.data.tasks or () if not task.prompt]
+    has_other_tags = ANY not in found and (not tasks or tokenizer.framing.tags_are_languages)
+    for code in language_tags(config, tokenizer) if has_other_tags else ():
         # A model that was trained both ways has its source language among its tags.
         found.setdefault((target if matching(source, [code]) else source) or ANY, []).append(code)
-    if source and target and not matching(target, found.get(matching(source, found) or ANY, ())):
-        found.setdefault(matching(source, found) or source, []).append(target)
+    for a, b in [(source, target), *((task.source_lang, task.target_lang) for task in tasks)]:
+        if a and b and not matching(b, found.get(matching(a, found) or ANY, ())):
+            found.setdefault(matching(a, found) or a, []).append(b)
     return found
 
 
@@ -42,6 +45,8 @@ def default_tag(tokenizer: Tokenizer, config: Config) -> str | None:
     tags, data, decode = list(tokenizer.tags), config.data, config.decode
     if decode.needs_tag is False or not tags:
         return ""
+    if (task := translation_task(data.tasks, data.source_lang, data.target_lang)) and task.prefix:
+        return task.prefix if task.prefix in tags else ""
     if code := matching(data.model_code(data.target_lang), [tag[2:-2] for tag in tags]):
         return f">>{code}<<"
     if decode.needs_tag and len(tags) == 1:
@@ -70,9 +75,21 @@ def with_direction(config: Config, tokenizer: Tokenizer, source_lang: str | None
     source, target = found[0]
 
     values = dict(tokenizer.framing.translating) if config.data.is_translation is False else {}
+    if values:
+        values |= {"data.prompt": None, "data.answer": None}
     if target in language_tags(config, tokenizer):
         values["decode.needs_tag"] = True
     return with_languages(with_values(config, values), source_lang or source.strip(ANY), target_lang or target)
+
+
+def set_to_task(config: Config, task: TaskConfig | None) -> Config:
+    """Returns the settings for one of a model's tasks. None stands for the one that they are set to already."""
+    if task is None:
+        return config
+    values = {f"data.{key}": getattr(task, key) for key in ("source_lang", "target_lang", "prompt", "answer")}
+    if task.prompt or config.data.is_translation is False:
+        values |= {"data.is_translation": not task.prompt, "decode.plain": bool(task.prompt)}
+    return with_values(config, values)
 
 
 def described(directions: Mapping[str, list[str]]) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from attn_jax.config.schema import TaskConfig
 from attn_jax.text.languages import primary_language, standard_code, variety
 
 ANY = "*"  # for the source language, where only the target's is named
@@ -44,6 +45,13 @@ class Framing(NamedTuple):
             )
         prefix = self.prefixes[source or ANY][target] if target and not plain else []
         return Frame((*self.start, *prefix), tuple(self.start), self.forces_start)
+
+
+def translation_task(tasks: Iterable[TaskConfig] | None, source: str | None, target: str | None) -> TaskConfig | None:
+    """Returns the one of a model's tasks that translates between these languages, however they are spelled."""
+    directions = {(task.source_lang or "", task.target_lang or ""): task for task in tasks or () if not task.prompt}
+    source = matching(source, dict.fromkeys(a for a, _ in directions))
+    return directions.get((source or "", matching(target, [b for a, b in directions if a == source]) or ""))
 
 
 def matching(wanted: str | None, codes: Iterable[str]) -> str | None:

@@ -92,6 +92,15 @@ def is_well_known(code: str) -> bool:
     return shortest_code(code) in Locale("en").languages
 
 
+def english_name(code: str) -> str:
+    """Returns a language's name in English, with its script or region if the code has one."""
+    from babel import Locale
+
+    language, *words = standard_code(code)
+    name = Locale("en").languages.get(language, language)
+    return f"{name} ({', '.join(words)})" if len(code.replace("_", "-").split("-")) > 1 else name
+
+
 def is_known(code: str) -> bool:
     from babel.core import get_global
 

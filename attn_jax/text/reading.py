@@ -5,12 +5,14 @@ import json
 import queue
 import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import IO, Any
+from typing import IO, Any, TypeVar
 
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, open_bytes
+
+T = TypeVar("T")
 
 MAX_LINE = 2**20  # characters
 _MOST_LINES, _MOST_CHARACTERS = 4096, 2**20
@@ -69,10 +71,10 @@ def decode_pieces(stream: Any, name: object, encoding: str | None, newline: str 
         ) from None
 
 
-def chunks(lines: Iterator[str]) -> Iterator[list[str]]:
+def chunks(lines: Iterator[T], length: Callable[[Any], int] = len) -> Iterator[list[T]]:
     """Groups lines into chunks, which are large when lines come quickly, but never wait long for more. An error in
     reading is raised after the chunks of the lines before it."""
-    ready: queue.Queue[str | Exception | None] = queue.Queue(64)
+    ready: queue.Queue[Any] = queue.Queue(64)
 
     def read() -> None:
         try:
@@ -83,16 +85,16 @@ def chunks(lines: Iterator[str]) -> Iterator[list[str]]:
             ready.put(error)
 
     threading.Thread(target=read, daemon=True).start()
-    while isinstance(item := ready.get(), str):
-        chunk, characters = [item], len(item)
+    while not isinstance(item := ready.get(), Exception | None):
+        chunk, characters = [item], length(item)
         with suppress(queue.Empty):
             while len(chunk) < _MOST_LINES and characters < _MOST_CHARACTERS:
-                if not isinstance(item := ready.get(timeout=_PAUSE_SECONDS), str):
+                if isinstance(item := ready.get(timeout=_PAUSE_SECONDS), Exception | None):
                     break
                 chunk.append(item)
-                characters += len(item)
+                characters += length(item)
         yield chunk
-        if not isinstance(item, str):
+        if isinstance(item, Exception | None):
             break
     if item is not None:
         raise item

@@ -13,16 +13,18 @@ from typing import Any, Self
 import numpy as np
 
 from attn_jax.config.schema import Config
+from attn_jax.config.templates import Template, parse_prompt
 from attn_jax.errors import UserError
 from attn_jax.files.paths import Name, as_path
 from attn_jax.files.writing import write_bytes
-from attn_jax.text.framing import Frame, Framing
+from attn_jax.text.framing import Frame, Framing, translation_task
 from attn_jax.text.languages import Role
 
 SOURCE, TARGET, JSON, VOCABULARY = "tokenizer.model", "target.model", "tokenizer.json", "vocabulary.json"
 TOKENIZER_FILES = (SOURCE, TARGET, JSON, VOCABULARY)
 TAG = re.compile(r">>\S+?<<")
 LANGUAGE_TOKEN = re.compile(r"__[a-z]{2,3}__|[a-z]{3}_[A-Z][a-z]{3}")  # M2M-100's and NLLB's
+_BREAKS = re.compile(r"(?<![ \t])[ \t]*+[\r\n]\s*")
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
 
 
@@ -46,6 +48,8 @@ class Tokenizer(abc.ABC):
         # Such as >>de<< at the start of a source: one token, which says what to do with the rest.
         self.tags = {piece: index for index, piece in enumerate(self.pieces) if TAG.fullmatch(piece)}
         self.default_tag: str | None = ""  # for a source that has none; None if each must bring its own
+        self.template: Template | None = None  # that a source is put into
+        self._space = ""  # between a prefix and a source, unless the tokenizer puts one there itself
         self.unframed = self  # which all its directions share
 
     def __eq__(self, other: object) -> bool:
@@ -56,13 +60,32 @@ class Tokenizer(abc.ABC):
         return hash(self._identity())
 
     def _identity(self) -> tuple[Any, ...]:
-        return self.fingerprint, self.frame, self.default_tag
+        return self.fingerprint, self.frame, self.default_tag, self.template
 
-    def framed(self, source_lang: str | None, target_lang: str | None, *, plain: bool, tag: str | None = "") -> Self:
-        """Returns the same tokenizer, with the ids that ask its model for this direction."""
-        framed = copy.copy(self)
-        framed.frame, framed.default_tag = self.framing.frame(source_lang, target_lang, plain=plain), tag
+    def framed(
+        self,
+        source_lang: str | None,
+        target_lang: str | None,
+        *,
+        plain: bool,
+        tag: str | None = "",
+        prefix: str = "",
+        template: Template | None = None,
+    ) -> Self:
+        """Returns the same tokenizer, with the ids that ask its model for this direction, or with a template.
+
+        `prefix` has the words that a fine-tune learned for a direction that its parent lacked.
+        """
+        framed, frame = copy.copy(self), self.framing.frame(source_lang, target_lang, plain=plain)
+        framed._space = ""
+        if frame and prefix:
+            frame = frame._replace(source=(*frame.source, *(words := self.encode_one(prefix))))
+            framed._space = " " * (self.encode_one(f"{prefix} a") != words + self.encode_one("a"))
+        framed.frame, framed.default_tag, framed.template = frame, tag, template
         return self if framed == self else framed
+
+    def in_template(self, source: str) -> str:
+        return self.template.around(source) if self.template else source
 
     def forced_ids(self) -> tuple[int, ...]:
         return frame.target if (frame := self.needed_frame()).is_forced else ()
@@ -87,7 +110,7 @@ class Tokenizer(abc.ABC):
             ) from None
 
     def encode(self, texts: Sequence[str], role: Role = "source", *, special_tokens: bool = False) -> list[list[int]]:
-        """Returns each text's ids, behind the prefix, language token or tag that the model needs, and without EOS.
+        """Returns each text's ids, with the prefix, language token, tag or template that the model needs, but no EOS.
 
         A token such as </s> in a text is plain text. With `special_tokens` it is that token, and nothing is put in
         front, so that this undoes `decode`.
@@ -95,19 +118,21 @@ class Tokenizer(abc.ABC):
         texts = [texts] if isinstance(texts, str) else texts
         if special_tokens:
             return [self._encode_special(unicodedata.normalize("NFC", text), role) for text in texts]
-        texts, tags, before = list(map(normalize, texts)), [""] * len(texts), getattr(self.needed_frame(), role)
+        texts = list(map(self.in_template, texts)) if self.template and role == "source" else texts
+        texts = [normalize(one_line(text) if "\n" in text and not self._has_line_breaks else text) for text in texts]
+        tags, before = [""] * len(texts), getattr(self.needed_frame(), role)
         if self.tags and role == "source":
             tags = list(map(self._tag_for, texts))
             texts = [text.removeprefix(tag).lstrip() for tag, text in zip(tags, texts, strict=True)]
-        sentences = self._encode(texts, role)
+        sentences = self._encode([self._space + x for x in texts] if self._space and role == "source" else texts, role)
         sentences = [[self.tags[tag], *ids] if tag and ids else ids for tag, ids in zip(tags, sentences, strict=True)]
         return [[*before, *ids] for ids in sentences] if before else sentences
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
-        """Returns the text of `ids` as one line. With `special_tokens`, line breaks and tokens such as </s> stay."""
+        """Returns the text of `ids`. With `special_tokens`, tokens such as </s> and the space around it all stay."""
         ids = list(map(int, ids))
         if not special_tokens:
-            return " ".join(self._text(ids).splitlines()).strip()
+            return self._text(ids).strip()
         text = ""
         for is_special, group in itertools.groupby(ids, set(self._special_ids.values()).__contains__):
             run = list(group)
@@ -115,6 +140,10 @@ class Tokenizer(abc.ABC):
             has_lost_its_space = text and self.pieces[run[0]].startswith("▁") and not part.startswith(" ")
             text += f" {part}" if has_lost_its_space else part
         return text
+
+    @functools.cached_property
+    def _has_line_breaks(self) -> bool:
+        return "\n" in self._text(self.encode_one("a\nb"))
 
     @functools.cached_property
     def _special_ids(self) -> dict[str, int]:
@@ -176,9 +205,13 @@ class Tokenizer(abc.ABC):
 
 
 def framed_for(tokenizer: Tokenizer, config: Config, tag: str | None = "") -> Tokenizer:
-    """Sets a tokenizer to the direction in `config`."""
-    source, target = map(config.data.model_code, (config.data.source_lang, config.data.target_lang))
-    return tokenizer.framed(source, target, plain=config.decode.plain, tag=tag)
+    """Sets a tokenizer to the direction, or the template, in `config`."""
+    data, plain = config.data, config.decode.plain
+    task = None if plain else translation_task(data.tasks, data.source_lang, data.target_lang)
+    prefix = task.prefix if task and task.prefix and task.prefix not in tokenizer.tags else ""
+    source, target = map(data.model_code, (data.source_lang, data.target_lang))
+    template = parse_prompt(data.prompt) if data.prompt else None
+    return tokenizer.framed(source, target, plain=plain, tag=tag, prefix=prefix, template=template)
 
 
 def is_control(piece: str) -> bool:
@@ -188,6 +221,11 @@ def is_control(piece: str) -> bool:
 
 def fingerprint_of(files: Mapping[str, bytes]) -> str:
     return hashlib.sha256(b"".join(files[name] for name in sorted(files))).hexdigest()[:32]
+
+
+def one_line(text: str) -> str:
+    """Returns a text with a space for each line break."""
+    return _BREAKS.sub(" ", text).strip()
 
 
 def normalize(text: str) -> str:

@@ -39,24 +39,25 @@ def write_lines(lines: Iterable[str], path: Name | None) -> None:
 
 def write_chunks(chunks: Iterable[Iterable[str]], path: Name | None) -> None:
     """Writes each chunk of lines as it comes, in UTF-8 whatever the locale, to `path` or else standard output."""
-    with _open_output(Path(path) if path else None) as file:
+    with open_output(path) as file:
         for lines in chunks:
             file.writelines(f"{line}\n".encode(errors="replace") for line in lines)
             file.flush()
 
 
 def write_bytes(content: bytes, path: Name | None) -> None:
-    with _open_output(Path(path) if path else None) as file:
+    with open_output(path) as file:
         file.write(content)
         file.flush()
 
 
 @contextmanager
-def _open_output(path: Path | None) -> Iterator[IO[bytes]]:
+def open_output(name: Name | None) -> Iterator[IO[bytes]]:
     """Opens a file or standard output for writing, and compresses by the suffix, as the readers expect."""
-    if path is None:
+    if not name:
         yield sys.stdout.buffer
         return
+    path = Path(name)
     with ExitStack() as stack:
         file: IO[bytes]
         if (descriptor := _descriptor_of(path)) is not None:

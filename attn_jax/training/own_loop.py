@@ -11,9 +11,10 @@ import numpy as np
 
 from attn_jax.batches import training_data
 from attn_jax.batches.stream import BatchStream, Cursor, Share
-from attn_jax.batches.token_store import TokenPairs
+from attn_jax.batches.token_store import Encoding, TokenPairs
 from attn_jax.batches.vocabulary import tokenizer_of_texts
-from attn_jax.config.schema import Config
+from attn_jax.config.schema import Config, DataConfig
+from attn_jax.config.templates import parse_template
 from attn_jax.core.arguments import check_text
 from attn_jax.core.batch import Batch
 from attn_jax.corpus.index import Pair, open_corpora, read_pairs
@@ -110,8 +111,7 @@ def prepare(
     tokenizer = tokenizer or training_data.own_tokenizer(config)
     tokenizer = tokenizer or tokenizer_of_texts(config.tokenizer, pairs, config.data.seed)
     tokenizer = framed_for(tokenizer, config)
-    sources, targets = zip(*pairs, strict=True)
-    tokens = TokenPairs.of(tokenizer.encode(sources), tokenizer.encode(targets, "target"))
+    tokens = _tokens_of(pairs, tokenizer, config.data)
     kept = np.flatnonzero(np.maximum(tokens.source.lengths, tokens.target.lengths) < config.data.max_length)
     if len(kept) < len(pairs):
         count = f"{len(pairs) - len(kept):,} of {len(pairs):,}"
@@ -121,6 +121,17 @@ def prepare(
         log.warning("%s, and are left out", too_long)
     stream = training_data.batch_stream(config, tokenizer, tokens, [kept])
     return Prepared(config, tokenizer, stream, lambda split: [], parent, model)
+
+
+def _tokens_of(pairs: list[Pair], tokenizer: Tokenizer, data: DataConfig) -> TokenPairs:
+    has_prompts = data.is_translation is False and bool(pairs[0][0])  # a language model's lines have none
+    encoding = Encoding(tokenizer, data.max_length if data.truncate and has_prompts else None)
+    sources, long_sources = encoding.encode([source for source, _ in pairs], "source")
+    targets, long_targets = encoding.encode([parse_template(data.answer or "").around(x) for _, x in pairs], "target")
+    if truncated := {*long_sources, *long_targets}:
+        count = f"{len(truncated):,} of {len(pairs):,}"
+        log.warning("%s pairs are longer than data.max_length=%d tokens, and are truncated", count, data.max_length)
+    return TokenPairs.of(sources, targets)
 
 
 def _with_parent(config: Config, factory: Any) -> tuple[Config, "Parent | None"]:
@@ -133,7 +144,8 @@ def _with_parent(config: Config, factory: Any) -> tuple[Config, "Parent | None"]
 
 
 def _held_back(text: Selection, split: Any) -> list[Pair]:
-    return read_pairs(open_corpora(text.config, split)) or (text.held_out_pairs()[split] if text.held_out else [])
+    sets = text.held_out_pairs() if text.held_out else {}
+    return read_pairs(open_corpora(text.config, split)) or [x for name in sets if split in name for x in sets[name]]
 
 
 def _usable_pairs(text: Any) -> list[Pair]:

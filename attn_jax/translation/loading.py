@@ -51,11 +51,15 @@ def load(
         raise UserError("the list of models is empty. Give one or more.")
     runtime = _settings_in(overrides).runtime
 
+    def chosen(translator: Translator) -> Translator:
+        translator.is_chosen = is_directed
+        return translator
+
     def in_jax() -> Translator:
         # Only the first model's direction counts, as only its settings do.
         first = open_model(names[0], checkpoint, model, overrides, source_lang, target_lang)
         members = [first, *(open_model(name, checkpoint, model, overrides) for name in names[1:])]
-        return Translator(members, *overrides, paths=names)
+        return chosen(Translator(members, *overrides, paths=names))
 
     is_directed = bool(source_lang or target_lang)
     if engine_for(names, overrides, has_own_model=model is not None, is_directed=is_directed, warns=True) == "jax":
@@ -73,7 +77,7 @@ def load(
             raise
         log.warning("%s Until then, JAX translates, which is slower.", error)
         return in_jax()
-    return Translator.with_engine(engine, overrides, names)
+    return chosen(Translator.with_engine(engine, overrides, names))
 
 
 def engine_for(

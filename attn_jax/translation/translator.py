@@ -12,25 +12,29 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, overload
 import numpy as np
 
 from attn_jax.batches.token_store import TokenPairs
-from attn_jax.config.loading import override, with_decoding
-from attn_jax.config.schema import Config
+from attn_jax.config.loading import override, with_decoding, with_values
+from attn_jax.config.schema import Config, TaskConfig
+from attn_jax.config.templates import parse_prompt
 from attn_jax.core.arguments import as_texts, check_one_for_each, token_ids
 from attn_jax.core.decoding.config import length_penalty
 from attn_jax.corpus.formats.sides import Request, Side
+from attn_jax.corpus.own_settings import BARE_PROMPT
 from attn_jax.errors import UserError, explaining_lack_of_memory
 from attn_jax.files.paths import Name
+from attn_jax.interop.generation import prompt_tasks, task_settings
 from attn_jax.text.archives import File, one_file
-from attn_jax.text.directions import described, offered, with_direction
+from attn_jax.text.directions import described, offered, set_to_task, with_direction
 from attn_jax.text.languages import Role, shortest_code
 from attn_jax.text.tokenizer import Tokenizer, framed_for
 from attn_jax.text.writing import check_outputs, write_chunks, write_lines
 from attn_jax.translation.documents.translating import scored_lines
 from attn_jax.translation.engines.ctranslate2_engine import unmatched_setting
 from attn_jax.translation.engines.engine import Engine, Ids, encode_pairs
+from attn_jax.translation.prompts.answering import Choices, answer_file, answer_values
 from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.lost_letters import lacking_letters
 from attn_jax.translation.sentences.pipeline import Handling, OnDoubt, Translation
-from attn_jax.translation.sentences.tasks import longest_sentence
+from attn_jax.translation.sentences.tasks import longest_sentence, prompt_limit_of
 
 if TYPE_CHECKING:
     from attn_jax.core.model.transformer import Params, Transformer
@@ -96,13 +100,46 @@ class Translator:
         self.engine, self.config, self.origin, self.runtime = engine, engine.config, engine.origin, engine.runtime
         self.tokenizer, self._overrides = framed_for(engine.tokenizer, engine.config), overrides
         self.paths, self.name = paths, _short_name(paths[0]) if paths else ""
+        self.is_chosen = False  # whether the user has picked one of its tasks or directions
 
     def towards(self, source_lang: str | None = None, target_lang: str | None = None) -> "Translator":
         """Returns a translator with the same weights, set to another of their directions."""
         if not (source_lang or target_lang):
             return self
-        turned, config = copy.copy(self), with_direction(self.config, self.tokenizer, source_lang, target_lang)
-        turned.config = override(config, self._overrides, allowed=CHANGEABLE)
+        config = self.config
+        if directions := [task for task in config.data.tasks or () if not task.prompt] * bool(config.data.prompt):
+            config = set_to_task(config, directions[0])
+        return self.with_config(with_direction(config, self.tokenizer, source_lang, target_lang))
+
+    def for_task(self, task: str | TaskConfig | None = None, *, prompt: str | None = None) -> "Translator":
+        """Returns a translator with the same weights, set to one of their tasks by its name, or to another template.
+
+        A fine-tune's tasks are in `config.data.tasks`. A published model has those of its config.json, each with its
+        own prefix and search, such as T5's "summarization".
+        """
+        config, originals = self.config, self.tokenizer.originals
+        own, published = {x.name: x for x in config.data.tasks or ()}, prompt_tasks(originals.get("config.json", {}))
+        if isinstance(task, TaskConfig) or task in own:
+            config = set_to_task(config, own[task] if isinstance(task, str) else task)
+        elif task in published:
+            template, search = published[task]
+            config = with_values(
+                config, task_settings(originals, search) | {"data.prompt": template, "data.answer": None}
+            )
+        elif task:
+            names = ", ".join([*own, *published])
+            raise UserError(
+                f"this model has no task {task}. " + (f"Choose from {names}." if names else "Leave it out.")
+            )
+        if prompt is not None:
+            values = {"data.prompt": parse_prompt(prompt).text, "data.is_translation": False, "decode.plain": True}
+            config = with_values(config, values)
+        return self.with_config(config) if task or prompt else self
+
+    def with_config(self, config: Config) -> "Translator":
+        """Returns a translator with the same weights, and the task and the search of `config`."""
+        turned = copy.copy(self)
+        turned.config, turned.is_chosen = override(config, self._overrides, allowed=CHANGEABLE), True
         turned.tokenizer = framed_for(self.tokenizer, turned.config)
         return turned
 
@@ -134,6 +171,50 @@ class Translator:
         """
         lines = [best.text for best, *_ in self.n_best(texts, 1, glossary=glossary, **settings)]
         return lines[0] if isinstance(texts, str) else lines
+
+    @overload
+    def generate(self, inputs: str | Mapping[str, Any], **options: Any) -> str: ...
+    @overload
+    def generate(self, inputs: Iterable[str] | Iterable[Mapping[str, Any]], **options: Any) -> list[str]: ...
+    def generate(self, inputs: Any, *, prompt: str | None = None, task: str | None = None, **settings: Any) -> Any:
+        """Answers each whole text, or each record through a template, in order. A bare text or record gives a string.
+
+            bart.generate(article)
+            t5.generate([{"title": "...", "abstract": "..."}], prompt="summarize: {title}. {abstract}", beam_size=4)
+
+        Without a `prompt` or a `task`, a fine-tune takes its own template. What is too long is truncated.
+        """
+        is_one = isinstance(inputs, str | Mapping)
+        answers = answer_values([inputs] if is_one else inputs, self._choices(prompt, task, settings))
+        return answers[0] if is_one else answers
+
+    def generate_file(
+        self,
+        source: Name | IO[bytes],
+        output: Name | None,
+        *,
+        prompt: str | None = None,
+        task: str | None = None,
+        format: str | None = None,
+        encoding: str | None = None,
+        report: Name | None = None,
+        **settings: Any,
+    ) -> None:
+        """Does what `attn-jax generate` does: each record of a table gains "output", and any other file is one text."""
+        choices = self._choices(prompt, task, settings)
+        self.for_task(task, prompt=prompt)._log_what_runs()
+        answer_file(source, output, choices, format=format, encoding=encoding, report=report)
+
+    def _choices(self, prompt: str | None, task: str | None, settings: dict[str, Any]) -> Choices:
+        """Lists the templates that may apply, each with the function that answers its prompts."""
+        chosen = self.towards(settings.pop("source_lang", None), settings.pop("target_lang", None))
+        chosen = chosen.for_task(task, prompt=prompt)
+        tasks = [] if chosen.is_chosen else [x for x in self.config.data.tasks or () if x.prompt]
+        models = {x.name: self.for_task(x) for x in tasks} or {"": chosen}
+        return {
+            name: (parse_prompt(model.config.data.prompt or BARE_PROMPT), partial(model.n_best, n=1, **settings))
+            for name, model in models.items()
+        }
 
     def n_best(
         self,
@@ -177,7 +258,8 @@ class Translator:
         sources, targets = as_texts(sources, "sources"), as_texts(targets, "targets")
         check_one_for_each(sources, targets)
         tokenizer, config = self._for_one_call(settings)
-        pairs = encode_pairs(sources, targets, tokenizer, self.engine.positions, name, first_line)
+        limit = prompt_limit_of(config, self.engine.positions)
+        pairs = encode_pairs(sources, targets, tokenizer, self.engine.positions, name, first_line, limit)
         with explaining_lack_of_memory("Lower decode.batch_tokens."):
             totals, _, lengths = self.engine.likelihoods(pairs, config.decode.batch_tokens)
         scores = totals / length_penalty(lengths, config.decode.alpha, config.decode.length_penalty)
@@ -237,11 +319,11 @@ class Translator:
         check_outputs([output, report], [*inputs, Path(glossary) if isinstance(glossary, str | os.PathLike) else None])
         kind = chosen_kind(file, format, is_plain=self.config.decode.plain, is_numbered=n_best is not None)
         self.n_best([], n)  # refuses a wrong size before anyone types
-        setting = self.config.runtime.engine == "auto" and unmatched_setting(self.config.decode)
-        log.info("%s%s", self.runtime, f"; in JAX, as CTranslate2 cannot do {setting}" if setting else "")
-        log.info("using %s", self.origin)
+        self._log_what_runs()
         if data.is_translation is False and (directions := offered(self.config, self.tokenizer)):
             log.info("with no --target-lang, each line is a prompt. %s", described(directions))
+        if data.is_translation is False and self.tokenizer.originals:
+            log.info("to make one prompt of a whole text, or of each record of a table, use `attn-jax generate`")
 
         name = str(file) if inputs else "standard input"
         job = Job(name, data.source_lang, data.target_lang, None if column is None else str(column))
@@ -276,6 +358,11 @@ class Translator:
         tag = next(iter(self.tokenizer.tags), "")
         text = "A" if decode.plain else "A first sentence. And a <b>second</b> one."
         self.n_best(f"{tag} {text}", 1, first_line=None, **settings)
+
+    def _log_what_runs(self) -> None:
+        setting = self.config.runtime.engine == "auto" and unmatched_setting(self.config.decode)
+        log.info("%s%s", self.runtime, f"; in JAX, as CTranslate2 cannot do {setting}" if setting else "")
+        log.info("using %s", self.origin)
 
     def _for_one_call(self, settings: dict[str, Any]) -> tuple[Tokenizer, Config]:
         if "plain_eval" in settings:

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import sentencepiece
 
-from attn_jax.batches.token_store import open_store
+from attn_jax.batches.token_store import Encoding, open_store
 from attn_jax.batches.vocabulary import trained_tokenizer
 from attn_jax.config.schema import CorpusConfig, DataConfig, TokenizerConfig
 from attn_jax.corpus.index import read_pairs
@@ -42,11 +42,11 @@ def test_any_text_comes_back(tokenizer, text):
     assert tokenizer.decode(ids) == text
 
 
-def test_accents_are_composed_blanks_are_empty_and_output_is_one_line(tokenizer):
+def test_accents_are_composed_blanks_are_empty_and_line_breaks_stay(tokenizer):
     decomposed, composed, blank, broken = tokenizer.encode(
         ["Ma\u0308dchen", "M\u00e4dchen", " \t\u00a0", "a\nb\u2028c"]
     )
-    assert (decomposed, blank, tokenizer.decode(broken)) == (composed, [], "a b c")
+    assert (decomposed, blank, tokenizer.decode(broken)) == (composed, [], "a\nb\u2028c")
 
 
 def test_the_sample_and_so_the_tokenizer_follow_from_the_seed(corpus, tmp_path, monkeypatch):
@@ -82,7 +82,9 @@ def test_the_store_gives_back_any_sentences_of_several_corpora(corpus, tokenizer
     several = corpora(corpus / "valid", tmp_path / "odd", corpus / "train").corpora
     indices = np.random.default_rng(0).permutation(13 + 2 + 400)
     for side, texts in zip(
-        open_store(several, tokenizer, tmp_path), zip(*read_pairs(several), strict=True), strict=True
+        open_store(several, [Encoding(tokenizer)] * len(several), tmp_path)[0],
+        zip(*read_pairs(several), strict=True),
+        strict=True,
     ):
         expected = tokenizer.encode([texts[index] for index in indices])
         assert all(isinstance(part, np.memmap) for part in side.parts)
@@ -94,7 +96,7 @@ def test_the_store_is_built_once_for_the_same_text_wherever_it_lies(tokenizer, t
     calls, encode = [], tokenizer.encode
     monkeypatch.setattr(tokenizer, "encode", lambda texts, role: calls.append(texts) or encode(texts, role))
     for name, word in (("first", "once"), ("moved", "once"), ("first", "edited")):
-        open_store(made_corpus(tmp_path / name, [word], ["einmal"]).corpora, tokenizer, tmp_path)
+        open_store(made_corpus(tmp_path / name, [word], ["einmal"]).corpora, [Encoding(tokenizer)], tmp_path)[0]
     assert sorted(calls) == [("edited",), ("einmal",), ("einmal",), ("once",)]
 
 

@@ -37,8 +37,8 @@ def test_evaluating_scoring_and_comparing(cli, translator, finished_run, corpus,
     reference = corpus / "valid.de"
     cli("score", "--hypothesis", "found", "--reference", reference, "--target-lang", "de", "--json", "out.json")
     assert written() == attn_jax.score(read_lines(tmp_path / "found"), test.references, "de")
-    with pytest.raises(attn_jax.UserError, match="rouge is not a metric"):
-        attn_jax.score(["a"], ["a"], metrics=["rouge"])
+    with pytest.raises(attn_jax.UserError, match="meteor is not a metric"):
+        attn_jax.score(["a"], ["a"], metrics=["meteor"])
 
     cli("compare", finished_run, reference, "--split", "valid", "--json", "out.json")
     rows = attn_jax.compare([finished_run, reference], split="valid").rows

@@ -28,13 +28,17 @@ def pairs_of(translator, *words):
     return [source.removeprefix(">>en<< ") for source in test.sources], test.references[0]
 
 
-def test_eval_and_compare_swap_the_held_out_set(both_ways, cli, tmp_path):
-    english = [line.removeprefix(">>de<< ") for line in read_lines(both_ways / "test.en")]
-    german, translator = [f">>en<< {line}" for line in read_lines(both_ways / "test.de")], attn_jax.load(both_ways)
+@pytest.mark.parametrize("name", ["test.2", "test"], ids=["its own", "swapped, as in a run of an earlier release"])
+def test_eval_and_compare_take_the_held_out_set_of_the_direction(both_ways, cli, tmp_path, name):
+    if name == "test":
+        RunFolder(both_ways := shutil.copytree(both_ways, tmp_path / "run")).change_settings({"data.tasks": None})
+    english = [line.removeprefix(">>de<< ") for line in read_lines(both_ways / f"{name}.en")]
+    german = [f">>en<< {line.removeprefix('>>en<< ')}" for line in read_lines(both_ways / f"{name}.de")]
+    translator = attn_jax.load(both_ways)
     translations, fit = translator.translate(german, source_lang="de"), translator.score(german, english)
     perplexity = math.exp(-sum(x.log_probability for x in fit) / sum(x.tokens for x in fit))
 
-    for files in ([], ["--source", both_ways / "test.de", "--reference", write_lines(tmp_path / "ref", english)]):
+    for files in ([], ["--source", both_ways / f"{name}.de", "--reference", write_lines(tmp_path / "ref", english)]):
         assert cli("eval", both_ways, *BACKWARDS, *files, "--json", "s.json")[0] == 0
         scores = json.loads((tmp_path / "s.json").read_text())
         assert scores["chrf"] == pytest.approx(sacrebleu.corpus_chrf(translations, [english]).score)

@@ -1,10 +1,14 @@
 """No corpus of a fine-tune stands under another direction's prompt, language token or tag."""
 
+import shutil
+
+import numpy as np
 import pytest
 import transformers
 
 import attn_jax
 from attn_jax.batches import training_data
+from attn_jax.config.loading import with_values
 from attn_jax.errors import UserError
 from attn_jax.interop.opening import open_model
 from attn_jax.training.plan.settings import settle
@@ -34,20 +38,22 @@ def prepared(published, training_text, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("parent", ["t5", "madlad", "m2m100", "nllb"])
-@pytest.mark.parametrize(
-    ("other", "direction"),
-    [
-        ("{path: t.tsv, target_column: fr}", "en to fr"),
-        ("{path: t.tsv, target_column: 3}", "en to fr"),
-        ("{path: t.tsv, target_column: fr, tag: fr}", "en to fr"),
-        ("{source: t.en, target: t.fr}", "en to fr"),
-        ("{source: t.en, target: t.txt}", "en to fr"),
-        ("{path: t.tsv, reverse: true}", "de to en"),
-    ],
-)
-def test_a_corpus_of_another_direction_is_refused(prepared, parent, other, direction):
-    with pytest.raises(UserError, match=f"it goes from {direction}, but .* would be told en to de"):
+@pytest.mark.parametrize("other", ["{path: t.tsv, target_column: 3}", "{source: t.en, target: t.txt}"])
+def test_a_corpus_whose_text_alone_shows_another_direction_is_refused(prepared, parent, other):
+    with pytest.raises(UserError, match=r"it goes from en to fr, but .* would be told en to de"):
         prepared(parent, f"[t.tsv, {other}]")
+
+
+@pytest.mark.parametrize("other", ["{path: t.tsv, target_column: fr}", "{source: t.en, target: t.fr}"])
+def test_a_column_or_a_suffix_gives_a_corpus_its_direction(prepared, other):
+    data = prepared("t5", f"[t.tsv, {other}]")
+    for ids, prefix in zip(data.tokens.source.lists(np.array([0, 20])), PREFIXES.values(), strict=True):
+        assert ids[: len(start := data.tokenizer.encode_one(prefix))] == start
+
+
+def test_a_suffix_that_only_looks_like_a_language_does_not(prepared, tmp_path):
+    shutil.copy(tmp_path / "t.en", tmp_path / "t.mt")
+    assert prepared("t5", "[t.tsv, {source: t.mt, target: t.de}]").config.data.tasks is None
 
 
 def test_so_is_such_a_validation_set(prepared):
@@ -90,7 +96,7 @@ def test_a_marian_tag_must_name_the_targets_language(prepared, published, tmp_pa
 
 
 def test_a_reversed_validation_set_needs_its_tag(tiny_words, corpus):
-    train = f"data.train=[{{path: {corpus}/train, tag: de}}, {{path: {corpus}/train, tag: en, reverse: true}}]"
+    train = f"data.train={{path: {corpus}/train, tag: de}}"
     config = attn_jax.load_config("base", *tiny_words, train, f"data.valid={{path: {corpus}/valid, reverse: true}}")
     with pytest.raises(UserError, match=r"would be translated into de\. Give it tag: en"):
         attn_jax.prepare_run(config)
@@ -102,6 +108,9 @@ def test_a_run_that_began_with_such_a_corpus_resumes(published, corpus, tmp_path
     words += "train.batch_tokens=256", "data.max_length=64", "train.log_every=1"
     with monkeypatch.context() as earlier_release:
         earlier_release.setattr(training_data, "check_directions", lambda *_: None)
+        earlier_release.setattr(
+            training_data, "with_tasks", lambda config, *_: with_values(config, {"data.tasks": None})
+        )
         attn_jax.train("finetune", *words, "train.steps=1", run=tmp_path)
     assert attn_jax.train("finetune", *words, "train.steps=2", run=tmp_path).curve("loss")[0].tolist() == [1, 2]
 

@@ -9,7 +9,7 @@ import typer
 import attn_jax
 from attn_jax.cli import arguments as arg
 from attn_jax.cli.models import factory_named, open_translator, set_up_to_translate
-from attn_jax.corpus.formats import read_columns
+from attn_jax.corpus.formats import read_with_references
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.evaluation.metrics import METRICS
 from attn_jax.text.archives import one_file
@@ -25,6 +25,7 @@ _COLUMNS = [
     ("valid_exact_match", "exact match", 2),
     ("valid_cer", "CER", 2),
 ]
+_ROUGE_COLUMNS = [(f"valid_{metric.key}", metric.label, 2) for metric in METRICS if metric.name == "rouge"]
 
 
 def evaluate(
@@ -38,6 +39,7 @@ def evaluate(
     ensemble: arg.Ensemble = None,
     source_lang: arg.Language = None,
     target_lang: arg.Language = None,
+    task: arg.Task = None,
     checkpoint: arg.Checkpoint = None,
     examples: Annotated[int, typer.Option(metavar="N", min=0, help="Show the first N translations.")] = 0,
     metric: arg.Metrics = None,
@@ -48,8 +50,9 @@ def evaluate(
     tokenize: arg.Tokenize = None,
     glossary: arg.GlossaryFile = None,
 ) -> None:
-    """Translate a test set, and print BLEU, chrF and perplexity."""
+    """Run a model on a test set, and print BLEU, chrF, perplexity and, for summaries, ROUGE."""
     from attn_jax.evaluation.evaluate import evaluate_on
+    from attn_jax.evaluation.sets import evaluation_sets
     from attn_jax.translation.sentences.glossary import Glossary
 
     words = overrides or []
@@ -61,14 +64,16 @@ def evaluate(
         [model, *(ensemble or [])], own_words, checkpoint, factory, (source_lang, target_lang), evaluates=True
     )
     files: dict[str, Any] = {"source": source, "references": reference or (), "columns": (source_column, target_column)}
-    test = attn_jax.evaluation_set(translator, *data_words, split=split, encoding=encoding, **files)
-    check_outputs([output, json_file], [*test.files, glossary])
+    sets = evaluation_sets(translator.for_task(task), *data_words, split=split, encoding=encoding, **files)
+    check_outputs([output, json_file], [*(file for _, test in sets.values() for file in test.files), glossary])
 
-    terms = Glossary.of(glossary, test.data.source_lang, test.data.target_lang, encoding)
-    scores = evaluate_on(translator, test, metric or (), tokenize, glossary=terms)
+    results = {}
+    for name, (own, test) in sets.items():
+        terms = Glossary.of(glossary, test.data.source_lang, test.data.target_lang, encoding)
+        results[name] = test, evaluate_on(own, test, metric or (), tokenize, glossary=terms)
     if output:
-        write_lines(scores.translations, output)
-    print_evaluation(model, test, scores, examples, json_file)
+        write_lines((" ".join(x.splitlines()) for _, scores in results.values() for x in scores.translations), output)
+    print_evaluation(model, results, examples, json_file)
 
 
 def score(
@@ -84,22 +89,32 @@ def score(
     target_column: arg.Column = None,
     tokenize: arg.Tokenize = None,
 ) -> None:
-    """Score a file of translations with BLEU and chrF. Needs no model."""
+    """Score a file of translations or answers with BLEU and chrF, or ROUGE. Needs no model."""
     files = [one_file(path) for path in (hypothesis, *reference, *(more_references or []))]
     check_outputs([json_file], [file.path for file in files])
-    sides = (Side("target", target_lang), *[Side("target", target_lang, target_column)] * (len(files) - 1))
-    hypotheses, *references = read_columns(files, Request(sides, encoding), as_written=True)
+    request = Request((Side("target", target_lang, target_column),), encoding)
+    hypotheses, *references = read_with_references(files[:1], files[1:], request)
     scores = attn_jax.score(hypotheses, references, target_lang, metrics=metric or (), tokenize=tokenize)
-    print_scores(scores, json_file)
+    if json_file:
+        write_json(scores, json_file)
+    write_lines(_score_lines(scores), None)
 
 
-def print_evaluation(name: str, test: Any, scores: Any, examples: int, json_file: Path | None = None) -> None:
-    for text, wanted, found in zip(test.sources[:examples], test.references[0], scores.translations, strict=False):
-        write_lines(map(visible, [f"source      {text}", f"translation {found}", f"reference   {wanted}", ""]), None)
-    print_scores(scores.details | {"model": f"{name}: {scores.details['model']}"}, json_file)
+def print_evaluation(model: str, results: dict[str, Any], examples: int, json_file: Path | None = None) -> None:
+    """`results` has each task's set and scores. The JSON has the first task's, and each one's under "tasks"."""
+    details = {task: x.details | {"model": f"{model}: {x.details['model']}"} for task, (_, x) in results.items()}
+    if json_file:
+        write_json(next(iter(details.values())) | ({} if "" in details else {"tasks": details}), json_file)
+    for number, (task, (test, scores)) in enumerate(results.items()):
+        lines, label = [""] * bool(number), "answer" if test.data.is_translation is False else "translation"
+        for text, wanted, found in zip(test.sources[:examples], test.references[0], scores.translations, strict=False):
+            lines += [f"source      {text}", f"{label:<12}{found}", f"reference   {wanted}", ""]
+        write_lines(
+            [*map(visible, [*lines, *[f"task        {task}"] * bool(task)]), *_score_lines(details[task])], None
+        )
 
 
-def print_scores(results: dict[str, Any], json_file: Path | None) -> None:
+def _score_lines(results: dict[str, Any]) -> list[str]:
     lines = [f"{'model':<12}{results['model']}"] if "model" in results else []
     lines.append(f"{'BLEU':<12}{results['bleu']:<8.2f}{results['signature']}")
     if "bleu_interval" in results:
@@ -108,14 +123,12 @@ def print_scores(results: dict[str, Any], json_file: Path | None) -> None:
         lengths = group["from"] if group["from"] == group["to"] else f"{group['from']} to {group['to']}"
         sources = f"{group['sentences']:,} sources of {lengths} {group['unit']}"
         lines.append(f"{'  by length':<12}{group['bleu']:<8.2f}{sources}")
-    for key, label, *_ in METRICS.values():
+    for _, key, label, *_ in METRICS:
         if key in results:
             lines.append(f"{label:<12}{results[key]:<8.2f}{results[f'{key}_signature']}")
     if "perplexity" in results:
         lines.append(f"{'perplexity':<12}{results['perplexity']:{'.2f' if results['perplexity'] < 1e6 else '.3g'}}")
-    if json_file:
-        write_json(results, json_file)
-    write_lines(lines, None)
+    return lines
 
 
 def compare(
@@ -135,6 +148,8 @@ def compare(
     factory: arg.Factory = None,
     tokenize: arg.Tokenize = None,
     metric: arg.Metrics = None,
+    task: arg.Task = None,
+    target_column: arg.Column = None,
 ) -> None:
     """Test whether systems differ from a baseline by more than chance."""
     from attn_jax.evaluation.comparing import is_a_model
@@ -142,7 +157,8 @@ def compare(
 
     if any(map(is_a_model, systems)):
         set_up_to_translate(systems, [], factory)
-    test_set = {"source": source, "references": reference or (), "split": split, "encoding": encoding}
+    test_set: dict[str, Any] = {"source": source, "references": reference or (), "split": split, "encoding": encoding}
+    test_set |= {"task": task, "target_column": target_column}
     scoring = {"source_lang": source_lang, "target_lang": target_lang, "metrics": metric or (), "tokenize": tokenize}
     options: dict[str, Any] = {**test_set, **scoring, "model": factory and factory_named(factory)}
     rows, labels, outputs, scorer = attn_jax.compare(systems, json_file=json_file, **options)
@@ -180,6 +196,8 @@ def runs(
 
     has_other_tasks = not all(run.settings["data.is_translation"] for run in found)
     columns = _COLUMNS if has_other_tasks else _COLUMNS[:2]
+    if any(checkpoint.valid_rouge1 is not None for run in found for checkpoint in run.checkpoints):
+        columns = columns + _ROUGE_COLUMNS
     rows = [["run", "steps", "time", *(label for _, label, _ in columns), "settings that differ" if keys else ""]]
     for run in found:
         planned = None if run.is_finished else run.settings["train.steps"]

@@ -61,7 +61,7 @@ def train(
         def test() -> None:
             with only_reporting("printing the test's scores"):
                 if not stop_request.signal and (tested := final_test(folder, make)):
-                    print_evaluation(folder, *tested, examples=4)
+                    print_evaluation(folder, tested, examples=4)
 
         def before_each_update() -> None:
             before_the_first_update()

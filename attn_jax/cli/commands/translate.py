@@ -1,4 +1,4 @@
-"""`attn-jax translate`, `rescore`, `attention` and `serve`, which run a model on text."""
+"""`attn-jax translate`, `generate`, `rescore`, `attention` and `serve`, which run a model on text."""
 
 import logging
 import sys
@@ -58,6 +58,43 @@ def translate(
         format=file_format,
         column=column,
         report=report,
+    )
+
+
+def generate(
+    model: arg.Model,
+    overrides: arg.Overrides = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEMPLATE", help="Such as 'Summarise: {text}'. Default: the model's own.")
+    ] = None,
+    input_file: Annotated[Path | None, typer.Option("--input", metavar="FILE", help="Default: standard input.")] = None,
+    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
+    task: arg.Task = None,
+    file_format: Annotated[
+        str | None, typer.Option("--format", metavar="KIND", help="Such as text, lines or csv. Default: by the name.")
+    ] = None,
+    report: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="List what was truncated or looks wrong, as JSONL.")
+    ] = None,
+    source_lang: arg.Language = None,
+    target_lang: arg.Language = None,
+    checkpoint: arg.Checkpoint = None,
+    encoding: arg.Encoding = None,
+    factory: arg.Factory = None,
+) -> None:
+    """Answer one whole text, or each record of a table through a template."""
+    from attn_jax.translation.prompts.answering import check_file
+
+    check_outputs([output, report], [one_file(input_file).path if input_file else Path("/dev/stdin")])
+    if prompt is not None:  # before a model is downloaded
+        check_file(input_file, prompt, format=file_format, encoding=encoding)
+    words = ["runtime.engine=auto", *(overrides or [])]
+    translator = open_translator(
+        [model], words, checkpoint, factory, (source_lang, target_lang), may_need_jax=bool(task)
+    )
+    source = input_file or sys.stdin.detach()  # type: ignore[union-attr]
+    translator.generate_file(
+        source, output, prompt=prompt, task=task, format=file_format, encoding=encoding, report=report
     )
 
 

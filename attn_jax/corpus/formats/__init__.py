@@ -6,17 +6,18 @@ A new format is a function `(File, Request) -> Iterator[Row]` in this folder, an
 import re
 import unicodedata
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import chain, zip_longest
 
 from attn_jax.corpus.formats import markup, po, records, sgml, tables
-from attn_jax.corpus.formats.sides import Request, Row, fit
+from attn_jax.corpus.formats.sides import MissingColumnError, Request, Row, fit
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, open_bytes
 from attn_jax.text.reading import plain_lines
 
 _UNREADABLE_WORKBOOKS = (".xls", ".ods", ".numbers")
 _TEXT_TABLES = (".tsv", ".tab", ".csv")
+_TABLES = (*_TEXT_TABLES, ".xlsx", ".json", ".jsonl", ".ndjson", ".parquet")
 _READERS: dict[str, Callable[[File, Request], Iterator[Row]]] = {
     ".tsv": tables.read_tsv,
     ".tab": tables.read_tsv,
@@ -51,23 +52,44 @@ def rows_as_written(files: Sequence[File], request: Request) -> Iterator[Row]:
     has_both_sides = files[0].suffix in _READERS and not sgml.is_sgml(files[0])
     if has_both_sides and len(set(files)) == 1 and [side.role for side in request.sides] == ["source", "target"]:
         files = files[:1]
-    if len(files) == len(request.sides):
+    if len(files) == len(request.sides) and not (len(files) == 1 and is_a_table(files[0])):
         sgml.check_same_segments(list(filter(sgml.is_sgml, files)), request.encoding)
         requests = (request._replace(sides=(side,)) for side in request.sides)
-        return _zip_sides(files, [_read_side(file, one) for file, one in zip(files, requests, strict=True)])
+        return zip_sides(files, [_read_side(file, one) for file, one in zip(files, requests, strict=True)])
     [file] = files
     if sgml.is_sgml(file):
         raise UserError(f"{file} is SGML, which holds one side. Give both files: {{source: FILE, target: FILE}}.")
     return _READERS.get(file.suffix, tables.read_tsv)(file, request)
 
 
-def read_columns(files: Sequence[File], request: Request, *, as_written: bool = False) -> list[list[str]]:
+def read_columns(
+    files: list[File], request: Request, read: Callable[..., Iterator[Row]] = read_rows
+) -> list[list[str]]:
     """Reads each side into memory as a list, which suits a test set."""
     check_options(files, request)
-    rows = list(every_row((rows_as_written if as_written else read_rows)(files, request), files[0]))
+    rows = list(every_row(read(files, request), files[0]))
     if not rows:
         raise UserError(f"{files[0]} is empty. It should have one sentence a line.")
     return [list(column) for column in zip(*rows, strict=True)]
+
+
+def read_outputs(file: File, request: Request) -> list[str]:
+    """Reads a system's outputs, which in a table that `attn-jax generate` wrote are in its last new column."""
+    [side] = request.sides
+    for column in ("output_2", "output") if is_a_table(file) and not side.column else ():
+        with suppress(MissingColumnError):
+            return read_columns([file], request._replace(sides=(side._replace(column=column),)), rows_as_written)[0]
+    return read_columns([file], request, rows_as_written)[0]
+
+
+def read_with_references(outputs: list[File], references: list[File], request: Request) -> list[list[str]]:
+    """Reads files of outputs, and then their references as `request` asks for them. All must be equally long."""
+    [side] = request.sides
+    columns = [read_outputs(file, request._replace(sides=(side._replace(column=None),))) for file in outputs]
+    columns += [read_columns([file], request, rows_as_written)[0] for file in references]
+    for _ in zip_sides(outputs + references, list(map(iter, columns))):
+        pass
+    return columns
 
 
 def read_sentences(file: File, request: Request) -> Iterator[str]:
@@ -109,6 +131,11 @@ def _usable_options(file: File, is_one_table: bool) -> set[str]:
     return set() if is_plain_side(file) or sgml.is_sgml(file) else {"column"}
 
 
+def is_a_table(file: File) -> bool:
+    """Returns whether a file's suffix says that it has columns, which a template can name."""
+    return file.suffix in _TABLES
+
+
 def is_plain_side(file: File) -> bool:
     return file.suffix not in _READERS
 
@@ -137,7 +164,7 @@ def _read_lines(file: File, encoding: str | None) -> Generator[str, None, None]:
         yield from plain_lines(stream, file, encoding)
 
 
-def _zip_sides(files: Sequence[File], sides: Sequence[Iterator[str]]) -> Iterator[Row]:
+def zip_sides(files: Sequence[File], sides: Sequence[Iterator[str]]) -> Iterator[Row]:
     """Pairs the lines of files that have one side each, and refuses files of unequal length."""
     for number, texts in enumerate(zip_longest(*sides), 1):
         if None in texts:

@@ -12,6 +12,7 @@ from attn_jax.corpus.formats.sides import (
     Request,
     Row,
     Side,
+    cell_text,
     find_names,
     fit,
     how_to_name,
@@ -19,7 +20,6 @@ from attn_jax.corpus.formats.sides import (
     is_heading,
     is_language,
     not_found,
-    one_line,
 )
 from attn_jax.errors import UserError
 from attn_jax.text import appearance, languages
@@ -52,7 +52,7 @@ def table_rows(rows: Iterator[tuple[int, Cells]], file: object, request: Request
         if None in texts or (layout.width and any(cell and cell.strip() for cell in cells[layout.width :])):
             yield number, None
         elif cells != layout.header:  # files joined with `cat` repeat it
-            yield number, tuple(one_line(text or "") for text in texts)
+            yield number, tuple(cell_text(text or "", request.keeps_line_breaks) for text in texts)
 
 
 def usual_width(rows: list[list[str]]) -> int:
@@ -61,6 +61,8 @@ def usual_width(rows: list[list[str]]) -> int:
 
 def _find_layout(sample: list[list[str]], file: str, request: Request) -> _Layout:
     first = next((index for index, cells in enumerate(sample) if sum(map(bool, cells)) > 1), None)
+    if first is None and len(request.sides) == 1 and request.sides[0].column:
+        first = 0
     if first is None:
         raise _one_column_error(file)
     numbered = {side: int(side.column) - 1 for side in request.sides if side.column and side.column.isdecimal()}
@@ -91,7 +93,7 @@ def _find_layout(sample: list[list[str]], file: str, request: Request) -> _Layou
     if len(set(columns)) < len(request.sides) or not all(0 <= column < max(map(len, sample)) for column in columns):
         may_be_a_pair = at is not None and not request.header
         hint = " If that row is a pair, add --no-header or header: false." if may_be_a_pair else ""
-        raise UserError(f"{not_found(file, header or sample[first], request.sides)}{hint}")
+        raise not_found(file, header or sample[first], request.sides, hint)
 
     chosen = zip(request.sides, columns, strict=True)
     names = (f"{side.role} from column {header[at] if at < len(header) else at + 1}" for side, at in chosen)

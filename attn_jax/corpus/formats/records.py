@@ -10,12 +10,12 @@ from attn_jax.corpus.formats.sides import (
     Request,
     Row,
     Side,
+    cell_text,
     find_names,
     fit,
     has_region,
     is_column_name,
     not_found,
-    one_line,
 )
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, open_bytes
@@ -27,40 +27,53 @@ _TRANSLATION = ("translation", "translations")
 
 
 def read_json_lines(file: File, request: Request) -> Iterator[Row]:
-    def parse(number: int, line: str) -> Any:
-        try:
-            return json.loads(line, parse_int=str, parse_float=str)
-        except (ValueError, RecursionError):
-            raise UserError(
-                f"{file}, line {number:,}: not one whole JSON record. "
-                "Correct it or, if records span lines, name the file .json."
-            ) from None
-
     lines = enumerate(file_lines(file, request.encoding), 1)
-    return record_rows(((number, parse(number, line)) for number, line in lines if line.strip()), file, request)
+    return record_rows(((number, parse_line(x, file, number)) for number, x in lines if x.strip()), file, request)
 
 
 def read_json(file: File, request: Request) -> Iterator[Row]:
-    """Reads an array of records, records one after another, or a table in one of pandas's layouts."""
-    records = chain.from_iterable(map(_table_records, _json_records(file, request.encoding)))
-    return record_rows(enumerate(records, 1), file, request)
+    return record_rows(enumerate(json_records(file, request.encoding), 1), file, request)
 
 
 def read_parquet(file: File, request: Request) -> Iterator[Row]:
+    return record_rows(enumerate(parquet_records(file), 1), file, request)
+
+
+def parse_line(line: str, file: object, number: int) -> Any:
+    """Parses a line of JSON Lines. Numbers stay as they are written."""
+    try:
+        return json.loads(line, parse_int=str, parse_float=str)
+    except (ValueError, RecursionError):
+        raise UserError(
+            f"{file}, line {number:,}: not one whole JSON record. "
+            "Correct it or, if records span lines, name the file .json."
+        ) from None
+
+
+def json_records(file: File, encoding: str | None) -> Iterator[Any]:
+    """Reads an array of records, records one after another, or a table in one of pandas's layouts."""
+    return chain.from_iterable(map(_table_records, _json_values(file, encoding)))
+
+
+def parquet_records(file: File) -> Iterator[Any]:
+    return chain.from_iterable(batch.to_pylist(maps_as_pydicts="lossy") for batch in parquet_batches(file))
+
+
+def parquet_batches(file: File) -> Iterator[Any]:
     import pyarrow.parquet
 
     with open_bytes(file, seekable=True) as stream:
         try:
-            batches = pyarrow.parquet.ParquetFile(stream).iter_batches(4096)
-            records = chain.from_iterable(batch.to_pylist(maps_as_pydicts="lossy") for batch in batches)
-            yield from record_rows(enumerate(records, 1), file, request)
+            for batch in pyarrow.parquet.ParquetFile(stream).iter_batches(4096):
+                batch.validate(full=True)  # which finds text that is not UTF-8
+                yield batch
         except (pyarrow.ArrowException, UnicodeError):
             raise UserError(f"{file} is not a whole Parquet file. Write or fetch it again.") from None
 
 
 def record_rows(records: Iterable[tuple[int, Any]], file: object, request: Request) -> Iterator[Row]:
     """Turns records into rows. A record may lack a side, but a file in which none has both is refused."""
-    records = ((number, _flatten_record(record, file, number)) for number, record in records)
+    records = ((number, flatten_record(record, file, number)) for number, record in records)
     first = list(islice(records, _RECORDS_TO_LOOK_AHEAD))
     names = {name: None for _, record in first for name in record}
     whole, passed_over = False, _other_regions(names, request.sides)
@@ -73,7 +86,7 @@ def record_rows(records: Iterable[tuple[int, Any]], file: object, request: Reque
             whole = None not in find_names(tuple(record), request.sides, str(file))
             if not whole and count >= _MOST_RECORDS_WITHOUT_SIDES:
                 break
-        texts = _record_texts(record, request.sides, file)
+        texts = _record_texts(record, request, file)
         if texts and max(map(len, texts)) > MAX_LINE:
             raise _too_long_error(file, number)
         yield number, texts
@@ -81,14 +94,19 @@ def record_rows(records: Iterable[tuple[int, Any]], file: object, request: Reque
         raise not_found(file, list(names), request.sides)
 
 
-def _record_texts(record: Mapping[str, object], sides: tuple[Side, ...], file: object) -> tuple[str, ...] | None:
-    """Returns a record's text for each side, or None if a value is not text. A missing side is empty."""
-    values = list(record.values())
-    texts = [None if at is None else values[at] for at in find_names(tuple(record), sides, str(file))]
-    if not all(isinstance(text, str | int | float | None) for text in texts):
+def value_text(value: object, keeps_line_breaks: bool = True) -> str | None:
+    """Returns a record's value as text, or None if it is none. Null and NaN are empty."""
+    if not isinstance(value, str | int | float | None):
         return None
-    lines = tuple("" if text is None or text != text else one_line(str(text)) for text in texts)  # NaN is a gap
-    return None if any(map(SURROGATE.search, lines)) else lines
+    text = "" if value is None or value != value else cell_text(str(value), keeps_line_breaks)
+    return None if SURROGATE.search(text) else text
+
+
+def _record_texts(record: Mapping[str, object], request: Request, file: object) -> tuple[str, ...] | None:
+    """Returns a record's text for each side, or None if a value is not text. A missing side is empty."""
+    values, places = list(record.values()), find_names(tuple(record), request.sides, str(file))
+    texts: Any = tuple("" if at is None else value_text(values[at], request.keeps_line_breaks) for at in places)
+    return None if None in texts else texts
 
 
 def _other_regions(names: Iterable[str], sides: tuple[Side, ...]) -> set[str]:
@@ -118,7 +136,7 @@ def _table_records(value: Any) -> Iterable[Any]:
     return ({name: column.get(key) for name, column in value.items()} for key in index)
 
 
-def _flatten_record(record: Any, file: object, number: int) -> dict[str, Any]:
+def flatten_record(record: Any, file: object, number: int) -> dict[str, Any]:
     if not isinstance(record, dict):
         raise UserError(f'{file}, record {number:,}: expected named texts, as in {{"en": "Hi", "de": "Hallo"}}.')
     for name in record:
@@ -129,7 +147,7 @@ def _flatten_record(record: Any, file: object, number: int) -> dict[str, Any]:
     return record
 
 
-def _json_records(file: File, encoding: str | None) -> Iterator[Any]:
+def _json_values(file: File, encoding: str | None) -> Iterator[Any]:
     import ijson
 
     found, parser, prefix, count, pending = ijson.sendable_list(), None, "", 0, 0

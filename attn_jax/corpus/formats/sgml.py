@@ -4,10 +4,10 @@ import re
 from collections.abc import Iterator
 from itertools import zip_longest
 
-from attn_jax.corpus.formats.sides import one_line
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, open_bytes
 from attn_jax.text.reading import file_lines
+from attn_jax.text.tokenizer import one_line
 
 _ROOT = re.compile(rb"<(mteval|srcset|refset|tstset)\b", re.IGNORECASE)
 _DOCUMENT = re.compile(r"<doc\b[^<>]*\bdocid=\"?([^\">]*)", re.IGNORECASE)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from attn_jax.errors import UserError
 from attn_jax.text import languages
 from attn_jax.text.languages import Role
+from attn_jax.text.tokenizer import one_line
 
 # A row's line (or record) number, and its text for each side asked for. None: the row is malformed.
 Row = tuple[int, tuple[str, ...] | None]
@@ -16,7 +17,6 @@ Row = tuple[int, tuple[str, ...] | None]
 _ROLE_NAMES = {"source": ("source", "src"), "target": ("target", "tgt", "trg", "reference", "ref")}
 _FILLER = {"text", "sentence", "sentences", "segment", "translation", "original"}  # as in `text_en`
 _ABOUT_THE_TEXT = re.compile("id|key|notes?|comments?|context|status|length|lang|language")
-_BREAKS = re.compile(r"(?<![ \t])[ \t]*+[\r\n]\s*")
 _LONGEST_NAME = 100
 
 
@@ -35,11 +35,17 @@ class Request(NamedTuple):
     note: Callable[[int, str], object] = lambda *_: None  # logs, at a given level, what the reader chose or doubts
     tsv_quotes_are_text: bool = False  # even in a file that a spreadsheet has quoted
     reading_rules: int = 2  # see the setting `data.reading_rules`
+    keeps_line_breaks: bool = False
 
 
-def one_line(text: str) -> str:
-    """Returns a cell's text with a space for each line break."""
-    return _BREAKS.sub(" ", text).strip()
+class MissingColumnError(UserError):
+    """A table lacks a side. `names` are the columns that it has."""
+
+    names: Sequence[str] = ()
+
+
+def cell_text(text: str, keeps_line_breaks: bool) -> str:
+    return text.replace("\r\n", "\n").strip() if keeps_line_breaks else one_line(text)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -112,10 +118,16 @@ def is_column_name(name: str) -> bool:
     return is_heading(name) or is_language(name)
 
 
-def not_found(file: object, names: Sequence[str], sides: tuple[Side, ...]) -> UserError:
+def not_found(file: object, names: Sequence[str], sides: tuple[Side, ...], hint: str = "") -> UserError:
     wanted = " and ".join(side.column or side.language or side.role for side in sides)
-    found = ", ".join(name[:40] for name in names[:20] if name) or "nothing"
-    return UserError(f"{file}: looked for {wanted}, but found {found}. {how_to_name(*(side.role for side in sides))}")
+    remedy = how_to_name(*dict.fromkeys(side.role for side in sides)) + hint
+    error = MissingColumnError(f"{file}: looked for {wanted}, but found {some_names(names)}. {remedy}")
+    error.names = names
+    return error
+
+
+def some_names(names: Sequence[str]) -> str:
+    return ", ".join(name[:40] for name in names[:20] if name) or "nothing"
 
 
 def how_to_name(*roles: str) -> str:

@@ -6,6 +6,7 @@ import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import chain, islice, pairwise
 from typing import IO, Any
 
@@ -21,7 +22,8 @@ _MAX_SHEET_BYTES = 2**30  # a workbook's strings are held in memory
 
 def read_tsv(file: File, request: Request) -> Iterator[Row]:
     lines, delimiter = file_lines(file, request.encoding), request.delimiter or "\t"
-    rows = tsv_rows(lines, delimiter, file, quotes_are_text=request.tsv_quotes_are_text, marks_split_rows=True)
+    quoting = {"quotes_are_text": request.tsv_quotes_are_text, "may_span_lines": request.keeps_line_breaks}
+    rows = tsv_rows(lines, delimiter, file, marks_split_rows=True, **quoting)
     yield from table_rows(rows, file, request)
 
 
@@ -44,11 +46,18 @@ def read_csv(file: File, request: Request) -> Iterator[Row]:
 
 
 def read_xlsx(file: File, request: Request) -> Iterator[Row]:
+    with chosen_sheet(file, request) as sheet:
+        yield from table_rows(sheet_rows(sheet), file, request)
+
+
+@contextmanager
+def chosen_sheet(file: File, request: Request) -> Iterator[Any]:
+    """Opens the sheet that `request` names, or else the one with a table. Damage shows while the block reads it."""
     with open_bytes(file, seekable=True) as stream:
         for member in zipfile.ZipFile(stream).infolist():
             check_member(member, file, _MAX_SHEET_BYTES)
         try:
-            yield from table_rows(sheet_rows(_choose_sheet(worksheets(stream), file, request)), file, request)
+            yield _choose_sheet(worksheets(stream), file, request)
         except UserError:
             raise
         except (KeyError, IndexError, TypeError, ValueError, SyntaxError):
@@ -56,14 +65,20 @@ def read_xlsx(file: File, request: Request) -> Iterator[Row]:
 
 
 def tsv_rows(
-    lines: Iterable[str], delimiter: str, name: object, *, quotes_are_text: bool = False, marks_split_rows: bool = False
+    lines: Iterable[str],
+    delimiter: str,
+    name: object,
+    *,
+    quotes_are_text: bool = False,
+    marks_split_rows: bool = False,
+    may_span_lines: bool = False,
 ) -> Iterator[tuple[int, Any]]:
     """Yields each row's first line number and cells. Quote marks are text, unless a spreadsheet has quoted the file."""
     lines = iter(lines)
     first_lines = list(islice(lines, SAMPLE_ROWS))
     rows: Iterator[Any] = (line.rstrip("\r\n").split(delimiter) for line in chain(first_lines, lines))
     sample = list(islice(rows, len(first_lines)))
-    if _is_quoted(sample) and not quotes_are_text:
+    if (_is_quoted(sample) or (may_span_lines and _spans_lines(first_lines, delimiter))) and not quotes_are_text:
         return csv_rows(chain(first_lines, lines), delimiter, name)
     rows = chain(sample, rows) if quotes_are_text else map(_unquote_cells, chain(sample, rows))
     return enumerate(_mark_split_rows(rows, usual_width(sample)) if marks_split_rows else rows, 1)
@@ -138,6 +153,16 @@ def _is_quoted(rows: list[list[str]]) -> bool:
     with_marks_inside = [cell for cell in cells if '"' in cell[1:-1]]
     are_doubled = 2 * sum('""' in cell[1:-1] for cell in quoted) > len(with_marks_inside)
     return are_doubled or len(quoted) == len(cells) > 2
+
+
+def _spans_lines(lines: list[str], delimiter: str) -> bool:
+    """Returns whether reading quoted cells across lines makes rows of one width out of lines of several."""
+    try:
+        rows = [row for row in csv.reader(lines, delimiter=delimiter) if row]
+    except csv.Error:
+        return False
+    whole = rows[:-1] if len(lines) == SAMPLE_ROWS else rows  # the sample may end within a cell
+    return len(set(map(len, whole))) == 1 < len({line.count(delimiter) for line in lines if line.strip()})
 
 
 def _unquote_cells(row: list[str]) -> list[str]:

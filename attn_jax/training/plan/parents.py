@@ -1,5 +1,6 @@
 """The model that a fine-tune starts from: its weights, the settings that it hands down, and which model it was."""
 
+import dataclasses
 import logging
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,10 +14,13 @@ from attn_jax.core.model.transformer import ModelFactory
 from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.core.update.optimizer import peak_rate
 from attn_jax.corpus.holding_out import Past
-from attn_jax.corpus.task import why_not_languages, with_task
+from attn_jax.corpus.origins import specs
+from attn_jax.corpus.own_settings import why_not_languages
+from attn_jax.corpus.task import why_not_translation, with_task
 from attn_jax.errors import TemporaryError, UserError
 from attn_jax.files.paths import as_path, exists, resolved
 from attn_jax.interop.hub import is_hub_name
+from attn_jax.interop.model_card import lineage_of
 from attn_jax.interop.opening import is_published, open_model
 from attn_jax.interop.published import family_of
 from attn_jax.storage.model_files import model_path
@@ -25,10 +29,12 @@ from attn_jax.storage.saved_model import saved_at_step, weights_fingerprint, wit
 from attn_jax.storage.trained_on import past_of
 from attn_jax.text.directions import with_direction
 from attn_jax.text.tokenizer import VOCABULARY
+from attn_jax.text.truncation import prompt_limit
 
 log = logging.getLogger(__name__)
 
 _FASTER_WITH_LORA = 10  # an adapter's step changes its layer far less than a whole kernel's
+_LONGEST_PROMPT = 8192  # that data.max_length can be
 
 
 class Parent(NamedTuple):
@@ -45,12 +51,12 @@ def read_parent(config: Config, factory: ModelFactory) -> tuple[Config, Parent]:
     parent = _opened(name, factory)
     if config.tokenizer.type == "char" and not parent.tokenizer.has_only_characters:
         raise UserError(f"train.init_from brings its own tokenizer, and {name} has subwords. Leave out tokenizer.type.")
-    if parent.tokenizer.framing.sources:  # in a direction that it knows, it is asked as it was in its own training
+    if parent.tokenizer.framing.sources and not config.data.prompt:  # it is asked as it was in its own training
         with suppress(UserError):
             languages = config.data.source_lang, config.data.target_lang
             parent = with_settings(parent, with_direction(parent.config, parent.tokenizer, *languages))
-    config, identity = _with_its_task(with_inherited(config, parent.config), parent.config), _identity(name, parent)
-    config = _suited_to(parent, config)
+    config = _with_its_task(_with_its_prompts(with_inherited(config, parent.config), parent.config), parent.config)
+    config, identity = _suited_to(parent, config), _identity(name, parent) | {"lineage": lineage_of(name)}
     if config.train.shrink_decoder:
         parent = _with_decoder_layers(parent, config.model.decoder_layers)
     past = past_of(name)
@@ -119,12 +125,30 @@ def _suited_to(parent: Seq2Seq, config: Config) -> Config:
     return with_values(config, {key: x for key, x in values.items() if key not in sources_of(config).given})
 
 
+def _with_its_prompts(config: Config, parent: Config) -> Config:
+    """Hands down how the parent is asked: its prefixes, its template if it has one, and the length of its prompts."""
+    ours, theirs, given = config.data, parent.data, sources_of(config).given
+    tasks = list(map(dataclasses.asdict, theirs.tasks or ()))
+    if not tasks and theirs.is_translation and theirs.target_lang:
+        tasks = [{"name": "parent", "source_lang": theirs.source_lang, "target_lang": theirs.target_lang}]
+    values: dict[str, Any] = {"data.tasks": tasks or None}
+    has_a_prompt = "data.prompt" in given or any(spec.prompt for spec in specs(ours, "train"))
+    has_its_languages = (ours.source_lang, ours.target_lang) == (theirs.source_lang, theirs.target_lang)
+    if theirs.prompt and len(tasks) <= 1 and has_its_languages and not (has_a_prompt or ours.is_translation):
+        values["data.prompt"] = theirs.prompt
+        values["data.answer"] = ours.answer or (None if "data.answer" in given else theirs.answer)
+    is_prompts = ours.is_translation is False or has_a_prompt or "data.prompt" in values or why_not_translation(ours)
+    if is_prompts and "data.max_length" not in given:
+        values["data.max_length"] = min(prompt_limit(parent), _LONGEST_PROMPT)
+    return with_values(config, values)
+
+
 def _with_its_task(config: Config, parent: Config) -> Config:
     """Inherits whether the task is translation, along with the parent's languages. Only if those are two human
     languages does the new text decide."""
     ours, theirs = config.data, parent.data
     has_its_languages = (ours.source_lang, ours.target_lang) == (theirs.source_lang, theirs.target_lang)
-    if ours.is_translation is not None or not has_its_languages:
+    if ours.is_translation is not None or not has_its_languages or ours.prompt or ours.answer:
         return config
     if theirs.is_translation is False:
         return with_task(config, f"{config.train.init_from} does not translate")

@@ -4,10 +4,11 @@ import json
 import logging
 from typing import Any, NamedTuple
 
-from attn_jax.config.loading import as_flat_dict, as_typed, sources_of, with_values
+from attn_jax.config.loading import as_flat_dict, as_typed, sources_of, switch_off, with_values
 from attn_jax.config.rules import ChosenBy, InFineTune, OnResume, Rules
 from attn_jax.config.schema import RULES, Config, TrainConfig
 from attn_jax.core.model.transformer import ModelFactory, Transformer
+from attn_jax.corpus.mixing import with_shared_settings
 from attn_jax.corpus.task import with_settings_for_the_task
 from attn_jax.devices.choice import with_own_runtime
 from attn_jax.errors import UserError
@@ -43,7 +44,7 @@ def settle(
     asked, parent = as_asked(config), None
     factory = VouchedFor(factory) if "model.custom" in asked else factory
     earlier, step = (run.read(), whole_steps(run.checkpoints)[-1]) if run and run.has_checkpoint else (None, 0)
-    config = with_own_parts(config, own)
+    config = with_shared_settings(with_own_parts(config, own))
     if run and earlier:
         config = with_settings_for_the_task(_as_begun(config, earlier))
         check_same_parent(run, earlier, config, factory)
@@ -60,15 +61,6 @@ def settle(
         _check_same_code(run, earlier, config, factory)
         _check_changes(run, earlier.config, config)
     return Settled(config, parent, earlier, factory, own, asked)
-
-
-def switch_off(config: Config, key: str, off: Any, obstacle: str) -> Config:
-    """Switches off a setting that cannot apply, if a preset chose it, and refuses it if the user did."""
-    if as_flat_dict(config)[key] == off:
-        return config
-    if key in sources_of(config).given:
-        raise UserError(f"{key} {obstacle}, or set {key}={as_typed(off)}.")
-    return with_values(config, {key: off})
 
 
 def _without_what_cannot_apply(config: Config, parent: Parent | None, *, is_new: bool) -> Config:

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,9 @@ import numpy as np
 from attn_jax.batches.training_data import TrainingData
 from attn_jax.config.loading import as_typed, sources_of, with_values
 from attn_jax.config.schema import Config, DataConfig, DecodeConfig
+from attn_jax.corpus.cleaning import is_prompts
 from attn_jax.corpus.index import Pair
+from attn_jax.text.appearance import are_summaries
 from attn_jax.text.languages import sentence_ends
 from attn_jax.translation.sentences.numbers import changed_numbers
 from attn_jax.translation.sentences.spans import find_spans, protected_texts
@@ -20,6 +23,7 @@ from attn_jax.translation.sentences.words import is_in_capitals
 log = logging.getLogger(__name__)
 
 _SAMPLE_PAIRS = 5000
+_SHORTEST_PROMPT_LIMIT = 4
 # Any corpus has odd pairs. So a rule must fail on a third of those that it acts on, and on so many and such a share.
 _FEWEST_PAIRS = 5
 _LEAST_SHARE = 0.002
@@ -37,17 +41,24 @@ def with_what_the_text_shows(config: Config, data: TrainingData, parent: Config 
     if decode.split_sentences is None:
         values["decode.split_sentences"] = not data.has_paragraphs()
     if decode.needs_tag is None:
-        values["decode.needs_tag"] = all(corpus.spec.tag for corpus in data.text.corpora)
+        has_tasks_tag = any(encoding.tokenizer.default_tag for encoding in data.encodings)
+        values["decode.needs_tag"] = has_tasks_tag or all(corpus.spec.tag for corpus in data.text.corpora)
     if is_resumed:
         return with_values(config, values)
 
+    prompts = [sample for corpus, *sample in data.samples() if is_prompts(corpus, config.data)]
+    if prompts and config.data.truncate and decode.max_prompt_length is None:
+        values["decode.max_prompt_length"] = max(_SHORTEST_PROMPT_LIMIT, config.data.max_length)
+    if config.train.best_by == "bleu" and "train.best_by" not in given and any(starmap(are_summaries, prompts)):
+        log.info("the answers are summaries, so ROUGE picks the best checkpoint (train.best_by=rouge)")
+        values["train.best_by"] = "rouge"
     if not decode.plain:
         for name in contradicted_rules(data.sample_with_copies(_SAMPLE_PAIRS), config.data):
             if f"decode.{name}" not in given:
                 log.info("the training text contradicts decode.%s, so that rule is off", name)
                 values[f"decode.{name}"] = False
     # The paper's limit suits translation in subwords, where a target that far outgrows its source is misaligned.
-    if "decode.extra_length" not in given and (not config.data.is_translation or data.tokenizer.has_only_characters):
+    if "decode.extra_length" not in given and (prompts or data.tokenizer.has_only_characters):
         values["decode.extra_length"] = max(decode.extra_length, data.most_extra_tokens())
     for key, value in _loosened_limits(decode, data).items() if parent else ():
         if key not in given:

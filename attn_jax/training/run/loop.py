@@ -19,6 +19,7 @@ from attn_jax.devices.accelerators import check_training_devices
 from attn_jax.devices.hosts import Hosts
 from attn_jax.errors import explaining_lack_of_memory, only_reporting
 from attn_jax.files.paths import Name, as_path
+from attn_jax.interop.model_card import facts_of
 from attn_jax.progress import Progress
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.history import History, MetricsLog, OnRecord
@@ -230,5 +231,8 @@ def _device_batches(job: Job, start: Cursor) -> Iterator[tuple[Batch, Cursor]]:
 def _write_model(job: Job, step: int) -> None:
     params, origin = RunWeights(job.run, param_shapes(job.seq2seq.model)).choose(job.config.train.final_weights)
     job.run.check_claim()
-    write_model(job.run.model, job.seq2seq.replace(params=params, origin=origin), step=step)
+    card = None
+    with only_reporting("reading the facts for a model card"):
+        card = facts_of(str(job.run.path), origin)
+    write_model(job.run.model, job.seq2seq.replace(params=params, origin=origin), step=step, card=card)
     log.info("saved %s as %s", origin, job.run.model)

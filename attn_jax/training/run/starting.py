@@ -19,15 +19,16 @@ import numpy as np
 
 from attn_jax.batches.stream import BatchStream
 from attn_jax.batches.training_data import TrainingData, check_settings, own_tokenizer, prepare
-from attn_jax.config.loading import as_flat_dict, sources_of, with_values
+from attn_jax.config.loading import as_flat_dict, sources_of, switch_off, with_values
 from attn_jax.config.schema import Config
 from attn_jax.core.model.inspection import param_shapes
 from attn_jax.core.model.stacks import unstacked
 from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.core.update.step import TrainState, initial_state
-from attn_jax.corpus.holding_out import Past
+from attn_jax.corpus.holding_out import Past, set_names
 from attn_jax.corpus.index import Pair, read_pairs
 from attn_jax.corpus.origins import specs, with_absolute_paths
+from attn_jax.corpus.own_settings import task_of
 from attn_jax.corpus.selection import Selection
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.cudnn_check import with_trusted_attention
@@ -45,11 +46,11 @@ from attn_jax.training.compiled import built_on, for_devices, for_training, make
 from attn_jax.training.plan import fitting
 from attn_jax.training.plan.first_weights import first_weights
 from attn_jax.training.plan.parents import Parent
-from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data, switch_off
+from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data
 from attn_jax.training.plan.sizing import arranged, lowered_step, micro_batches_to_start
 from attn_jax.training.plan.text_settings import with_what_the_text_shows
 from attn_jax.training.run.agreement import check_same_folder, check_same_settings, versions
-from attn_jax.training.run.validation import Validator, measure_of
+from attn_jax.training.run.validation import Sets, Validator, measure_of
 
 log = logging.getLogger(__name__)
 
@@ -94,8 +95,7 @@ def started(
         hosts.by_leader(lambda: stack.enter_context(run.claim()))
         check_same_folder(run, hosts)
         held_out = hosts.together(lambda: _held_out(data.text, run, settled))
-        valid = read_pairs(data.text.valid) or held_out.get("valid", [])
-        job = _job(settled, data, valid, run, hosts, runtime)
+        job = _job(settled, data, _validation_sets(data.text, held_out), run, hosts, runtime)
 
         with _compiling_meanwhile(job, settled):
             state, mark = hosts.together(lambda: _first_state(job, settled))
@@ -155,6 +155,15 @@ def _held_out(text: Selection, run: RunFolder, settled: Settled) -> dict[str, li
     return text.held_out_pairs()
 
 
+def _validation_sets(text: Selection, held_out: dict[str, list[Pair]]) -> Sets:
+    sets: Sets = {task: held_out[name] for name, task in set_names("valid", text.config).items() if name in held_out}
+    for corpus in text.valid:
+        sets.setdefault(task_of(corpus.spec, text.config), []).extend(read_pairs([corpus]))
+    if sets and (others := [task.name for task in text.config.tasks or () if task not in sets]):
+        log.warning("there is no validation of %s. Add a corpus for each to data.valid.", ", ".join(others))
+    return sets
+
+
 def _check_unseen_by_the_parent(data: TrainingData, parent: Parent) -> None:
     for corpus in data.text.valid + data.text.test if data.config.data.drop_overlap else []:
         count, total, is_spoilt = count_trained_on(corpus.index["keys"][:, 0], parent.past.trained_on)
@@ -165,9 +174,7 @@ def _check_unseen_by_the_parent(data: TrainingData, parent: Parent) -> None:
             )
 
 
-def _job(
-    settled: Settled, data: TrainingData, valid: list[Pair], run: RunFolder, hosts: Hosts, runtime: Runtime
-) -> Job:
+def _job(settled: Settled, data: TrainingData, valid: Sets, run: RunFolder, hosts: Hosts, runtime: Runtime) -> Job:
     earlier, parent = settled.earlier, settled.parent.seq2seq.config if settled.parent else None
     config = with_what_the_text_shows(settled.config, data, parent, is_resumed=earlier is not None)
     vocab_size, stream = data.tokenizer.vocab_size, data.stream(config)

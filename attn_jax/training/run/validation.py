@@ -3,13 +3,15 @@
 import dataclasses
 import logging
 import math
+import statistics
 import sys
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 
 from attn_jax.config.loading import as_typed, with_values
-from attn_jax.config.schema import Config, DecodeConfig
+from attn_jax.config.schema import Config, DecodeConfig, TaskConfig
 from attn_jax.core.model.transformer import Params
 from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.corpus.index import Pair
@@ -17,23 +19,28 @@ from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import explaining_lack_of_memory
 from attn_jax.evaluation.evaluate import translations_to_score
+from attn_jax.evaluation.metrics import ROUGE_KEYS
 from attn_jax.evaluation.scores import scorer_for
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.history import History, MetricsLog
-from attn_jax.text.directions import with_tags
+from attn_jax.text.directions import default_tag, set_to_task, with_tags
 from attn_jax.text.tokenizer import framed_for
 from attn_jax.training.plan.own_parts import Metric
 from attn_jax.translation.engines.engine import Likelihoods, encode_pairs, perplexity_of
 from attn_jax.translation.engines.jax_engine import JaxEngine
+from attn_jax.translation.sentences.tasks import prompt_limit_of
 from attn_jax.translation.translator import Translator
 
 log = logging.getLogger(__name__)
+
+Sets = dict[TaskConfig | None, list[Pair]]  # None stands for the task of a run that has only one
 
 _LEAVES_THE_OUTPUT_ALONE = ("batch_tokens", "warn", "seed")  # of the `decode.*` settings
 _RANKS = {
     "metric": ("metric", 1),
     "loss": ("loss", -1),
     "bleu": ("bleu", 1),
+    "rouge": ("rouge", 1),
     "exact": ("exact_match", 1),
     "cer": ("cer", -1),
 }
@@ -55,35 +62,62 @@ def _decoding(config: Config) -> DecodeConfig:
     return dataclasses.replace(config.decode.without_sampling(), beam_size=beam_size)
 
 
+class _TaskSet:
+    """One task's validation pairs. Each host takes its share to its own devices, and all get the same scores."""
+
+    def __init__(self, pairs: Sequence[Pair], config: Config, seq2seq: Seq2Seq, hosts: Hosts) -> None:
+        config = dataclasses.replace(config, decode=_decoding(config))
+        (sources, self._references), tokenizer = zip(*pairs, strict=True), framed_for(seq2seq.tokenizer, config)
+        self.scorer = scorer_for(config.data, sources, [self._references])
+        if not (config.decode.plain or config.decode.plain_eval):  # now, and not after the first updates
+            with_tags(sources, tokenizer, config, 1, "data.valid, ")
+        if config.data.tasks and not config.decode.plain:
+            tokenizer = framed_for(tokenizer, config, default_tag(tokenizer, config) or "")
+        positions = config.model.position_limit
+        encode = partial(encode_pairs, tokenizer=tokenizer, positions=positions)
+        encode = partial(encode, prompt_limit=prompt_limit_of(config, positions))
+        encode(sources, self._references, name="data.valid")  # so that all hosts refuse or report a line too long
+        share = np.array_split(np.arange(len(pairs)), hosts.count)[hosts.index]
+        self._sources = [sources[index] for index in share]
+        self._tokens = encode(self._sources, [self._references[index] for index in share], name="")
+        self._config, self._hosts = config, hosts
+
+    def scores(self, engine: JaxEngine, has_rouge: bool, metric: Metric | None) -> dict[str, float]:
+        with explaining_lack_of_memory("Lower decode.batch_tokens."):
+            sums = [float(values.sum()) for values in engine.likelihoods(self._tokens)]
+        own_texts = translations_to_score(Translator.with_engine(engine).with_config(self._config), self._sources)
+        sums_by_host, texts_by_host = zip(*self._hosts.gather((sums, own_texts)), strict=True)
+        total, texts = Likelihoods(*np.array(sums_by_host).T), [text for share in texts_by_host for text in share]
+        rouge = self.scorer.percentages(texts, ["rouge"]) if has_rouge or self.scorer.are_summaries else {}
+        return {
+            "loss": total.loss(self._config.train.label_smoothing),
+            "perplexity": perplexity_of(total.loss()),
+            "bleu": self.scorer.bleu(texts),
+            **self.scorer.percentages(texts),
+            **(rouge and rouge | {"rouge": statistics.fmean(rouge.values())}),
+            **({"metric": float(metric(texts, list(self._references)))} if metric else {}),
+        }
+
+
 class Validator:
-    """Each host takes its share of the pairs to its own devices, and all get the same scores."""
+    """Scores each task apart. The mean of their scores picks the best checkpoint."""
 
     def __init__(
-        self,
-        pairs: Sequence[Pair],
-        config: Config,
-        seq2seq: Seq2Seq,
-        runtime: Runtime,
-        hosts: Hosts,
-        metric: Metric | None = None,
+        self, sets: Sets, config: Config, seq2seq: Seq2Seq, runtime: Runtime, hosts: Hosts, metric: Metric | None = None
     ) -> None:
-        (sources, references), tokenizer = zip(*pairs, strict=True), framed_for(seq2seq.tokenizer, config)
-        self._scorer = scorer_for(config.data, [references])
-        self._best_by, self._metric, self._references = config.train.best_by, metric, references
-        if self._best_by == "bleu" and not self._scorer.bleu_can_tell:
+        has_several = len(config.data.tasks or ()) > 1
+        self._sets = {
+            f"/{task.name}" if task and has_several else "": _TaskSet(pairs, set_to_task(config, task), seq2seq, hosts)
+            for task, pairs in sets.items()
+        }
+        self._best_by, self._metric = config.train.best_by, metric
+        if self._best_by == "bleu" and not all(own.scorer.bleu_can_tell for own in self._sets.values()):
             log.info("most validation targets have under four words, too few for BLEU, so the loss picks the best")
             self._best_by = "loss"
         self.measure = measure_of(with_values(config, {"train.best_by": self._best_by}))
-        limit = config.model.position_limit
-        encode_pairs(sources, references, tokenizer, limit, "data.valid")  # so that all hosts refuse a line too long
-        share = np.array_split(np.arange(len(pairs)), hosts.count)[hosts.index]
-        self._sources = [sources[index] for index in share]
-        self._tokens = encode_pairs(self._sources, [references[index] for index in share], tokenizer, limit, "")
         self._config = dataclasses.replace(config, decode=_decoding(config))
-        if not (config.decode.plain or config.decode.plain_eval):  # now, and not after the first updates
-            with_tags(sources, tokenizer, config, 1, "data.valid, ")
         self._seq2seq = seq2seq.replace(model=seq2seq.model.clone(remat=False))
-        self._runtime, self._hosts = dataclasses.replace(runtime, hosts=1), hosts
+        self._runtime = dataclasses.replace(runtime, hosts=1)
 
     def __call__(self, weights: Params, mark: Bookmark, metrics: MetricsLog) -> Bookmark:
         """Logs the scores of `weights`, and returns the bookmark with its best step brought up to date."""
@@ -92,7 +126,10 @@ class Validator:
 
         score = self._rank_of(scores)
         is_best = score is not None and (mark.best_score is None or score > mark.best_score)
-        log.info("step %s  validation: %s%s", f"{mark.step:,}", self._in_words(scores), "  best so far" * is_best)
+        for ending in filter(None, self._sets):
+            log.info("step %s  validation of %s: %s", f"{mark.step:,}", ending[1:], self._in_words(scores, ending))
+        words = f"{self._in_words(scores, '')} (beam {self._config.decode.beam_size})"
+        log.info("step %s  validation: %s%s", f"{mark.step:,}", words, "  best so far" * is_best)
         mark = mark._replace(score=score, measure=self.measure)
         if is_best:
             return mark._replace(best_step=mark.step, best_score=score, stale=0)
@@ -103,13 +140,17 @@ class Validator:
     def log_the_gain(self, history: History, mark: Bookmark) -> None:
         """Logs what a fine-tune has gained over its parent, which was validated before the first update."""
         name = _RANKS[self._best_by][0]
-        scores = dict(zip(*history.curve(f"valid_{name}"), strict=True))
-        before = f"validation {'BLEU' if name == 'bleu' else name} was {scores[0]:.2f} before the fine-tune"
-        if mark.best_step:
-            log.info("%s, and %.2f at its best (step %s)", before, scores[mark.best_step], f"{mark.best_step:,}")
-        else:
-            advice = 'For the last step\'s, give --checkpoint last or, in Python, checkpoint="last"'
-            log.warning("%s, and no later step beat that, so the parent's weights stay the best. %s.", before, advice)
+        label = name.upper() if name in ("bleu", "rouge") else name
+        for ending in dict.fromkeys([*(self._sets if mark.best_step else ()), ""]):
+            scores = dict(zip(*history.curve(f"valid_{name}{ending}"), strict=True))
+            before = f"validation {label}{ending and f' of {ending[1:]}'} was {scores[0]:.2f} before the fine-tune"
+            if mark.best_step:
+                log.info("%s, and %.2f at its best (step %s)", before, scores[mark.best_step], f"{mark.best_step:,}")
+            else:
+                advice = 'For the last step\'s, give --checkpoint last or, in Python, checkpoint="last"'
+                log.warning(
+                    "%s, and no later step beat that, so the parent's weights stay the best. %s.", before, advice
+                )
 
     def score(self, weights: Params) -> float:
         """Returns the score that picks the best checkpoint. Higher is better."""
@@ -120,25 +161,23 @@ class Validator:
         name, sign = _RANKS[self._best_by]
         return sign * scores[name] if math.isfinite(scores["loss"] + scores[name]) else None
 
-    def _in_words(self, scores: dict[str, float]) -> str:
-        words = f"loss {scores['loss']:.4g}  perplexity {scores['perplexity']:.4g}  BLEU {scores['bleu']:.2f}"
-        if self._best_by in ("exact", "cer") or not self._scorer.suits_bleu:
-            words += f"  exact match {scores['exact_match']:.2f}%  CER {scores['cer']:.2f}%"
+    def _in_words(self, scores: dict[str, float], ending: str) -> str:
+        """Describes the scores whose names have this `ending`, which is a task's or else empty."""
+        own = {name.removesuffix(ending): value for name, value in scores.items() if name.endswith(ending)}
+        words = f"loss {own['loss']:.4g}  perplexity {own['perplexity']:.4g}  BLEU {own['bleu']:.2f}"
+        suits_bleu = all(x.scorer.suits_bleu for name, x in self._sets.items() if ending in ("", name))
+        if "rouge" in own:
+            words += "".join(f"  ROUGE-{key[-1]} {own[key]:.2f}" for key in ROUGE_KEYS)
+        if self._best_by in ("exact", "cer") or not (suits_bleu or "rouge" in own):
+            words += f"  exact match {own['exact_match']:.2f}%  CER {own['cer']:.2f}%"
         if self._metric:
-            words += f"  metric {scores['metric']:.4g}"
-        return f"{words} (beam {self._config.decode.beam_size})"
+            words += f"  metric {own['metric']:.4g}"
+        return words
 
     def _scores(self, weights: Params) -> dict[str, float]:
+        """Returns the means over the tasks and, if there are several, each one's own, as in "bleu/en-de"."""
         engine = JaxEngine([self._seq2seq.replace(params=weights)], self._config, self._runtime)
-        with explaining_lack_of_memory("Lower decode.batch_tokens."):
-            sums = [float(values.sum()) for values in engine.likelihoods(self._tokens)]
-        own_texts = translations_to_score(Translator.with_engine(engine), self._sources)
-        sums_by_host, texts_by_host = zip(*self._hosts.gather((sums, own_texts)), strict=True)
-        total, texts = Likelihoods(*np.array(sums_by_host).T), [text for share in texts_by_host for text in share]
-        return {
-            "loss": total.loss(self._config.train.label_smoothing),
-            "perplexity": perplexity_of(total.loss()),
-            "bleu": self._scorer.bleu(texts),
-            **self._scorer.percentages(texts),
-            **({"metric": float(self._metric(texts, list(self._references)))} if self._metric else {}),
-        }
+        by_task = {x: own.scores(engine, self._best_by == "rouge", self._metric) for x, own in self._sets.items()}
+        shared = [name for name in next(iter(by_task.values())) if all(name in own for own in by_task.values())]
+        means = {name: sum(own[name] for own in by_task.values()) / len(by_task) for name in shared}
+        return {name + ending: value for ending, own in by_task.items() for name, value in own.items()} | means

@@ -50,7 +50,7 @@ def rewritten_csv(source: str, job: Job, *, is_tsv: bool = False) -> str:
     width, edits = max(map(len, rows)), []
     for cells, last, text in zip(rows, last_lines, _new_cells(rows, column, job, "row"), strict=True):
         if text is not None or len(cells) == width > 1:
-            end, cell = line_starts[last] + len(bare_lines[last]), _escape_cell(text or "", delimiter, quotes_are_text)
+            end, cell = line_starts[last] + len(bare_lines[last]), escape_cell(text or "", delimiter, quotes_are_text)
             edits.append(Edit(end, end, delimiter * (width - len(cells) + 1) + cell))
     return edited(source, edits)
 
@@ -73,7 +73,7 @@ def rewritten_xlsx(content: bytes, job: Job) -> bytes:
                 job.reads("", sheet.title)
                 source = archive.read(sheet._worksheet_path).decode("utf-8-sig")
                 texts = list(_new_cells(rows, column, job, f"{sheet.title}, row"))
-                changed[sheet._worksheet_path] = _append_column(source, texts, column.number + 1, job)
+                changed[sheet._worksheet_path] = append_column(source, texts, column.number + 1, job)
         if not changed:
             raise _missing_column_error(first_rows or [], job)
         return office.with_parts(archive, changed)
@@ -104,7 +104,7 @@ def _read_rows(lines: list[str], delimiter: str, job: Job, *, is_tsv: bool) -> l
     return min(readings or [list(tsv_rows(lines, delimiter, job.name, quotes_are_text=True))], key=count_short_rows)
 
 
-def _escape_cell(text: str, delimiter: str, quotes_are_text: bool) -> str:
+def escape_cell(text: str, delimiter: str, quotes_are_text: bool) -> str:
     if _FORMULA.match(text.lstrip('"') if quotes_are_text else text):
         text = f"'{text}"  # so that a spreadsheet takes it for text
     has_quote = not quotes_are_text and '"' in (text[:1] if delimiter == "\t" else text)
@@ -149,7 +149,7 @@ def _new_cells(rows: Sequence[list[str]], column: _Column, job: Job, row_name: s
             yield job.translate(cells[column.number], f"{row_name} {at + 1}")
 
 
-def _append_column(source: str, texts: list[str | None], styled_like: int, job: Job) -> str:
+def append_column(source: str, texts: list[str | None], styled_like: int, job: Job) -> str:
     """Returns a sheet's XML with a new column. Its cells are strings, so none is taken for a formula."""
     from openpyxl.utils import get_column_letter
 
@@ -160,7 +160,7 @@ def _append_column(source: str, texts: list[str | None], styled_like: int, job: 
     for number, text in enumerate(texts, 1):
         if text is not None:
             row, cells = rows[number]
-            style = cells[styled_like].attributes.get("s", "0")
+            style = cells.get(styled_like, cells[min(cells)]).attributes.get("s", "0")
             string = f'<{x}is><{x}t xml:space="preserve">{escaped(text)}</{x}t></{x}is>'
             cell = f'<{x}c r="{letter}{number}" s="{int(style)}" t="inlineStr">{string}</{x}c>'
             at = max(other.end for its_number, other in cells.items() if its_number < new)

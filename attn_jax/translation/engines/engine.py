@@ -1,5 +1,6 @@
 """What a translator needs of an engine, and the sentence pairs that an engine scores."""
 
+import logging
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -10,6 +11,9 @@ from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.schema import Config, DecodeConfig
 from attn_jax.errors import UserError
 from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.text.truncation import encode_within, listed
+
+log = logging.getLogger(__name__)
 
 Ids = list[int]
 
@@ -67,9 +71,30 @@ def perplexity_of(loss: float) -> float:
 
 
 def encode_pairs(
-    sources: Sequence[str], targets: Sequence[str], tokenizer: Tokenizer, positions: int, name: str, first_line: int = 1
+    sources: Sequence[str],
+    targets: Sequence[str],
+    tokenizer: Tokenizer,
+    positions: int,
+    name: str,
+    first_line: int = 1,
+    prompt_limit: int | None = None,
 ) -> TokenPairs:
-    """Tokenises pairs to be scored. Every pair counts, so one that is too long is refused and not left out."""
+    """Tokenises pairs to be scored. Every pair counts, so none is left out. With a `prompt_limit`, one that is too
+    long is truncated, and a warning names it unless it has no `name`. A translation that is too long is refused."""
+    if prompt_limit:
+        # Only the model bounds an answer, as all of it is to be scored.
+        sides = (
+            encode_within(tokenizer, sources, "source", prompt_limit),
+            encode_within(tokenizer, targets, "target", positions),
+        )
+        for (_, too_long), kind, limit in zip(sides, ("prompts", "answers"), (prompt_limit, positions), strict=True):
+            if too_long and name:
+                count, lines = (
+                    f"{len(too_long):,} of {len(sources):,}",
+                    listed([first_line + x for x in too_long], "pair"),
+                )
+                log.warning("%s: %s %s are truncated to %s tokens (%s)", name, count, kind, f"{limit:,}", lines)
+        return TokenPairs.of(*(sentences for sentences, _ in sides))
     pairs = TokenPairs.of(tokenizer.encode(sources), tokenizer.encode(targets, "target"))
     lengths = np.maximum(pairs.source.lengths, pairs.target.lengths) + 1
     if lengths.max(initial=0) > positions:

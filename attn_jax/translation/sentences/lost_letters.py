@@ -64,7 +64,7 @@ def restore_letters(
 def _gaps(ids: Ids, tokenizer: Tokenizer, language: str, lacking: set[str]) -> tuple[str, _Gaps]:
     """Returns the text with an a for each unknown token, and those gaps, or no gaps unless a letter fits in each."""
     text, other = (
-        tokenizer.decode([filler if index == tokenizer.unk_id else index for index in ids])
+        " ".join(tokenizer.decode([filler if index == tokenizer.unk_id else index for index in ids]).splitlines())
         for filler in map(tokenizer.pieces.index, "ao")
     )
     gaps = {}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from attn_jax.config.schema import SENTENCE_RULES, Config
+from attn_jax.config.templates import Filled, content_of
 from attn_jax.errors import UserError
 from attn_jax.text.directions import with_tags
 from attn_jax.text.tokenizer import Tokenizer
@@ -16,7 +17,7 @@ from attn_jax.translation.sentences.legibility import has_invisible, visible, wi
 from attn_jax.translation.sentences.placing import Guard
 from attn_jax.translation.sentences.spans import Kind, find_spans, line_breaks, protected_texts
 from attn_jax.translation.sentences.splitting import Line, Sentence, Splitter
-from attn_jax.translation.sentences.tasks import Task, Worker
+from attn_jax.translation.sentences.tasks import TRUNCATED, Task, Worker
 
 _UNSPACED = ("zh", "yue", "ja")  # no space stands between their sentences
 _PERCENTAGE = re.compile(r"%\d+")  # as Turkish writes it
@@ -49,7 +50,9 @@ class Handling:
 
     def __call__(self, sources: Sequence[str], first_line: int, on_doubt: OnDoubt) -> list[list[Translation]]:
         """Returns `n` translations of each text. The k-th joins the k-th translations of the text's sentences."""
-        if self._decode.plain:
+        if self._worker.prompt_limit:
+            tagged = [("", self._prompt(source)) for source in sources]
+        elif self._decode.plain:
             self._check_each_fits(sources, first_line)
             tagged = [("", source.strip()) for source in sources]
         else:
@@ -65,6 +68,14 @@ class Handling:
             if text.was_cut:
                 too_long = f"a sentence has more than decode.split_above={self._worker.limit} tokens"
                 on_doubt(number, f"{too_long}, so the text was translated in {len(text.tasks)} parts")
+            if any(task.is_truncated for task in text.tasks):
+                limit = f"{self._worker.prompt_limit:,} tokens"
+                is_a_setting = self._worker.prompt_limit != self._positions
+                on_doubt(
+                    number,
+                    f"{TRUNCATED} to "
+                    + (f"{limit} (decode.max_prompt_length)" if is_a_setting else f"the model's {limit}"),
+                )
             for doubt in [x for task in text.tasks for x in self._worker.doubts(task)] if self._decode.warn else ():
                 on_doubt(number, doubt)
         return [
@@ -81,6 +92,12 @@ class Handling:
             self._retry_in_halves([alone := _Text([task], ["", ""])])
             task, _ = _task_at(alone, cursor)
         return (self._worker.encoded([task])[0], task.output.hypotheses[0].ids) if task else None
+
+    def _prompt(self, source: str) -> str:
+        """A blank text stays blank, whatever its template."""
+        if not content_of(source).strip():
+            return ""
+        return source if isinstance(source, Filled) else source.strip()
 
     def _line(self, text: str) -> Line:
         if self._decode.plain:

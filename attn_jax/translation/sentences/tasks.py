@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 
 from attn_jax.config.schema import Config, DecodeConfig
-from attn_jax.corpus.directions import own_direction
+from attn_jax.corpus.own_settings import own_direction
 from attn_jax.text.languages import shortest_code
 from attn_jax.text.tokenizer import Tokenizer
+from attn_jax.text.truncation import encode_within, prompt_limit
 from attn_jax.translation.engines.engine import Engine, Hypothesis, Ids
 from attn_jax.translation.sentences import alignment, placing
 from attn_jax.translation.sentences.lost_letters import restore_letters
@@ -16,6 +17,7 @@ from attn_jax.translation.sentences.spans import Kind, Span
 from attn_jax.translation.sentences.splitting import Sentence
 from attn_jax.translation.sentences.words import ATTEMPTS, WORD, ModelInput, model_input
 
+TRUNCATED = "the prompt was truncated"
 _SMALL_NUMBER = re.compile("[2-9]|1[0-2]")  # not 1, whose stand-in would make its noun plural
 _REPEAT = re.compile(r"(.{2,60}?)\1{2,}|(.{20,120}?)\2")
 _SHORTEST_REPEAT = 12  # characters, in all
@@ -43,6 +45,8 @@ class Task:
     output: _Output = field(default_factory=lambda: _Output([], []))
     results: dict[int, placing.Placed] = field(default_factory=dict)  # by rank, where something was put back
     failure: str = ""  # if the best is cut off, or stuck
+    is_truncated: bool = False
+    has_unknown: bool = False  # in its source
 
     def text(self, rank: int, guard: placing.Guard = placing.Guard.NONE) -> str:
         if rank not in self.results and not guard:
@@ -66,6 +70,7 @@ class Worker:
         self._engine, self._tokenizer, self._decode, self._n = engine, tokenizer, config.decode, n
         self.language, self.target_language = map(shortest_code, own_direction(config.data))
         self.limit = longest_sentence(config, engine.positions - len(tokenizer.needed_frame().source))
+        self.prompt_limit = prompt_limit_of(config, engine.positions)
 
     def task(self, sentence: Sentence, tag: str, name: str) -> Task:
         return Task(sentence, tag, name, self._input(sentence))
@@ -131,7 +136,7 @@ class Worker:
         """Yields the reasons for a person to check the best translation."""
         if task.failure:
             yield task.failure
-        if self._tokenizer.unk_id in self._tokenizer.encode_one(task.source.text):
+        if task.has_unknown:
             unknown = "".join(self._tokenizer.unknown_text([task.source.text], "source")).replace("▁", "")
             yield f"the model cannot read {''.join(dict.fromkeys(unknown))!r:.60}, which is lost"
         if task.output.lost_letter:
@@ -165,6 +170,13 @@ class Worker:
         return len(self._tokenizer.encode_one(source.text)) <= self.limit
 
     def encoded(self, tasks: list[Task]) -> list[Ids]:
+        if self.prompt_limit:
+            sentences, too_long = encode_within(
+                self._tokenizer, [x.source.text for x in tasks], "source", self.prompt_limit
+            )
+            for index in too_long:
+                tasks[index].is_truncated = True
+            return sentences
         sentences = self._tokenizer.encode([f"{task.tag} {task.source.text}" for task in tasks])
         return [ids[: self._engine.positions - 1] for ids in sentences]
 
@@ -175,13 +187,18 @@ class Worker:
         outputs = self._outputs(self._decode, list(dict.fromkeys(keys)))
         self._mend_lost_letters(outputs)
         for task, key in zip(tasks, keys, strict=True):
-            task.output = outputs[key]
+            task.output, task.has_unknown = outputs[key], self._tokenizer.unk_id in key[0]
 
     def _outputs(self, decode: DecodeConfig, keys: list[_Key]) -> dict[_Key, _Output]:
         sources, names = [list(ids) for ids, _ in keys], [name for _, name in keys]
         found = self._engine.search(decode, self._n, sources, names, self._tokenizer.forced_ids()) if keys else []
-        outputs = [_Output(ranked, [self._tokenizer.decode(one.ids) for one in ranked]) for ranked in found]
+        outputs = [_Output(ranked, [self._text(one.ids) for one in ranked]) for ranked in found]
         return dict(zip(keys, outputs, strict=True))
+
+    def _text(self, ids: Ids) -> str:
+        """An answer keeps its line breaks. One in a sentence's translation would break the file around it."""
+        text = self._tokenizer.decode(ids)
+        return text if self.prompt_limit else " ".join(text.splitlines())
 
     def _mend_lost_letters(self, outputs: dict[_Key, _Output]) -> None:
         """Restores letters that became the unknown token, as in T5's "tes-vous" for "Êtes-vous", or searches again."""
@@ -210,6 +227,11 @@ def repeated(text: str) -> str | None:
         if len(found[0]) >= _SHORTEST_REPEAT and any(map(str.isalpha, found[0])):
             return (found[1] or found[2]).strip()
     return None
+
+
+def prompt_limit_of(config: Config, positions: int) -> int | None:
+    """Returns the number of tokens to which a source is truncated. It is None in translation, which loses no text."""
+    return min(prompt_limit(config), positions) if config.data.is_translation is False and config.decode.plain else None
 
 
 def longest_sentence(config: Config, positions: int) -> int:

@@ -1,0 +1,196 @@
+"""Streams the records that prompts are made of: those of a table, a file's lines, or one whole text."""
+
+import io
+import json
+import re
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from itertools import chain, islice, pairwise
+from typing import IO, Any, NamedTuple
+
+from attn_jax.config.templates import Template
+from attn_jax.corpus.formats import records, tables
+from attn_jax.corpus.formats.columns import TITLE_ROWS
+from attn_jax.corpus.formats.sides import Request, Side, fit
+from attn_jax.errors import UserError
+from attn_jax.text.archives import File, open_bytes
+from attn_jax.text.reading import decode_lines, decode_pieces
+from attn_jax.translation.documents.kinds import kind_of
+
+KINDS = {
+    **{".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".parquet": "parquet"},
+    **{".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".xlsx": "xlsx"},
+}
+TEXT_COLUMN = "text"  # of the records that a file without columns gives
+_LONGEST_TEXT = 2**22  # characters
+_STREAMED = ("text", "lines", "jsonl", "csv", "tsv")
+
+Source = File | IO[bytes]
+
+
+class Record(NamedTuple):
+    number: int  # of its line, its row or itself, from 1
+    cells: dict[str, Any]
+    raw: str = ""  # as a file of text has it
+    width: int = 0  # the number of its cells, in a file with delimiters
+
+
+class Table(NamedTuple):
+    name: str
+    kind: str
+    records: Iterator[Record]
+    head: Sequence[Record] = ()  # the rows up to the header, in a file with delimiters
+    delimiter: str = ""
+    sheet: str = ""
+
+    @property
+    def unit(self) -> str:
+        return {"json": "record", "parquet": "record", "xlsx": "row"}.get(self.kind, "line")
+
+    def place(self, number: int) -> str:
+        return self.name if self.kind == "text" else f"{self.name}, {self.unit} {number:,}"
+
+
+def open_table(source: Source, kind: str | None, encoding: str | None, templates: Sequence[Template]) -> Table:
+    """Opens a file of this `kind`, or else of the one that its name says. `templates` are those that may be used."""
+    name = str(source) if isinstance(source, File) else "standard input"
+    if kind not in (None, *_STREAMED, *KINDS.values()):
+        raise UserError(f"the format {kind} is not known. Choose from text, lines, {', '.join({*KINDS.values()})}.")
+    if not isinstance(source, File):
+        if kind not in (None, *_STREAMED):
+            raise UserError(f"{kind} cannot be read from standard input. Give the file with --input.")
+    elif not (kind := kind or KINDS.get(source.suffix)) and kind_of(name, source.suffix) == "docx":
+        raise UserError(f"{name} is a Word file, which cannot be a prompt. Save it as .txt.")
+    elif kind == "xlsx":
+        return _sheet(source, templates)
+    elif kind in ("json", "parquet"):
+        found = records.json_records(source, encoding) if kind == "json" else records.parquet_records(source)
+        return Table(name, kind, (_record(x, name, number) for number, x in enumerate(found, 1)))
+
+    if kind in ("csv", "tsv"):
+        return _delimited(
+            _decoded(source, decode_lines, name, encoding, "" if kind == "csv" else "\n"), name, kind, templates
+        )
+    lines = _decoded(source, decode_lines if kind in ("lines", "jsonl") else decode_pieces, name, encoding)
+    if kind is None:
+        lines = chain([first := next(lines, "")], lines)
+        kind = "jsonl" if _is_a_record(first, templates) else "text"
+    if kind == "jsonl":
+        numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
+        return Table(name, kind, (_record(records.parse_line(x, name, at), name, at, x) for at, x in numbered))
+    texts = [_whole(lines, name)] if kind == "text" else lines
+    return Table(name, kind, (Record(number, {TEXT_COLUMN: text}) for number, text in enumerate(texts, 1)))
+
+
+def column_named(column: str, names: Sequence[str], *, is_numbered: bool = False) -> str | None:
+    """Finds a template's column among `names`, as a corpus would: in any case, by its role, or by its number."""
+    if column in names:
+        return column
+    if is_numbered and column.isdecimal():
+        return names[int(column) - 1] if 0 < int(column) <= len(names) else None
+    side = Side("source", None, None if column == "source" else column)
+    found = [name for name in names if fit(name, side)] or (list(names) if column == "source" else [])
+    return found[0] if len(found) == 1 else None
+
+
+def _decoded(source: Source, decode: Callable[..., Iterator[str]], *how: Any) -> Iterator[str]:
+    with open_bytes(source) if isinstance(source, File) else nullcontext(source) as stream:
+        yield from decode(stream, *how)
+
+
+def _whole(pieces: Iterator[str], name: str) -> str:
+    text = io.StringIO()
+    for piece in pieces:
+        if text.tell() + text.write(piece) > _LONGEST_TEXT:
+            raise UserError(
+                f"{name} has over {_LONGEST_TEXT:,} characters, and would be one prompt. Give a part of it or, for a "
+                "prompt on each line, --format lines."
+            )
+    return re.sub(r"\r\n?", "\n", text.getvalue())
+
+
+def _is_a_record(line: str, templates: Sequence[Template]) -> bool:
+    """Returns whether a line is JSON with a template's columns, which no one means as the text of one of them."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(record := json.loads(line), dict):
+            return _fits(list(record), [x for x in templates if x.columns != ("source",) or "source" in record])
+    return False
+
+
+def _fits(names: Sequence[str], templates: Sequence[Template]) -> bool:
+    return any(all(column_named(x, names, is_numbered=True) for x in template.columns) for template in templates)
+
+
+def _record(value: Any, name: str, number: int, raw: str = "") -> Record:
+    if not isinstance(value, dict):
+        raise UserError(f'{name}, record {number:,}: expected named columns, as in {{"text": "..."}}.')
+    return Record(number, value, raw)
+
+
+def _delimited(lines: Iterator[str], name: str, kind: str, templates: Sequence[Template]) -> Table:
+    """Keeps each row's own text beside its cells, so that it can be written again as it was."""
+    top = list(islice(lines, 1 if name == "standard input" else TITLE_ROWS))
+    unwritten, stated = deque(top), tables.take_stated_delimiter(top)
+
+    def merit(delimiter: str) -> tuple[bool, int]:
+        rows = [[cell.strip(' "\r\n') for cell in line.split(delimiter)] for line in top if line.strip()]
+        return any(len(row) > 1 and _fits(row, templates) for row in rows), len(rows[0]) if rows else 0
+
+    def all_lines() -> Iterator[str]:
+        yield from top
+        for line in lines:
+            unwritten.append(line)
+            yield line
+
+    def with_raw_text() -> Iterator[tuple[int, list[str], str]]:
+        between_tabs = partial(tables.tsv_rows, marks_split_rows=True, may_span_lines=True)
+        read: Any = between_tabs if kind == "tsv" and delimiter == "\t" else tables.csv_rows
+        for (number, cells), (following, _) in pairwise(chain(read(all_lines(), delimiter, name), [(0, [""])])):
+            if None in cells:
+                raise UserError(
+                    f"{name}, line {number:,}: a quoted cell spans lines, unlike those before. Save it as .csv."
+                )
+            count = following - number if following else len(unwritten)
+            yield number, cells, "".join(unwritten.popleft() for _ in range(count))
+
+    delimiter = stated or max("\t,;" if kind == "tsv" else ",;\t", key=merit)
+    return _under_a_header(with_raw_text(), Table(name, kind, iter(()), delimiter=delimiter), templates)
+
+
+def _sheet(file: File, templates: Sequence[Template]) -> Table:
+    def rows() -> Iterator[Any]:
+        with tables.chosen_sheet(file, Request(())) as sheet:
+            yield sheet.title
+            yield from ((number, [cell or "" for cell in cells], "") for number, cells in tables.sheet_rows(sheet))
+
+    found = rows()
+    return _under_a_header(found, Table(str(file), "xlsx", iter(()), sheet=next(found)), templates)
+
+
+def _under_a_header(rows: Iterable[tuple[int, list[str], str]], table: Table, templates: Sequence[Template]) -> Table:
+    """The header is the first row that has a template's columns, or else the widest of the first rows."""
+    rows, top = iter(rows), list[tuple[int, list[str], str]]()
+    for row in islice(rows, TITLE_ROWS):
+        top.append(row)
+        names = [cell.strip() for cell in row[1]]
+        if any(names) and _fits(names, [x for x in templates if x.columns != ("source",) or len(names) > 1]):
+            at = len(top) - 1
+            break
+    else:
+        at = max(range(len(top)), key=lambda index: sum(map(bool, top[index][1])), default=-1)
+    header: list[str] = []
+    for number, cell in enumerate(top[at][1] if top else [], 1):
+        header.append(cell.strip() if cell.strip() not in ("", *header) else f"column {number}")
+
+    def record(number: int, cells: list[str], raw: str) -> Record:
+        if table.delimiter and any(cell.strip() for cell in cells[len(header) :]):
+            raise UserError(
+                f"{table.place(number)}: it has more cells than the header. Put a cell in quotes if it holds "
+                f"{table.delimiter!r}."
+            )
+        return Record(number, dict(zip(header, chain(cells, [""] * len(header)), strict=False)), raw, len(cells))
+
+    head = [Record(number, dict.fromkeys(header, ""), raw, len(cells)) for number, cells, raw in top[: at + 1]]
+    return table._replace(records=(record(*row) for row in chain(top[at + 1 :], rows) if any(row[1])), head=head)
