@@ -90,11 +90,12 @@ def _overruled(
 
 
 def search(
-    members: Sequence[Seq2Seq], batch: Batch, config: SearchConfig, n_best: int, keys: Any, forced: Any
+    members: Sequence[Seq2Seq], batch: Batch, config: SearchConfig, n_best: int, keys: Any, forced: Any, *memory: Array
 ) -> Hypotheses:
     """Searches with one model, or with an ensemble. A row without tokens is padding, and finds nothing.
 
     `keys` has one key a row, for sampling. Every output begins with the ids in `forced`, at no cost to its score.
+    One model may be given its encoder's output, as `memory`.
     """
     (rows, width), beams = batch.source.shape, config.beams_for(n_best)
     positions = min(member.model.config.position_limit for member in members)
@@ -112,7 +113,7 @@ def search(
         stragglers = Stragglers(rows // 4, steps, select)
 
     models = list(map(_with_kernels_cast, members))
-    caches = [apply(batch.source, batch.source_segments, beams, steps, method="start") for apply in models]
+    caches = [apply(batch.source, batch.source_segments, beams, steps, *memory, method="start") for apply in models]
     has_history = config.no_repeat_ngram or config.repetition_penalty != 1
     return _algorithm(config, beams, n_best, keys)(
         _step_function(models, members[0], config, len(forced)),

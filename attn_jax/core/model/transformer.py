@@ -128,9 +128,17 @@ class Transformer(AtOwnPrecision, Block):
         options = {"smoothing": smoothing, "r_drop": r_drop, "chunk_tokens": chunk_tokens, "backend": self.backend}
         return self.embed.loss(hidden, target, target_segments.astype(bool), **options)
 
-    def start(self, source: Int[Array, "batch src"], segments: Segments, beams: int, steps: int) -> Cache:
-        """Encodes one sentence a row, and makes room for `steps` calls of `step`."""
-        return self.decoder.start(len(source), beams, steps, self.encode(source, segments), segments, dtype=self.dtype)
+    def start(
+        self,
+        source: Int[Array, "batch src"],
+        segments: Segments,
+        beams: int,
+        steps: int,
+        memory: Float[Array, "batch src d_model"] | None = None,
+    ) -> Cache:
+        """Encodes one sentence a row, unless its `memory` is given, and makes room for `steps` calls of `step`."""
+        memory = self.encode(source, segments) if memory is None else memory.astype(self.dtype)
+        return self.decoder.start(len(source), beams, steps, memory, segments, dtype=self.dtype)
 
     def step(
         self, previous: Int[Array, "batch beams"], cache: Cache

@@ -13,7 +13,7 @@ Kernel = Literal["auto", "xla", "cudnn", "plain"]  # for attention
 
 
 class CpuTraining(NamedTuple):
-    """The back end of the training step on a CPU. It has gradients, but no forward-mode derivatives."""
+    """The back end on a CPU of the training step, and of encoding documents. It has no forward-mode derivatives."""
 
     kernel: Kernel
     operands: str  # the dtype that products round their operands to

@@ -4,11 +4,13 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+from attn_jax.config.schema import DecodeConfig
 from attn_jax.core.model.config import ModelConfig
 
 _CACHE_OF_BASE = 6 * 512
 _USUAL_BEAMS, _FEW_ROWS = 4, 8
 _MOST_SENTENCES = 64  # are no longer than this
+_DOCUMENT_SLOTS, _DOCUMENT_BEAMS = 12_288, 32  # in a batch; so many slots take about as much memory as the weights
 
 
 class Shape(NamedTuple):
@@ -47,6 +49,20 @@ def by_length(lengths: Sequence[int], rows_for: Callable[[int], int]) -> Iterato
         size = rows_for(lengths[order[done]])
         yield order[done : done + size]
         done += size
+
+
+def are_documents(decode: DecodeConfig, sources: Sequence[Sequence[int]]) -> bool:
+    """Returns whether these are several long prompts, of which a batch for sentences would hold too few."""
+    return decode.plain and not decode.batch_tokens and len(sources) > 1 and max(map(len, sources)) > _MOST_SENTENCES
+
+
+def document_rows(count: int, longest: int, beams: int, devices: int) -> int:
+    """Returns how many of `count` documents each of a CPU's `devices` searches at once.
+
+    Each step reads all the decoder's weights, which only many rows make up for. The batches come out about equal.
+    """
+    most = max(1, min(_DOCUMENT_SLOTS // longest // devices, _DOCUMENT_BEAMS // beams))
+    return math.ceil(count / devices / math.ceil(count / devices / most))
 
 
 def tokens_for_beams(batch_tokens: int, beams: int) -> int:

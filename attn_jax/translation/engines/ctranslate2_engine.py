@@ -14,11 +14,11 @@ from attn_jax.core.decoding.config import length_penalty
 from attn_jax.devices.machine import usable_cores
 from attn_jax.errors import UserError
 from attn_jax.interop.exporting import exported_positions, import_ctranslate2
-from attn_jax.translation.engines.batching import by_length, cache_growth, scored_at_once, tokens_for_beams
+from attn_jax.translation.engines.batching import are_documents, by_length, cache_growth, scored_at_once, tokens_for_beams
 from attn_jax.translation.engines.ctranslate2_models import Converted
 from attn_jax.translation.engines.engine import Hypothesis, Ids, Likelihoods
 
-_BATCH_TOKENS = 1024
+_BATCH_TOKENS, _MOST_FOR_DOCUMENTS = 1024, 4096
 _SLIGHTEST_PENALTY = 1e-9
 _FEWEST_TO_SHARE = 8  # sentences; smaller batches waste more than a second worker gains
 _MOST_WORKERS = 8  # a batch on each core is the fastest way, but leaves one sentence with one core
@@ -147,6 +147,9 @@ class CTranslate2Engine:
         beams, most = max(decode.beam_size, n), min(decode.max_length or self.positions, self.positions)
         limits = [min(len(ids) + 1 + decode.extra_length, most) for ids in sentences]
         batch_tokens = tokens_for_beams(decode.batch_tokens or self.batch_tokens, beams)
+        if are_documents(decode, sentences):  # each step reads all the weights, so a large model needs more rows
+            tokens = min(_BATCH_TOKENS * cache_growth(self.config.model), _MOST_FOR_DOCUMENTS)
+            batch_tokens = tokens_for_beams(tokens, beams)
         # Without a penalty it waits for its likeliest beam to end. With any other, it stops by their count.
         penalty = max(decode.alpha, _SLIGHTEST_PENALTY) if decode.early_stopping == "count" and beams > 1 else 0
 

@@ -5,7 +5,7 @@ import functools
 import math
 import os
 import zlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from attn_jax.batches.packing import Plan, plan_updates
+from attn_jax.batches.packing import Plan, Shape, plan_updates
 from attn_jax.batches.shapes import batch_shapes
 from attn_jax.batches.stream import fill
 from attn_jax.batches.token_store import TokenPairs
@@ -22,14 +22,17 @@ from attn_jax.core import generation
 from attn_jax.core.batch import Batch
 from attn_jax.core.decoding.config import SearchConfig
 from attn_jax.core.model.config import ModelConfig
+from attn_jax.core.ops.backends import CpuTraining
 from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.devices.choice import choose_runtime, with_own_runtime
 from attn_jax.devices.cudnn_check import trusted_for_inference
 from attn_jax.devices.runtime import Runtime
 from attn_jax.translation.engines.batching import (
     Batching,
+    are_documents,
     by_length,
     cache_growth,
+    document_rows,
     power_of_two,
     scored_at_once,
     tokens_for_beams,
@@ -38,7 +41,8 @@ from attn_jax.translation.engines.engine import Hypothesis, Ids, Likelihoods
 
 _MOST_COMPILED_AT_ONCE = 4
 _WIDEST_SMALL_MODEL = 256
-_PACKED_ROW = 64
+_PACKED_ROW, _ROW_OF_DOCUMENTS = 64, 512
+_ROWS_IN_STEPS_OF = 4  # so that few shapes are compiled for documents
 _FOR_ALIGNMENT, _FOR_STATES = Batching(512, shortest=64, is_always_full=True), Batching(2048)
 
 
@@ -61,6 +65,7 @@ class JaxEngine:
         self.positions = min(member.model.config.position_limit for member in members)
         self.batch_tokens = config.decode.batch_tokens or usual_batch_tokens(first.model.config, runtime)
         self._check_attention([1])
+        self._is_warm = False  # then it keeps to the shapes that it has compiled
 
     def in_jax(self, wanted: str) -> Self:
         return self
@@ -96,7 +101,7 @@ class JaxEngine:
 
     def warm_up(self, decode: DecodeConfig, longest: int, forced: Sequence[int]) -> None:
         batching = Batching(tokens_for_beams(decode.batch_tokens or self.batch_tokens, decode.beams_for(1)))
-        smallest, *others = batching.shapes(longest + 1)
+        (smallest, *others), self._is_warm = batching.shapes(longest + 1), True
         self._check_attention(shape.length for shape in (smallest, *others))
         search, weights = self.runtime.over_rows(search_of(decode, 1)), self._weights(np.array(forced, np.int32))
 
@@ -123,26 +128,64 @@ class JaxEngine:
             return Hypothesis([token for token in ids if token != eos_id], float(score), eos_id in ids)
 
         sources = [[*ids, eos_id] for ids in sentences]
-        found = self._map(search_of(decode, n), batching, sources, seeds=seeds, shared=[np.array(forced, np.int32)])
+        is_usual = len(self.members) == 1 and not (self.config.custom or self._is_warm)
+        if is_usual and self.runtime.on_cpu and are_documents(decode, sentences):
+            found = self._search_documents(decode, sources, n, seeds, np.array(forced, np.int32))
+        else:
+            found = self._map(search_of(decode, n), batching, sources, seeds=seeds, shared=[np.array(forced, np.int32)])
         return [list(map(as_hypothesis, *hypotheses)) for hypotheses in found]
+
+    def _search_documents(
+        self, decode: DecodeConfig, sources: list[Ids], n: int, seeds: Sequence[int], forced: np.ndarray
+    ) -> list[Any]:
+        """On a CPU, padding would be half of the encoder's work. So that reads packed rows, apart from the search."""
+        devices, search, results = len(self.runtime.devices), self.runtime.over_rows(search_of(decode, n)), {}
+
+        def rows_for(longest: int) -> int:
+            rows = document_rows(len(sources), power_of_two(longest), decode.beams_for(n), devices)
+            return devices * (rows + -rows % _ROWS_IN_STEPS_OF if rows > _ROWS_IN_STEPS_OF else rows)
+
+        for indices in by_length(list(map(len, sources)), rows_for):
+            own = [sources[index] for index in indices]
+            rows, width = rows_for(len(own[0])), power_of_two(len(own[0]))
+            memory = np.zeros((rows, width, self.members[0].model.config.d_model), np.float32)
+            pairs = TokenPairs.of(*[[ids[:-1] for ids in own]] * 2)
+            shape = Shape(devices, *[max(width, _ROW_OF_DOCUMENTS)] * 2)
+            for packed, by_token in self._packed(_encodings_on_a_cpu, pairs, [shape]):
+                ends = np.cumsum([len(own[row]) for row in packed])
+                for row, states in zip(packed, np.split(by_token, ends[:-1]), strict=True):
+                    memory[row, : len(states)] = states
+            batch = Batch.padded(own + [[]] * (rows - len(own)), None, (width, 0))
+            own_seeds = np.resize(np.array([seeds[index] for index in indices], np.uint32), rows)
+            found = search.start(self._weights(forced), (batch, own_seeds, memory))()
+            results |= dict(zip(indices, zip(*found, strict=True), strict=False))
+        return [results[index] for index in range(len(sources))]
 
     def _summed_over_targets(
         self, function: Callable[..., Any], pairs: TokenPairs, batch_tokens: int, *, width: int
     ) -> np.ndarray:
-        """Packs the pairs into rows as training does. `function(members, batch)` gives `width` numbers for each target
-        token, and this returns each pair's sums."""
+        """`function(members, batch)` gives `width` numbers for each target token, and this returns each pair's sums."""
         (source, target), devices = (side.lengths + 1 for side in pairs), len(self.runtime.devices)
         longest = int(np.max([source, target], initial=_PACKED_ROW))
         longest = min(power_of_two(longest), math.ceil(longest / 1024) * 1024)  # so that few shapes are compiled
         self._check_attention([_PACKED_ROW, longest])
         shapes = batch_shapes(devices * max(_PACKED_ROW, batch_tokens), _PACKED_ROW, (longest, longest))
         sums = np.zeros((len(target), width))
+        for indices, by_token in self._packed(function, pairs, shapes):
+            sums[indices] = np.add.reduceat(by_token, np.cumsum(target[indices]) - target[indices], dtype=float)
+        return sums
+
+    def _packed(
+        self, function: Callable[..., Any], pairs: TokenPairs, shapes: Sequence[Shape]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Packs the pairs into rows as training does. It yields each batch's indices, and what `function` gives for
+        their target tokens."""
+        (source, target), devices = (side.lengths + 1 for side in pairs), len(self.runtime.devices)
         for shape, rows in plan_updates(np.arange(len(target)), source, target, shapes, np.random.default_rng(0)):
             shape = shape._replace(rows=devices) if len(rows) <= devices else shape
-            batch, lengths = fill(Plan(shape, rows), pairs, self.tokenizer.eos_id), target[rows.indices]
-            by_token = self.runtime.over_rows(function).start(self._weights(), (batch,))()[batch.target_segments != 0]
-            sums[rows.indices] = np.add.reduceat(by_token, np.cumsum(lengths) - lengths, dtype=float)
-        return sums
+            batch = fill(Plan(shape, rows), pairs, self.tokenizer.eos_id)
+            found = self.runtime.over_rows(function).start(self._weights(), (batch,))()
+            yield rows.indices, found[batch.target_segments != 0]
 
     def _map(
         self,
@@ -207,8 +250,8 @@ def search_of(decode: DecodeConfig, n_best: int) -> Callable[..., Any]:
 
 @functools.lru_cache(maxsize=32)
 def _search_function(config: SearchConfig, n_best: int) -> Callable[..., Any]:
-    def search(members: Sequence[Seq2Seq], forced: Any, batch: Batch, seeds: Any) -> Any:
-        return generation.search(members, batch, config, n_best, jax.vmap(jax.random.key)(seeds), forced)
+    def search(members: Sequence[Seq2Seq], forced: Any, batch: Batch, seeds: Any, *memory: Any) -> Any:
+        return generation.search(members, batch, config, n_best, jax.vmap(jax.random.key)(seeds), forced, *memory)
 
     return search
 
@@ -233,6 +276,12 @@ def _encodings(members: Sequence[Seq2Seq], batch: Batch) -> Any:
     first = members[0]
     output = first.model.apply({"params": first.params}, batch.source, batch.source_segments, method="encode")
     return output.astype(jnp.float32)
+
+
+def _encodings_on_a_cpu(members: Sequence[Seq2Seq], batch: Batch) -> Any:
+    """Takes training's kernels, which are up to a third faster on long rows."""
+    model = members[0].model
+    return _encodings([members[0].replace(model=model.clone(backend=CpuTraining(model.backend, "float32")))], batch)
 
 
 def _states(members: Sequence[Seq2Seq], batch: Batch) -> Any:
