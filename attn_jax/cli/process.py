@@ -132,8 +132,12 @@ def shorten_pythons_pauses() -> None:
 
 @functools.cache
 def before_the_first_update() -> None:
-    """Shortens Python's pauses, and releases the memory that compiling freed, which is too fragmented to reuse."""
     shorten_pythons_pauses()
+    release_freed_memory()
+
+
+def release_freed_memory() -> None:
+    """Returns what compiling or a validation has freed to the system, as it is too fragmented for a step to reuse."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -87,6 +87,11 @@ def write_json(content: Any, path: Name) -> None:
     write_lines([json.dumps(content, indent=2, ensure_ascii=False)], path)
 
 
+def shortened(text: str) -> str:
+    """Keeps the start and the end of a text that would fill a screen."""
+    return text if len(text) <= 600 else f"{text[:400]} [...] {text[-150:]}"
+
+
 def visible(text: str) -> str:
     """Replaces each tab, line break or other character that a terminal would obey with a space."""
     return re.sub("[\x00-\x1f\x7f-\x9f\u2028\u2029]", " ", text)

@@ -13,7 +13,7 @@ from attn_jax.corpus.formats import read_with_references
 from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.evaluation.metrics import METRICS
 from attn_jax.text.archives import one_file
-from attn_jax.text.writing import check_outputs, visible, write_json, write_lines
+from attn_jax.text.writing import check_outputs, shortened, visible, write_json, write_lines
 
 if TYPE_CHECKING:
     from attn_jax.evaluation.runs import Checkpoint, Run
@@ -108,7 +108,8 @@ def print_evaluation(model: str, results: dict[str, Any], examples: int, json_fi
     for number, (task, (test, scores)) in enumerate(results.items()):
         lines, label = [""] * bool(number), "answer" if test.data.is_translation is False else "translation"
         for text, wanted, found in zip(test.sources[:examples], test.references[0], scores.translations, strict=False):
-            lines += [f"source      {text}", f"{label:<12}{found}", f"reference   {wanted}", ""]
+            texts = {"source": text, label: found, "reference": wanted}
+            lines += [*(f"{name:<12}{shortened(x)}" for name, x in texts.items()), ""]
         write_lines(
             [*map(visible, [*lines, *[f"task        {task}"] * bool(task)]), *_score_lines(details[task])], None
         )

@@ -19,11 +19,17 @@ from attn_jax.cli import arguments as arg
 from attn_jax.cli.commands.evaluate import print_evaluation
 from attn_jax.cli.log import never_silent, never_wait_for_the_log
 from attn_jax.cli.models import factory_named, loss_named
-from attn_jax.cli.process import before_the_first_update, keep_freed_memory, set_up_jax, split_the_cpu_to_train
+from attn_jax.cli.process import (
+    before_the_first_update,
+    keep_freed_memory,
+    release_freed_memory,
+    set_up_jax,
+    split_the_cpu_to_train,
+)
 from attn_jax.cli.signals import stop_request, watch_signals
 from attn_jax.errors import TRY_AGAIN, UserError, only_reporting
 from attn_jax.files.cache import cache_root
-from attn_jax.text.writing import visible, write_lines
+from attn_jax.text.writing import shortened, visible, write_lines
 
 if TYPE_CHECKING:
     from attn_jax.batches.training_data import TrainingData
@@ -73,6 +79,7 @@ def train(
             folder,
             should_stop=stop_request,
             on_progress=before_each_update,
+            on_record=lambda record: "valid_loss" in record and release_freed_memory(),
             factory=make,
             own=OwnParts(loss_named(loss)),
             began=began,
@@ -116,6 +123,8 @@ def info(
     needs = found.on_devices(devices)
     parts = "1 micro-batch" if needs.micro_batches == 1 else f"{needs.micro_batches} micro-batches"
     amount = "more than it has" if math.isinf(needs.bytes) else f"about {needs.bytes / 1e9:,.2f} GB"
+    if needs.update_bytes < needs.bytes:
+        amount += f" at the peak, and {needs.update_bytes / 1e9:,.2f} for an update alone"
     _print_row("memory a device", f"{amount} ({needs.hardware}, {parts})")
     if needs.seconds:
         how = f"{needs.seconds:.3g} s an update, " + ("timed here" if needs.is_measured else "guessed from the FLOPs")
@@ -184,10 +193,12 @@ def _corpus_summary(data: "TrainingData") -> Iterator[str]:
     yield from (f"warning: {line}" if level > logging.INFO else line for level, line in data.report())
     kept = data.text.kept
     for source, target in islice(data.text.pairs(kept), _FIRST_PAIRS):
-        yield from ("", f"source  {source}", f"target  {target}")
+        yield from ("", f"source  {shortened(source)}", f"target  {shortened(target)}")
 
     lengths = [side.lengths[kept] for side in data.tokens]
-    edges = [edge for edge in (1, 5, 10, 15, 20, 30, 40, 60, 80, 120, 160, 256) if edge <= np.max(lengths)]
+    edges = [
+        edge for edge in (1, 5, 10, 15, 20, 30, 40, 60, 80, 120, 160, 256, 512, 1024, 2048) if edge <= np.max(lengths)
+    ]
     edges.append(int(np.max(lengths)) + 1)
     counts = np.array([np.histogram(side, edges)[0] for side in lengths])
     yield from ("", f"{'tokens':<12}{'source':>11}{'':<{_BAR_WIDTH + 1}}{'target':>11}")

@@ -15,19 +15,25 @@ from attn_jax.core.model.inspection import training_flops
 from attn_jax.core.model.transformer import ModelFactory, Transformer
 from attn_jax.devices.accelerators import start_back_ends
 from attn_jax.devices.choice import choose_runtime
+from attn_jax.devices.runtime import Runtime
 from attn_jax.training.compiled import for_training, make_update, state_shapes
 from attn_jax.training.plan import fitting, sizing
 from attn_jax.training.plan.settings import settle
+from attn_jax.translation.engines.batching import document_rows, power_of_two, scored_at_once
+from attn_jax.translation.engines.jax_engine import usual_batch_tokens
 
 log = logging.getLogger(__name__)
 
+_PROCESS_BYTES = 1.1e9  # Python, JAX and the compiled programs, as measured
+
 
 class Needs(NamedTuple):
-    bytes: float  # on each device
+    bytes: float  # at the peak: on each accelerator or, where a CPU trains, in the whole process
     micro_batches: int
     hardware: str
     seconds: float | None = None  # for an update, unless it does not fit
     is_measured: bool = False
+    update_bytes: float = 0  # on each device, for the state and an update alone
 
 
 class Estimate(NamedTuple):
@@ -59,7 +65,28 @@ class Estimate(NamedTuple):
         fits = memory.total < sizing.device_bytes(runtime)
         pace = sizing.pace_of(update, model, config, own_shapes[0], parts) if fits else (None, False)
         hardware = f"{count} x {runtime.devices[0].device_kind}, {runtime.precision}"
-        return Needs(memory.total, parts, hardware + ", sharded" * runtime.shards_state, *pace)
+        searching = _validation_bytes(config, runtime, self.model.vocab_size, self.shapes[-1].source)
+        peak = memory.arguments + max(memory.scratch, searching)
+        if runtime.on_cpu and share == 1:  # whose heap seldom lets a search reuse the step's memory
+            saving = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state.trees()))
+            peak = _PROCESS_BYTES + saving + count * (memory.total + searching)
+        return Needs(peak, parts, hardware + ", sharded" * runtime.shards_state, *pace, update_bytes=memory.total)
+
+
+def _validation_bytes(config: Config, runtime: Runtime, vocab_size: int, longest: int) -> int:
+    """Reckons with two copies of a search's cache and three of a batch's logits, on each device."""
+    if not (config.data.valid or config.data.holds_out):
+        return 0
+    sizes, decode, width = config.model, config.decode, power_of_two(longest)
+    beams, tokens = config.train.valid_beam_size or decode.beam_size, usual_batch_tokens(sizes, runtime)
+    rows = max(1, (decode.batch_tokens or tokens) // width)
+    has_prompts = decode.plain or any(task.prompt for task in config.data.tasks or ())
+    if runtime.on_cpu and has_prompts and not decode.batch_tokens:
+        rows = max(rows, document_rows(config.data.hold_out or 1000, width, beams, len(runtime.devices)))
+    slots = rows * (width + beams * min(width + decode.extra_length, decode.max_length or width))
+    cache = slots * sizes.decoder_layers * sizes.key_heads * (sizes.key_size + sizes.value_size)
+    logits = vocab_size * scored_at_once(decode.batch_tokens or tokens, vocab_size, runtime.on_cpu)
+    return 2 * cache * runtime.dtype.itemsize + 3 * logits * 4
 
 
 def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:
@@ -77,7 +104,8 @@ def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:
     parameters, tokens = sizing.count_parameters(made), config.train.batch_tokens
     shapes, lengths = shapes_without_text(config), (1, 1)
     if config.data.train and config.train.row_length is None:
-        shapes = prepare(config, tokenizer, parent and parent.past).stream(config).shapes
+        data = prepare(config, tokenizer, parent and parent.past)
+        config, shapes = data.config, data.stream(data.config).shapes
         lengths = shapes[0].source, shapes[0].target
     flops = training_flops(config.model, made.vocab_size, *(tokens * length // max(lengths) for length in lengths))
     return Estimate(config, made, parameters, flops, sizing.disk_bytes(config, parameters), shapes)

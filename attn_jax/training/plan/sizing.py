@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from attn_jax.batches.packing import Shape
+from attn_jax.config.loading import with_values
 from attn_jax.config.schema import Config
 from attn_jax.core.batch import Batch
 from attn_jax.core.model.inspection import custom_modules, param_shapes, training_flops
@@ -185,7 +186,9 @@ def pace_of(
     # Sentences of 8 tokens, as a model may have fewer learned positions than a row has slots.
     segments = [np.indices(x.shape, np.int32)[1] // 8 % (min(shape[1:]) // 8) + 1 for x in ids]
     batch = runtime.place(Batch(*ids, *segments), micro_batches)
-    state = built_on(runtime, partial(initial_state, model, config))
+    state = built_on(
+        runtime, partial(initial_state, model, with_values(config, {"train.init_from": None}))
+    )  # any weights will do
     seconds = []
     for _ in range(1 + _TIMED_UPDATES):
         began = time.perf_counter()

@@ -14,7 +14,13 @@ from attn_jax.core.decoding.config import length_penalty
 from attn_jax.devices.machine import usable_cores
 from attn_jax.errors import UserError
 from attn_jax.interop.exporting import exported_positions, import_ctranslate2
-from attn_jax.translation.engines.batching import are_documents, by_length, cache_growth, scored_at_once, tokens_for_beams
+from attn_jax.translation.engines.batching import (
+    are_documents,
+    by_length,
+    cache_growth,
+    scored_at_once,
+    tokens_for_beams,
+)
 from attn_jax.translation.engines.ctranslate2_models import Converted
 from attn_jax.translation.engines.engine import Hypothesis, Ids, Likelihoods
 
