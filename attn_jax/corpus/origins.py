@@ -34,10 +34,9 @@ class Origin(NamedTuple):
         files = [[file.member, Path(str(file)).suffixes, _file_identity(file.path)] for file in self.files]
         *how, _note, quotes_are_text, rules, keeps_line_breaks = self.request
         identity = [files or self.name, [*how, None], *([self.templates] if any(self.templates) else [])]
-        is_plain = all(map(is_plain_side, self.files)) and len(files) != 1
-        return (
-            identity if is_plain else [*identity, quotes_are_text, rules, _READERS_VERSION, *[True] * keeps_line_breaks]
-        )
+        if all(map(is_plain_side, self.files)) and len(files) != 1:
+            return identity
+        return [*identity, quotes_are_text, rules, _READERS_VERSION, *(["line breaks"] if keeps_line_breaks else [])]
 
 
 def specs(config: DataConfig, split: Split) -> list[CorpusConfig]:

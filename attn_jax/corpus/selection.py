@@ -123,14 +123,14 @@ class Selection:
                     text = f"truncated: {text}"
                 else:
                     text = f"kept: {text}; data.{SWITCHES[flaw]}=true drops them"
-                yield (
-                    (logging.WARNING, text) if flaw in Flaw.MALFORMED | Flaw.TRUNCATED else (logging.INFO, f"  {text}")
-                )
+                is_serious = flaw in Flaw.MALFORMED | Flaw.TRUNCATED
+                yield (logging.WARNING, text) if is_serious else (logging.INFO, f"  {text}")
             if 2 * used < read:
-                remedy = "Raise data.max_length" if 2 * too_long > read else "Check its columns and their alignment"
-                if not is_prompts(corpus, self.config):
-                    remedy += ", and its languages" * (2 * too_long <= read)
-                    remedy += ". If it is no translation, set data.is_translation=false"
+                remedy = "Check its columns, alignment and languages"
+                if is_prompts(corpus, self.config):
+                    remedy = "Raise data.max_length" if 2 * too_long > read else "Check its columns"
+                elif 2 * too_long > read:
+                    remedy = "Raise data.max_length or, if it is no translation, set data.is_translation=false"
                 yield logging.WARNING, f"most of {corpus.name} was dropped. {remedy}."
         if self.held_out:
             valid, test = (sum(len(rows) for x, rows in self.held_out.items() if x.startswith(y)) for y in SPLITS)

@@ -39,10 +39,7 @@ from attn_jax.translation.translator import Translator
 
 log = logging.getLogger(__name__)
 
-_DATA_KEYS: tuple[str, ...] = tuple(
-    f"data.{x}" for x in ("test", "valid", "dir", "cache_dir", "encoding", "source_lang", "target_lang")
-)
-_DATA_KEYS += ("data.prompt", "data.answer")
+_DATA_KEYS = tuple(f"data.{key}" for key in ("test", "valid", "dir", "cache_dir", "encoding", *OWN_KEYS))
 
 
 class EvaluationSet(NamedTuple):
@@ -144,11 +141,8 @@ def evaluation_set(
 
 def set_for(translator: Translator, test: EvaluationSet) -> Translator:
     """Gives a translator the template of a set that was read with another."""
-    return (
-        translator
-        if test.data.prompt == translator.config.data.prompt
-        else translator.for_task(prompt=test.data.prompt)
-    )
+    is_its_own = test.data.prompt == translator.config.data.prompt
+    return translator if is_its_own else translator.for_task(prompt=test.data.prompt)
 
 
 def in_own_template(sources: Sequence[str], prompt: str | None) -> list[str]:
@@ -189,19 +183,15 @@ def _parts_of_its_task(translator: Translator, parts: list[_Part]) -> list[_Part
 
 def _read_parts(data: DataConfig, run: RunFolder, split: Split) -> list[_Part]:
     """Reads the corpora of this split, or else the sets that the run held out."""
-    parts = [
-        _Part(
-            x.name,
-            [file.path for file in x.origin.files],
-            read_pairs([x], as_written=True),
-            x.spec,
-            task_of(x.spec, data),
-        )
-        for x in open_corpora(data, split)
-    ]
-    stored = run.read().config.data if exists(run.manifest) and not parts else None
-    for name, task in set_names(split, stored).items() if stored else ():
-        if stored and (pairs := run.read_held_out(name)):
+    parts = []
+    for corpus in open_corpora(data, split):
+        paths, pairs = [file.path for file in corpus.origin.files], read_pairs([corpus], as_written=True)
+        parts.append(_Part(corpus.name, paths, pairs, corpus.spec, task_of(corpus.spec, data)))
+    if parts or not exists(run.manifest):
+        return parts
+    stored = run.read().config.data
+    for name, task in set_names(split, stored).items():
+        if pairs := run.read_held_out(name):
             files = [file for file in run.held_out_files(name, stored) if isinstance(file, Path)]
             spec = next(spec for spec in specs(stored, "train") if task_of(spec, stored) == task)
             parts.append(_Part(f"the {split} set held out in {run.path}", files, pairs, spec, task))

@@ -27,7 +27,7 @@ _RECIPE = (
     *("train.warmup_steps", "train.label_smoothing", "train.lora_rank", "train.freeze", "train.best_by"),
     *("model.dropout", "data.max_length", "seed"),
 )
-_LICENCE_KEYS = ("license", "license_name", "license_link")
+_HERITAGE = ("base_model", "license", "license_name", "license_link")
 _LABELS = {"rouge1": "ROUGE-1", "rouge2": "ROUGE-2", "rougeL": "ROUGE-L", "bleu": "BLEU", "exact_match": "exact match"}
 _LABELS |= {"perplexity": "perplexity"}
 
@@ -37,15 +37,12 @@ def lineage_of(name: Name) -> dict[str, Any]:
 
     Nothing is downloaded, and no path is kept, as a saved model may be handed on.
     """
-    own_name = str(name).partition("@")[0] if is_hub_name(name) else Path(str(name)).resolve().name
-    if not is_published(name):
-        return {key: x for key, x in facts_of(name).items() if key in ("base_model", *_LICENCE_KEYS)} | {
-            "parent": own_name
-        }
-    card = _front_matter(card_of(str(name)) if is_hub_name(name) else Path(str(model_path(name))) / CARD)
-    base = own_name if is_hub_name(name) else card.get("base_model")
-    found = {"parent": own_name, "base_model": base} | {key: card.get(key) for key in _LICENCE_KEYS}
-    return {key: value for key, value in found.items() if isinstance(value, str)}
+    if is_hub_name(name):
+        repository = str(name).partition("@")[0]
+        return _heritage(_front_matter(card_of(str(name)))) | {"parent": repository, "base_model": repository}
+    path = Path(str(name)).expanduser().resolve()
+    facts = _front_matter(path / CARD) if is_published(name) else facts_of(name)
+    return _heritage(facts) | {"parent": (path.parent if path.name == "model" else path).name}
 
 
 def facts_of(name: Name, origin: str = "") -> dict[str, Any]:
@@ -73,20 +70,16 @@ def model_card(seq2seq: Seq2Seq[Tokenizer, Config], facts: dict[str, Any], searc
     """Returns an export's README.md. `search` has its generation settings."""
     data, base = seq2seq.config.data, facts.get("base_model")
     if base and "license" not in facts and is_hub_name(base):  # an older download has no card
-        facts = facts | {
-            key: x for key, x in _front_matter(card_of(base, may_fetch=True)).items() if key in _LICENCE_KEYS
-        }
+        facts = _heritage(_front_matter(card_of(base, may_fetch=True))) | facts
     own = TaskConfig(name="", source_lang=data.source_lang, target_lang=data.target_lang, prompt=data.prompt)
     tasks = data.tasks or (own,)
     languages = list(dict.fromkeys(x for task in tasks for x in (task.source_lang, task.target_lang) if x))
-    head = {key: facts[key] for key in ("base_model", *_LICENCE_KEYS) if key in facts} | {
-        "library_name": "transformers"
-    }
+    head = _heritage(facts) | {"library_name": "transformers"}
     head |= {"language": languages} if languages else {}
     head |= {"tags": ["attn-jax", "translation" if data.is_translation else "text2text-generation"]}
 
     lines = ["---", yaml.safe_dump(head, sort_keys=False, allow_unicode=True).rstrip(), "---", "", "# Model card", ""]
-    lines += [_provenance(facts), "", "## Use", ""]
+    lines += [_provenance(facts, bool(seq2seq.tokenizer.originals)), "", "## Use", ""]
     lines += ["Load it with `AutoModelForSeq2SeqLM` and `AutoTokenizer`, or give its folder to `attn-jax`.", ""]
     for task in tasks:
         lines += _use(task, seq2seq)
@@ -94,6 +87,11 @@ def model_card(seq2seq: Seq2Seq[Tokenizer, Config], facts: dict[str, Any], searc
     if recipe := facts.get("recipe"):
         lines += ["Its training:", "", *_fenced(_settings(recipe))]
     return "\n".join([*lines, *_scores(facts.get("scores") or {}, tasks)]).rstrip() + "\n"
+
+
+def _heritage(facts: dict[str, Any]) -> dict[str, Any]:
+    """Returns what a model hands down to those that are made from it, by the keys of the hub's cards."""
+    return {key: facts[key] for key in _HERITAGE if isinstance(facts.get(key), str)}
 
 
 def _front_matter(card: Path | None) -> dict[str, Any]:
@@ -104,12 +102,14 @@ def _front_matter(card: Path | None) -> dict[str, Any]:
     return {}
 
 
-def _provenance(facts: dict[str, Any]) -> str:
+def _provenance(facts: dict[str, Any], has_published_ancestor: bool) -> str:
     if not (parent := facts.get("parent")):
+        if has_published_ancestor:
+            return "It was made with attn-jax from a published model, whose name and licence are not on record here."
         how = "trained from scratch with" if "recipe" in facts else "exported by"
         return f"It was {how} attn-jax, and names no licence."
     text = f"It is {'a fine-tune' if 'recipe' in facts else 'a copy'} of {_code(parent)}, made with attn-jax. "
-    if base := facts.get("base_model") != parent and facts.get("base_model"):
+    if (base := facts.get("base_model", parent)) != parent:
         text += f"That model comes from {_code(base)}. "
     licence = facts.get("license_name") or facts.get("license")
     text += f"The parent's licence is {_code(str(licence))}." if licence else "The parent's licence is not known here."

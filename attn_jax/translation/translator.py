@@ -12,7 +12,7 @@ from typing import IO, TYPE_CHECKING, Any, NamedTuple, overload
 import numpy as np
 
 from attn_jax.batches.token_store import TokenPairs
-from attn_jax.config.loading import override, with_decoding, with_values
+from attn_jax.config.loading import override, with_decoding
 from attn_jax.config.schema import Config, TaskConfig
 from attn_jax.config.templates import parse_prompt
 from attn_jax.core.arguments import as_texts, check_one_for_each, token_ids
@@ -21,7 +21,6 @@ from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.corpus.own_settings import BARE_PROMPT
 from attn_jax.errors import UserError, explaining_lack_of_memory
 from attn_jax.files.paths import Name
-from attn_jax.interop.generation import prompt_tasks, task_settings
 from attn_jax.text.archives import File, one_file
 from attn_jax.text.directions import described, offered, set_to_task, with_direction
 from attn_jax.text.languages import Role, shortest_code
@@ -31,6 +30,7 @@ from attn_jax.translation.documents.translating import scored_lines
 from attn_jax.translation.engines.ctranslate2_engine import unmatched_setting
 from attn_jax.translation.engines.engine import Engine, Ids, encode_pairs
 from attn_jax.translation.prompts.answering import Choices, answer_file, answer_values
+from attn_jax.translation.prompts.tasks import with_named_task, with_prompt
 from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.lost_letters import lacking_letters
 from attn_jax.translation.sentences.pipeline import Handling, OnDoubt, Translation
@@ -107,8 +107,8 @@ class Translator:
         if not (source_lang or target_lang):
             return self
         config = self.config
-        if directions := [task for task in config.data.tasks or () if not task.prompt] * bool(config.data.prompt):
-            config = set_to_task(config, directions[0])
+        if config.data.prompt:  # a model of several tasks goes back to translating
+            config = set_to_task(config, next((task for task in config.data.tasks or () if not task.prompt), None))
         return self.with_config(with_direction(config, self.tokenizer, source_lang, target_lang))
 
     def for_task(self, task: str | TaskConfig | None = None, *, prompt: str | None = None) -> "Translator":
@@ -117,24 +117,10 @@ class Translator:
         A fine-tune's tasks are in `config.data.tasks`. A published model has those of its config.json, each with its
         own prefix and search, such as T5's "summarization".
         """
-        config, originals = self.config, self.tokenizer.originals
-        own, published = {x.name: x for x in config.data.tasks or ()}, prompt_tasks(originals.get("config.json", {}))
-        if isinstance(task, TaskConfig) or task in own:
-            config = set_to_task(config, own[task] if isinstance(task, str) else task)
-        elif task in published:
-            template, search = published[task]
-            config = with_values(
-                config, task_settings(originals, search) | {"data.prompt": template, "data.answer": None}
-            )
-        elif task:
-            names = ", ".join([*own, *published])
-            raise UserError(
-                f"this model has no task {task}. " + (f"Choose from {names}." if names else "Leave it out.")
-            )
-        if prompt is not None:
-            values = {"data.prompt": parse_prompt(prompt).text, "data.is_translation": False, "decode.plain": True}
-            config = with_values(config, values)
-        return self.with_config(config) if task or prompt else self
+        if not task and prompt is None:
+            return self
+        config = with_named_task(self.config, self.tokenizer, task) if task else self.config
+        return self.with_config(config if prompt is None else with_prompt(config, prompt))
 
     def with_config(self, config: Config) -> "Translator":
         """Returns a translator with the same weights, and the task and the search of `config`."""
@@ -360,8 +346,11 @@ class Translator:
         self.n_best(f"{tag} {text}", 1, first_line=None, **settings)
 
     def _log_what_runs(self) -> None:
-        setting = self.config.runtime.engine == "auto" and unmatched_setting(self.config.decode)
-        log.info("%s%s", self.runtime, f"; in JAX, as CTranslate2 cannot do {setting}" if setting else "")
+        runtime_config = self.config.runtime
+        may_use_jax = runtime_config.engine == "auto" and runtime_config.precision != "int8"
+        setting = unmatched_setting(self.config.decode) if may_use_jax else ""
+        runtime = self.engine.in_jax(setting).runtime if setting else self.runtime
+        log.info("%s%s", runtime, f"; in JAX, as CTranslate2 cannot do {setting}" if setting else "")
         log.info("using %s", self.origin)
 
     def _for_one_call(self, settings: dict[str, Any]) -> tuple[Tokenizer, Config]:

@@ -152,6 +152,9 @@ def test_a_prepared_set_is_read_in_any_file_format(tmp_path, kind):
 
     assert sorted(whole := read("train")) == PAIRS
     assert read("train[2:5]") == whole[2:5]
+    spec = CorpusConfig(tfds="tiny_translate", split="train", prompt="{de}\n{en}?", answer="{en}")
+    filled = read_pairs(open_corpora(DataConfig(train=spec, dir=str(tmp_path)), "train"))
+    assert filled == [(f"{de}\n{en}?", en) for en, de in whole]
 
 
 def test_a_set_that_is_prepared_anew_gives_its_new_text(tmp_path, monkeypatch):

@@ -46,6 +46,7 @@ def run_examples(page, tiny_words, monkeypatch, part=slice(None)):
     [
         ("README.md", slice(None)),
         ("docs/library.md", slice(5)),
+        ("docs/prompts.md", slice(None)),
         pytest.param("docs/library.md", slice(-1), marks=pytest.mark.slow),
         ("docs/translating.md", slice(1, None)),  # the first needs the real demo, and runs in test_install.py
     ],

@@ -1,7 +1,9 @@
 """Runs on templates and documents, and runs that mix directions or tasks."""
 
 import json
+import re
 import shutil
+import subprocess
 
 import markdown_it
 import numpy as np
@@ -15,7 +17,7 @@ from attn_jax.errors import UserError
 from attn_jax.serving.directions import Directions
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training.run.loop import train
-from tests.helpers import TINY, assert_same_run, read_metrics, stop_after, write_lines
+from tests.helpers import QUICK_COMPILING, TINY, assert_same_run, process, read_metrics, stop_after, write_lines
 
 QUICK = "train.batch_tokens=256", "train.valid_beam_size=1", "decode.max_length=12", "train.log_every=1"
 PROMPT = "English ``` {text}\\nGerman:"
@@ -273,3 +275,23 @@ def test_a_fine_tune_keeps_its_template_for_generate_eval_compare_and_its_childr
     assert [
         source.values["text"] for source, _ in other.text.held_out_pairs()["test"]
     ] == held  # the parent saw all others
+
+
+def test_info_times_a_fine_tune(published, folder, cli):
+    words = f"train.init_from={published('t5')}", f"data.train={folder}/documents.jsonl", "data.prompt={text}"
+    status, out, _ = cli("info", "finetune", *words, "data.answer={summary}", *QUICK, "data.max_length=40")
+    assert (status, "timed here" in out) == (0, True)
+
+
+@pytest.mark.slow
+def test_info_is_within_a_quarter_of_the_real_peak_on_documents(on_the_hub, real_data, tmp_path, monkeypatch):
+    for name in QUICK_COMPILING:
+        monkeypatch.delenv(name, raising=False)
+    words = "finetune", f"train.init_from={on_the_hub('google-t5/t5-small')}", "data.prompt=summarize: {dialogue}"
+    words += f"data.train={real_data}/summaries/dialogsum.dev.jsonl.gz", "data.answer={summary}", "train.steps=3"
+    with process("info", *words, devices=1, stdout=subprocess.PIPE) as child:
+        estimate = float(re.search(r"about ([\d.]+) GB at the peak", child.communicate()[0])[1])
+    report = "import atexit, pathlib; atexit.register(lambda: print(pathlib.Path('/proc/self/status').read_text()))"
+    with process("train", *words, "--run", tmp_path / "run", devices=1, before=report, stdout=subprocess.PIPE) as child:
+        peak = int(re.search(r"VmHWM:\s*(\d+)", child.communicate()[0])[1]) * 1024 / 1e9
+    assert estimate == pytest.approx(peak, rel=0.25)

@@ -78,6 +78,6 @@ def test_rematerialisation_saves_memory(monkeypatch):
         words = "data.train=null", "train.batch_tokens=8192", "train.optimizer=adam", "train.micro_batches=1", *more
         wide = "model.d_model=256"  # so that the layers are unrolled: a loop over them keeps little as it is
         with process("info", "multi30k", *words, wide, devices=1, stdout=subprocess.PIPE) as child:
-            return float(re.search(r"about ([\d.]+) GB", child.communicate()[0])[1])
+            return float(re.search(r"([\d.]+) for an update alone", child.communicate()[0])[1])
 
     assert gigabytes("runtime.remat=true") < 0.6 * gigabytes()

@@ -105,6 +105,7 @@ def test_each_record_gains_an_output_and_the_other_columns_stay(echo, tmp_path, 
 def test_a_table_as_a_spreadsheet_saves_it(echo, tmp_path, options):
     echo.generate_file(write_table(tmp_path / "in.csv", RECORDS, **options), "out.csv", prompt=PROMPT)
     assert read_table(tmp_path / "out.csv", options.get("delimiter", ",")) == ANSWERED
+    assert (tmp_path / "out.csv").read_text("utf-8").startswith("\ufeff") == ("encoding" in options)
 
 
 def test_what_is_not_answered_keeps_its_bytes_and_no_answer_is_a_formula(echo, tmp_path):
@@ -127,7 +128,7 @@ def test_what_is_not_answered_keeps_its_bytes_and_no_answer_is_a_formula(echo, t
             {},
             '{"text": "a", "output": "Say: a!"}\n{"text": "b", "output": "Say: b!"}\n',
         ),
-        (b'{"other": "a"}', {}, 'Say: {"other": "a"}!\n'),
+        (b'{"other": "a"}', {"format": "text"}, 'Say: {"other": "a"}!\n'),
         (b"text\na;b\n", {"format": "csv"}, "text,output\na;b,Say: a;b!\n"),
         (b"", {}, "\n"),
     ],
@@ -146,6 +147,8 @@ def test_a_stream_is_one_prompt_unless_it_holds_records(echo, tmp_path, content,
         ("a.jsonl", ['{"text": "a"}'] * 300 + ['{"id": 1}'], "{text}", "line 301 has no column 'text'"),
         ("a.jsonl", ['{"text": "a"}', '{"text": ["b"]}'], "{text}", "line 2: the column text holds"),
         ("a.jsonl", ['{"text": "a"}', "{"], "{text}", "line 2: not one whole JSON record"),
+        ("a.txt", ['{"dialogue": "a"}'], "{dialog}", "has no column 'dialog'. It has dialogue"),
+        ("a.csv", ["A dog runs.", "A cat."], None, "has the columns A dog runs."),
         ("a.txt", ["a"], "{b} {c}", "has no columns, but the template names b, c"),
         ("a.txt", ["a"], "{b", "without its partner"),
         ("a.txt", ["a" * 2**21] * 3, None, "would be one prompt"),
@@ -195,7 +198,7 @@ def test_truncated_prompts_are_counted_and_named(echo, tmp_path, caplog):
     echo.generate_file(
         write_table(tmp_path / "a.jsonl", records), "b.jsonl", prompt=PROMPT, report="r.jsonl", warn=False
     )
-    assert "2 of 4 (lines 2, 4): the prompt was truncated to the model's 64 tokens" in caplog.text
+    assert "2 of 4 (lines 2, 4): the prompt was truncated to 64 tokens (the model's limit)" in caplog.text
     assert [entry["place"] for entry in read_table(tmp_path / "r.jsonl")] == ["line 2", "line 4"]
     assert all(
         x["output"].startswith("Say: A dog") and x["output"][-1] == "!" for x in read_table(tmp_path / "b.jsonl")
@@ -229,6 +232,16 @@ def test_long_documents_get_transformers_answers(published, training_text, cli, 
     assert (status, out, f"{limit} tokens" in log) == (0, f"{expected[0]}\n", True)
     with pytest.raises(UserError, match=r"has no task summary\. Choose from summarization"):
         ours.generate("A dog.", task="summary")
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_documents_get_the_same_answers_together_as_alone(published, training_text, beams):
+    model, dice = attn_jax.load(published("t5"), f"decode.beam_size={beams}", "decode.max_length=8"), random.Random(0)
+    texts = [" ".join(dice.sample(training_text[0], dice.randint(1, 12))) for _ in range(37)]
+    assert max(map(len, model.tokenizer.encode(texts))) > 128
+    together, usual = (model.n_best(texts, 1, first_line=None, **x) for x in ({}, {"batch_tokens": 1024}))
+    assert [x.text for [x] in together] == [x.text for [x] in usual]
+    assert [x.score for [x] in together] == pytest.approx([x.score for [x] in usual], abs=1e-4)
 
 
 def test_a_translation_is_never_truncated(finished_run):

@@ -79,7 +79,7 @@ def train(
             folder,
             should_stop=stop_request,
             on_progress=before_each_update,
-            on_record=lambda record: "valid_loss" in record and release_freed_memory(),
+            on_record=lambda record: release_freed_memory() if "valid_loss" in record else None,
             factory=make,
             own=OwnParts(loss_named(loss)),
             began=began,

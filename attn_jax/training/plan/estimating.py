@@ -70,7 +70,7 @@ class Estimate(NamedTuple):
         if runtime.on_cpu and share == 1:  # whose heap seldom lets a search reuse the step's memory
             saving = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state.trees()))
             peak = _PROCESS_BYTES + saving + count * (memory.total + searching)
-        return Needs(peak, parts, hardware + ", sharded" * runtime.shards_state, *pace, update_bytes=memory.total)
+        return Needs(peak, parts, hardware + ", sharded" * runtime.shards_state, *pace, memory.total)
 
 
 def _validation_bytes(config: Config, runtime: Runtime, vocab_size: int, longest: int) -> int:

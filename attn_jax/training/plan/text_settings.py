@@ -49,7 +49,11 @@ def with_what_the_text_shows(config: Config, data: TrainingData, parent: Config 
     prompts = [sample for corpus, *sample in data.samples() if is_prompts(corpus, config.data)]
     if prompts and config.data.truncate and decode.max_prompt_length is None:
         values["decode.max_prompt_length"] = max(_SHORTEST_PROMPT_LIMIT, config.data.max_length)
-    if config.train.best_by == "bleu" and "train.best_by" not in given and any(starmap(are_summaries, prompts)):
+    summaries = list(starmap(are_summaries, prompts)).count(True)
+    if summaries == len(data.text.corpora) and decode.max_length is None and "decode.max_length" not in given:
+        # Otherwise a summary that never ends would grow longer than its document.
+        values["decode.max_length"] = 2 * int(data.tokens.target.lengths[data.text.kept].max())
+    if summaries and config.train.best_by == "bleu" and "train.best_by" not in given:
         log.info("the answers are summaries, so ROUGE picks the best checkpoint (train.best_by=rouge)")
         values["train.best_by"] = "rouge"
     if not decode.plain:

@@ -10,6 +10,7 @@ import numpy as np
 from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.schema import Config, DecodeConfig
 from attn_jax.errors import UserError
+from attn_jax.text.languages import Role
 from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.text.truncation import encode_within, listed
 
@@ -82,19 +83,17 @@ def encode_pairs(
     """Tokenises pairs to be scored. Every pair counts, so none is left out. With a `prompt_limit`, one that is too
     long is truncated, and a warning names it unless it has no `name`. A translation that is too long is refused."""
     if prompt_limit:
-        # Only the model bounds an answer, as all of it is to be scored.
-        sides = (
-            encode_within(tokenizer, sources, "source", prompt_limit),
-            encode_within(tokenizer, targets, "target", positions),
-        )
-        for (_, too_long), kind, limit in zip(sides, ("prompts", "answers"), (prompt_limit, positions), strict=True):
+
+        def encoded(texts: Sequence[str], role: Role, kind: str, limit: int) -> list[Ids]:
+            sentences, too_long = encode_within(tokenizer, texts, role, limit)
             if too_long and name:
-                count, lines = (
-                    f"{len(too_long):,} of {len(sources):,}",
-                    listed([first_line + x for x in too_long], "pair"),
-                )
-                log.warning("%s: %s %s are truncated to %s tokens (%s)", name, count, kind, f"{limit:,}", lines)
-        return TokenPairs.of(*(sentences for sentences, _ in sides))
+                count = f"{len(too_long):,} of {len(texts):,}"
+                which = listed([first_line + index for index in too_long], "pair")
+                log.warning("%s: %s %s are truncated to %s tokens (%s)", name, count, kind, f"{limit:,}", which)
+            return sentences
+
+        prompts = encoded(sources, "source", "prompts", prompt_limit)
+        return TokenPairs.of(prompts, encoded(targets, "target", "answers", positions))  # which are scored whole
     pairs = TokenPairs.of(tokenizer.encode(sources), tokenizer.encode(targets, "target"))
     lengths = np.maximum(pairs.source.lengths, pairs.target.lengths) + 1
     if lengths.max(initial=0) > positions:

@@ -139,7 +139,8 @@ class JaxEngine:
         self, decode: DecodeConfig, sources: list[Ids], n: int, seeds: Sequence[int], forced: np.ndarray
     ) -> list[Any]:
         """On a CPU, padding would be half of the encoder's work. So that reads packed rows, apart from the search."""
-        devices, search, results = len(self.runtime.devices), self.runtime.over_rows(search_of(decode, n)), {}
+        devices, search = len(self.runtime.devices), self.runtime.over_rows(search_of(decode, n))
+        results: dict[int, Any] = {}
 
         def rows_for(longest: int) -> int:
             rows = document_rows(len(sources), power_of_two(longest), decode.beams_for(n), devices)
@@ -280,7 +281,7 @@ def _encodings(members: Sequence[Seq2Seq], batch: Batch) -> Any:
 
 def _encodings_on_a_cpu(members: Sequence[Seq2Seq], batch: Batch) -> Any:
     """Takes training's kernels, which are up to a third faster on long rows."""
-    model = members[0].model
+    model: Any = members[0].model
     return _encodings([members[0].replace(model=model.clone(backend=CpuTraining(model.backend, "float32")))], batch)
 
 

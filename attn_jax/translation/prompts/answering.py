@@ -13,6 +13,7 @@ from attn_jax.config.templates import Template, parse_prompt
 from attn_jax.core.arguments import check_text
 from attn_jax.corpus.filling import missing_column
 from attn_jax.corpus.formats.records import flatten_record, value_text
+from attn_jax.corpus.formats.sides import some_names
 from attn_jax.errors import UserError
 from attn_jax.files.paths import Name
 from attn_jax.progress import Progress
@@ -106,7 +107,7 @@ def _chosen(choices: Choices, table: Table, names: list[str]) -> tuple[Template,
     def fits(template: Template) -> bool:
         if table.kind in ("text", "lines"):
             return len(template.columns) == 1
-        return all(column_named(column, names, is_numbered=bool(table.head)) for column in template.columns)
+        return all(column_named(column, names) for column in template.columns)
 
     fitting = [name for name, (template, _) in choices.items() if len(choices) == 1 or fits(template)]
     if len(fitting) != 1:
@@ -152,11 +153,14 @@ class _Work:
             return template.around(record.cells[TEXT_COLUMN].strip())
         cells, values = record.cells | flatten_record(record.cells, table.name, record.number), {}
         for column in template.columns:
-            if (name := column_named(column, list(cells), is_numbered=bool(table.head))) is None:
+            if (name := column_named(column, list(cells))) is None:
                 place = table.name if table.head else table.place(record.number)
-                if template.text == "{source}":
-                    example = f"--prompt 'Summarise: {{{next(iter(cells), 'text')[:40]}}}'"
-                    raise UserError(f"{place} has the columns {', '.join(cells):.400}. Name one, as in {example}.")
+                if column == "source":
+                    longest = max(cells, key=lambda name: len(str(cells[name])), default="text")[:40]
+                    example = template.text.replace("{source}", f"{{{longest}}}")
+                    raise UserError(
+                        f"{place} has the columns {some_names(list(cells))}. Name one, as in --prompt {example!r}."
+                    )
                 raise missing_column(place, column, list(cells))
             if (text := value_text(cells[name])) is None:
                 place = table.place(record.number)

@@ -25,6 +25,7 @@ KINDS = {
 }
 TEXT_COLUMN = "text"  # of the records that a file without columns gives
 _LONGEST_TEXT = 2**22  # characters
+_NAME = re.compile(r"[\w-]{1,30}")
 _STREAMED = ("text", "lines", "jsonl", "csv", "tsv")
 
 Source = File | IO[bytes]
@@ -54,10 +55,13 @@ class Table(NamedTuple):
 
 
 def open_table(source: Source, kind: str | None, encoding: str | None, templates: Sequence[Template]) -> Table:
-    """Opens a file of this `kind`, or else of the one that its name says. `templates` are those that may be used."""
+    """Opens a file of this `kind`, or else of the one that its name says. Any other is one text, unless its first
+    line is a record in JSON. `templates` are those that may be used."""
     name = str(source) if isinstance(source, File) else "standard input"
     if kind not in (None, *_STREAMED, *KINDS.values()):
-        raise UserError(f"the format {kind} is not known. Choose from text, lines, {', '.join({*KINDS.values()})}.")
+        raise UserError(
+            f"the format {kind} is not known. Choose from text, lines, {', '.join(dict.fromkeys(KINDS.values()))}."
+        )
     if not isinstance(source, File):
         if kind not in (None, *_STREAMED):
             raise UserError(f"{kind} cannot be read from standard input. Give the file with --input.")
@@ -76,7 +80,7 @@ def open_table(source: Source, kind: str | None, encoding: str | None, templates
     lines = _decoded(source, decode_lines if kind in ("lines", "jsonl") else decode_pieces, name, encoding)
     if kind is None:
         lines = chain([first := next(lines, "")], lines)
-        kind = "jsonl" if _is_a_record(first, templates) else "text"
+        kind = "jsonl" if _is_a_record(first) else "text"
     if kind == "jsonl":
         numbered = ((number, line) for number, line in enumerate(lines, 1) if line.strip())
         return Table(name, kind, (_record(records.parse_line(x, name, at), name, at, x) for at, x in numbered))
@@ -84,14 +88,13 @@ def open_table(source: Source, kind: str | None, encoding: str | None, templates
     return Table(name, kind, (Record(number, {TEXT_COLUMN: text}) for number, text in enumerate(texts, 1)))
 
 
-def column_named(column: str, names: Sequence[str], *, is_numbered: bool = False) -> str | None:
-    """Finds a template's column among `names`, as a corpus would: in any case, by its role, or by its number."""
+def column_named(column: str, names: Sequence[str]) -> str | None:
+    """Finds a template's column among `names`, in any case. `source` is also `src`, or a table's only column."""
     if column in names:
         return column
-    if is_numbered and column.isdecimal():
-        return names[int(column) - 1] if 0 < int(column) <= len(names) else None
-    side = Side("source", None, None if column == "source" else column)
-    found = [name for name in names if fit(name, side)] or (list(names) if column == "source" else [])
+    found = [name for name in names if fit(name, Side("source", None, None if column == "source" else column))]
+    if column == "source" and len(names) == 1 and _NAME.fullmatch(names[0]):  # or else the table has no header
+        found = list(names)
     return found[0] if len(found) == 1 else None
 
 
@@ -111,16 +114,14 @@ def _whole(pieces: Iterator[str], name: str) -> str:
     return re.sub(r"\r\n?", "\n", text.getvalue())
 
 
-def _is_a_record(line: str, templates: Sequence[Template]) -> bool:
-    """Returns whether a line is JSON with a template's columns, which no one means as the text of one of them."""
+def _is_a_record(line: str) -> bool:
     with suppress(ValueError, RecursionError):
-        if isinstance(record := json.loads(line), dict):
-            return _fits(list(record), [x for x in templates if x.columns != ("source",) or "source" in record])
+        return isinstance(json.loads(line), dict)
     return False
 
 
 def _fits(names: Sequence[str], templates: Sequence[Template]) -> bool:
-    return any(all(column_named(x, names, is_numbered=True) for x in template.columns) for template in templates)
+    return any(all(column_named(x, names) for x in template.columns) for template in templates)
 
 
 def _record(value: Any, name: str, number: int, raw: str = "") -> Record:

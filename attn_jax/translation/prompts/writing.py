@@ -1,5 +1,6 @@
 """Writes records with their answers in a new column. All other columns stay."""
 
+import codecs
 import io
 import json
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from attn_jax.corpus.formats.records import parquet_batches
+from attn_jax.corpus.formats.tables import worksheets
 from attn_jax.errors import UserError
 from attn_jax.files.paths import Name
 from attn_jax.text.archives import File, open_bytes
@@ -44,7 +46,7 @@ def write_answers(answered: Answered, table: Table, source: Any, output: Name | 
     elif kind == "xlsx":
         _write_workbook(answered, table, source, output, column)
     elif kind in ("csv", "tsv"):
-        _write_delimited(answered, table, output, kind, [*names, column])
+        _write_delimited(answered, table, source, output, kind, [*names, column])
     elif kind == "json":
         write_chunks(_as_an_array([_json(*one, column) for one in chunk] for chunk in answered), output)
     elif kind == "jsonl":
@@ -77,7 +79,9 @@ def _as_an_array(chunks: Iterable[list[str]]) -> Iterator[list[str]]:
     yield [*waiting, "]"]
 
 
-def _write_delimited(answered: Answered, table: Table, output: Name | None, kind: str, names: list[str]) -> None:
+def _write_delimited(
+    answered: Answered, table: Table, source: Any, output: Name | None, kind: str, names: list[str]
+) -> None:
     is_same_kind = kind == table.kind
     delimiter = table.delimiter if is_same_kind else "," if kind == "csv" else "\t"
 
@@ -87,6 +91,10 @@ def _write_delimited(answered: Answered, table: Table, output: Name | None, kind
 
     def row(record: Record, answer: str) -> str:
         if not is_same_kind:
+            if new := next((name for name in record.cells if name not in names[:-1]), None):
+                raise UserError(
+                    f"{table.place(record.number)}: the first record has no {new}. Write JSON Lines instead."
+                )
             return delimiter.join(map(cell, [*map(record.cells.get, names[:-1]), answer]))
         cells, ending = record.raw.rstrip("\r\n"), "\r" * table.head[-1].raw.endswith("\r\n")
         cells = cells.removesuffix(delimiter * max(0, record.width + 1 - len(names)))  # blank ones past the header
@@ -96,6 +104,9 @@ def _write_delimited(answered: Answered, table: Table, output: Name | None, kind
         head = [*(x.raw.removesuffix("\n") for x in table.head[:-1]), row(table.head[-1], names[-1])]
     else:
         head = [delimiter.join(map(cell, names))]
+    if isinstance(source, File) and source.path.is_file():
+        with open_bytes(source) as stream:  # Excel needs a byte-order mark to read UTF-8
+            head[0] = "\ufeff" * stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)) + head[0]
     write_chunks(chain([head], ([row(*one) for one in chunk] for chunk in answered)), output)
 
 
@@ -113,8 +124,6 @@ def _write_parquet(answered: Answered, source: File, output: Name | None, column
 
 
 def _write_workbook(answered: Answered, table: Table, source: File, output: Name | None, column: str) -> None:
-    from attn_jax.corpus.formats.tables import worksheets
-
     with open_bytes(source) as stream:
         content, job = stream.read(), Job(table.name)
     with office.opened(content, job, "Excel") as archive:

@@ -68,14 +68,10 @@ class Handling:
             if text.was_cut:
                 too_long = f"a sentence has more than decode.split_above={self._worker.limit} tokens"
                 on_doubt(number, f"{too_long}, so the text was translated in {len(text.tasks)} parts")
-            if any(task.is_truncated for task in text.tasks):
-                limit = f"{self._worker.prompt_limit:,} tokens"
-                is_a_setting = self._worker.prompt_limit != self._positions
-                on_doubt(
-                    number,
-                    f"{TRUNCATED} to "
-                    + (f"{limit} (decode.max_prompt_length)" if is_a_setting else f"the model's {limit}"),
-                )
+            if self._worker.prompt_limit and any(task.is_truncated for task in text.tasks):
+                is_a_setting = self._worker.prompt_limit < self._positions
+                whose = "decode.max_prompt_length" if is_a_setting else "the model's limit"
+                on_doubt(number, f"{TRUNCATED} to {self._worker.prompt_limit:,} tokens ({whose})")
             for doubt in [x for task in text.tasks for x in self._worker.doubts(task)] if self._decode.warn else ():
                 on_doubt(number, doubt)
         return [

@@ -136,8 +136,8 @@ class Worker:
         """Yields the reasons for a person to check the best translation."""
         if task.failure:
             yield task.failure
-        if task.has_unknown:
-            unknown = "".join(self._tokenizer.unknown_text([task.source.text], "source")).replace("▁", "")
+        texts = [self._tokenizer.in_template(task.source.text)]
+        if task.has_unknown and (unknown := "".join(self._tokenizer.unknown_text(texts, "source")).replace("▁", "")):
             yield f"the model cannot read {''.join(dict.fromkeys(unknown))!r:.60}, which is lost"
         if task.output.lost_letter:
             yield task.output.lost_letter
