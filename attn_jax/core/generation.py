@@ -22,6 +22,7 @@ from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.errors import UserError
 
 _FEWEST_ROWS_TO_THIN = 16  # a second loop doubles the time to compile, which a small batch never wins back
+_STEPS_FOR_DOCUMENTS = 80
 _MANY_ROWS, _THEIR_EXTRA_STEPS = 128, 16  # an accelerator's batch, in which a round of stragglers costs more
 
 
@@ -110,6 +111,8 @@ def search(
     if rows >= _FEWEST_ROWS_TO_THIN:
         # Each step reads the whole cache, and few outputs come near their limit: only those get the room.
         steps = min(max_length, width + (_THEIR_EXTRA_STEPS if rows >= _MANY_ROWS else 0))
+        if memory:  # of documents, whose answers are mostly far shorter than they are
+            steps = min(steps, (config.min_length or 0) + _STEPS_FOR_DOCUMENTS)
         stragglers = Stragglers(rows // 4, steps, select)
 
     models = list(map(_with_kernels_cast, members))

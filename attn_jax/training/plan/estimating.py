@@ -63,14 +63,14 @@ class Estimate(NamedTuple):
         else:
             parts, memory = sizing.fit_step(update, state, own_shapes)
         fits = memory.total < sizing.device_bytes(runtime)
-        pace = sizing.pace_of(update, model, config, own_shapes[0], parts) if fits else (None, False)
+        seconds, is_measured = sizing.pace_of(update, model, config, own_shapes[0], parts) if fits else (None, False)
         hardware = f"{count} x {runtime.devices[0].device_kind}, {runtime.precision}"
         searching = _validation_bytes(config, runtime, self.model.vocab_size, self.shapes[-1].source)
         peak = memory.arguments + max(memory.scratch, searching)
         if runtime.on_cpu and share == 1:  # whose heap seldom lets a search reuse the step's memory
             saving = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state.trees()))
             peak = _PROCESS_BYTES + saving + count * (memory.total + searching)
-        return Needs(peak, parts, hardware + ", sharded" * runtime.shards_state, *pace, memory.total)
+        return Needs(peak, parts, hardware + ", sharded" * runtime.shards_state, seconds, is_measured, memory.total)
 
 
 def _validation_bytes(config: Config, runtime: Runtime, vocab_size: int, longest: int) -> int:
