@@ -67,9 +67,9 @@ class Estimate(NamedTuple):
         hardware = f"{count} x {runtime.devices[0].device_kind}, {runtime.precision}"
         searching = _validation_bytes(config, runtime, self.model.vocab_size, self.shapes[-1].source)
         peak = memory.arguments + max(memory.scratch, searching)
-        if runtime.on_cpu and share == 1:  # whose heap seldom lets a search reuse the step's memory
+        if runtime.on_cpu and share == 1:  # where a search reuses only about half of the step's memory
             saving = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state.trees()))
-            peak = _PROCESS_BYTES + saving + count * (memory.total + searching)
+            peak = _PROCESS_BYTES + saving + count * (peak + min(memory.scratch, searching) / 2)
         return Needs(peak, parts, hardware + ", sharded" * runtime.shards_state, seconds, is_measured, memory.total)
 
 
