@@ -19,7 +19,7 @@ from attn_jax.text.truncation import encode_within
 
 FORMAT_VERSION = 1
 SIDES: tuple[Role, Role] = ("source", "target")
-_PAIRS_AT_ONCE, _PAIRS_BETWEEN_REPORTS = 20_000, 500_000
+_PAIRS_AT_ONCE = 20_000
 _BYTES_AT_ONCE = 2**22  # of a side; a tokenizer takes a hundred times that
 
 
@@ -119,7 +119,7 @@ def _write(corpus: Corpus, encoding: Encoding, folder: Path) -> None:
             writing, first, done = threads.map(append, SIDES, zip(*chunk, strict=True)), done, done + len(chunk)
             chunk = list(islice(pairs, size))
             truncated.update(first + index for index in chain.from_iterable(writing))
-            progress.update(done, "pairs", milestone=done % _PAIRS_BETWEEN_REPORTS == 0)
+            progress.update(done, "pairs")
     if done != corpus.size:
         raise UserError(f"{corpus.name} changed while it was read. Run the command again.")
     content = {"pairs": corpus.size, "token_dtype": dtype, "truncated": sorted(truncated)}

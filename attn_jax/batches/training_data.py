@@ -100,10 +100,11 @@ class TrainingData(NamedTuple):
         sources, targets = (self._texts(side, chosen) for side in self.tokens)
         return list(zip(sources, targets, strict=True))
 
-    def samples(self) -> Iterator[tuple[Corpus, list[str], list[str]]]:
-        """Yields each corpus with some of its sources and their targets, as the model gets them."""
+    def prompt_samples(self) -> Iterator[tuple[list[str], list[str]]]:
+        """Yields some prompts and their answers from each corpus that is no translation, as the model gets them."""
         for corpus, kept in zip(self.text.corpora, self._kept_by_corpus(), strict=True):
-            yield corpus, self._sample(self.tokens.source, kept), self._sample(self.tokens.target, kept)
+            if is_prompts(corpus, self.config.data):
+                yield self._sample(self.tokens.source, kept), self._sample(self.tokens.target, kept)
 
     def _without_prompts(self, mask: np.ndarray) -> np.ndarray:
         """Returns the rows in `mask`, but none that a run of translations mixes in for another task."""

@@ -33,7 +33,6 @@ _MAX_SENTENCE_BYTES = 4192  # in bytes; SentencePiece passes over a longer one
 def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
     """Returns a BPE or character tokenizer with byte fallback, trained on both sides once and then cached."""
     tags = _tags(text)
-    is_laid_out = text.config.is_translation is False and any("\n" in "".join(x) for x in text.sample(_LOOKED_AT))
 
     def sentences() -> Iterator[str]:  # drawn here, since SentencePiece's own sampling ignores its seed
         for source, target in text.sample(config.sample_size):
@@ -43,6 +42,7 @@ def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
     def build(folder: Path) -> None:
         pieces = "characters" if config.type == "char" else f"{config.vocab_size:,} pieces"
         log.info("training a tokenizer of %s", pieces)
+        is_laid_out = text.config.is_translation is False and any("\n" in "".join(x) for x in text.sample(_LOOKED_AT))
         (folder / SOURCE).write_bytes(_train(sentences(), config, tags, keeps_spaces=is_laid_out))
 
     inputs = [_RECIPE_VERSION, text.fingerprint, config.vocab_size, config.sample_size, text.config.seed]

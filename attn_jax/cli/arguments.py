@@ -18,6 +18,8 @@ Checkpoint = Annotated[
     str | None, typer.Option(metavar="WHICH", help="Of a run folder: best, last, average, a step, or steps to average.")
 ]
 Ensemble = Annotated[list[str] | None, typer.Option(metavar="MODEL", help="Another model to join in. May be repeated.")]
+Input = Annotated[Path | None, typer.Option("--input", metavar="FILE", help="Default: standard input.")]
+Output = Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")]
 JsonFile = Annotated[Path | None, typer.Option("--json", metavar="FILE", help="Also write the scores here.")]
 MetricName = enum.StrEnum("MetricName", {x.name: x.name for x in METRICS})  # type: ignore[misc]
 Metrics = Annotated[list[MetricName] | None, typer.Option(help="Another score to give. May be repeated.")]

@@ -114,6 +114,11 @@ class DataConfig:
         """Whether validation and test sets are taken out of the training text."""
         return bool(self.hold_out) and not (self.valid or self.test)
 
+    @property
+    def keeps_line_breaks(self) -> bool:
+        """Whether a table's cells are read with their line breaks, which a sentence to translate has no use for."""
+        return self.is_translation is False and self.reading_rules > 1
+
     def model_code(self, language: str | None) -> str | None:
         """Returns the code by which a published model is told `language`. It is empty if the model is told nothing."""
         pairs = (entry.partition("=") for entry in self.model_codes or ())

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from attn_jax.errors import UserError
 
+BARE_PROMPT = "{source}"
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\\\n": "\\n"}
 _SYNTAX = re.compile(r"(\{\{|\}\}|\\\\n|\\n|\{[^{}]*\}|[{}])")
 

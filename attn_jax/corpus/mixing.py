@@ -7,12 +7,11 @@ from itertools import count
 
 from attn_jax.config.loading import sources_of, with_values
 from attn_jax.config.schema import Config, TaskConfig
-from attn_jax.config.templates import parse_template
+from attn_jax.config.templates import BARE_PROMPT, parse_template
 from attn_jax.corpus.directions import detected_direction
 from attn_jax.corpus.index import Corpus
 from attn_jax.corpus.origins import specs
 from attn_jax.corpus.own_settings import (
-    BARE_PROMPT,
     given_direction,
     is_same_direction,
     language_tag,

@@ -108,7 +108,7 @@ def _request(spec: CorpusConfig, config: DataConfig) -> Request:
     target = Side("target", config.target_lang or "", spec.target_column)
     request = Request((source, target), spec.encoding or config.encoding, spec.header, spec.delimiter, spec.sheet)
     rules: dict[str, Any] = {"tsv_quotes_are_text": config.tsv_quotes_are_text, "reading_rules": config.reading_rules}
-    return request._replace(keeps_line_breaks=config.is_translation is False and config.reading_rules > 1, **rules)
+    return request._replace(keeps_line_breaks=config.keeps_line_breaks, **rules)
 
 
 def _files_for_path(path: str, languages: list[str], key: str) -> list[File]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from attn_jax.config.schema import CorpusConfig, DataConfig, TaskConfig
-from attn_jax.config.templates import parse_template
+from attn_jax.config.templates import BARE_PROMPT, parse_template
 from attn_jax.corpus.formats.sides import Side, fit, is_language, is_role
 from attn_jax.text.archives import File
 from attn_jax.text.framing import translation_task
@@ -12,7 +12,6 @@ from attn_jax.text.languages import is_known, is_name, is_well_known, shortest_c
 
 Direction = tuple[str, str]  # the source's language and the target's
 OWN_KEYS = ("source_lang", "target_lang", "prompt", "answer")  # of `data`, which one corpus may overrule
-BARE_PROMPT = "{source}"
 
 
 def settings_of(spec: CorpusConfig, data: DataConfig) -> DataConfig:

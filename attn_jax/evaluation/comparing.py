@@ -10,6 +10,7 @@ from attn_jax.errors import UserError
 from attn_jax.evaluation.evaluate import translations_to_score
 from attn_jax.evaluation.metrics import METRICS
 from attn_jax.evaluation.scores import (
+    FOR_ANY_TASK,
     Scorer,
     bootstrap_samples,
     paired_bootstrap,
@@ -85,7 +86,7 @@ def compare(
         check_unseen(models, test)
         data = dataclasses.replace(test.data, target_lang=target_lang or test.data.target_lang)
         scorer = scorer_for(data, test.sources, test.references, tokenize)
-        request = Request((Side("target", data.target_lang),), encoding, keeps_line_breaks=data.is_translation is False)
+        request = Request((Side("target", data.target_lang),), encoding, keeps_line_breaks=data.keeps_line_breaks)
         texts = {name: read_outputs(file, request) for name, file in files.items()}
         for name, lines in texts.items():
             if len(lines) != (count := len(test.sources)):
@@ -98,7 +99,7 @@ def compare(
         scorer.warn_about(lines, f"the lines of {name}")
     rows, chosen = paired_bootstrap(scorer, outputs), scorer.chosen(metrics)
     if any(metric.fractions for metric in chosen):
-        others = paired_bootstrap_of_fractions(scorer, outputs, ["exact", "cer", *(metric.name for metric in chosen)])
+        others = paired_bootstrap_of_fractions(scorer, outputs, [*FOR_ANY_TASK, *(metric.name for metric in chosen)])
         rows = [row | more for row, more in zip(rows, others, strict=True)]
     if json_file:
         write_json({"systems": rows, "samples": bootstrap_samples(len(scorer.references[0]))}, json_file)

@@ -4,7 +4,7 @@ The libraries are imported late, so that the command line's help can list the na
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -103,9 +103,8 @@ def _stem(word: str) -> str:
 
 def _rouge_metric(key: str, label: str) -> Metric:
     def measure(texts: Texts) -> tuple[float, str]:
-        return percentage(
-            _rouge(key, texts)
-        ), f"mean F1 by rouge-score, {'with' if texts.is_english else 'no'} stemming"
+        stemming = "with" if texts.is_english else "no"
+        return percentage(_rouge(key, texts)), f"mean F1 by rouge-score, {stemming} stemming"
 
     return Metric("rouge", key, label, measure, partial(_rouge, key))
 
@@ -131,4 +130,8 @@ METRICS = [
     _percentage_metric("exact", "exact_match", "exact match", _exact_matches, "percent of the lines"),
     _percentage_metric("cer", "cer", "CER", _edit_distances, "edits for each 100 characters of the reference"),
 ]
-ROUGE_KEYS = [metric.key for metric in METRICS if metric.name == "rouge"]
+
+
+def rouge_in_words(scores: Mapping[str, float]) -> str:
+    """Returns the ROUGE scores among `scores`, if any, to be appended to a line of the log."""
+    return "".join(f"  {x.label} {scores[x.key]:.2f}" for x in METRICS if x.name == "rouge" and x.key in scores)

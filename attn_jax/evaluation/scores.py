@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 _LANGUAGE_TOKENIZERS = {"zh": "zh", "ja": "ja-mecab", "ko": "ko-mecab"}
 _SAMPLES, _MAX_DRAWS = 1000, 10**7
 _LENGTH_GROUPS = 4
-_FOR_ANY_TASK = ("exact", "cer")
+FOR_ANY_TASK = ("exact", "cer")
 
 
 class Scorer:
@@ -77,12 +77,12 @@ class Scorer:
         pairs = zip(_to_nfc(hypotheses), self.references[0], strict=True)  # sacreBLEU would drop a surplus
         return [hypothesis if reference.strip() else "" for hypothesis, reference in pairs]
 
-    def fractions(self, hypotheses: Sequence[str], names: Sequence[str] = _FOR_ANY_TASK) -> dict[str, np.ndarray]:
+    def fractions(self, hypotheses: Sequence[str], names: Sequence[str] = FOR_ANY_TASK) -> dict[str, np.ndarray]:
         """Returns each line's numerator and denominator for the percentage metrics of these names, by their keys."""
         texts = Texts(self.comparable(hypotheses), self.references, is_english=self._is_english)
         return {metric.key: metric.fractions(texts) for metric in METRICS if metric.fractions and metric.name in names}
 
-    def percentages(self, hypotheses: Sequence[str], names: Sequence[str] = _FOR_ANY_TASK) -> dict[str, float]:
+    def percentages(self, hypotheses: Sequence[str], names: Sequence[str] = FOR_ANY_TASK) -> dict[str, float]:
         return {key: percentage(parts) for key, parts in self.fractions(hypotheses, names).items()}
 
     def chosen(self, names: Sequence[str]) -> list[Metric]:
@@ -90,7 +90,7 @@ class Scorer:
         known = dict.fromkeys(metric.name for metric in METRICS)
         if unknown := [name for name in names if name not in known]:
             raise UserError(f"{unknown[0]} is not a metric. Give a list of some of {', '.join(known)}.")
-        usual = ["chrf", *["rouge"] * self.are_summaries, *(() if self.suits_bleu else _FOR_ANY_TASK)]
+        usual = ["chrf", *["rouge"] * self.are_summaries, *(() if self.suits_bleu else FOR_ANY_TASK)]
         return [metric for metric in METRICS if metric.name in (*usual, *names)]
 
     def warn_about(self, hypotheses: Sequence[str], name: str = "the translations") -> None:
@@ -160,7 +160,7 @@ def paired_bootstrap(
 
 
 def paired_bootstrap_of_fractions(
-    scorer: Scorer, systems: Mapping[str, Sequence[str]], names: Sequence[str] = _FOR_ANY_TASK
+    scorer: Scorer, systems: Mapping[str, Sequence[str]], names: Sequence[str] = FOR_ANY_TASK
 ) -> list[dict[str, Any]]:
     """Runs a paired bootstrap for the percentage metrics of these names, which sacreBLEU lacks."""
     count = len(scorer.references[0])

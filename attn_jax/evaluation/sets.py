@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple
 
 from attn_jax.config.loading import override, with_values
 from attn_jax.config.schema import Config, CorpusConfig, DataConfig, TaskConfig
-from attn_jax.config.templates import Filled, parse_prompt
+from attn_jax.config.templates import BARE_PROMPT, Filled, parse_prompt
 from attn_jax.corpus.filling import filled_rows
 from attn_jax.corpus.formats import is_a_table, read_columns, rows_as_written
 from attn_jax.corpus.formats.sides import Request, Side
@@ -65,13 +65,13 @@ def evaluation_sets(
 
     There is only one set if the model has one task, if the user has chosen one, or if the set says nothing of tasks.
     """
-    config = _stored_settings(translator)[1]
+    run, config = _stored_settings(translator)
     data = override(config, overrides, allowed=_DATA_KEYS).data
     corpora, tasks = specs(data, split), translator.config.data.tasks or ()
     is_the_runs = replace(data, dir=config.data.dir, cache_dir=config.data.cache_dir) == config.data
     if len(tasks) > 1 and not (translator.is_chosen or files.get("source")):
         wanted = [task_of(spec, data) for spec in corpora] or [
-            task for name, task in set_names(split, data).items() if _stored_settings(translator)[0].read_held_out(name)
+            task for name, task in set_names(split, data).items() if run.read_held_out(name)
         ]
         if (is_the_runs or any(map(states_its_task, corpora))) and wanted and all(wanted):
             chosen = {task.name: translator.for_task(task) for task in tasks if task in wanted}
@@ -110,8 +110,7 @@ def evaluation_set(
     if source:
         files = [one_file(path) for path in (source, *references)]
         sides = Side("source", data.source_lang, columns[0]), Side("target", data.target_lang, columns[1])
-        request = Request((sides[0], *[sides[1]] * len(references)), encoding)
-        request = request._replace(keeps_line_breaks=data.is_translation is False and data.reading_rules > 1)
+        request = Request((sides[0], *[sides[1]] * len(references)), encoding, keeps_line_breaks=data.keeps_line_breaks)
         answer = data.answer if has_other_templates or any(map(is_a_table, files[1:])) else None  # or it is whole
         templates = [data.prompt, *[answer] * len(references)]
         sources, *wanted = read_columns(files, request, partial(filled_rows, rows_as_written, texts=templates))
@@ -147,7 +146,7 @@ def set_for(translator: Translator, test: EvaluationSet) -> Translator:
 
 def in_own_template(sources: Sequence[str], prompt: str | None) -> list[str]:
     """Puts the columns of prompts into a model's own template, if it has one that they can fill."""
-    template = parse_prompt(prompt or "{source}")
+    template = parse_prompt(prompt or BARE_PROMPT)
 
     def refilled(source: str) -> str:
         if not (prompt and isinstance(source, Filled)) or source.template.words == template.words:

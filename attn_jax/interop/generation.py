@@ -1,10 +1,11 @@
 """Converts between transformers' generation settings and our `decode.*` settings. Each is honoured or refused."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from attn_jax.config.schema import DecodeConfig
+from attn_jax.config.templates import BARE_PROMPT
 from attn_jax.errors import UserError
 from attn_jax.interop.their_files import Theirs
 
@@ -51,14 +52,16 @@ def prompt_tasks(config: Mapping[str, Any]) -> dict[str, tuple[str, dict[str, An
     found = {}
     for name, task in (config.get("task_specific_params") or {}).items():
         if not TRANSLATION_TASK.fullmatch(name):
-            found[name] = str(task.get("prefix") or "").replace("{", "{{").replace("}", "}}") + "{source}", task
+            found[name] = str(task.get("prefix") or "").replace("{", "{{").replace("}", "}}") + BARE_PROMPT, task
     return found
 
 
 def task_settings(originals: Mapping[str, Any], task: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the decoding settings for one of `prompt_tasks`, given the model's JSON files by name."""
     config = originals["config.json"]
-    return _for_prompts(_converted(dict(originals.get("generation_config.json", config)) | dict(task)))
+    search = {**originals.get("generation_config.json", config), **task}
+    _check_supported(config, search, lambda _: "this task in the model's config.json")
+    return _for_prompts(_converted(search))
 
 
 def _for_prompts(settings: dict[str, Any]) -> dict[str, Any]:
@@ -70,11 +73,11 @@ def _for_prompts(settings: dict[str, Any]) -> dict[str, Any]:
 def check_first_token(theirs: Theirs, allowed: list[int]) -> None:
     """Refuses a `forced_bos_token_id` that is not among the tokens with which the family begins a target."""
     if theirs.search.get("forced_bos_token_id") not in (None, *allowed):
-        raise _unsupported_error(theirs, theirs.search, "forced_bos_token_id")
+        raise _unsupported_error(theirs.search_path, theirs.search, "forced_bos_token_id")
 
 
 def _decode_settings(theirs: Theirs, search: Mapping[str, Any]) -> dict[str, Any]:
-    _check_supported(theirs, search)
+    _check_supported(theirs, search, lambda key: theirs.search_path if key in theirs.search else theirs.path)
     return _converted(search)
 
 
@@ -102,7 +105,7 @@ def _converted(search: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _check_supported(theirs: Theirs, search: Mapping[str, Any]) -> None:
+def _check_supported(theirs: Mapping[str, Any], search: Mapping[str, Any], place_of: Callable[[str], object]) -> None:
     neutral = _UNSUPPORTED | (_UNSUPPORTED_SAMPLING if search.get("do_sample") else {})
     allowed: dict[str, list[Any]] = {key: [value, []] for key, value in neutral.items()}
     if theirs.get("model_type") in ("marian", "pegasus"):  # which never write their padding token here
@@ -112,19 +115,18 @@ def _check_supported(theirs: Theirs, search: Mapping[str, Any]) -> None:
         allowed["decoder_start_token_id"] = [start_id]
     for key, values in allowed.items():
         if search.get(key) is not None and search[key] not in values:
-            raise _unsupported_error(theirs, search, key)
+            raise _unsupported_error(place_of(key), search, key)
     if search.get("early_stopping") not in (None, True, False, "never"):
-        found = search["early_stopping"]
-        raise UserError(f'{theirs.search_path}: early_stopping should be true, false or "never", but is {found!r:.60}.')
+        place, found = place_of("early_stopping"), search["early_stopping"]
+        raise UserError(f'{place}: early_stopping should be true, false or "never", but is {found!r:.60}.')
     for key in _NUMBERS:
         if not isinstance(search.get(key), int | None):
-            raise UserError(f"{theirs.search_path}: {key} should be a whole number, but is {search[key]!r:.60}.")
+            raise UserError(f"{place_of(key)}: {key} should be a whole number, but is {search[key]!r:.60}.")
 
 
-def _unsupported_error(theirs: Theirs, search: Mapping[str, Any], key: str) -> UserError:
-    path = theirs.search_path if key in theirs.search else theirs.path
+def _unsupported_error(place: object, search: Mapping[str, Any], key: str) -> UserError:
     return UserError(
-        f"{path} has {key}={search[key]!r:.60}, which attn-jax does not offer. To run the model without it, "
+        f"{place} has {key}={search[key]!r:.60}, which attn-jax does not offer. To run the model without it, "
         "copy the folder and delete that key."
     )
 

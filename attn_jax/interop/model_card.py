@@ -18,6 +18,7 @@ from attn_jax.interop.opening import is_published
 from attn_jax.storage.history import History
 from attn_jax.storage.model_files import MANIFEST, MODEL_VERSION, model_path
 from attn_jax.storage.run_folder import RunFolder
+from attn_jax.storage.trained_on import run_of
 from attn_jax.text.directions import default_tag
 from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.text.truncation import prompt_limit
@@ -50,7 +51,7 @@ def facts_of(name: Name, origin: str = "") -> dict[str, Any]:
     if is_published(name):
         return lineage_of(name)
     path = model_path(name)
-    run = RunFolder(path.parent if path.name == "model" and exists(RunFolder(path.parent).manifest) else path)
+    run = RunFolder(path) if exists(RunFolder(path).manifest) else run_of(path)
     if not exists(run.manifest):
         return read_manifest(path / MANIFEST, MODEL_VERSION, ()).get("card") or {}
     record = run.read()

@@ -34,7 +34,7 @@ def write_trained_on(folder: AnyPath, keys: np.ndarray) -> None:
 
 def read_trained_on(folder: AnyPath) -> np.ndarray | None:
     """Returns the keys of a run or of its model, or None. Only a saved model of format 2 has its own."""
-    folder = folder if exists(folder / TRAINED_ON) else _run_of(folder).path
+    folder = folder if exists(folder / TRAINED_ON) else run_of(folder).path
     if not exists(folder / TRAINED_ON):
         return None
     try:
@@ -46,7 +46,7 @@ def read_trained_on(folder: AnyPath) -> np.ndarray | None:
 def past_of(name: Name) -> Past:
     """Returns what a saved model or a run trained on and held out. Without a record, it rereads the run's corpus."""
     path = model_path(name)
-    run, keys = _run_of(path), read_trained_on(path)
+    run, keys = run_of(path), read_trained_on(path)
     held_out = _held_out_of(run)
     if keys is not None:
         return Past(keys, held_out, is_on_record=True)
@@ -70,7 +70,7 @@ def count_trained_on(source_keys: np.ndarray, trained_on: np.ndarray) -> tuple[i
     return count, len(distinct), count > _CHANCE_SHARE * len(distinct)
 
 
-def _run_of(folder: AnyPath) -> RunFolder:
+def run_of(folder: AnyPath) -> RunFolder:
     return RunFolder(folder.parent if folder.name == "model" else folder)
 
 

@@ -20,7 +20,7 @@ from attn_jax.devices.cluster import join_cluster
 from attn_jax.devices.hosts import Hosts
 from attn_jax.errors import UserError, only_reporting
 from attn_jax.evaluation.evaluate import final_test
-from attn_jax.evaluation.metrics import ROUGE_KEYS
+from attn_jax.evaluation.metrics import rouge_in_words
 from attn_jax.files.paths import Name
 from attn_jax.storage.history import History, OnRecord
 from attn_jax.training.plan.default_folder import default_folder
@@ -77,9 +77,7 @@ def train(
     if finished and Hosts().is_leader and (tested := final_test(run, model)):
         history = dataclasses.replace(history, test=next(iter(tested.values()))[1])
         for task, (_, scores) in tested.items():
-            rouge = "".join(
-                f"  ROUGE-{key[-1]} {scores.details[key]:.2f}" for key in ROUGE_KEYS if key in scores.details
-            )
+            rouge = rouge_in_words(scores.details)
             figures = scores.bleu, scores.chrf, scores.exact_match, scores.perplexity, rouge
             log.info(
                 "test%s: BLEU %.2f  chrF %.2f  exact match %.2f%%  perplexity %.2f%s", task and f" of {task}", *figures

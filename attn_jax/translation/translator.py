@@ -14,11 +14,10 @@ import numpy as np
 from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.loading import override, with_decoding
 from attn_jax.config.schema import Config, TaskConfig
-from attn_jax.config.templates import parse_prompt
+from attn_jax.config.templates import BARE_PROMPT, parse_prompt
 from attn_jax.core.arguments import as_texts, check_one_for_each, token_ids
 from attn_jax.core.decoding.config import length_penalty
 from attn_jax.corpus.formats.sides import Request, Side
-from attn_jax.corpus.own_settings import BARE_PROMPT
 from attn_jax.errors import UserError, explaining_lack_of_memory
 from attn_jax.files.paths import Name
 from attn_jax.text.archives import File, one_file

@@ -265,7 +265,7 @@ def test_xml_loads_no_outside_entity(tmp_path):
         pairs_of(tmp_path / "a.tmx")
 
 
-def test_sgml_gives_its_segments_if_both_files_have_the_same(tmp_path):
+def test_sgml_gives_its_segments_if_both_files_have_the_same(cli, tmp_path):
     def sgml(name, document, text):
         lines = ["<srcset>", f'<doc docid="{document}">', "<p>", f'<seg id="1">{text}</seg>', "</p></doc></srcset>"]
         return write_lines(tmp_path / name, lines)
@@ -274,6 +274,9 @@ def test_sgml_gives_its_segments_if_both_files_have_the_same(tmp_path):
     assert pairs_of(source=source, target=sgml("b.sgm", "news", "b")) == [("AT&T & <b> &copy", "b")]
     with pytest.raises(UserError, match=r"has segment 1 of news where .* has segment 1 of sport"):
         pairs_of(source=source, target=sgml("c.sgm", "sport", "b"))
+    for command in (["score", "--hypothesis", source], ["compare", source, tmp_path / "b.sgm"]):
+        status, _, log = cli(*command, "--reference", tmp_path / "c.sgm")
+        assert (status, "has segment 1 of sport" in log) == (2, True), log
     with pytest.raises(UserError, match="is markup, not plain text"):
         pairs_of(source=source, target=sgml("d.txt", "news", "b"))
 

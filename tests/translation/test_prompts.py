@@ -17,6 +17,7 @@ from attn_jax.config.schema import Config, DataConfig, DecodeConfig
 from attn_jax.config.templates import parse_template
 from attn_jax.errors import UserError
 from attn_jax.text.truncation import encode_within
+from attn_jax.translation.engines.batching import are_documents
 from attn_jax.translation.engines.engine import Hypothesis
 from attn_jax.translation.translator import Translator
 from tests.helpers import process, write_lines
@@ -234,11 +235,25 @@ def test_long_documents_get_transformers_answers(published, training_text, cli, 
         ours.generate("A dog.", task="summary")
 
 
+@pytest.mark.parametrize("search", [{"bad_words_ids": [[5]]}, {"do_sample": True, "num_beams": 2}, {"max_length": "9"}])
+def test_a_task_is_refused_if_its_search_cannot_be_honoured(published, tmp_path, search):
+    folder = shutil.copytree(published("t5"), tmp_path / "t5")
+    change_json(folder / "config.json", task_specific_params={"summarization": search})
+    model = attn_jax.load(folder)
+    with pytest.raises(UserError, match=rf"config\.json.* {list(search)[-1]}"):
+        model.for_task("summarization")
+
+
+def test_one_long_line_does_not_make_documents_of_many_short_ones():
+    decode, short, long = DecodeConfig(plain=True), [5] * 10, [5] * 300
+    assert [are_documents(decode, x) for x in ([long, *[short] * 100], [long, long, short])] == [False, True]
+
+
 @pytest.mark.parametrize("beams", [1, 3])
 def test_documents_get_the_same_answers_together_as_alone(published, training_text, beams):
     model, dice = attn_jax.load(published("t5"), f"decode.beam_size={beams}", "decode.max_length=8"), random.Random(0)
     texts = [" ".join(dice.sample(training_text[0], dice.randint(1, 12))) for _ in range(37)]
-    assert max(map(len, model.tokenizer.encode(texts))) > 128
+    assert are_documents(model.config.decode, model.tokenizer.encode(texts))
     together, usual = (model.n_best(texts, 1, first_line=None, **x) for x in ({}, {"batch_tokens": 1024}))
     assert [x.text for [x] in together] == [x.text for [x] in usual]
     assert [x.score for [x] in together] == pytest.approx([x.score for [x] in usual], abs=1e-4)

@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 def translate(
     model: arg.Model,
     overrides: arg.Overrides = None,
-    input_file: Annotated[Path | None, typer.Option("--input", metavar="FILE", help="Default: standard input.")] = None,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
+    input_file: arg.Input = None,
+    output: arg.Output = None,
     file_format: Annotated[
         str | None,
         typer.Option("--format", metavar="KIND", help="Such as markdown, po or lines. Default: by the name."),
@@ -67,8 +67,8 @@ def generate(
     prompt: Annotated[
         str | None, typer.Option(metavar="TEMPLATE", help="Such as 'Summarise: {text}'. Default: the model's own.")
     ] = None,
-    input_file: Annotated[Path | None, typer.Option("--input", metavar="FILE", help="Default: standard input.")] = None,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
+    input_file: arg.Input = None,
+    output: arg.Output = None,
     task: arg.Task = None,
     file_format: Annotated[
         str | None, typer.Option("--format", metavar="KIND", help="Such as text, lines or csv. Default: by the name.")
@@ -103,7 +103,7 @@ def rescore(
     source: Annotated[Path, typer.Option(metavar="FILE", help="The sources, or one file with both sides.")],
     overrides: arg.Overrides = None,
     target: Annotated[Path | None, typer.Option(metavar="FILE", help="Their translations.")] = None,
-    output: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: standard output.")] = None,
+    output: arg.Output = None,
     ensemble: arg.Ensemble = None,
     source_lang: arg.Language = None,
     target_lang: arg.Language = None,

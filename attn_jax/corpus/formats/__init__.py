@@ -76,7 +76,7 @@ def read_columns(
 def read_outputs(file: File, request: Request) -> list[str]:
     """Reads a system's outputs, which in a table that `attn-jax generate` wrote are in its last new column."""
     [side] = request.sides
-    for column in ("output_2", "output") if is_a_table(file) and not side.column else ():
+    for column in ("output_2", "output") if is_a_table(file) else ():
         with suppress(MissingColumnError):
             return read_columns([file], request._replace(sides=(side._replace(column=column),)), rows_as_written)[0]
     return read_columns([file], request, rows_as_written)[0]
@@ -85,6 +85,7 @@ def read_outputs(file: File, request: Request) -> list[str]:
 def read_with_references(outputs: list[File], references: list[File], request: Request) -> list[list[str]]:
     """Reads files of outputs, and then their references as `request` asks for them. All must be equally long."""
     [side] = request.sides
+    sgml.check_same_segments(list(filter(sgml.is_sgml, outputs + references)), request.encoding)
     columns = [read_outputs(file, request._replace(sides=(side._replace(column=None),))) for file in outputs]
     columns += [read_columns([file], request, rows_as_written)[0] for file in references]
     for _ in zip_sides(outputs + references, list(map(iter, columns))):

@@ -11,7 +11,6 @@ import numpy as np
 from attn_jax.batches.training_data import TrainingData
 from attn_jax.config.loading import as_typed, sources_of, with_values
 from attn_jax.config.schema import Config, DataConfig, DecodeConfig
-from attn_jax.corpus.cleaning import is_prompts
 from attn_jax.corpus.index import Pair
 from attn_jax.text.appearance import are_summaries
 from attn_jax.text.languages import sentence_ends
@@ -46,7 +45,7 @@ def with_what_the_text_shows(config: Config, data: TrainingData, parent: Config 
     if is_resumed:
         return with_values(config, values)
 
-    prompts = [sample for corpus, *sample in data.samples() if is_prompts(corpus, config.data)]
+    prompts = list(data.prompt_samples())
     if prompts and config.data.truncate and decode.max_prompt_length is None:
         values["decode.max_prompt_length"] = max(_SHORTEST_PROMPT_LIMIT, config.data.max_length)
     summaries = list(starmap(are_summaries, prompts)).count(True)

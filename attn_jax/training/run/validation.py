@@ -19,7 +19,7 @@ from attn_jax.devices.hosts import Hosts
 from attn_jax.devices.runtime import Runtime
 from attn_jax.errors import explaining_lack_of_memory
 from attn_jax.evaluation.evaluate import translations_to_score
-from attn_jax.evaluation.metrics import ROUGE_KEYS
+from attn_jax.evaluation.metrics import rouge_in_words
 from attn_jax.evaluation.scores import scorer_for
 from attn_jax.storage.checkpoints import Bookmark
 from attn_jax.storage.history import History, MetricsLog
@@ -166,8 +166,7 @@ class Validator:
         own = {name.removesuffix(ending): value for name, value in scores.items() if name.endswith(ending)}
         words = f"loss {own['loss']:.4g}  perplexity {own['perplexity']:.4g}  BLEU {own['bleu']:.2f}"
         suits_bleu = all(x.scorer.suits_bleu for name, x in self._sets.items() if ending in ("", name))
-        if "rouge" in own:
-            words += "".join(f"  ROUGE-{key[-1]} {own[key]:.2f}" for key in ROUGE_KEYS)
+        words += rouge_in_words(own)
         if self._best_by in ("exact", "cer") or not (suits_bleu or "rouge" in own):
             words += f"  exact match {own['exact_match']:.2f}%  CER {own['cer']:.2f}%"
         if self._metric:

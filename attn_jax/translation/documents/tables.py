@@ -9,7 +9,7 @@ from itertools import accumulate, islice
 from typing import NamedTuple
 
 from attn_jax.corpus.formats.columns import SAMPLE_ROWS, TITLE_ROWS
-from attn_jax.corpus.formats.sides import Side, fit, is_column_name
+from attn_jax.corpus.formats.sides import Side, fit, is_column_name, some_names
 from attn_jax.corpus.formats.tables import (
     csv_rows,
     likely_delimiters,
@@ -130,7 +130,7 @@ def _find_column(rows: Sequence[list[str]], job: Job) -> _Column | None:
 
 def _missing_column_error(rows: Sequence[list[str]], job: Job) -> UserError:
     first = max(rows[:TITLE_ROWS], key=lambda cells: sum(map(bool, cells)), default=[])
-    found = ", ".join(cell[:40] for cell in first[:20] if cell) or "nothing"
+    found = some_names(first)
     return UserError(
         f"{job.name}: looked for the column {job.column or job.source_lang or 'source'}, but found {found}. "
         "Give its name or its number with --column. For a file that is no table, give --format lines."

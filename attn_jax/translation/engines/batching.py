@@ -52,8 +52,9 @@ def by_length(lengths: Sequence[int], rows_for: Callable[[int], int]) -> Iterato
 
 
 def are_documents(decode: DecodeConfig, sources: Sequence[Sequence[int]]) -> bool:
-    """Returns whether these are several long prompts, of which a batch for sentences would hold too few."""
-    return decode.plain and not decode.batch_tokens and len(sources) > 1 and max(map(len, sources)) > _MOST_SENTENCES
+    """Returns whether these are several prompts that are long on average. A batch for sentences would hold too few."""
+    are_long = sum(map(len, sources)) > _MOST_SENTENCES * len(sources)
+    return decode.plain and not decode.batch_tokens and len(sources) > 1 and are_long
 
 
 def document_rows(count: int, longest: int, beams: int, devices: int) -> int:

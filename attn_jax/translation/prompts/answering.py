@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain, islice
 from typing import IO, Any
 
-from attn_jax.config.templates import Template, parse_prompt
+from attn_jax.config.templates import BARE_PROMPT, Template, parse_prompt
 from attn_jax.core.arguments import check_text
 from attn_jax.corpus.filling import missing_column
 from attn_jax.corpus.formats.records import flatten_record, value_text
@@ -21,7 +21,7 @@ from attn_jax.text.archives import File, one_file
 from attn_jax.text.reading import chunks
 from attn_jax.text.truncation import listed
 from attn_jax.text.writing import check_outputs, write_lines
-from attn_jax.translation.prompts.reading import TEXT_COLUMN, Record, Table, column_named, open_table
+from attn_jax.translation.prompts.reading import TEXT_COLUMN, Record, Table, can_fill, column_named, open_table
 from attn_jax.translation.prompts.writing import new_column, output_kind, write_answers
 from attn_jax.translation.sentences.tasks import TRUNCATED
 
@@ -107,7 +107,7 @@ def _chosen(choices: Choices, table: Table, names: list[str]) -> tuple[Template,
     def fits(template: Template) -> bool:
         if table.kind in ("text", "lines"):
             return len(template.columns) == 1
-        return all(column_named(column, names) for column in template.columns)
+        return can_fill(names, template)
 
     fitting = [name for name, (template, _) in choices.items() if len(choices) == 1 or fits(template)]
     if len(fitting) != 1:
@@ -157,7 +157,7 @@ class _Work:
                 place = table.name if table.head else table.place(record.number)
                 if column == "source":
                     longest = max(cells, key=lambda name: len(str(cells[name])), default="text")[:40]
-                    example = template.text.replace("{source}", f"{{{longest}}}")
+                    example = template.text.replace(BARE_PROMPT, f"{{{longest}}}")
                     raise UserError(
                         f"{place} has the columns {some_names(list(cells))}. Name one, as in --prompt {example!r}."
                     )

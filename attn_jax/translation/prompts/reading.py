@@ -74,9 +74,8 @@ def open_table(source: Source, kind: str | None, encoding: str | None, templates
         return Table(name, kind, (_record(x, name, number) for number, x in enumerate(found, 1)))
 
     if kind in ("csv", "tsv"):
-        return _delimited(
-            _decoded(source, decode_lines, name, encoding, "" if kind == "csv" else "\n"), name, kind, templates
-        )
+        lines = _decoded(source, decode_lines, name, encoding, "" if kind == "csv" else "\n")
+        return _delimited(lines, name, kind, templates, looks_ahead=isinstance(source, File))
     lines = _decoded(source, decode_lines if kind in ("lines", "jsonl") else decode_pieces, name, encoding)
     if kind is None:
         lines = chain([first := next(lines, "")], lines)
@@ -96,6 +95,10 @@ def column_named(column: str, names: Sequence[str]) -> str | None:
     if column == "source" and len(names) == 1 and _NAME.fullmatch(names[0]):  # or else the table has no header
         found = list(names)
     return found[0] if len(found) == 1 else None
+
+
+def can_fill(names: Sequence[str], template: Template) -> bool:
+    return all(column_named(column, names) for column in template.columns)
 
 
 def _decoded(source: Source, decode: Callable[..., Iterator[str]], *how: Any) -> Iterator[str]:
@@ -121,7 +124,7 @@ def _is_a_record(line: str) -> bool:
 
 
 def _fits(names: Sequence[str], templates: Sequence[Template]) -> bool:
-    return any(all(column_named(x, names) for x in template.columns) for template in templates)
+    return any(can_fill(names, template) for template in templates)
 
 
 def _record(value: Any, name: str, number: int, raw: str = "") -> Record:
@@ -130,9 +133,11 @@ def _record(value: Any, name: str, number: int, raw: str = "") -> Record:
     return Record(number, value, raw)
 
 
-def _delimited(lines: Iterator[str], name: str, kind: str, templates: Sequence[Template]) -> Table:
+def _delimited(
+    lines: Iterator[str], name: str, kind: str, templates: Sequence[Template], *, looks_ahead: bool
+) -> Table:
     """Keeps each row's own text beside its cells, so that it can be written again as it was."""
-    top = list(islice(lines, 1 if name == "standard input" else TITLE_ROWS))
+    top = list(islice(lines, TITLE_ROWS if looks_ahead else 1))  # a pipe may be waiting for an answer
     unwritten, stated = deque(top), tables.take_stated_delimiter(top)
 
     def merit(delimiter: str) -> tuple[bool, int]:

@@ -33,6 +33,7 @@ class _Output:
 
     hypotheses: list[Hypothesis]
     texts: list[str]  # of the hypotheses
+    read_unknown: bool = False  # whether the source had the unknown token
     lost_letter: str = ""  # what became of the unknown token, if the best had one
 
 
@@ -46,7 +47,6 @@ class Task:
     results: dict[int, placing.Placed] = field(default_factory=dict)  # by rank, where something was put back
     failure: str = ""  # if the best is cut off, or stuck
     is_truncated: bool = False
-    has_unknown: bool = False  # in its source
 
     def text(self, rank: int, guard: placing.Guard = placing.Guard.NONE) -> str:
         if rank not in self.results and not guard:
@@ -136,8 +136,8 @@ class Worker:
         """Yields the reasons for a person to check the best translation."""
         if task.failure:
             yield task.failure
-        texts = [self._tokenizer.in_template(task.source.text)]
-        if task.has_unknown and (unknown := "".join(self._tokenizer.unknown_text(texts, "source")).replace("▁", "")):
+        texts = [self._tokenizer.in_template(task.source.text)] if task.output.read_unknown else []
+        if texts and (unknown := "".join(self._tokenizer.unknown_text(texts, "source")).replace("▁", "")):
             yield f"the model cannot read {''.join(dict.fromkeys(unknown))!r:.60}, which is lost"
         if task.output.lost_letter:
             yield task.output.lost_letter
@@ -187,13 +187,15 @@ class Worker:
         outputs = self._outputs(self._decode, list(dict.fromkeys(keys)))
         self._mend_lost_letters(outputs)
         for task, key in zip(tasks, keys, strict=True):
-            task.output, task.has_unknown = outputs[key], self._tokenizer.unk_id in key[0]
+            task.output = outputs[key]
 
     def _outputs(self, decode: DecodeConfig, keys: list[_Key]) -> dict[_Key, _Output]:
         sources, names = [list(ids) for ids, _ in keys], [name for _, name in keys]
         found = self._engine.search(decode, self._n, sources, names, self._tokenizer.forced_ids()) if keys else []
-        outputs = [_Output(ranked, [self._text(one.ids) for one in ranked]) for ranked in found]
-        return dict(zip(keys, outputs, strict=True))
+        return {
+            key: _Output(ranked, [self._text(one.ids) for one in ranked], self._tokenizer.unk_id in key[0])
+            for key, ranked in zip(keys, found, strict=True)
+        }
 
     def _text(self, ids: Ids) -> str:
         """An answer keeps its line breaks. One in a sentence's translation would break the file around it."""
