@@ -141,7 +141,7 @@ class TrainConfig(Recipe):
 
     minutes: float | None = setting(None, WHILE_TRAINING, OWN, gt=0, le=1_000_000)
     fit: bool = setting(False, WHILE_TRAINING, OWN)
-    batch_tokens: int = setting(25_000, FIXED, OWN, ge=8)
+    batch_tokens: int = setting(25_000, FIXED, OWN, BY_TEXT, ge=8)
     row_length: int | tuple[tuple[int, int], ...] | None = setting(None, FIXED, OWN, BY_TEXT)
     micro_batches: int | None = setting(None, EACH_START, OWN, incidental=True, ge=1)
     shrink_decoder: bool = setting(False, WHILE_TRAINING, OWN)
@@ -284,7 +284,8 @@ _CORE_RULES = {
     "train.freeze train.lora_rank train.ema_decay": Rules(FIXED, OWN),
     "train.optimizer": Rules(FIXED, SUITED),
     "train.schedule train.warmup_steps": Rules(WHILE_TRAINING, OWN, BY_BUDGET),
-    "train.learning_rate": Rules(WHILE_TRAINING, SUITED, BY_BUDGET),
+    "train.learning_rate": Rules(WHILE_TRAINING, SUITED, BY_BUDGET | BY_TEXT),
+    "train.r_drop": Rules(WHILE_TRAINING, OWN, BY_TEXT),
     "train.label_smoothing": Rules(WHILE_TRAINING, SUITED),
     "decode": Rules(ANY_TIME, INHERITED),
     "decode.extra_length decode.max_length decode.min_length": Rules(ANY_TIME, INHERITED, BY_TEXT),

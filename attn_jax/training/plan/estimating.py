@@ -18,6 +18,7 @@ from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.runtime import Runtime
 from attn_jax.training.compiled import for_training, make_update, state_shapes
 from attn_jax.training.plan import fitting, sizing
+from attn_jax.training.plan.few_pairs import suited_to_few_pairs
 from attn_jax.training.plan.settings import settle
 from attn_jax.translation.engines.batching import document_rows, power_of_two, scored_at_once
 from attn_jax.translation.engines.jax_engine import usual_batch_tokens
@@ -101,11 +102,12 @@ def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:
         log.warning("train.fit chooses the sizes by the corpus. Set data.train to see those, and not the preset's.")
     tokenizer = parent.seq2seq.tokenizer if parent else own_tokenizer(config)
     made = model(config.model, tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size)
-    parameters, tokens = sizing.count_parameters(made), config.train.batch_tokens
     shapes, lengths = shapes_without_text(config), (1, 1)
-    if config.data.train and config.train.row_length is None:
+    if config.data.train and (parent or config.train.row_length is None):
         data = prepare(config, tokenizer, parent and parent.past)
-        config, shapes = data.config, data.stream(data.config).shapes
+        config = suited_to_few_pairs(data)
+        shapes = data.stream(config).shapes
         lengths = shapes[0].source, shapes[0].target
+    parameters, tokens = sizing.count_parameters(made), config.train.batch_tokens
     flops = training_flops(config.model, made.vocab_size, *(tokens * length // max(lengths) for length in lengths))
     return Estimate(config, made, parameters, flops, sizing.disk_bytes(config, parameters), shapes)

@@ -186,9 +186,8 @@ def pace_of(
     # Sentences of 8 tokens, as a model may have fewer learned positions than a row has slots.
     segments = [np.indices(x.shape, np.int32)[1] // 8 % (min(shape[1:]) // 8) + 1 for x in ids]
     batch = runtime.place(Batch(*ids, *segments), micro_batches)
-    state = built_on(
-        runtime, partial(initial_state, model, with_values(config, {"train.init_from": None}))
-    )  # any weights will do
+    with_any_weights = with_values(config, {"train.init_from": None})
+    state = built_on(runtime, partial(initial_state, model, with_any_weights))
     seconds = []
     for _ in range(1 + _TIMED_UPDATES):
         began = time.perf_counter()

@@ -44,6 +44,7 @@ from attn_jax.storage.trained_on import count_trained_on, own_past, write_traine
 from attn_jax.storage.weights import RunWeights, read_frozen, write_frozen
 from attn_jax.training.compiled import built_on, for_devices, for_training, make_update, state_shapes
 from attn_jax.training.plan import fitting
+from attn_jax.training.plan.few_pairs import suited_to_few_pairs
 from attn_jax.training.plan.first_weights import first_weights
 from attn_jax.training.plan.parents import Parent
 from attn_jax.training.plan.settings import Settled, check_it_is_trained_as_asked, check_same_data
@@ -125,6 +126,7 @@ def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData, dict[str, 
     elif parent:
         data = prepare(config, parent.seq2seq.tokenizer, parent.past)
         _check_unseen_by_the_parent(data, parent)
+        data = data._replace(config=suited_to_few_pairs(data))
     else:
         data = prepare(config, own)
     if not (data.text.valid or data.text.held_out):
