@@ -284,7 +284,7 @@ _CORE_RULES = {
     "train.freeze train.lora_rank train.ema_decay": Rules(FIXED, OWN),
     "train.optimizer": Rules(FIXED, SUITED),
     "train.schedule train.warmup_steps": Rules(WHILE_TRAINING, OWN, BY_BUDGET),
-    "train.learning_rate": Rules(WHILE_TRAINING, SUITED, BY_BUDGET | BY_TEXT),
+    "train.learning_rate": Rules(WHILE_TRAINING, SUITED, BY_BUDGET),
     "train.r_drop": Rules(WHILE_TRAINING, OWN, BY_TEXT),
     "train.label_smoothing": Rules(WHILE_TRAINING, SUITED),
     "decode": Rules(ANY_TIME, INHERITED),

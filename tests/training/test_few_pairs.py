@@ -10,7 +10,7 @@ from attn_jax.training.plan import few_pairs
 from attn_jax.training.run.loop import train
 from tests.helpers import assert_same_run, stop_after, write_lines
 
-USUAL = 0.0, 4096, 3e-4
+USUAL = 0.0, 4096
 
 
 @pytest.fixture
@@ -23,22 +23,21 @@ def words(published, training_text, tmp_path):
 
 
 def recipe(config):
-    return config.train.r_drop, config.train.batch_tokens, config.train.learning_rate
+    return config.train.r_drop, config.train.batch_tokens
 
 
 @pytest.mark.parametrize(
     ("more", "expected"),
     [
-        ([], (2.0, 2048, 6e-4)),
-        (["train.batch_tokens=4096", "train.learning_rate=0.0003"], (2.0, 4096, 3e-4)),
-        (["train.lora_rank=2"], (2.0, 2048, 3e-3)),
+        ([], (2.0, 2048)),
+        (["train.batch_tokens=4096"], (2.0, 4096)),
         (["train.r_drop=0"], USUAL),
         (["model.dropout=0"], USUAL),  # under which the two passes would be equal
         (["data.prompt={first}", "data.answer={de}"], USUAL),
     ],
 )
 def test_only_summaries_get_it_and_the_users_values_hold(words, more, expected):
-    assert recipe(attn_jax.estimate(attn_jax.load_config(*words, *more)).config) == pytest.approx(expected)
+    assert recipe(attn_jax.estimate(attn_jax.load_config(*words, *more)).config) == expected
 
 
 def test_many_summaries_do_not_get_it(words, monkeypatch):
@@ -51,5 +50,5 @@ def test_a_run_stores_it_and_resumes_without_applying_it_again(words, tmp_path):
     assert train(config, tmp_path / "whole")
     assert not train(config, tmp_path / "run", should_stop=stop_after(1))
     assert train(config, tmp_path / "run")
-    assert recipe(RunFolder(tmp_path / "run").read().config) == (2.0, 2048, 6e-4)
+    assert recipe(RunFolder(tmp_path / "run").read().config) == (2.0, 2048)
     assert_same_run(tmp_path / "run", tmp_path / "whole")

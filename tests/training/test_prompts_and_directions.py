@@ -67,6 +67,12 @@ def test_documents_are_truncated_and_counted_where_sentences_are_dropped(publish
     assert any(line.endswith("was dropped. Raise data.max_length.") for _, line in dropping.report())
 
 
+def test_the_log_does_not_call_an_answers_column_the_source(cli, tmp_path):
+    write_lines(tmp_path / "chats.csv", ["id,dialogue,summary", *(f"{n},Hello {n} times,Greetings" for n in range(6))])
+    log = cli("corpus", "chats.csv", "data.prompt=Sum up: {dialogue}", "data.answer={summary}")[2]
+    assert "chats.csv: column dialogue, column summary" in log
+
+
 def test_line_breaks_and_indents_stay_unless_the_pairs_are_translations(cli, tmp_path):
     pairs = [{"source": f"Count to {n}", "target": f"for i in range({n}):\r\n    print(i)"} for n in range(30)]
     write_lines(tmp_path / "code.jsonl", map(json.dumps, pairs))

@@ -6,7 +6,6 @@ from itertools import starmap
 from attn_jax.batches.training_data import TrainingData
 from attn_jax.config.loading import sources_of, with_values
 from attn_jax.config.schema import Config
-from attn_jax.core.update.optimizer import peak_rate
 from attn_jax.text.appearance import are_summaries
 
 log = logging.getLogger(__name__)
@@ -16,8 +15,7 @@ _R_DROP = 2.0
 
 
 def suited_to_few_pairs(data: TrainingData) -> Config:
-    """Turns R-Drop on, under which a higher rate pays. The batch is halved, so that its two passes take about the
-    time and memory of one."""
+    """Turns R-Drop on. The batch is halved, so that its two passes take about the time and memory of one."""
     config, given, pairs = data.config, sources_of(data.config).given, int(data.text.kept.sum())
     train, is_the_usual_loss = config.train, not (config.train.custom_loss or config.custom)
     may_choose = train.init_from and config.model.dropout and is_the_usual_loss and "train.r_drop" not in given
@@ -26,8 +24,6 @@ def suited_to_few_pairs(data: TrainingData) -> Config:
     if sum(starmap(are_summaries, data.prompt_samples())) < len(data.text.corpora):
         return config
     values = {"train.r_drop": _R_DROP, "train.batch_tokens": train.batch_tokens // 2}
-    if not train.lora_rank:  # whose rate is high already
-        values["train.learning_rate"] = 2 * peak_rate(config)
     values = {key: value for key, value in values.items() if key not in given}
     words = " ".join(f"{key}={value:g}" for key, value in values.items())
     log.info("a model soon overfits %s summaries, so R-Drop is on (%s)", f"{pairs:,}", words)
