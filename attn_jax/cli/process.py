@@ -137,7 +137,7 @@ def before_the_first_update() -> None:
 
 
 def release_freed_memory() -> None:
-    """Returns what compiling or a validation has freed to the system, as it is too fragmented for a step to reuse."""
+    """Returns freed memory to the system. Compiling, updates and validation can reuse little of one another's."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -79,7 +79,7 @@ def train(
             folder,
             should_stop=stop_request,
             on_progress=before_each_update,
-            on_record=lambda record: release_freed_memory() if "valid_loss" in record else None,
+            around_validation=release_freed_memory,
             factory=make,
             own=OwnParts(loss_named(loss)),
             began=began,

@@ -68,14 +68,14 @@ class Estimate(NamedTuple):
         hardware = f"{count} x {runtime.devices[0].device_kind}, {runtime.precision}"
         searching = _validation_bytes(config, runtime, self.model.vocab_size, self.shapes[-1].source)
         peak = memory.arguments + max(memory.scratch, searching)
-        if runtime.on_cpu and share == 1:  # where a search reuses only about half of the step's memory
+        if runtime.on_cpu and share == 1:  # where the process also holds a checkpoint's copy of the state
             saving = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state.trees()))
-            peak = _PROCESS_BYTES + saving + count * (peak + min(memory.scratch, searching) / 2)
+            peak = _PROCESS_BYTES + saving + count * peak
         return Needs(peak, parts, hardware + ", sharded" * runtime.shards_state, seconds, is_measured, memory.total)
 
 
 def _validation_bytes(config: Config, runtime: Runtime, vocab_size: int, longest: int) -> int:
-    """Reckons with two copies of a search's cache and three of a batch's logits, on each device."""
+    """Reckons with two copies of a search's cache or, for the loss, three of a batch's logits, on each device."""
     if not (config.data.valid or config.data.holds_out):
         return 0
     sizes, decode, width = config.model, config.decode, power_of_two(longest)
@@ -87,7 +87,7 @@ def _validation_bytes(config: Config, runtime: Runtime, vocab_size: int, longest
     slots = rows * (width + beams * min(width + decode.extra_length, decode.max_length or width))
     cache = slots * sizes.decoder_layers * sizes.key_heads * (sizes.key_size + sizes.value_size)
     logits = vocab_size * scored_at_once(decode.batch_tokens or tokens, vocab_size, runtime.on_cpu)
-    return 2 * cache * runtime.dtype.itemsize + 3 * logits * 4
+    return max(2 * cache * runtime.dtype.itemsize, 3 * logits * 4)
 
 
 def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:

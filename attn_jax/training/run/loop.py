@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 from attn_jax.batches.stream import Cursor, Share, prefetch
@@ -46,6 +46,7 @@ def train(
     *,
     should_stop: Callable[[], bool] = lambda: False,
     on_progress: Callable[[], None] = lambda: None,
+    around_validation: Callable[[], None] = lambda: None,
     devices: Sequence[Any] | None = None,
     factory: ModelFactory = Transformer,
     own: OwnParts = NONE_OF_THEM,
@@ -55,8 +56,8 @@ def train(
     """Trains in `folder`, from its latest checkpoint if it has one, and says whether the run reached its end.
 
     `should_stop` is asked after each update; once it says so, the run saves a checkpoint and returns False.
-    `on_progress` is called before each update, and `on_record` with each line of the metrics. `train.minutes`
-    counts from `began`, by `time.monotonic`, or else from now.
+    `on_progress` is called before each update, `around_validation` before and after each validation, and `on_record`
+    with each line of the metrics. `train.minutes` counts from `began`, by `time.monotonic`, or else from now.
     """
     began = began or time.monotonic()
     deadline = time.monotonic() + 60 * (config.train.max_minutes or math.inf)
@@ -69,7 +70,7 @@ def train(
             log.warning("%s had reached its end already, so nothing is trained", job.run.path)
         with ExitStack() as stack:
             loop = _Loop(job, state, mark, stack, on_record, began)
-            mark = loop.run(lambda: should_stop() or time.monotonic() > deadline, on_progress)
+            mark = loop.run(lambda: should_stop() or time.monotonic() > deadline, on_progress, around_validation)
 
         settings = loop.settings  # which a budget may have changed
         finished, health = mark.is_over(settings), loop.stop.health
@@ -130,10 +131,20 @@ class _Loop:
         self.batches = stack.enter_context(closing(prefetch(_device_batches(job, Cursor(*mark.cursor)))))
         self.meter = Meter(self.log, progress, settings.log_every, model, job.runtime, on_read=self.stop.note)
 
-    def run(self, should_stop: Callable[[], bool], on_progress: Callable[[], None]) -> Bookmark:
+    def run(
+        self, should_stop: Callable[[], bool], on_progress: Callable[[], None], around_validation: Callable[[], None]
+    ) -> Bookmark:
+        @contextmanager
+        def paused() -> Iterator[None]:
+            notify = around_validation if self.mark.awaits_validation else lambda: None
+            with self.meter.paused():
+                notify()
+                yield
+                notify()
+
         try:
             if self.mark.awaits_validation:
-                with self.meter.paused():
+                with paused():
                     self._validate()
             while not (self.stop.is_due or self.mark.is_over(self.settings)):
                 on_progress()
@@ -142,7 +153,7 @@ class _Loop:
                 self.stop.is_wanted = self.stop.is_wanted or should_stop() or self.saver.failure is not None
                 is_regular_stop = self._is_snapshot_due() or self._is_checkpoint_due() or self.mark.awaits_validation
                 if is_regular_stop or self.stop.is_due:
-                    with self.meter.paused():
+                    with paused():
                         self._save_and_validate()
                 self._keep_to_the_budget()
         except Exception:
