@@ -48,6 +48,16 @@ def test_tensorboard_has_the_same_numbers(finished_run):
     assert found == pytest.approx(read_metrics(finished_run, "loss"))
 
 
+def test_memory_can_be_released_before_and_after_each_validation_and_at_no_other_stop(run_with):
+    events = []
+    run_with(
+        *("train.steps=4", "train.valid_every=2", "train.checkpoint_every=1"),
+        around_validation=lambda: events.append("release"),
+        on_record=lambda record: "valid_loss" in record and events.append("validation"),
+    )
+    assert events == ["release", "validation", "release"] * 2
+
+
 def test_ten_steps_a_stop_and_ten_more_equal_twenty(run_with, finished_run, tmp_path):
     assert not run_with(should_stop=stop_after(10))
     assert not (tmp_path / "run/model").exists()
