@@ -26,6 +26,8 @@ from attn_jax.translation.engines.jax_engine import usual_batch_tokens
 log = logging.getLogger(__name__)
 
 _PROCESS_BYTES = 1.1e9  # Python, JAX and the compiled programs, as measured
+# Of a step's scratch. As the heap fragments, a long run comes to hold up to one more copy; a short one holds none.
+_STRANDED_SHARE = 0.4
 
 
 class Needs(NamedTuple):
@@ -70,7 +72,7 @@ class Estimate(NamedTuple):
         peak = memory.arguments + max(memory.scratch, searching)
         if runtime.on_cpu and share == 1:  # where the process also holds a checkpoint's copy of the state
             saving = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(state.trees()))
-            peak = _PROCESS_BYTES + saving + count * peak
+            peak = _PROCESS_BYTES + saving + count * (peak + _STRANDED_SHARE * memory.scratch)
         return Needs(peak, parts, hardware + ", sharded" * runtime.shards_state, seconds, is_measured, memory.total)
 
 
