@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 _PROCESS_BYTES = 1.1e9  # Python, JAX and the compiled programs, as measured
 # Of a step's scratch. As the heap fragments, a long run comes to hold up to one more copy; a short one holds none.
-_STRANDED_SHARE = 0.4
+_STRANDED_SHARE = 0.25
 
 
 class Needs(NamedTuple):
