@@ -100,11 +100,16 @@ class TrainingData(NamedTuple):
         sources, targets = (self._texts(side, chosen) for side in self.tokens)
         return list(zip(sources, targets, strict=True))
 
-    def prompt_samples(self) -> Iterator[tuple[list[str], list[str]]]:
-        """Yields some prompts and their answers from each corpus that is no translation, as the model gets them."""
-        for corpus, kept in zip(self.text.corpora, self._kept_by_corpus(), strict=True):
-            if is_prompts(corpus, self.config.data):
-                yield self._sample(self.tokens.source, kept), self._sample(self.tokens.target, kept)
+    def has_prompts(self) -> bool:
+        return any(is_prompts(corpus, self.config.data) for corpus in self.text.corpora)
+
+    def are_summaries(self) -> list[bool]:
+        """Returns, for each corpus, whether its answers summarise its prompts, as the model gets them."""
+        return [
+            is_prompts(corpus, self.config.data)
+            and appearance.are_summaries(self._sample(self.tokens.source, kept), self._sample(self.tokens.target, kept))
+            for corpus, kept in zip(self.text.corpora, self._kept_by_corpus(), strict=True)
+        ]
 
     def _without_prompts(self, mask: np.ndarray) -> np.ndarray:
         """Returns the rows in `mask`, but none that a run of translations mixes in for another task."""

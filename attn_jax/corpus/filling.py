@@ -63,7 +63,7 @@ def _sides(template: Template, side: Side, is_table: bool, request: Request) -> 
         elif len(template.columns) == 1 and (side.column or not is_table):
             found[column] = side
         elif is_table:
-            found[column] = Side("source", None, column)  # whichever template names it, so that it is read once
+            found[column] = Side("source", None, column, in_template=True)
         else:
             raise UserError(
                 f"the template {template.text!r:.200} names several columns, but its text is not in a table. Give a "

@@ -71,6 +71,8 @@ def test_the_log_does_not_call_an_answers_column_the_source(cli, tmp_path):
     write_lines(tmp_path / "chats.csv", ["id,dialogue,summary", *(f"{n},Hello {n} times,Greetings" for n in range(6))])
     log = cli("corpus", "chats.csv", "data.prompt=Sum up: {dialogue}", "data.answer={summary}")[2]
     assert "chats.csv: column dialogue, column summary" in log
+    log = cli("corpus", "data.train={path: chats.csv, source_column: dialogue, target_column: summary}")[2]
+    assert "chats.csv: source from column dialogue, target from column summary" in log
 
 
 def test_line_breaks_and_indents_stay_unless_the_pairs_are_translations(cli, tmp_path):

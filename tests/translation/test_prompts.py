@@ -253,6 +253,7 @@ def test_one_long_line_does_not_make_documents_of_many_short_ones():
 def test_documents_get_the_same_answers_together_as_alone(published, training_text, beams):
     model, dice = attn_jax.load(published("t5"), f"decode.beam_size={beams}", "decode.max_length=8"), random.Random(0)
     texts = [" ".join(dice.sample(training_text[0], dice.randint(1, 12))) for _ in range(37)]
+    assert max(map(len, model.tokenizer.encode(texts))) > 128
     assert are_documents(model.config.decode, model.tokenizer.encode(texts))
     together, usual = (model.n_best(texts, 1, first_line=None, **x) for x in ({}, {"batch_tokens": 1024}))
     assert [x.text for [x] in together] == [x.text for [x] in usual]

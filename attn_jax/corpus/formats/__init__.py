@@ -53,7 +53,7 @@ def rows_as_written(files: Sequence[File], request: Request) -> Iterator[Row]:
     if has_both_sides and len(set(files)) == 1 and [side.role for side in request.sides] == ["source", "target"]:
         files = files[:1]
     if len(files) == len(request.sides) and not (len(files) == 1 and is_a_table(files[0])):
-        sgml.check_same_segments(list(filter(sgml.is_sgml, files)), request.encoding)
+        sgml.check_same_segments(files, request.encoding)
         requests = (request._replace(sides=(side,)) for side in request.sides)
         return zip_sides(files, [_read_side(file, one) for file, one in zip(files, requests, strict=True)])
     [file] = files
@@ -85,7 +85,7 @@ def read_outputs(file: File, request: Request) -> list[str]:
 def read_with_references(outputs: list[File], references: list[File], request: Request) -> list[list[str]]:
     """Reads files of outputs, and then their references as `request` asks for them. All must be equally long."""
     [side] = request.sides
-    sgml.check_same_segments(list(filter(sgml.is_sgml, outputs + references)), request.encoding)
+    sgml.check_same_segments(outputs + references, request.encoding)
     columns = [read_outputs(file, request._replace(sides=(side._replace(column=None),))) for file in outputs]
     columns += [read_columns([file], request, rows_as_written)[0] for file in references]
     for _ in zip_sides(outputs + references, list(map(iter, columns))):

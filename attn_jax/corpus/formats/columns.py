@@ -96,8 +96,7 @@ def _find_layout(sample: list[list[str]], file: str, request: Request) -> _Layou
         raise not_found(file, header or sample[first], request.sides, hint)
 
     chosen = zip(request.sides, (header[at] if at < len(header) else at + 1 for at in columns), strict=True)
-    # A column that was asked for may be a template's, which can serve either side.
-    names = (f"{side.role} from " * (not side.column) + f"column {name}" for side, name in chosen)
+    names = (f"{side.role} from " * (not side.in_template) + f"column {name}" for side, name in chosen)
     unsure = f" of {width}. {how_to_name(*(side.role for side in named))}" if named and not header and width > 2 else ""
     request.note(logging.INFO, f"{'' if header else 'no header; '}{', '.join(names)}{unsure}")
     return _Layout(0 if at is None else at + 1, header, columns, None if numbered else width)

@@ -1,7 +1,7 @@
 """Reads WMT (.sgm) and IWSLT (.xml) test sets, whose bare & and < XML and HTML parsers would refuse or change."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 
 from attn_jax.errors import UserError
@@ -38,7 +38,8 @@ def segments(file: File, encoding: str | None) -> Iterator[tuple[str, str]]:
         document = start[1] if (start := _DOCUMENT.search(outside)) else document
 
 
-def check_same_segments(files: list[File], encoding: str | None) -> None:
+def check_same_segments(files: Sequence[File], encoding: str | None) -> None:
+    files = list(filter(is_sgml, files))
     for other in files[1:]:
         for ours, theirs in zip_longest(*(segments(file, encoding) for file in (files[0], other))):
             if ours and theirs and ours[0] != theirs[0]:

@@ -24,6 +24,7 @@ class Side(NamedTuple):
     role: Role
     language: str | None
     column: str | None = None  # as the user named it
+    in_template: bool = False  # then its role means nothing, as both sides' templates may name one column
 
 
 class Request(NamedTuple):

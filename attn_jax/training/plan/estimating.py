@@ -26,7 +26,7 @@ from attn_jax.translation.engines.jax_engine import usual_batch_tokens
 log = logging.getLogger(__name__)
 
 _PROCESS_BYTES = 1.1e9  # Python, JAX and the compiled programs, as measured
-# Of a step's scratch. As the heap fragments, a long run comes to hold up to one more copy; a short one holds none.
+# Of a step's scratch. Fitted between short runs, which hold no more than that, and long ones, which came to hold more.
 _STRANDED_SHARE = 0.25
 
 

@@ -1,12 +1,10 @@
 """Guards a fine-tune on few summaries against overfitting, which would set in after two or three epochs."""
 
 import logging
-from itertools import starmap
 
 from attn_jax.batches.training_data import TrainingData
 from attn_jax.config.loading import sources_of, with_values
 from attn_jax.config.schema import Config
-from attn_jax.text.appearance import are_summaries
 
 log = logging.getLogger(__name__)
 
@@ -19,9 +17,7 @@ def suited_to_few_pairs(data: TrainingData) -> Config:
     config, given, pairs = data.config, sources_of(data.config).given, int(data.text.kept.sum())
     train, is_the_usual_loss = config.train, not (config.train.custom_loss or config.custom)
     may_choose = train.init_from and config.model.dropout and is_the_usual_loss and "train.r_drop" not in given
-    if not may_choose or pairs > _FEW_PAIRS:
-        return config
-    if sum(starmap(are_summaries, data.prompt_samples())) < len(data.text.corpora):
+    if not may_choose or pairs > _FEW_PAIRS or not all(data.are_summaries()):
         return config
     values = {"train.r_drop": _R_DROP, "train.batch_tokens": train.batch_tokens // 2}
     values = {key: value for key, value in values.items() if key not in given}

@@ -3,7 +3,6 @@
 import logging
 import re
 from collections.abc import Callable, Sequence
-from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from attn_jax.batches.training_data import TrainingData
 from attn_jax.config.loading import as_typed, sources_of, with_values
 from attn_jax.config.schema import Config, DataConfig, DecodeConfig
 from attn_jax.corpus.index import Pair
-from attn_jax.text.appearance import are_summaries
 from attn_jax.text.languages import sentence_ends
 from attn_jax.translation.sentences.numbers import changed_numbers
 from attn_jax.translation.sentences.spans import find_spans, protected_texts
@@ -45,14 +43,13 @@ def with_what_the_text_shows(config: Config, data: TrainingData, parent: Config 
     if is_resumed:
         return with_values(config, values)
 
-    prompts = list(data.prompt_samples())
-    if prompts and config.data.truncate and decode.max_prompt_length is None:
+    has_prompts, are_summaries = data.has_prompts(), data.are_summaries()
+    if has_prompts and config.data.truncate and decode.max_prompt_length is None:
         values["decode.max_prompt_length"] = max(_SHORTEST_PROMPT_LIMIT, config.data.max_length)
-    summaries = list(starmap(are_summaries, prompts)).count(True)
-    if summaries == len(data.text.corpora) and decode.max_length is None and "decode.max_length" not in given:
+    if all(are_summaries) and decode.max_length is None and "decode.max_length" not in given:
         # Otherwise a summary that never ends would grow longer than its document.
         values["decode.max_length"] = 2 * int(data.tokens.target.lengths[data.text.kept].max())
-    if summaries and config.train.best_by == "bleu" and "train.best_by" not in given:
+    if any(are_summaries) and config.train.best_by == "bleu" and "train.best_by" not in given:
         log.info("the answers are summaries, so ROUGE picks the best checkpoint (train.best_by=rouge)")
         values["train.best_by"] = "rouge"
     if not decode.plain:
@@ -61,7 +58,7 @@ def with_what_the_text_shows(config: Config, data: TrainingData, parent: Config 
                 log.info("the training text contradicts decode.%s, so that rule is off", name)
                 values[f"decode.{name}"] = False
     # The paper's limit suits translation in subwords, where a target that far outgrows its source is misaligned.
-    if "decode.extra_length" not in given and (prompts or data.tokenizer.has_only_characters):
+    if "decode.extra_length" not in given and (has_prompts or data.tokenizer.has_only_characters):
         values["decode.extra_length"] = max(decode.extra_length, data.most_extra_tokens())
     for key, value in _loosened_limits(decode, data).items() if parent else ():
         if key not in given:

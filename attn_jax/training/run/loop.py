@@ -69,8 +69,8 @@ def train(
         if mark.is_over(job.config.train) and not mark.awaits_validation:
             log.warning("%s had reached its end already, so nothing is trained", job.run.path)
         with ExitStack() as stack:
-            loop = _Loop(job, state, mark, stack, on_record, began)
-            mark = loop.run(lambda: should_stop() or time.monotonic() > deadline, on_progress, around_validation)
+            loop = _Loop(job, state, mark, stack, on_record, around_validation, began)
+            mark = loop.run(lambda: should_stop() or time.monotonic() > deadline, on_progress)
 
         settings = loop.settings  # which a budget may have changed
         finished, health = mark.is_over(settings), loop.stop.health
@@ -110,11 +110,18 @@ class _Stop:
 
 class _Loop:
     def __init__(
-        self, job: Job, state: TrainState, mark: Bookmark, stack: ExitStack, on_record: OnRecord | None, began: float
+        self,
+        job: Job,
+        state: TrainState,
+        mark: Bookmark,
+        stack: ExitStack,
+        on_record: OnRecord | None,
+        around_validation: Callable[[], None],
+        began: float,
     ) -> None:
         self.job, self.state, self.mark, self.settings = job, state, mark, job.config.train
         run, settings, is_leader = job.run, self.settings, job.hosts.is_leader
-        self.began = began
+        self.around_validation, self.began = around_validation, began
         self.planner = Planner(job.config, mark.step, job.most_steps) if settings.steps is None else None
         model, earlier = job.seq2seq.model, job.hosts.gather(logged_losses(run, mark.step) if is_leader else [])[0]
         self.stop = _Stop(Health(model.vocab_size, settings.max_skipped, earlier), is_alone=job.hosts.count == 1)
@@ -131,20 +138,10 @@ class _Loop:
         self.batches = stack.enter_context(closing(prefetch(_device_batches(job, Cursor(*mark.cursor)))))
         self.meter = Meter(self.log, progress, settings.log_every, model, job.runtime, on_read=self.stop.note)
 
-    def run(
-        self, should_stop: Callable[[], bool], on_progress: Callable[[], None], around_validation: Callable[[], None]
-    ) -> Bookmark:
-        @contextmanager
-        def paused() -> Iterator[None]:
-            notify = around_validation if self.mark.awaits_validation else lambda: None
-            with self.meter.paused():
-                notify()
-                yield
-                notify()
-
+    def run(self, should_stop: Callable[[], bool], on_progress: Callable[[], None]) -> Bookmark:
         try:
             if self.mark.awaits_validation:
-                with paused():
+                with self._paused():
                     self._validate()
             while not (self.stop.is_due or self.mark.is_over(self.settings)):
                 on_progress()
@@ -153,13 +150,21 @@ class _Loop:
                 self.stop.is_wanted = self.stop.is_wanted or should_stop() or self.saver.failure is not None
                 is_regular_stop = self._is_snapshot_due() or self._is_checkpoint_due() or self.mark.awaits_validation
                 if is_regular_stop or self.stop.is_due:
-                    with paused():
+                    with self._paused():
                         self._save_and_validate()
                 self._keep_to_the_budget()
         except Exception:
             self._save_what_is_left()
             raise
         return self.mark
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        notify = self.around_validation if self.mark.awaits_validation else lambda: None
+        with self.meter.paused():
+            notify()
+            yield
+            notify()
 
     def _update(self) -> None:
         job, step = self.job, self.mark.step + 1

@@ -136,9 +136,10 @@ class Worker:
         """Yields the reasons for a person to check the best translation."""
         if task.failure:
             yield task.failure
-        texts = [self._tokenizer.in_template(task.source.text)] if task.output.read_unknown else []
-        if texts and (unknown := "".join(self._tokenizer.unknown_text(texts, "source")).replace("▁", "")):
-            yield f"the model cannot read {''.join(dict.fromkeys(unknown))!r:.60}, which is lost"
+        if task.output.read_unknown:
+            pieces = self._tokenizer.unknown_text([self._tokenizer.in_template(task.source.text)], "source")
+            if unknown := "".join(pieces).replace("▁", ""):
+                yield f"the model cannot read {''.join(dict.fromkeys(unknown))!r:.60}, which is lost"
         if task.output.lost_letter:
             yield task.output.lost_letter
         if self._decode.plain:  # an answer need not have its prompt's numbers
