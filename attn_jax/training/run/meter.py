@@ -40,11 +40,14 @@ class Meter:
             self._peak = matrix_rate(runtime)
         self._log, self._progress, self._log_every = log, progress, log_every
         self._pending: tuple[int, int, Metrics] | None = None
+        self._ended = -math.inf  # of the pending update, if it was over when it was added
         self._start_interval()
 
     def add(self, step: int, epoch: int, metrics: Metrics) -> None:
+        # On a CPU, dispatching may wait for the result. That time must not count for the update before.
+        ended = time.perf_counter() if metrics.is_finite.is_ready() else -math.inf  # type: ignore[attr-defined]
         self._read_pending(end_interval=False)
-        self._pending = step, epoch, metrics
+        self._pending, self._ended = (step, epoch, metrics), ended
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -53,8 +56,8 @@ class Meter:
         yield
         self._start_interval()
 
-    def _start_interval(self) -> None:
-        self._started = time.perf_counter()
+    def _start_interval(self, now: float | None = None) -> None:
+        self._started = now or time.perf_counter()
         self._source_tokens, self._tokens, self._smoothed, self._nll = 0, 0, 0.0, 0.0
         self._extra: defaultdict[str, float] = defaultdict(float)
 
@@ -72,7 +75,8 @@ class Meter:
                 self._extra[name] += float(mean) * int(metrics.loss.tokens)
         else:
             _logger.warning("step %s was skipped: its loss or gradient is not finite", f"{step:,}")
-        seconds = time.perf_counter() - self._started
+        ended = self._ended if self._ended > self._started else time.perf_counter()
+        seconds = ended - self._started
         flops = training_flops(self._model.config, self._model.vocab_size, self._source_tokens, self._tokens)
         tokens = self._tokens or math.nan
         loss, speed, share = self._smoothed / tokens, self._tokens / seconds, flops / seconds / self._peak
@@ -95,7 +99,7 @@ class Meter:
             if math.isnan(values["learning_rate"]):  # a user's optimiser keeps its own
                 del values["learning_rate"]
             self._log.write(step, values | {f"extra/{name}": total / tokens for name, total in self._extra.items()})
-            self._start_interval()
+            self._start_interval(ended)
 
 
 class Profiler:
