@@ -11,6 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_TURKIC_CASE = "I\u0130", "\u0131i"  # the capitals without and with a dot, and their small letters
+
 
 class Texts(NamedTuple):
     """The input of a metric, in Unicode NFC. A hypothesis without a reference is blank."""
@@ -83,9 +85,12 @@ def _rouge(key: str, texts: Texts) -> np.ndarray:
     from rouge_score.rouge_scorer import RougeScorer
 
     from attn_jax.text.appearance import words_of
+    from attn_jax.text.languages import shortest_code
+
+    small = str.maketrans(*_TURKIC_CASE) if shortest_code(texts.language) in ("tr", "az") else {}
 
     def tokenize(text: str) -> list[str]:
-        return [_stem(word) if texts.is_english else word for word in words_of(text.casefold())]
+        return [_stem(word) if texts.is_english else word for word in words_of(text.translate(small).casefold())]
 
     scorer = RougeScorer([key], tokenizer=SimpleNamespace(tokenize=tokenize))
     lines = zip(texts.hypotheses, *texts.references, strict=True)

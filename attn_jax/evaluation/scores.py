@@ -79,7 +79,7 @@ class Scorer:
 
     def fractions(self, hypotheses: Sequence[str], names: Sequence[str] = FOR_ANY_TASK) -> dict[str, np.ndarray]:
         """Returns each line's numerator and denominator for the percentage metrics of these names, by their keys."""
-        texts = Texts(self.comparable(hypotheses), self.references, is_english=self._is_english)
+        texts = Texts(self.comparable(hypotheses), self.references, self._language, is_english=self._is_english)
         return {metric.key: metric.fractions(texts) for metric in METRICS if metric.fractions and metric.name in names}
 
     def percentages(self, hypotheses: Sequence[str], names: Sequence[str] = FOR_ANY_TASK) -> dict[str, float]:

@@ -9,6 +9,7 @@ import yaml
 
 from attn_jax.config.loading import as_flat_dict, as_typed
 from attn_jax.config.schema import Config, TaskConfig
+from attn_jax.config.templates import parse_template
 from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.errors import UserError
 from attn_jax.files.manifests import read_manifest
@@ -123,8 +124,8 @@ def _use(task: TaskConfig, seq2seq: Seq2Seq[Tokenizer, Config]) -> list[str]:
         limit = f"Truncate a prompt to {prompt_limit(config):,} tokens."
         if not task.prompt:
             return [f"It takes each text as it stands. {limit}", ""]
-        answer = ["It learned to answer with:", "", *_fenced(task.answer)] if task.answer else []
-        return [f"Fill in this template, where braces name a column. {limit}", "", *_fenced(task.prompt), *answer]
+        answer = ["It learned to answer with:", "", *_shown(task.answer)] if task.answer else []
+        return [f"Fill in this template, where braces name a column. {limit}", "", *_shown(task.prompt), *answer]
     direction = f"To translate from {_code(task.source_lang or 'any')} into {_code(task.target_lang or 'any')}"
     frame = tokenizer.framing.frame(*map(config.data.model_code, (task.source_lang, task.target_lang)), plain=False)
     if frame and tokenizer.framing.language_ids:
@@ -154,6 +155,12 @@ def _scores(by_model: dict[str, dict[str, float]], tasks: tuple[TaskConfig, ...]
 
 def _settings(values: dict[str, Any]) -> str:
     return "\n".join(f"{key}={as_typed(value)}" for key, value in values.items() if not key.endswith(("_id", "_ids")))
+
+
+def _shown(text: str) -> list[str]:
+    """Shows a template as the model reads it, without escapes that only we would understand."""
+    template = parse_template(text)
+    return _fenced(template.fill({column: f"{{{column}}}" for column in template.columns}))
 
 
 def _fenced(text: str) -> list[str]:

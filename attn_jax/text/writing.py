@@ -1,5 +1,6 @@
 """Writes lines of text to a file, or to standard output."""
 
+import gzip
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import zipfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from attn_jax.errors import UserError
 from attn_jax.files.paths import Name
@@ -64,7 +65,9 @@ def open_output(name: Name | None) -> Iterator[IO[bytes]]:
             file = stack.enter_context(open(descriptor, "wb", closefd=False))
         else:
             file = stack.enter_context(writing_file(path))
-        if path.suffix.lower() in COMPRESSIONS:
+        if path.suffix.lower() == ".gz":  # which stores a name, and must not take the temporary file's
+            file = cast(IO[bytes], stack.enter_context(gzip.GzipFile(path.name, "wb", fileobj=file)))
+        elif path.suffix.lower() in COMPRESSIONS:
             file = stack.enter_context(COMPRESSIONS[path.suffix.lower()](file, "wb"))
         elif path.suffix.lower() == ".zip":
             archive = stack.enter_context(zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED))

@@ -47,6 +47,11 @@ def test_rouge_follows_its_definition_in_any_script(words, space):
         assert rouge([space.join(found).upper()], [space.join(wanted)]) == pytest.approx(by_definition(found, wanted))
 
 
+def test_turkish_capitals_keep_their_dots():
+    found, wanted = ["\u0130stanbul I\u015f\u0131k sik"], ["istanbul \u0131\u015f\u0131k s\u0131k"]
+    assert attn_jax.score(found, wanted, target_lang="tr", metrics=["rouge"])["rouge1"] == pytest.approx(200 / 3)
+
+
 def test_english_gets_the_librarys_own_scores_against_the_nearest_reference():
     dice, theirs = random.Random(0), RougeScorer(KEYS, use_stemmer=True)
     words = ["runs", "Running", "dog's", "dogs,", "#Person1#", "3.5", "was", "a_b", "\n"]

@@ -241,7 +241,7 @@ def test_the_model_and_its_export_serve_every_task_and_the_card_says_how(mixed, 
     _, head, card = (tmp_path / "out/README.md").read_text("utf-8").split("---\n", 2)
     assert (yaml.safe_load(head)["license"], yaml.safe_load(head)["language"]) == ("cc-by-nc-4.0", ["en", "de"])
     blocks = [token.content for token in markdown_it.MarkdownIt().parse(card) if token.type == "fence"]
-    assert f"{PROMPT}\n" in blocks
+    assert "English ``` {text}\nGerman:\n" in blocks
     assert "train.learning_rate=0.003" in blocks[-1]
     assert "a fine-tune of `parent`" in card
     assert "`translate German to English:`" in card

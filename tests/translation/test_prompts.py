@@ -1,6 +1,7 @@
 """Whole texts and tables through a model: `generate`, its templates and its truncation."""
 
 import csv
+import gzip
 import io
 import json
 import random
@@ -15,7 +16,10 @@ import transformers
 import attn_jax
 from attn_jax.config.schema import Config, DataConfig, DecodeConfig
 from attn_jax.config.templates import parse_template
+from attn_jax.corpus.formats import read_outputs
+from attn_jax.corpus.formats.sides import Request, Side
 from attn_jax.errors import UserError
+from attn_jax.text.archives import File
 from attn_jax.text.truncation import encode_within
 from attn_jax.translation.engines.batching import are_documents
 from attn_jax.translation.engines.engine import Hypothesis
@@ -117,6 +121,50 @@ def test_what_is_not_answered_keeps_its_bytes_and_no_answer_is_a_formula(echo, t
     (tmp_path / "in.csv").write_bytes(b'A title\r\na,a,text,,x\r\n 1,"2",=cmd()\r\n')
     echo.generate_file("in.csv", "out.csv", prompt="{text}")
     assert (tmp_path / "out.csv").read_bytes() == b'A title\r\na,a,text,,x,output\r\n 1,"2",=cmd(),,,\'=cmd()\r\n'
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "jsonl"])
+def test_answers_are_read_back_as_the_model_gave_them(echo, tmp_path, suffix):
+    texts = ['"Hi" he said.', '"Yes"', '"No", "no".', "-5 degrees", "'tis so", "=1", '"+a" b']
+    for seed in range(10):
+        chosen = random.Random(seed).choices(texts, k=4)
+        write_lines(tmp_path / "in.tsv", ["id\ttext", *(f"{n}\t{text}" for n, text in enumerate(chosen))])
+        echo.generate_file("in.tsv", f"out.{suffix}", prompt="{text}")
+        assert read_outputs(File(tmp_path / f"out.{suffix}"), Request((Side("target", None),))) == chosen
+
+
+@pytest.mark.parametrize("lines", [["text", "a", "", "b", "", ""], ["id,text", "1,a", "", ",", "3,b", ","]])
+def test_a_blank_row_between_others_keeps_its_place(echo, tmp_path, lines):
+    echo.generate_file(write_lines(tmp_path / "in.csv", lines), "out.txt", prompt="{text}")
+    echo.generate_file("in.csv", "out.jsonl", prompt="{text}")
+    assert (tmp_path / "out.txt").read_text() == "a\n\nb\n"
+    assert [record["text"] for record in read_table(tmp_path / "out.jsonl")] == ["a", "", "b"]
+
+
+def test_the_sheet_with_the_templates_columns_is_answered(echo, tmp_path):
+    book = openpyxl.Workbook()
+    for title, rows in {"Other": [["id", "note"], [1, "x"]], "Data": [["id", "text"], [2, "y"]]}.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save("in.xlsx")
+    echo.generate_file("in.xlsx", "out.xlsx", prompt="{text}")
+    assert list(openpyxl.load_workbook("out.xlsx")["Data"].values) == [("id", "text", "output"), (2, "y", "y")]
+    with pytest.raises(UserError, match="the sheets Other and Data both have"):
+        echo.generate_file("in.xlsx", "out.xlsx", prompt="{id}")
+
+
+def test_another_kind_of_output_is_what_its_name_says(echo, tmp_path):
+    write_lines(tmp_path / "in.jsonl", ['{"text": "a", "n": 1.10, "more": {"b": [1, 2.5, "3", null]}}'])
+    echo.generate_file("in.jsonl", "out.csv", prompt="{text}")
+    [row] = read_table(tmp_path / "out.csv")
+    assert (row["n"], json.loads(row["more"])) == ("1.10", {"b": [1, 2.5, "3", None]})
+    echo.generate_file("in.jsonl", "out.txt.gz", prompt="{text}")
+    packed = (tmp_path / "out.txt.gz").read_bytes()
+    assert (packed[10:].split(b"\0")[0], gzip.decompress(packed)) == (b"out.txt", b"a\n")  # the name in its header
+    for name in ("out.xls", "out.docx"):
+        with pytest.raises(UserError, match="cannot be written to"):
+            echo.generate_file("in.jsonl", name, prompt="{text}")
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,8 @@ def read_outputs(file: File, request: Request) -> list[str]:
     [side] = request.sides
     for column in ("output_2", "output") if is_a_table(file) else ():
         with suppress(MissingColumnError):
-            return read_columns([file], request._replace(sides=(side._replace(column=column),)), rows_as_written)[0]
+            [texts] = read_columns([file], request._replace(sides=(side._replace(column=column),)), rows_as_written)
+            return list(map(tables.unguarded, texts)) if file.suffix in (".csv", ".tsv", ".tab") else texts
     return read_columns([file], request, rows_as_written)[0]
 
 

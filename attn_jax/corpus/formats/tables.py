@@ -16,6 +16,7 @@ from attn_jax.errors import UserError
 from attn_jax.text.archives import File, check_member, open_bytes
 from attn_jax.text.reading import file_lines
 
+FORMULA = re.compile(r"\s*[=+@-](?![\d.,]+$)")
 _QUOTED_CELL = re.compile(r'"(?:[^"]|"")*"')
 _MAX_SHEET_BYTES = 2**30  # a workbook's strings are held in memory
 
@@ -46,18 +47,18 @@ def read_csv(file: File, request: Request) -> Iterator[Row]:
 
 
 def read_xlsx(file: File, request: Request) -> Iterator[Row]:
-    with chosen_sheet(file, request) as sheet:
-        yield from table_rows(sheet_rows(sheet), file, request)
+    with opened_sheets(file) as sheets:
+        yield from table_rows(sheet_rows(_choose_sheet(sheets, file, request)), file, request)
 
 
 @contextmanager
-def chosen_sheet(file: File, request: Request) -> Iterator[Any]:
-    """Opens the sheet that `request` names, or else the one with a table. Damage shows while the block reads it."""
+def opened_sheets(file: File) -> Iterator[dict[str, Any]]:
+    """Opens a workbook's sheets by title. Damage shows while the block reads them."""
     with open_bytes(file, seekable=True) as stream:
         for member in zipfile.ZipFile(stream).infolist():
             check_member(member, file, _MAX_SHEET_BYTES)
         try:
-            yield _choose_sheet(worksheets(stream), file, request)
+            yield worksheets(stream)
         except UserError:
             raise
         except (KeyError, IndexError, TypeError, ValueError, SyntaxError):
@@ -97,6 +98,16 @@ def csv_rows(lines: Iterable[str], delimiter: str, name: object) -> Iterator[tup
             "those inside. If quote marks are text, save it with tabs as .tsv and, for a corpus, set "
             "data.tsv_quotes_are_text=true."
         ) from None
+
+
+def has_bare_quotes(cells: Iterable[str], line: str) -> bool:
+    """Returns whether a line between tabs starts a cell with a quote mark that is text."""
+    return any(cell.startswith('"') and cell in line.rstrip("\r\n").split("\t") for cell in cells)
+
+
+def unguarded(cell: str) -> str:
+    """Removes the mark that keeps a spreadsheet from taking a cell for a formula."""
+    return cell[1:] if cell.startswith("'") and FORMULA.match(cell[1:].lstrip('"')) else cell
 
 
 def take_stated_delimiter(lines: list[str]) -> str | None:

@@ -57,15 +57,15 @@ KINDS = {
     "docx": Kind((".docx",), docx.rewritten, is_text=False),
     "text": Kind((".txt",), _rewritten_text),
 }
-_TO_SAVE_AS = {
+TO_SAVE_AS = {
     **dict.fromkeys((".doc", ".odt", ".rtf", ".pdf", ".pages", ".pptx", ".epub"), ".docx or .txt"),
     **dict.fromkeys((".xls", ".ods", ".numbers"), ".xlsx or .csv"),
 }
 
 
 def kind_of(name: str, suffix: str) -> str | None:
-    if suffix in _TO_SAVE_AS:
-        raise UserError(f"{name} is a kind of file that cannot be translated. Save it as {_TO_SAVE_AS[suffix]}.")
+    if suffix in TO_SAVE_AS:
+        raise UserError(f"{name} is a kind of file that cannot be translated. Save it as {TO_SAVE_AS[suffix]}.")
     return next((kind for kind in KINDS if suffix in KINDS[kind].suffixes), None)
 
 

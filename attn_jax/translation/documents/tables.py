@@ -11,7 +11,9 @@ from typing import NamedTuple
 from attn_jax.corpus.formats.columns import SAMPLE_ROWS, TITLE_ROWS
 from attn_jax.corpus.formats.sides import Side, fit, is_column_name, some_names
 from attn_jax.corpus.formats.tables import (
+    FORMULA,
     csv_rows,
+    has_bare_quotes,
     likely_delimiters,
     sheet_rows,
     take_stated_delimiter,
@@ -22,8 +24,6 @@ from attn_jax.errors import UserError
 from attn_jax.translation.documents import office
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.xml_tree import Element, escaped, parsed
-
-_FORMULA = re.compile(r"\s*[=+@-](?![\d.,]+$)")
 
 
 class _Column(NamedTuple):
@@ -41,11 +41,7 @@ def rewritten_csv(source: str, job: Job, *, is_tsv: bool = False) -> str:
     if not (column := _find_column(rows, job)):
         raise _missing_column_error(rows, job)
 
-    quotes_are_text = delimiter == "\t" and any(
-        cell.startswith('"') and cell in bare_lines[number - 1].split("\t")
-        for number, cells in numbered
-        for cell in cells
-    )
+    quotes_are_text = delimiter == "\t" and any(has_bare_quotes(cells, lines[at - 1]) for at, cells in numbered)
     last_lines = [*(number - 2 for number, _ in numbered[1:]), len(lines) - 1]
     width, edits = max(map(len, rows)), []
     for cells, last, text in zip(rows, last_lines, _new_cells(rows, column, job, "row"), strict=True):
@@ -105,7 +101,7 @@ def _read_rows(lines: list[str], delimiter: str, job: Job, *, is_tsv: bool) -> l
 
 
 def escape_cell(text: str, delimiter: str, quotes_are_text: bool) -> str:
-    if _FORMULA.match(text.lstrip('"') if quotes_are_text else text):
+    if FORMULA.match(text.lstrip('"') if quotes_are_text else text):
         text = f"'{text}"  # so that a spreadsheet takes it for text
     has_quote = not quotes_are_text and '"' in (text[:1] if delimiter == "\t" else text)
     return '"' + text.replace('"', '""') + '"' if has_quote or set(text) & {delimiter, "\r", "\n"} else text

@@ -21,7 +21,15 @@ from attn_jax.text.archives import File, one_file
 from attn_jax.text.reading import chunks
 from attn_jax.text.truncation import listed
 from attn_jax.text.writing import check_outputs, write_lines
-from attn_jax.translation.prompts.reading import TEXT_COLUMN, Record, Table, can_fill, column_named, open_table
+from attn_jax.translation.prompts.reading import (
+    TEXT_COLUMN,
+    Record,
+    Table,
+    can_fill,
+    column_named,
+    open_table,
+    surveyed,
+)
 from attn_jax.translation.prompts.writing import new_column, output_kind, write_answers
 from attn_jax.translation.sentences.tasks import TRUNCATED
 
@@ -51,7 +59,7 @@ def answer_values(inputs: Any, choices: Choices) -> list[str]:
     table = Table("the input", "json" if are_records else "lines", iter(records))
     if not records:
         return []
-    template, answer = _chosen(choices, table, _names(records))
+    template, answer = _chosen(choices, surveyed(table, records))
     work = _Work(table, template, answer, is_reported=False)
     work.check(records)
     return [text for chunk in work.answered(len(records), shown=len(records) > _FIRST_CHUNK) for _, text in chunk]
@@ -75,15 +83,14 @@ def answer_file(
     first = list(islice(table.records, 1))
     table = table._replace(records=chain(first, table.records))
     # A file can be read twice, so a fault on its last line shows before any work.
-    names = _names(open_table(file, format, encoding, templates).records if is_a_file else first)
-    names = names or _names(table.head[-1:])
-    work, total = _Work(table, *_chosen(choices, table, names), is_reported=report is not None), None
+    table = surveyed(table, open_table(file, format, encoding, templates).records if is_a_file else first)
+    work, total = _Work(table, *_chosen(choices, table), is_reported=report is not None), None
     if is_a_file:
         total = work.check(open_table(file, format, encoding, templates).records)
-    if new_column(names) != new_column([]):
-        log.warning("%s has a column output, so the answers go in %s", table.name, new_column(names))
+    if (column := new_column(table.columns)) != new_column([]):
+        log.warning("%s has a column output, so the answers go in %s", table.name, column)
     is_shown = table.kind != "text" and (output is not None or not sys.stdout.isatty())
-    write_answers(work.answered(total, shown=is_shown), table, file, output, names)
+    write_answers(work.answered(total, shown=is_shown), table, file, output)
     if report is not None:
         write_lines(work.doubts, report)
         log.info("places to check, in %s: %d", report, len(work.doubts))
@@ -94,20 +101,16 @@ def check_file(source: Name | None, prompt: str, *, format: str | None, encoding
     template = parse_prompt(prompt)
     if source and (file := one_file(source)).path.is_file():
         table = open_table(file, format, encoding, [template])
-        _Work(table, *_chosen({"": (template, list)}, table, []), is_reported=False).check(islice(table.records, 1))
+        _Work(table, *_chosen({"": (template, list)}, table), is_reported=False).check(islice(table.records, 1))
 
 
-def _names(records: Iterable[Record]) -> list[str]:
-    return list({name: None for record in records for name in record.cells})
-
-
-def _chosen(choices: Choices, table: Table, names: list[str]) -> tuple[Template, Answer]:
+def _chosen(choices: Choices, table: Table) -> tuple[Template, Answer]:
     """Picks the one task whose template the input can fill."""
 
     def fits(template: Template) -> bool:
         if table.kind in ("text", "lines"):
             return len(template.columns) == 1
-        return can_fill(names, template)
+        return can_fill(table.columns, template)
 
     fitting = [name for name, (template, _) in choices.items() if len(choices) == 1 or fits(template)]
     if len(fitting) != 1:

@@ -7,13 +7,13 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, starmap
 from typing import IO, Any, NamedTuple
 
 from attn_jax.config.templates import Template
 from attn_jax.corpus.formats import records, tables
 from attn_jax.corpus.formats.columns import TITLE_ROWS
-from attn_jax.corpus.formats.sides import Request, Side, fit
+from attn_jax.corpus.formats.sides import Side, fit
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, open_bytes
 from attn_jax.text.reading import decode_lines, decode_pieces
@@ -29,6 +29,7 @@ _NAME = re.compile(r"[\w-]{1,30}")
 _STREAMED = ("text", "lines", "jsonl", "csv", "tsv")
 
 Source = File | IO[bytes]
+Row = tuple[int, list[str], str]  # its number, its cells, and its text in the file
 
 
 class Record(NamedTuple):
@@ -45,6 +46,8 @@ class Table(NamedTuple):
     head: Sequence[Record] = ()  # the rows up to the header, in a file with delimiters
     delimiter: str = ""
     sheet: str = ""
+    columns: Sequence[str] = ()  # these two are known once it is `surveyed`
+    quotes_are_text: bool = False
 
     @property
     def unit(self) -> str:
@@ -87,6 +90,15 @@ def open_table(source: Source, kind: str | None, encoding: str | None, templates
     return Table(name, kind, (Record(number, {TEXT_COLUMN: text}) for number, text in enumerate(texts, 1)))
 
 
+def surveyed(table: Table, records: Iterable[Record]) -> Table:
+    """Adds to a table what some or all of its records show."""
+    names, quotes_are_text = dict[str, Any](), False
+    for record in chain(table.head[-1:], records):
+        names |= record.cells
+        quotes_are_text |= table.delimiter == "\t" and tables.has_bare_quotes(record.cells.values(), record.raw)
+    return table._replace(columns=list(names), quotes_are_text=quotes_are_text)
+
+
 def column_named(column: str, names: Sequence[str]) -> str | None:
     """Finds a template's column among `names`, in any case. `source` is also `src`, or a table's only column."""
     if column in names:
@@ -127,6 +139,11 @@ def _fits(names: Sequence[str], templates: Sequence[Template]) -> bool:
     return any(can_fill(names, template) for template in templates)
 
 
+def _is_header(cells: Sequence[str], templates: Sequence[Template]) -> bool:
+    names = [cell.strip() for cell in cells]
+    return any(names) and _fits(names, [x for x in templates if x.columns != ("source",) or len(names) > 1])
+
+
 def _record(value: Any, name: str, number: int, raw: str = "") -> Record:
     if not isinstance(value, dict):
         raise UserError(f'{name}, record {number:,}: expected named columns, as in {{"text": "..."}}.')
@@ -150,7 +167,7 @@ def _delimited(
             unwritten.append(line)
             yield line
 
-    def with_raw_text() -> Iterator[tuple[int, list[str], str]]:
+    def with_raw_text() -> Iterator[Row]:
         between_tabs = partial(tables.tsv_rows, marks_split_rows=True, may_span_lines=True)
         read: Any = between_tabs if kind == "tsv" and delimiter == "\t" else tables.csv_rows
         for (number, cells), (following, _) in pairwise(chain(read(all_lines(), delimiter, name), [(0, [""])])):
@@ -166,22 +183,35 @@ def _delimited(
 
 
 def _sheet(file: File, templates: Sequence[Template]) -> Table:
+    """Opens the sheet that has a template's columns."""
+
+    def rows_of(sheet: Any) -> Iterator[Row]:
+        return ((number, [cell or "" for cell in cells], "") for number, cells in tables.sheet_rows(sheet))
+
+    def has_columns(sheet: Any) -> bool:
+        return any(_is_header(cells, templates) for _, cells, _ in islice(rows_of(sheet), TITLE_ROWS))
+
     def rows() -> Iterator[Any]:
-        with tables.chosen_sheet(file, Request(())) as sheet:
-            yield sheet.title
-            yield from ((number, [cell or "" for cell in cells], "") for number, cells in tables.sheet_rows(sheet))
+        with tables.opened_sheets(file) as sheets:
+            title, *others = [title for title in sheets if has_columns(sheets[title])] or list(sheets)[:1]
+            if others:
+                raise UserError(
+                    f"{file}: the sheets {title} and {others[0]} both have the template's columns. Save the one to "
+                    "answer as a file of its own."
+                )
+            yield title
+            yield from rows_of(sheets[title])
 
     found = rows()
     return _under_a_header(found, Table(str(file), "xlsx", iter(()), sheet=next(found)), templates)
 
 
-def _under_a_header(rows: Iterable[tuple[int, list[str], str]], table: Table, templates: Sequence[Template]) -> Table:
+def _under_a_header(rows: Iterable[Row], table: Table, templates: Sequence[Template]) -> Table:
     """The header is the first row that has a template's columns, or else the widest of the first rows."""
-    rows, top = iter(rows), list[tuple[int, list[str], str]]()
+    rows, top = iter(rows), list[Row]()
     for row in islice(rows, TITLE_ROWS):
         top.append(row)
-        names = [cell.strip() for cell in row[1]]
-        if any(names) and _fits(names, [x for x in templates if x.columns != ("source",) or len(names) > 1]):
+        if _is_header(row[1], templates):
             at = len(top) - 1
             break
     else:
@@ -196,7 +226,18 @@ def _under_a_header(rows: Iterable[tuple[int, list[str], str]], table: Table, te
                 f"{table.place(number)}: it has more cells than the header. Put a cell in quotes if it holds "
                 f"{table.delimiter!r}."
             )
-        return Record(number, dict(zip(header, chain(cells, [""] * len(header)), strict=False)), raw, len(cells))
+        return Record(number, dict(zip(header, chain(cells, [""] * len(header)), strict=False)), raw, len(cells) or 1)
 
     head = [Record(number, dict.fromkeys(header, ""), raw, len(cells)) for number, cells, raw in top[: at + 1]]
-    return table._replace(records=(record(*row) for row in chain(top[at + 1 :], rows) if any(row[1])), head=head)
+    return table._replace(records=starmap(record, _of_the_table(chain(top[at + 1 :], rows), len(header))), head=head)
+
+
+def _of_the_table(rows: Iterable[Row], width: int) -> Iterator[Row]:
+    """Keeps the blank rows between others, so that answers stay beside their rows, but no mere empty lines."""
+    blank: list[Row] = []
+    for row in rows:
+        if any(row[1]):
+            yield from (*blank, row)
+            blank.clear()
+        elif (len(row[1]) or 1) >= width:
+            blank.append(row)

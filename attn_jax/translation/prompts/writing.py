@@ -3,7 +3,7 @@
 import codecs
 import io
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
 from itertools import chain, count
 from pathlib import Path
@@ -17,6 +17,7 @@ from attn_jax.text.archives import File, open_bytes
 from attn_jax.text.writing import open_output, write_bytes, write_chunks
 from attn_jax.translation.documents import office
 from attn_jax.translation.documents.job import Job
+from attn_jax.translation.documents.kinds import TO_SAVE_AS
 from attn_jax.translation.documents.tables import append_column, escape_cell
 from attn_jax.translation.prompts.reading import KINDS, Record, Table
 
@@ -28,6 +29,8 @@ def output_kind(table: Table, output: Name | None) -> str:
     suffix = File(Path(output)).suffix if output else ""
     if (kind := KINDS.get(suffix)) in ("parquet", "xlsx") and kind != table.kind:
         raise UserError(f"{output} can be written only from a {suffix} file. Name it .jsonl or .csv.")
+    if suffix in (".docx", *TO_SAVE_AS):
+        raise UserError(f"{output} is a kind of file that answers cannot be written to. Name it .txt, .jsonl or .csv.")
     if not kind and suffix == ".txt" and table.kind != "text":
         return "lines"
     return kind or ("jsonl" if table.kind in ("json", "parquet", "xlsx") else table.kind)
@@ -38,15 +41,14 @@ def new_column(names: Iterable[str]) -> str:
     return next(name for name in chain(["output"], (f"output_{n}" for n in count(2))) if name not in taken)
 
 
-def write_answers(answered: Answered, table: Table, source: Any, output: Name | None, names: Sequence[str]) -> None:
-    """`names` are the table's columns, as far as they are known."""
-    kind, column = output_kind(table, output), new_column(names)
+def write_answers(answered: Answered, table: Table, source: Any, output: Name | None) -> None:
+    kind, column = output_kind(table, output), new_column(table.columns)
     if kind == "parquet":
         _write_parquet(answered, source, output, column)
     elif kind == "xlsx":
         _write_workbook(answered, table, source, output, column)
     elif kind in ("csv", "tsv"):
-        _write_delimited(answered, table, source, output, kind, [*names, column])
+        _write_delimited(answered, table, source, output, kind, [*table.columns, column])
     elif kind == "json":
         write_chunks(_as_an_array([_json(*one, column) for one in chunk] for chunk in answered), output)
     elif kind == "jsonl":
@@ -87,7 +89,7 @@ def _write_delimited(
 
     def cell(value: Any) -> str:
         text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else value
-        return escape_cell("" if text is None else str(text), delimiter, quotes_are_text=False)
+        return escape_cell("" if text is None else str(text), delimiter, is_same_kind and table.quotes_are_text)
 
     def row(record: Record, answer: str) -> str:
         if not is_same_kind:
@@ -95,7 +97,7 @@ def _write_delimited(
                 raise UserError(
                     f"{table.place(record.number)}: the first record has no {new}. Write JSON Lines instead."
                 )
-            return delimiter.join(map(cell, [*map(record.cells.get, names[:-1]), answer]))
+            return delimiter.join(map(cell, [*map(_with_nested_numbers(record, table).get, names[:-1]), answer]))
         cells, ending = record.raw.rstrip("\r\n"), "\r" * table.head[-1].raw.endswith("\r\n")
         cells = cells.removesuffix(delimiter * max(0, record.width + 1 - len(names)))  # blank ones past the header
         return cells + delimiter * max(1, len(names) - record.width) + cell(answer) + ending
@@ -108,6 +110,13 @@ def _write_delimited(
         with open_bytes(source) as stream:  # Excel needs a byte-order mark to read UTF-8
             head[0] = "\ufeff" * stream.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)) + head[0]
     write_chunks(chain([head], ([row(*one) for one in chunk] for chunk in answered)), output)
+
+
+def _with_nested_numbers(record: Record, table: Table) -> dict[str, Any]:
+    """JSON Lines are read with their numbers as text, which would put those in a list or an object in quotes."""
+    nested = [name for name, value in record.cells.items() if isinstance(value, dict | list)]
+    parsed = json.loads(record.raw) if nested and table.kind == "jsonl" else record.cells
+    return record.cells | {name: parsed[name] for name in nested}
 
 
 def _write_parquet(answered: Answered, source: File, output: Name | None, column: str) -> None:
