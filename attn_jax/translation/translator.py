@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import json
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -25,7 +26,9 @@ from attn_jax.text.directions import described, offered, set_to_task, with_direc
 from attn_jax.text.languages import Role, shortest_code
 from attn_jax.text.tokenizer import Tokenizer, framed_for
 from attn_jax.text.writing import check_outputs, write_chunks, write_lines
-from attn_jax.translation.documents.translating import scored_lines
+from attn_jax.translation.documents.job import Job
+from attn_jax.translation.documents.review import Review
+from attn_jax.translation.documents.translating import Work, chosen_kind, scored_lines
 from attn_jax.translation.engines.ctranslate2_engine import unmatched_setting
 from attn_jax.translation.engines.engine import Engine, Ids, encode_pairs
 from attn_jax.translation.prompts.answering import Choices, answer_file, answer_values
@@ -292,11 +295,8 @@ class Translator:
         """Does what `attn-jax translate` does: it writes the same kind of file, by default to standard output.
 
         The name of `source` tells its kind, unless `format` does. `column` is that of a table. `report` gets a line of
-        JSON for each unit that a person should look at.
+        JSON for each unit that a person should look at, or that was kept on purpose.
         """
-        from attn_jax.translation.documents.job import Job
-        from attn_jax.translation.documents.translating import Review, Work, chosen_kind
-
         data, n = self.config.data, 1 if n_best is None else n_best
         terms = Glossary.of(glossary, data.source_lang, data.target_lang, encoding)
         file = one_file(source) if isinstance(source, str | os.PathLike) else source
@@ -312,14 +312,14 @@ class Translator:
 
         name = str(file) if inputs else "standard input"
         job = Job(name, data.source_lang, data.target_lang, None if column is None else str(column))
-        work = Work(partial(self.n_best, n=n, glossary=terms), job, encoding, Review(is_kept=report is not None))
+        work = Work(partial(self.n_best, n=n, glossary=terms), Review(is_kept=report is not None))
         if kind == "lines":
-            work.by_lines(file, output, is_numbered=bool(n_best))
+            work.by_lines(file, output, job, encoding, is_numbered=bool(n_best))
         else:
-            work.whole(file, output, kind)
+            work.whole(file, output, job, encoding, kind)
         if report is not None:
-            write_lines(work.review.lines, report)
-            log.info("places to check, in %s: %d", report, len(work.review.lines))
+            write_lines([json.dumps(entry, ensure_ascii=False) for entry in work.review.entries], report)
+        log.info("%s%s", work.review, f", in {report}" if report else "")
 
     def score_file(
         self, source: Name, target: Name | None, output: Name | None, *, encoding: str | None = None

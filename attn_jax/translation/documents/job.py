@@ -22,6 +22,7 @@ class Job:
     translations: dict[str, str] = field(default_factory=dict)
     places: dict[str, str] = field(default_factory=dict)  # where each text is first met
     doubts: list[tuple[str, str, str]] = field(default_factory=list)  # each a place, its text and a reason
+    kept: list[tuple[str, str, str]] = field(default_factory=list)  # the same, for what is not to be translated
     has_changed: bool = False
     _part: str = ""
     _line_starts: list[int] = field(default_factory=list)

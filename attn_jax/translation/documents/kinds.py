@@ -85,7 +85,8 @@ class Document:
             job = replace(job, encoding=encoding)
             self._source = _decoded(content[len(self._mark) :], job)
         self._job = job
-        self.places, self.doubts = self._rewritten({})[1].places, list[tuple[str, str, str]]()
+        first = self._rewritten({})[1]
+        self.places, self.kept, self.doubts = first.places, first.kept, first.doubts
 
     def text_with(self, translations: Mapping[str, str]) -> str:
         return self._rewritten(translations)[0]
@@ -103,7 +104,7 @@ class Document:
             return result.encode("utf-8-sig")
 
     def _rewritten(self, translations: Mapping[str, str]) -> tuple[Any, Job]:
-        job = replace(self._job, translations=dict(translations), places={}, doubts=[])
+        job = replace(self._job, translations=dict(translations), places={}, doubts=[], kept=[])
         job.reads(self._source if isinstance(self._source, str) else "")
         return self._kind.rewritten(self._source, job), job
 

@@ -1,7 +1,5 @@
 """Takes a file through a model: it translates it whole in its format or a line at a time, or scores its pairs."""
 
-import json
-import logging
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from itertools import islice
@@ -17,76 +15,55 @@ from attn_jax.text.reading import chunks, plain_lines
 from attn_jax.text.writing import visible, write_bytes, write_chunks
 from attn_jax.translation.documents.job import Job
 from attn_jax.translation.documents.kinds import KINDS, MOST_BYTES, Document, kind_of
+from attn_jax.translation.documents.review import Review
 from attn_jax.translation.sentences.legibility import visible as legible
-from attn_jax.translation.sentences.spans import without_markup
-
-log = logging.getLogger(__name__)
 
 _UNITS_AT_ONCE, _PAIRS_AT_ONCE = 512, 8192
-_FEWEST_WORDS_TO_CHANGE = 4
 
 Source = File | IO[bytes]
 
 
-class Review:
-    """Collects the units that a person should check. Without a report to keep them for, it logs warnings."""
-
-    def __init__(self, *, is_kept: bool) -> None:
-        self.lines: list[str] = []
-        self._is_kept = is_kept
-
-    def add(self, place: str, source: str, translation: str, reasons: list[str]) -> None:
-        source, translation = without_markup(source), without_markup(translation)
-        if not self._is_kept:
-            for reason in reasons:
-                log.warning("%s: %s", place, reason)
-            return
-        if translation == source and not reasons and sum(map(str.isalpha, source.split())) >= _FEWEST_WORDS_TO_CHANGE:
-            reasons = ["it came back unchanged"]
-        if reasons:
-            entry = {"place": place, "reason": "; ".join(reasons), "source": source, "translation": translation}
-            self.lines.append(json.dumps(entry, ensure_ascii=False))
-
-
 class Work(NamedTuple):
     n_best: Callable[..., Any]  # a translator's, with its `n` given
-    job: Job
-    encoding: str | None
     review: Review
 
-    def by_lines(self, source: Source, output: Name | None, *, is_numbered: bool) -> None:
+    def by_lines(self, source: Source, output: Name | None, job: Job, encoding: str | None, is_numbered: bool) -> None:
         """Translates the lines in chunks as they arrive, so that the file's size does not matter."""
         if isinstance(source, File):
-            lines = read_sentences(
-                source, Request((Side("source", self.job.source_lang, self.job.column),), self.encoding)
-            )
+            lines = read_sentences(source, Request((Side("source", job.source_lang, job.column),), encoding))
         else:
-            lines = plain_lines(source, self.job.name, self.encoding)
+            lines = plain_lines(source, job.name, encoding)
         write_chunks(self._translated_lines(lines, is_numbered, shows_progress=output is not None), output)
 
-    def whole(self, source: Source, output: Name | None, kind: str) -> None:
+    def whole(self, source: Source, output: Name | None, job: Job, encoding: str | None, kind: str) -> None:
         with open_bytes(source) if isinstance(source, File) else nullcontext(source) as stream:
-            content = stream.read(MOST_BYTES + 1)
-        document = Document(content, kind, self.job, self.encoding)
-        texts, translations = list(document.places), dict[str, str]()
-        with Progress("unit", len(texts)) as progress:
-            for first in range(0, len(texts), _UNITS_AT_ONCE):
-                chunk = texts[first : first + _UNITS_AT_ONCE]
-                ranked = self._ranked(chunk, first, [document.places[text] for text in chunk], keep_markup=True)
-                translations |= by_source(chunk, [best.text for [best] in ranked])
-                progress.update(len(translations), kind)
-        result = document.bytes_with(translations)
-        for place, text, reason in document.doubts:
-            self.review.add(place, text, text, [reason])
+            document = Document(stream.read(MOST_BYTES + 1), kind, job, encoding)
+        with Progress("unit", len(document.places)) as progress:
+            result = self.document(document, lambda done: progress.update(done, kind))
         write_bytes(result, output)
-        log.info("distinct texts translated: %s", f"{len(texts):,}")
+
+    def document(
+        self, document: Document, on_progress: Callable[[int], object], at_once: int = _UNITS_AT_ONCE
+    ) -> bytes:
+        """Translates and reviews a file. `on_progress` is told how many of its `places` are done."""
+        texts, translations, reasons = list(document.places), dict[str, str](), dict[str, list[str]]()
+        for first in range(0, len(texts), at_once):
+            ranked, doubts = self._ranked(chunk := texts[first : first + at_once], first, keep_markup=True)
+            translations |= by_source(chunk, [best.text for [best] in ranked])
+            reasons |= zip(chunk, doubts, strict=True)
+            on_progress(len(translations))
+        result = document.bytes_with(translations)
+        self.review.add_document(document, translations, reasons)
+        return result
 
     def _translated_lines(self, lines: Iterator[str], is_numbered: bool, shows_progress: bool) -> Iterator[list[str]]:
         done = 0
         with Progress("line", None, shown=shows_progress) as progress:
             for chunk in chunks(lines):
-                places = [f"line {done + at + 1}" for at in range(len(chunk))]
-                ranked = enumerate(self._ranked(chunk, done, places), done + 1)
+                found, doubts = self._ranked(chunk, done)
+                ranked = list(enumerate(found, done + 1))
+                for (number, (best, *_)), text, reasons in zip(ranked, chunk, doubts, strict=True):
+                    self.review.add(f"line {number}", text, best.text, reasons)
                 if is_numbered:
                     yield [f"{number}\t{score:.4f}\t{visible(text)}" for number, best in ranked for text, score in best]
                 else:  # some readers would end a line at a CR or a U+2028
@@ -95,14 +72,13 @@ class Work(NamedTuple):
                 if shows_progress:
                     progress.update(done, "")
 
-    def _ranked(self, texts: list[str], done: int, places: list[str], **settings: Any) -> list[Any]:
+    def _ranked(self, texts: list[str], done: int, **settings: Any) -> tuple[list[Any], list[list[str]]]:
+        """Returns the translations of each text, and the reasons to check the best."""
         reasons: list[list[str]] = [[] for _ in texts]
         ranked = self.n_best(
             texts, first_line=done + 1, on_doubt=lambda number, why: reasons[number - done - 1].append(why), **settings
         )
-        for place, text, (best, *_), own in zip(places, texts, ranked, reasons, strict=True):
-            self.review.add(place, text, best.text, own)
-        return ranked
+        return ranked, reasons
 
 
 def by_source(texts: list[str], translations: list[str]) -> dict[str, str]:
