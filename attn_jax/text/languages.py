@@ -1,6 +1,7 @@
 """Recognises language codes and names as people write them, and finds where sentences end."""
 
 import functools
+import unicodedata
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -36,6 +37,16 @@ def sentence_ends(text: str, language: str) -> list[int]:
         if not goes_on and cut < len(text) and (text[cut - 1].isspace() or not text[stop - 1].isascii()):
             ends.append(cut)
     return ends
+
+
+def runs_on(line: str, following: str, language: str) -> bool:
+    """Returns whether no sentence ends between two lines, if they are read as one."""
+    return not {len(line), len(line) + 1} & set(sentence_ends(f"{line} {following}", language))
+
+
+def display_width(text: str) -> int:
+    """Returns the columns that `text` takes: two for each character of Chinese, Japanese or Korean."""
+    return len(text) + (0 if text.isascii() else sum(unicodedata.east_asian_width(x) == "W" for x in text))
 
 
 def primary_language(code: str) -> str:

@@ -1,101 +1,109 @@
-"""Translates message catalogues in JSON and YAML. Strings are replaced in place, so keys, order and comments stay."""
+"""Translates message catalogues. Strings are replaced in place, so keys, order and comments stay."""
 
-import json
 import re
-from collections.abc import Container, Iterator
-from contextlib import suppress
-from typing import Any
-
-import yaml
+from collections.abc import Callable, Iterable, Iterator
 
 from attn_jax.core.arguments import SURROGATE
+from attn_jax.text.languages import is_same_language
 from attn_jax.translation.documents import messages
+from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited, newline_of
+from attn_jax.translation.documents.plurals import CATEGORIES, all_forms, locale_of
+from attn_jax.translation.documents.strings import String
 
-_JSON_TOKEN = re.compile(r"""("(?:[^"\\]++|\\.)*+"?)(\s*+:)?|[\[\]{}]""")
-_METADATA_KEYS = ("@", "$schema")  # keys, as in Flutter's .arb
-_IDENTIFIER = re.compile(r"[:@#][\w.:-]+|[\w./-]*(?:\w[_/]\w|[a-z][A-Z])[\w./-]*|[a-z]{2}-[A-Z]{2}", re.ASCII)
-_OPENING, _CLOSING = ("<block mapping start>", "<block sequence start>", "{", "["), ("<block end>", "}", "]")
+Reader = Callable[[str, Job], Iterable[String]]
 
-
-def rewritten_json(source: str, job: Job) -> str:
-    strings, keys = [], [""]
-    for token in _JSON_TOKEN.finditer(source):
-        if token[2]:
-            keys[-1] = token[1][1:]
-        elif token[1] and not any(key.startswith(_METADATA_KEYS) for key in keys):
-            strings.append((token, keys[-1].removesuffix('"')))
-        elif not token[1]:
-            keys = [*keys, ""] if token[0] in "[{" else keys[:-1] or [""]
-            job.check_depth(len(keys), token.start())
-    try:
-        json.loads(source, parse_int=str)
-    except json.JSONDecodeError as error:
-        problem = error.msg.removesuffix(" at")
-        raise job.refusal(error.pos, f"not JSON: {problem}. Correct it, or give --format lines.") from None
-
-    edits, escapes_all = [], source.isascii() and "\\u" in source
-    for token, key in strings:
-        text = json.loads(token[1])
-        if (translation := _translated(text, key, job, token.start())) != text:
-            edits.append(Edit(*token.span(1), json.dumps(translation, ensure_ascii=escapes_all)))
-    return edited(source, edits)
+_PLURAL_KEY = re.compile(rf"((?!.*_ordinal_).*[_.]|)({'|'.join(CATEGORIES)})")  # i18next's item_one, and Rails's one
+# In the catalogues of Chrome, FormatJS and Transifex, each entry has its text under one key, and notes beside it.
+_TEXT_KEYS = {"message", "defaultMessage", "string"}
+_NOTE_KEYS = {"description", "placeholders", "id", "file", "context", "developer_comment", "comment", "meaning"}
+_SETTING_KEY = re.compile(
+    r"(?i:format|pattern|mode|order|locale|lang(uage)?|dir(ection)?|icon|type|class|style|colou?r|layout|align)s?$"
+)
+_IDENTIFIER = re.compile(
+    r"[:@#][\w.:-]+|[\w./-]*(?:\w_\w|[a-z][A-Z]|\w\.\w\w)[\w./-]*|[a-z]{2}-[A-Z]{2}"
+    r"|\.*/[\w./-]+|[a-z-]+(?:/[a-z-]+){2,}|(?:text|image|audio|video|application)/[\w.+-]+",
+    re.ASCII,
+)
+_DATE_FIELD = r"(?:y++|Y++|M++o?|d++|D++o?|H++|h++|m++|s++|S++|E++|L++|z++|Z++|[aA])"
+_DATE_PATTERN = re.compile(
+    rf"(?=.*(?:yy|YY|MM|\bdd|DD|HH|:mm|EEE|\b[Md]/[Md]\b))(?:(?:'[^']*'|\[[^\]]*\]|{_DATE_FIELD}\b|\W|T)++|[yYMdDHmsT_-]+)"
+)
 
 
-def rewritten_yaml(source: str, job: Job) -> str:
-    try:
-        return edited(source, list(yaml_edits(source, job)))
-    except yaml.YAMLError as error:
-        mark = getattr(error, "problem_mark", None)
-        offset = mark.index if mark else getattr(error, "position", 0)
-        problem = getattr(error, "problem", "a control character")
-        raise job.refusal(offset, f"not YAML: {problem}. Correct it, or give --format lines.") from None
+def rewritten(read: Reader, source: str, job: Job) -> str:
+    strings = list(read(source, job))
+    tops = {string.keys[0] for string in strings if len(string.keys) > 1}
+    if len(tops) == 1 and is_same_language(top := tops.pop(), job.source_lang or "?"):
+        job.doubt(job.place(0), top, "the top key still names the source's language. Rename it")
+    return edited(source, list(edits(strings, source, job)))
 
 
-def _translated(text: str, key: str, job: Job, offset: int) -> str:
-    if _IDENTIFIER.fullmatch(text[:200]) or SURROGATE.search(text):
-        return text
-    return messages.translated(text, job.place(offset), job, is_singular=key.rpartition("_")[2] == "one")
+def outline(read: Reader, source: str, job: Job) -> Outline:
+    return (part for string in read(source, job) for part in (string.keys, string.text))
 
 
-def yaml_edits(source: str, job: Job, offset: int = 0, keys: Container[str] | None = None) -> Iterator[Edit]:
-    """Translates the strings, or those under `keys`. Nothing is built, so tags run no code and aliases take no room."""
-    depth, key, before = 0, "", None
-    token: Any
-    for token in yaml.scan(source, yaml.SafeLoader):
-        depth += (token.id in _OPENING) - (token.id in _CLOSING)
-        start, end = token.start_mark.index, token.end_mark.index
-        job.check_depth(depth, offset + start)
-        if isinstance(token, yaml.ScalarToken) and isinstance(before, yaml.KeyToken):
-            key = token.value
-        elif isinstance(token, yaml.ScalarToken) and not isinstance(before, yaml.TagToken):
-            is_wanted = (keys is None or key in keys) and (not token.plain or _is_a_string(token.value))
-            if is_wanted and (translation := _translated(token.value, key, job, offset + start)) != token.value:
-                raw = source[start:end]
-                yield Edit(offset + start, offset + start + len(raw.rstrip()), _scalar(translation, raw, token.style))
-        before = before if isinstance(token, yaml.AnchorToken) else token
-    for _ in yaml.parse(source, yaml.SafeLoader):  # the tokens may be sound, and their order not
-        pass
+def edits(strings: list[String], source: str, job: Job) -> Iterator[Edit]:
+    fields, plurals = dict[str, set[str]](), dict[tuple[str, ...], dict[str, String]]()
+    for string in strings:
+        fields.setdefault(string.keys[0] if string.keys else "", set()).update(string.keys[1:2])
+    has_notes = all(names & _TEXT_KEYS and names <= _TEXT_KEYS | _NOTE_KEYS for names in fields.values())
+    for string in strings:
+        if reason := _reason_to_keep(string, has_notes):
+            job.keep(job.place(string.start), string.text, reason)
+        elif string.keys and (key := _PLURAL_KEY.fullmatch(string.keys[-1])):
+            plurals.setdefault((*string.keys[:-1], key[1]), {})[key[2]] = string
+        else:
+            yield from _edit(string, _calendar_name(string, job) or _translated(string, string.text, None, job))
+    for forms in plurals.values():
+        yield from _plural_edits(forms, source, job)
 
 
-def _is_a_string(plain: str) -> bool:
-    return yaml.resolver.Resolver().resolve(yaml.ScalarNode, plain, (True, False)).endswith(":str")
+def _reason_to_keep(string: String, has_notes: bool) -> str | None:
+    names, text = [key for key in string.keys if not key.isdecimal()] or [""], string.text[:200]
+    if any(key.startswith(("@", "$schema")) for key in names) or (has_notes and string.keys[1] not in _TEXT_KEYS):
+        return "it is a note for translators"
+    if _DATE_PATTERN.fullmatch(text):
+        return "it is the pattern of a date"
+    is_a_setting = _SETTING_KEY.search(names[-1]) and re.fullmatch("[a-z-]+", text) and text != names[-1].lower()
+    return (
+        "a program reads it" if is_a_setting or _IDENTIFIER.fullmatch(text) or SURROGATE.search(string.text) else None
+    )
 
 
-def _scalar(text: str, raw: str, style: str | None) -> str:
-    """Writes `text` as a YAML scalar in the style of `raw` if that style can hold it, and else in double quotes."""
-    newline, after = newline_of(raw), raw[len(raw.rstrip()) :]
-    if style in ("|", ">"):
-        header, *lines = raw.splitlines()
-        indent = next(line[: -len(line.lstrip())] for line in lines if line.strip())
-        body = text.rstrip("\n") if style == "|" else re.sub(r"\n+", r"\g<0>\n", text.rstrip("\n"))
-        same = newline.join([header, *(line and indent + line for line in body.split("\n"))])
-    else:
-        same = "'" + text.replace("'", "''") + "'" if style == "'" else text
-    # A plain one is tried in a list in brackets, where the fewest characters are allowed.
-    probe = f"- {same}{after}" if style else f"[{same}]"
-    with suppress(yaml.YAMLError):
-        events = yaml.parse(probe, yaml.SafeLoader) if style != '"' else []
-        if [x.value for x in events if isinstance(x, yaml.ScalarEvent)] == [text] and (style or _is_a_string(text)):
-            return same
-    return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=2**30).rstrip()
+def _calendar_name(string: String, job: Job) -> str | None:
+    """Looks up the name of a day or a month, since a model would take Sun for the star and May for the verb."""
+    keys, locales = " ".join(string.keys).lower(), [locale_of(x or "") for x in (job.source_lang, job.target_lang)]
+    for unit in (unit for unit in ("day", "month") if unit in keys and all(locales)):
+        for width in sorted(("wide", "abbreviated"), reverse=not re.search("abbr|short", keys)):
+            ours, theirs = (getattr(locale, f"{unit}s")["format"][width] for locale in locales)
+            for number in (number for number, name in ours.items() if name == string.text):
+                job.looked_up.append(theirs[number])
+                return theirs[number]
+    return None
+
+
+def _plural_edits(given: dict[str, String], source: str, job: Job) -> Iterator[Edit]:
+    """Translates a message that has a key for each form, and adds the keys that the target language needs."""
+    is_plural = {"one", "other"} <= set(given)
+    texts = {name: string.text for name, string in given.items()}
+    forms = all_forms(texts, job.target_lang) if is_plural else {name: (text, None) for name, text in texts.items()}
+    for name, (text, count) in forms.items():
+        string = given.get(name) or given["other"]
+        translation = _translated(string, text, count, job)
+        if name in given:
+            yield from _edit(string, translation)
+            continue
+        key = name.join(source[string.key_start : string.start].rsplit("other", 1))
+        before = source[max(0, string.key_start - 1000) : string.key_start]
+        indent = re.split("[\r\n]", space := before[len(before.rstrip()) :])[-1]
+        gap = "," * string.is_in_brackets + newline_of(space) * (indent != space) + indent
+        yield Edit(string.key_start, string.key_start, key + string.write(translation) + gap)
+
+
+def _translated(string: String, text: str, count: int | None, job: Job) -> str:
+    return messages.translated(text, job.place(string.start), job, count)
+
+
+def _edit(string: String, translation: str) -> list[Edit]:
+    return [] if translation == string.text else [Edit(string.start, string.end, string.write(translation))]

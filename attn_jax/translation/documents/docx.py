@@ -7,14 +7,21 @@ from itertools import count
 from typing import NamedTuple
 
 from attn_jax.translation.documents import office
+from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.units import Unit
 from attn_jax.translation.documents.xml_tree import Element, escaped, parsed
 from attn_jax.translation.sentences.spans import Use
 
 _PARTS_WITH_TEXT = re.compile(r"word/((?:document|header|footer|footnotes|endnotes|comments)\d*)\.xml")
+_PARTS_SEEN = re.compile(rf"{_PARTS_WITH_TEXT.pattern}|word/(?:charts/chart|diagrams/data)\d*\.xml")
+_DESCRIPTIONS, _COMPUTED = ("title", "descr"), "it is a formula, or a field that Word works out"
 _RUN_CONTAINERS = ("hyperlink", "ins", "moveTo", "smartTag", "customXml", "sdt", "sdtContent", "dir", "bdo")
-_INVISIBLE_PROPERTIES = re.compile(r"<\w+:(?:lang|noProof)\b[^>]*/>|<\w+:rFonts \w+:hint=\S+/>|</?\w+:rPr/?>")
+_INVISIBLE = ("lang", "noProof", "hint")  # among a run's properties, and their attributes
+_CODE_STYLE = re.compile(
+    r"(?i)(?:source|html|inline)?code(?:block|char|listing|text)?\d*|.*(?:verbatim|preformatted).*"
+)
+_CODE_FONT = re.compile(r"Consolas|Courier|Menlo|Monaco|Lucida Console|.* (?:Mono|Code)\b")
 _AS_TEXT = {"noBreakHyphen": "\u2011", "softHyphen": "", "lastRenderedPageBreak": ""}
 
 
@@ -35,23 +42,51 @@ def rewritten(content: bytes, job: Job) -> bytes:
         return office.with_parts(archive, changed) if job.has_changed else content
 
 
+def outline(content: bytes, job: Job) -> Outline:
+    """Also reads the text of charts and diagrams, which is not translated."""
+    with office.opened(content, job, "Word") as archive:
+        for name in filter(_PARTS_SEEN.fullmatch, archive.namelist()):
+            yield from _outline_of(parsed(archive.read(name).decode("utf-8-sig"), job), name)
+
+
+def _outline_of(element: Element, part: str) -> Outline:
+    if element.name == "p":
+        yield _shown(element)
+        yield part, *sorted({_look(run) for run in element.outermost("r") if re.search(r"\w", _shown(run))} - {""})
+    elif element.name == "docPr":
+        yield from (element.attributes.get(name, "") for name in _DESCRIPTIONS)
+    if element.name not in ("r", "t", "rPr", "proofErr", *_AS_TEXT):
+        yield part, element.tag, element.text.strip()
+    for child in element if element.name != "rPr" else ():
+        yield from _outline_of(child, part)
+
+
 class _Part:
     def __init__(self, source: str, job: Job, name: str) -> None:
         self._source, self._job, self._name, self._numbers = source, job, name, count(1)
         self._root = parsed(source, job)
-        self._w = self._root.prefix
+        self._w, self._place = self._root.prefix, name
         self._written: dict[Element, str] = {}
+        runs = list(self._root.outermost("r"))
+        self._has_prose_fonts = 2 * sum(len(x.all_text()) for x in runs if _has_a_code_font(x)) < len(
+            self._root.all_text()
+        )
 
     def rewritten(self) -> str:
         return self._source[: self._root.start] + self._with_paragraphs(self._root) + self._source[self._root.end :]
 
     def _with_paragraphs(self, element: Element) -> str:
         """Returns the XML of `element` with its paragraphs translated. Those of a text box are inside a paragraph."""
-        found = [x for x in element.outermost("p") if x.prefix == self._w]
+        found = [x for x in element.outermost("p", "docPr") if x.prefix == self._w or x.name == "docPr"]
         edits = [Edit(x.start - element.start, x.end - element.start, self._paragraph(x)) for x in found]
         return edited(element.raw(self._source), edits)
 
     def _paragraph(self, paragraph: Element) -> str:
+        if paragraph.name == "docPr":  # a picture's description
+            given = {name: paragraph.attributes[name] for name in _DESCRIPTIONS if name in paragraph.attributes}
+            found = {name: self._job.translate(text, f"{self._name}, a picture") for name, text in given.items()}
+            inner = self._source[paragraph.inner_start : paragraph.inner_end]
+            return f"{paragraph.start_tag(self._source, **found)}{inner}</{paragraph.tag}>"
         if paragraph not in self._written:
             self._written[paragraph] = self._translated(paragraph) or self._with_paragraphs(paragraph)
         return self._written[paragraph]
@@ -62,7 +97,8 @@ class _Part:
         for run in paragraph.outermost("r"):
             style = styles.setdefault((style := self._style(run)).look, style)
             lengths[style.look] += sum(len(child.text) for child in run.children if child.name == "t")
-        if not lengths.total():
+        self._place = place
+        if not lengths.total() or (self._is_code(paragraph) and self._kept([paragraph], "it is code")):
             return None
         usual, unit = styles[lengths.most_common(1)[0][0]], Unit()
         body = [child for child in paragraph.children if child.name != "pPr"]
@@ -97,6 +133,8 @@ class _Part:
             if field or element.name in _RUN_CONTAINERS:
                 change_to(usual)
                 self._add_field(unit, [element, *field], usual) if field else self._add_container(unit, element, usual)
+            elif element.name == "r" and element.child("t") and self._is_code(element):
+                unit.word(self._kept([element], "it is code"))
             elif element.name == "r":
                 style = self._style(element)
                 for child in (child for child in element.children if child.name != "rPr"):
@@ -108,7 +146,7 @@ class _Part:
                         (unit.line_break if is_break else unit.lone)(self._run(style, self._with_paragraphs(child)))
             elif element.name != "proofErr":  # which marks a slip in words that are about to go
                 is_word = element.name in ("fldSimple", "oMath")
-                (unit.word if is_word else unit.lone)(self._with_paragraphs(element))
+                unit.word(self._kept([element], _COMPUTED)) if is_word else unit.lone(self._with_paragraphs(element))
         change_to(usual)
 
     def _add_container(self, unit: Unit, element: Element, usual: _Style) -> None:
@@ -128,14 +166,50 @@ class _Part:
             self._add(unit, runs[middle + 1 : -1], usual)
             unit.closes(runs[0], runs[-1].raw(self._source))
         else:
-            unit.word(self._source[runs[0].start : runs[-1].end])
+            unit.word(self._kept(runs, _COMPUTED))
+
+    def _kept(self, elements: list[Element], reason: str) -> str:
+        self._job.keep(self._place, "".join(map(_shown, elements)), reason)
+        return self._source[elements[0].start : elements[-1].end]
 
     def _style(self, run: Element) -> _Style:
-        properties = found.raw(self._source) if (found := run.child("rPr")) else ""
-        return _Style(_INVISIBLE_PROPERTIES.sub("", properties), properties)
+        return _Style(_look(run), found.raw(self._source) if (found := run.child("rPr")) else "")
+
+    def _is_code(self, element: Element) -> bool:
+        """Returns whether a paragraph or a run has a style for code, or a font for it in a document that has others."""
+        found = element.child(f"{element.name}Pr") or ()
+        has_the_style = any(x.name.endswith("Style") and _CODE_STYLE.fullmatch(_value(x, "val")) for x in found)
+        return has_the_style or (self._has_prose_fonts and _has_a_code_font(element))
 
     def _run(self, style: _Style, content: str) -> str:
         return f"<{self._w}r>{style.properties}{content}</{self._w}r>"
+
+
+def _look(run: Element) -> str:
+    found = []
+    for setting in run.child("rPr") or ():
+        values = {name: x for name, x in setting.attributes.items() if name.rpartition(":")[2] not in _INVISIBLE}
+        if setting.name not in _INVISIBLE and (values or setting.name != "rFonts"):
+            found.append(f"{setting.name} {sorted(values.items())}")
+    return " ".join(sorted(found))
+
+
+def _has_a_code_font(run: Element) -> bool:
+    return any(_CODE_FONT.match(_value(x, "ascii")) for x in run.child("rPr") or ())
+
+
+def _value(element: Element, name: str) -> str:
+    return element.attributes.get(element.prefix + name, "")
+
+
+def _shown(element: Element) -> str:
+    """Returns the text that a reader sees, with a space for anything else in a run."""
+    if element.name == "t" or element.name in _AS_TEXT:
+        return _AS_TEXT.get(element.name, element.text)
+    inner = "".join(_shown(child) for child in element if not child.name.endswith("Pr"))
+    return (
+        f" {inner} " if element.name in ("p", "br", "cr", "tab", "fldChar", "fldSimple", "oMath", "drawing") else inner
+    )
 
 
 def _group_fields(elements: list[Element]) -> Iterator[list[Element]]:
@@ -155,4 +229,4 @@ def _group_fields(elements: list[Element]) -> Iterator[list[Element]]:
 def _field_part(run: Element) -> str:
     """Returns the part of a field that `run` marks: "begin", "separate", "end" or ""."""
     marks = [child for child in run.children if child.name == "fldChar"]
-    return marks[0].attributes.get(f"{run.prefix}fldCharType", "") if len(marks) == 1 else ""
+    return _value(marks[0], "fldCharType") if len(marks) == 1 else ""

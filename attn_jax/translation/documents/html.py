@@ -2,23 +2,31 @@
 
 import html
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
+from functools import partial
 from html.parser import HTMLParser
+from itertools import chain
 from typing import NamedTuple
 
-from attn_jax.translation.documents.job import Job
+from attn_jax.translation.documents import templates
+from attn_jax.translation.documents.checks import Outline
+from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.units import Unit
+from attn_jax.translation.sentences.spans import Use, encode_markup
 
-_BLOCKS = {
+_SEEN_IN_A_DRAWING = {"desc", "foreignobject", "text", "title"}
+_BLOCKS = _SEEN_IN_A_DRAWING | {
     *("address", "article", "aside", "blockquote", "body", "caption", "center", "colgroup", "dd", "details"),
     *("dialog", "dir", "div", "dl", "dt", "fieldset", "figcaption", "figure", "footer", "form", "h1", "h2", "h3"),
     *("h4", "h5", "h6", "head", "header", "hgroup", "hr", "html", "legend", "li", "main", "menu", "nav"),
     *("noscript", "ol", "optgroup", "option", "p", "pre", "section", "summary", "table", "tbody", "td", "tfoot"),
-    *("th", "thead", "title", "tr", "ul"),
+    *("th", "thead", "tr", "ul"),
 }
 _VOID = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "param", "source", "track", "wbr"}
-CODE = {"code", "kbd", "math", "pre", "samp", "svg", "textarea", "tt", "var"}
-_UNSEEN = {"iframe", "noembed", "noframes", "rp", "rt", "script", "style", "xmp"}  # copied, and no word of the sentence
+_CODE = {"code", "kbd", "math", "pre", "samp", "textarea", "tt", "var"}
+_UNSEEN = {"iframe", "noembed", "noframes", "rp", "rt", "script", "style", "svg", "xmp"}  # no word of a sentence
+# A font draws an icon for its name, and a script draws a formula or a diagram.
+_READ_BY_PROGRAMS = re.compile(r"-icon>| (?:material-(?:icons|symbols)\S*|(?:mermaid|math|katex|arithmatex)(?!\S))")
 _MAY_STAND_ALONE = ("a", "button", "label")
 # The elements that a start tag ends without an end tag, and those that it does not look beyond.
 _SCOPE = {"button", "caption", "html", "object", "table", "td", "template", "th"}
@@ -50,43 +58,72 @@ class Event(NamedTuple):
 
 class _Element(NamedTuple):
     tag: str
-    is_translated: bool
-    is_seen: bool
+    is_translated: bool = True
+    is_seen: bool = True
+    has_attributes_translated: bool = True
 
 
 def rewritten(source: str, job: Job, offset: int = 0) -> str:
     """Returns `source` translated. `offset` is where `source` starts in its file."""
-    parts, unit, unit_start = [], Unit(), 0
-    stack, found = [_Element("", is_translated=True, is_seen=True)], events(source)
-    for index, event in enumerate(found):
-        raw, element = event.raw, stack[-1]
+    parts, unit, kept, place = [], Unit(), "", job.place(offset)
+    for event, element in chain(_walk(source, job, offset), [(Event(0, "", "end", "body", {}), _Element(""))]):
+        raw = event.raw
         if event.kind in ("start", "empty"):
-            _close_implied(stack, event.tag)
-            element = _element(event, stack[-1], found[index + 1 : index + _MAX_MENTION_EVENTS])
-            raw = with_attributes(event, job, job.place(offset + event.start)) if element.is_translated else raw
-            if event.kind == "start":
-                stack.append(element)
-                job.check_depth(len(stack), offset + event.start)
-        elif event.kind == "end" and (depth := _depth_of(stack, {event.tag}, () if event.tag in _BLOCKS else _BLOCKS)):
-            element, stack[depth:] = stack[depth], []
-
+            raw = with_attributes(event, job, job.place(offset + event.start), element.has_attributes_translated)
         if event.tag in _BLOCKS:
-            parts += [unit.written(job, job.place(offset + unit_start), _escaped), raw]
-            unit, unit_start = Unit(), event.start + len(event.raw)
+            parts += [unit.written(job, place, _escaped), raw]
+            job.keep(place, kept, "it is code, or is marked as not to be translated")
+            unit, kept, place = Unit(), "", job.place(offset + event.start + len(event.raw))
         elif not element.is_seen:
             unit.lone(raw)
         elif not element.is_translated:
             unit.word(raw)
+            kept += f"{html.unescape(raw)}{encode_markup(Use.LONE, 0)}" * (event.kind == "text")
         else:
             add_inline(unit, event._replace(raw=raw))
-    return "".join([*parts, unit.written(job, job.place(offset + unit_start), _escaped)])
+    return "".join(parts)
+
+
+def outline(source: str, job: Job) -> Outline:
+    block = 0
+    yield from templates.outline(source, templates.hidden(source))
+    for event, element in _walk(source, job, 0):
+        block += event.tag in _BLOCKS
+        if event.kind != "text":
+            yield from outline_of_tag(event, block)
+        elif not (element.is_translated and element.is_seen):
+            yield block, event.raw
+        if event.kind == "text" and element.tag not in _UNSEEN - {"svg"}:
+            yield html.unescape(templates.hidden(event.raw))
+
+
+def outline_of_tag(event: Event, block: int) -> Outline:
+    names = _read_by_people(event)
+    yield block, event.kind, event.tag, *((name, name in names or value) for name, value in event.attributes.items())
+    yield from (event.attributes[name] for name in names)
+
+
+def _walk(source: str, job: Job, offset: int) -> Iterator[tuple[Event, _Element]]:
+    """Yields each event with the element that it starts, ends or is in."""
+    stack, found = [_Element("")], events(source)
+    for index, event in enumerate(found):
+        element, following = stack[-1], found[index + 1 : index + _MAX_MENTION_EVENTS]
+        if event.kind in ("start", "empty"):
+            _close_implied(stack, event.tag)
+            element = _element(event, stack[-1], following)
+            if event.kind == "start":
+                stack.append(element)
+                job.check_depth(len(stack), offset + event.start)
+            if event.tag == "option" and following and following[0].kind == "text":  # a form sends its text
+                event.attributes.setdefault("value", " ".join(html.unescape(following[0].raw).split()))
+        elif event.kind == "end" and (depth := _depth_of(stack, {event.tag}, () if event.tag in _BLOCKS else _BLOCKS)):
+            element, stack[depth:] = stack[depth], []
+        yield event, element
 
 
 def add_inline(unit: Unit, event: Event) -> None:
     if event.kind == "text":
-        before, text, after = re.fullmatch(r"(\s*+)((?:\s*+\S++)*+)(\s*)", event.raw, re.ASCII).groups()  # type: ignore[union-attr]
-        for raw in filter(None, (before, text, after)):  # a line break in HTML ends no sentence
-            unit.prose(re.sub(r"[ \t\n\r\f]+", " ", html.unescape(raw)), raw)
+        templates.add_text(unit, event.raw, _add_prose)
     elif event.tag == "br" or event.tag in _BLOCKS:
         unit.line_break(event.raw)
     elif event.kind == "start":
@@ -97,40 +134,59 @@ def add_inline(unit: Unit, event: Event) -> None:
         unit.lone(event.raw)
 
 
-def with_attributes(event: Event, job: Job, place: str) -> str:
+def _add_prose(unit: Unit, text: str) -> None:
+    parts = re.fullmatch(r"(\s*+)((?:\s*+\S++)*+)(\s*)", text, re.ASCII).groups()  # type: ignore[union-attr]
+    for raw in filter(None, parts):  # a line break in HTML ends no sentence
+        unit.prose(re.sub(r"[ \t\n\r\f]+", " ", html.unescape(raw)), raw)
+
+
+def with_attributes(event: Event, job: Job, place: str, is_translated: bool = True) -> str:
     """Returns a start tag with the attributes that people read, such as alt, translated."""
+    names, sent, edits = _read_by_people(event), event.attributes.get("value", ""), []
+    found = list(_ATTRIBUTE.finditer(templates.hidden(event.raw))) if names or sent else []
+    for attribute in (attribute for attribute in found if attribute[1].lower() in names):
+        quote = attribute[2][0] if attribute[2][0] in "\"'" else '"'
+        raw = event.raw[attribute.start(2) : attribute.end(2)].removeprefix(quote).removesuffix(quote)
+        templates.add_text(unit := Unit(), raw, _add_prose)
+        if not is_translated:
+            job.keep(place, html.unescape(raw), "it is marked as not to be translated")
+        elif (text := unit.written(job, place, partial(_escaped, quote=quote))) != raw:
+            edits.append(Edit(*attribute.span(2), quote + text + quote))
+    is_implied = event.tag == "option" and all(attribute[1].lower() != "value" for attribute in found)
+    if is_implied and job.translations.get(sent, sent) != sent:
+        edits.append(Edit(len("<option"), len("<option"), f' value="{html.escape(sent)}"'))
+    return edited(event.raw, edits)
+
+
+def _read_by_people(event: Event) -> list[str]:
     names, given = list(_READ_BY_PEOPLE), event.attributes
     if event.tag == "meta" and _DESCRIPTION.fullmatch(given.get("name") or given.get("property", "")):
         names.append("content")
     if event.tag == "input" and given.get("type") in ("button", "reset", "submit") and "name" not in given:
         names.append("value")  # with a name, it is sent to a program
-
-    def translated(found: re.Match[str]) -> str:
-        quote = found[2][0] if found[2][0] in "\"'" else ""
-        text = " ".join(html.unescape(found[2].strip(quote)).split())
-        if found[1].lower() not in names or (translation := job.translate(text, place)) == text:
-            return found[0]
-        quote = quote or '"'
-        return f"{found[1]}={quote}{_escaped(translation).replace(quote, html.escape(quote))}{quote}"
-
-    return _ATTRIBUTE.sub(translated, event.raw) if any(name in given for name in names) else event.raw
+    return [name for name in names if name in given]
 
 
-def _escaped(text: str) -> str:
-    return html.escape(text, quote=False)
+def is_read_by_programs(event: Event) -> bool:
+    return event.tag in _CODE or bool(_READ_BY_PROGRAMS.search(f"<{event.tag}> {event.attributes.get('class', '')}"))
+
+
+def _escaped(text: str, quote: str = "<") -> str:
+    return html.escape(text, quote=False).replace(quote, html.escape(quote))
 
 
 def _element(event: Event, parent: _Element, following: list[Event]) -> _Element:
-    wish = event.attributes.get("translate", "inherit").lower()
-    is_copied = event.tag in CODE or wish == "no" or "notranslate" in event.attributes.get("class", "").split()
+    wish, classes = event.attributes.get("translate", "inherit").lower(), event.attributes.get("class", "")
+    is_wanted = wish in ("", "yes") or (parent.is_translated and wish != "no" and "notranslate" not in classes.split())
+    is_copied = is_read_by_programs(event)
     if event.tag == "a" and (ends := [at for at, x in enumerate(following) if (x.kind, x.tag) == ("end", "a")]):
         is_copied |= bool(_IS_NO_PROSE.fullmatch("".join(x.raw for x in following[: ends[0]] if x.kind == "text")))
-    is_seen = parent.is_seen and event.tag not in _UNSEEN
-    return _Element(event.tag, is_seen and (wish in ("", "yes") or (parent.is_translated and not is_copied)), is_seen)
+    is_seen = event.tag in _SEEN_IN_A_DRAWING or (parent.is_seen and event.tag not in _UNSEEN)
+    return _Element(event.tag, is_wanted and (wish in ("", "yes") or not is_copied), is_seen, is_wanted)
 
 
 def _close_implied(stack: list[_Element], tag: str) -> None:
-    rules = [({"p"}, _SCOPE)] if tag in _BLOCKS else []
+    rules = [({"p"}, _SCOPE)] if tag in _BLOCKS and tag not in _SEEN_IN_A_DRAWING else []
     for ended, scope in [*rules, *([_IMPLIED_ENDS[tag]] if tag in _IMPLIED_ENDS else [])]:
         while depth := _depth_of(stack, ended, scope):
             del stack[depth:]
@@ -148,8 +204,8 @@ def _depth_of(stack: list[_Element], tags: Container[str], scope: Container[str]
 
 def events(source: str) -> list[Event]:
     """Splits `source` into tags and texts. Their `raw` strings, joined, are `source` again."""
-    parser = _Tokenizer(source)
-    parser.feed(source)
+    parser = _Tokenizer(without_templates := templates.hidden(source))
+    parser.feed(without_templates)
     # What is left is text, or a tag that never ends. In some Pythons, `close` takes quadratic time over that.
     is_text = not parser.cdata_elem and not re.match("<[A-Za-z/!?]", parser.rawdata)
     parser.note("text" if is_text else "other")

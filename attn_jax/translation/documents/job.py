@@ -23,7 +23,10 @@ class Job:
     places: dict[str, str] = field(default_factory=dict)  # where each text is first met
     doubts: list[tuple[str, str, str]] = field(default_factory=list)  # each a place, its text and a reason
     kept: list[tuple[str, str, str]] = field(default_factory=list)  # the same, for what is not to be translated
+    looked_up: list[str] = field(default_factory=list)  # the translations that needed no model
+    widths: dict[str, int] = field(default_factory=dict)  # of the source's tables
     has_changed: bool = False
+    lacking: int = 0  # how often a text had no translation
     _part: str = ""
     _line_starts: list[int] = field(default_factory=list)
 
@@ -40,10 +43,20 @@ class Job:
         self.places.setdefault(text, place)
         translation = self.translations.get(text, text)
         self.has_changed |= translation != text
+        self.lacking += text not in self.translations
         return translation
 
     def doubt(self, place: str, text: str, reason: str) -> None:
         self.doubts.append((place, text, reason))
+
+    def keep(self, place: str, text: str, reason: str) -> None:
+        if any(map(str.isalpha, text)):
+            self.kept.append((place, text.strip(), reason))
+
+    def check_size(self, count: int, most: int, what: str) -> None:
+        """Refuses a file by its number of parts, since each takes far more memory than its few bytes."""
+        if count > most:
+            raise UserError(f"{self.name} has over {most:,} {what}. Split it into smaller files.")
 
     def refusal(self, offset: int, fault: str) -> UserError:
         return UserError(f"{self.name}, {self.place(offset)}: {fault}")

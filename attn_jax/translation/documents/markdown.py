@@ -1,78 +1,142 @@
-"""Translates CommonMark and GitHub's Markdown. The blocks stay where they are, and the text in each is replaced."""
+"""Translates Markdown. The blocks stay where they are, and the text in each is replaced."""
 
-import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, product
 from typing import Any
 
 import regex
-import yaml
-from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from attn_jax.errors import UserError
-from attn_jax.translation.documents import catalogues, html
-from attn_jax.translation.documents.job import DEEPEST, Edit, Job, edited
+from attn_jax.translation.documents import catalogues, html, strings, templates
+from attn_jax.translation.documents.checks import Outline
+from attn_jax.translation.documents.job import Edit, Job, edited, newline_of
+from attn_jax.translation.documents.markdown_syntax import parse_blocks, parse_inline
 from attn_jax.translation.documents.units import Piece, Unit
 from attn_jax.translation.sentences.spans import Use
 
 _FRONT_MATTER = re.compile(
-    r"(---|\+\+\+)[ \t]*(?:\r\n?|\n)(?=[\w#\"'\[])(.*?)^(?:\1|\.\.\.)[ \t]*\r?$", re.DOTALL | re.MULTILINE
+    r"(---|\+\+\+)[ \t]*(?:\r\n?|\n)(?=\s*[\w#\"'\[])(.*?)(?<=[\r\n])(?:\1|\.\.\.)[ \t]*(?![^\r\n])", re.DOTALL
 )
-_PROSE_IN_FRONT_MATTER = ("title", "subtitle", "description", "summary", "excerpt")
+_PROSE_IN_FRONT_MATTER = re.compile(r"(?i)\w*(?:title|description|summary|excerpt|caption)|lead|sidebar_label")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")
 _BREAK = re.compile(r"[ \t]*\\?\n[ \t]*")
-# What common extensions add: a task's box, an alert, a footnote, a heading's id, a fence of colons, and mathematics.
-_EXTENSION = re.compile(
-    r"(^\[[ xX]\](?= )|^\[!\w+\]|^:::+ ?\w*|^(?:!!!|\?\?\?).*|\[\^[^\s\[\]]+\]:?"
-    r"|\{[#.:][^{}]*\}$)|(\$(?=\S)[^$]*[^\s$]\$(?!\d))"
-)
-_OPENS_A_LINE = re.compile(r":::|\[\^[^\s\[\]]+\]:")
 _TITLE = re.compile(r"""(?<=\s)(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\((?:[^()\\]|\\.)*+\))(?=\s*\)?\s*$)""")
-_SPECIAL = re.compile(r"[\\`*~\[\]<]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|!$")
+_SPECIAL = re.compile(r"[\\`*~\[\]<$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|!$")
 # Matches where a backslash must go, so that a line does not start a list, heading, quotation or fence.
 _STARTS_A_BLOCK = regex.compile(r"^\s*\K(?=[-+*](?: |$)|[#>]|---|===|```|~~~)|^\s*\d+\K(?=[.)] )")
+_STARTS_A_ROW = re.compile(r"\||[:~] |\d+[.)] ")  # of a table or a list that another dialect sees in a paragraph
+_PROSE = ("text", "text_special", "softbreak")
 
 
 def rewritten(source: str, job: Job) -> str:
-    edits, body_start = [], 0
-    if front := _FRONT_MATTER.match(source):
-        body_start = front.end()
-        if front[1] == "---":
-            with suppress(yaml.YAMLError, UserError):  # front matter that is not YAML is left alone
-                edits = list(catalogues.yaml_edits(front[2], job, front.start(2), _PROSE_IN_FRONT_MATTER))
-    lines = [line.span() for line in _LINE.finditer(source, body_start)]
-    references: dict[str, Any] = {}
-    tokens = _parser("blocks").parse(source[body_start:], references)
-
-    done = 0  # in a table's row, where the last cell ended
+    front, body_start = _front_matter(source, job)
+    body = _without_templates(source, body_start)
+    lines, (tokens, references) = [line.span() for line in _LINE.finditer(body)], parse_blocks(body)
+    edits, done = list(catalogues.edits(front, source, job)), 0  # `done` is where a row's last cell ended
     for index, token in enumerate(tokens):
         if not token.map:
             continue
-        start, end = lines[token.map[0]][0], lines[token.map[1] - 1][1]
+        start, end = lines[token.map[0]][0], lines[max(token.map[0], token.map[1] - 1)][1]
         job.check_depth(token.level + 4, start)  # the parser gives up in silence a little deeper
         if token.type == "definition":
             edits.append(Edit(start, end, _with_title(source[start:end], token.meta["title"], job, job.place(start))))
-        elif token.type == "html_block" and token.level == 0:
-            edits.append(Edit(start, end, html.rewritten(source[start:end], job, start)))
-        elif token.type == "inline" and token.content and not token.content.startswith("$$"):
+        elif token.type == "html_block" and (places := _offsets(token.content.rstrip(), token, body, lines)):
+            edits.append(Edit(places[0], places[-1], _html_block(source, places, start, job)))
+        elif token.type == "inline":
             is_cell = tokens[index - 1].type in ("th_open", "td_open")
-            places = _cell_offsets(token, source, max(start, done), end) if is_cell else _offsets(token, source, lines)
-            if places:
-                done = places[-1]
+            in_cell = _cell_offsets(token, body, max(start, done), end) if is_cell else []
+            if token.content and (places := in_cell if is_cell else _offsets(token.content, token, body, lines)):
                 text = _Inline(token.content, source, places, references, job, is_cell=is_cell).written()
-                edits.append(Edit(places[0], places[-1], text))
+                edits.append(Edit(places[0], done := places[-1], text))
+        elif token.content:
+            job.keep(job.place(start), source[start:end], "it is code")
+    for mask in templates.MASK.finditer(body):
+        if re.search(r"\w \w+ \w+[.?!\"]|\n", code := source[mask.start() : mask.end()]):
+            job.keep(job.place(mask.start()), code, "it is a template's code")
     return edited(source, edits)
 
 
-def _offsets(token: Token, source: str, lines: list[tuple[int, int]]) -> list[int]:
+def outline(source: str, job: Job) -> Outline:
+    front, body_start = _front_matter(source, job)
+    tokens, references = parse_blocks(body := _without_templates(source, body_start))
+    yield from templates.outline(source, body)
+    yield from (part for string in front for part in (string.keys, string.text))
+    for index, token in enumerate(tokens):
+        if token.type == "html_block":
+            yield from html.outline(token.content, job)
+        elif token.type == "inline":
+            yield from _outline_of_inline(parse_inline(token.content, references), index)
+        else:
+            yield index, token.type, token.info, token.content, token.meta.get("url")
+
+
+def _outline_of_inline(tokens: list[Token], block: int) -> Outline:
+    copied_until = ""
+    for token in tokens:
+        tag = html.events(token.content)[0] if token.type == "html_inline" else None
+        is_copied, copied_until = _copying(token, tag, copied_until)
+        if tag and not is_copied:
+            yield from html.outline_of_tag(tag, block)
+        elif token.type in _PROSE and not is_copied:
+            yield token.content
+        else:
+            yield (
+                block,
+                token.type,
+                token.attrs.get("href") or token.attrs.get("src") or " ".join(token.content.split()),
+            )
+            yield str(token.attrs.get("title", ""))
+            yield from _outline_of_inline(token.children or [], block)
+
+
+def _copying(token: Token, tag: html.Event | None, until: str) -> tuple[bool, str]:
+    """Returns whether a token is in an HTML element of code or an address in brackets, and what will end that."""
+    name = tag.tag if tag else token.markup if token.markup == "autolink" else ""
+    if until:
+        return True, "" if name == until else until
+    starts = name == "autolink" or bool(tag and tag.kind == "start" and html.is_read_by_programs(tag))
+    return starts, name if starts else ""
+
+
+def _front_matter(source: str, job: Job) -> tuple[list[strings.String], int]:
+    """Returns its strings that people read, and its end. Front matter that cannot be parsed is left alone."""
+    if not (front := _FRONT_MATTER.match(source)):
+        return [], 0
+    with suppress(UserError):
+        found = (strings.in_yaml if front[1] == "---" else strings.in_toml)(
+            _blank(source[: front.start(2)]) + front[2], job
+        )
+        return [x for x in found if x.keys and _PROSE_IN_FRONT_MATTER.fullmatch(x.keys[-1])], front.end()
+    job.doubt(job.place(0), front[2], "the front matter is not translated, since it cannot be parsed")
+    return [], front.end()
+
+
+def _without_templates(source: str, start: int) -> str:
+    return _blank(source[:start]) + templates.hidden(source[start:], templates.IN_MARKDOWN)
+
+
+def _blank(text: str) -> str:
+    return re.sub(r"[^\r\n]", " ", text)
+
+
+def _html_block(source: str, places: list[int], line_start: int, job: Job) -> str:
+    """Translates a block of HTML without the signs of the quotations that it is in."""
+    raw, prefix = source[places[0] : places[-1]], re.sub(r"[^>\s]", " ", source[line_start : places[0]])
+    newline = newline_of(raw)
+    inner = raw.replace(newline + prefix, newline) if ">" in prefix else raw
+    text = html.rewritten(inner, job, places[0])
+    return raw if text == inner else text.replace(newline, newline + prefix) if ">" in prefix else text
+
+
+def _offsets(content: str, token: Token, source: str, lines: list[tuple[int, int]]) -> list[int]:
     """Returns the offset in `source` of each character of a block's text, which lacks line prefixes, and of its end."""
     places: list[int] = []
-    for number, line in enumerate(token.content.split("\n"), token.map[0] if token.map else 0):
+    for number, line in enumerate(content.split("\n"), token.map[0] if token.map else 0):
         text = line.lstrip(" \t")
         start, end = lines[number]
         if (at := source.rfind(text, start, start + len(source[start:end].rstrip("\r\n")))) < 0:
@@ -88,24 +152,6 @@ def _cell_offsets(token: Token, source: str, start: int, end: int) -> list[int]:
     return list(accumulate((1 + (character == "|") for character in token.content), initial=at))
 
 
-@functools.cache
-def _parser(level: str) -> MarkdownIt:
-    """Returns the _parser for "blocks" or for "inline" text. Its tokens lack offsets, so four rules record theirs."""
-    made = MarkdownIt("commonmark", {"maxNesting": DEEPEST if level == "blocks" else 20, "inline_definitions": True})
-    made.enable(["table", "strikethrough"]).disable(["inline", "text_join"] if level == "blocks" else [])
-    for name, rule in zip(made.inline.ruler.get_active_rules(), made.inline.ruler.getRules(""), strict=True):
-        if name in ("link", "image", "backticks", "autolink"):
-            made.inline.ruler.at(name, functools.partial(_record_end, rule))
-    return made
-
-
-def _record_end(rule: Callable[..., bool], state: Any, silent: bool) -> bool:
-    before, matches = len(state.tokens), rule(state, silent)
-    if len(state.tokens) > before:
-        state.tokens[-1].meta["end"] = state.pos
-    return matches
-
-
 @dataclass
 class _Inline:
     content: str
@@ -118,17 +164,19 @@ class _Inline:
 
     def written(self) -> str:
         """Returns the translation, with the least escaping that still parses to the source's markup."""
-        tokens = self._parsed(self.content)
-        self._add(tokens)
-        original = self.source[self.places[0] : self.places[-1]]
-        pieces = self._unit.translated(self.job, self._place)
+        self._add(tokens := parse_inline(self.content, self.references))
+        original, pieces = self._unit.raw, self._unit.translated(self.job, self._place)
         if pieces is None:
-            return self._unit.raw
-        for spaced, escape in ((pieces, str), (pieces, _escaped), (_spaced(pieces), _escaped)):
+            return original
+        # A sign is spelled as the author spelled it, since dialects differ on what needs a backslash.
+        spelled = {ord(x.content): x.markup for x in tokens if x.type == "text_special" and len(x.content) == 1}
+        spelled = {code: raw for code, raw in spelled.items() if chr(code) not in " .,-()!?"}
+        escapes = (lambda text: text.translate(spelled)), _escaped
+        for spaced, escape in product((pieces, _spaced(pieces)), escapes):
             text = "".join(self._written(spaced, escape)).strip(" ")
-            if _markup_of(self._parsed(text)) == _markup_of(tokens):
+            if _markup_of(parse_inline(_without_templates(text, 0), self.references)) == _markup_of(tokens):
                 return text
-        self.job.doubt(self._place, original, "it is not translated, since its emphasis or links would have been lost")
+        self.job.doubt(self._place, self._unit.text, "it is not translated, since that would have changed its markup")
         return original
 
     @property
@@ -146,51 +194,48 @@ class _Inline:
                 yield _STARTS_A_BLOCK.sub(r"\\", escape(piece.text)) if starts_a_line else escape(piece.text)
             starts_a_line = piece.use == Use.BREAK
 
-    def _parsed(self, text: str) -> list[Token]:
-        return _parser("inline").inline.parse(re.sub("\r\n?", "\n", text), _parser("inline"), self.references, [])
-
     def _raw(self, start: int, end: int) -> str:
         return self.source[self.places[start] : self.places[end]]
 
     def _add(self, tokens: list[Token]) -> None:
-        unit, copied_until = self._unit, ""  # an HTML element of code, or an address in angle brackets
+        unit, copied_until = self._unit, ""
         links: list[tuple[Token, int]] = []
         for token, start, end in self._with_offsets(tokens):
             raw = self._raw(start, end)
             tag = html.events(token.content)[0]._replace(raw=raw) if token.type == "html_inline" else None
-            if copied_until or token.markup == "autolink" or (tag and tag.kind == "start" and tag.tag in html.CODE):
+            is_copied, copied_until = _copying(token, tag, copied_until)
+            if is_copied:
                 unit.word(raw)
-                name = tag.tag if tag else token.markup if token.markup == "autolink" else ""
-                copied_until = "" if name == copied_until else copied_until or name
             elif tag:
                 html.add_inline(unit, tag._replace(raw=html.with_attributes(tag, self.job, self._place)))
-            elif token.type == "text":
-                self._add_text(start, end)
+            elif token.type == "attributes" and unit.pieces and (last := unit.pieces[-1]).use is not None:
+                last.raw, last.moved = last.raw + raw, last.moved and last.moved + raw
+            elif token.type in ("apart", "lone"):
+                (unit.lone if token.type == "lone" else unit.line_break)(raw)
             elif token.type == "hardbreak" or (token.type == "softbreak" and not self._only_wraps(end)):
                 unit.line_break(raw)
-            elif token.type in ("text_special", "softbreak"):
+            elif token.type in _PROSE:
                 unit.prose(token.content or " ", raw)
             elif token.type == "image":
                 unit.lone(self._image(token, start, end))
             elif token.type == "link_open":
                 links.append((token, end))
                 if str(token.attrs["href"]).startswith("#") and self.job.translations:
-                    reason = f"the heading of {token.attrs['href']} may have another name now"
-                    self.job.doubt(self._place, self.content, reason)
+                    self.job.doubt(self._place, str(token.attrs["href"]), "a link's heading may have another name now")
                 unit.opens("link", raw, may_stand_alone=True)
             elif token.type == "link_close":
                 opening, label_start = links.pop()
                 raw = _with_title(raw, str(opening.attrs.get("title", "")), self.job, self._place)
                 unit.closes("link", raw, _explicit_label(raw, self.content[label_start:start]))
-            elif token.nesting:
-                (unit.opens if token.nesting > 0 else unit.closes)(token.markup, raw)
+            elif token.type.endswith(("_open", "_close")):
+                (unit.opens if token.type.endswith("_open") else unit.closes)(token.markup, raw)
             else:
                 unit.word(raw)
 
     def _only_wraps(self, next_line: int) -> bool:
-        """Returns whether a line break only wraps prose. One after a row of badges, or before a footnote, does not."""
+        """Returns whether a line break only wraps prose. One after a row of badges does not."""
         has_words = any(piece.use == Use.WORD or piece.text.strip() for piece in self._unit.pieces)
-        return has_words and not _OPENS_A_LINE.match(self.content, next_line)
+        return has_words and not _STARTS_A_ROW.match(self.content, next_line)
 
     def _with_offsets(self, tokens: list[Token]) -> Iterator[tuple[Token, int, int]]:
         at = 0
@@ -206,13 +251,6 @@ class _Inline:
             end = min(end, len(self.content))
             yield token, at, end
             at = end
-
-    def _add_text(self, start: int, end: int) -> None:
-        for found in _EXTENSION.finditer(self.content, start, end):
-            self._unit.prose(self.content[start : found.start()], self._raw(start, found.start()))
-            (self._unit.lone if found[1] else self._unit.word)(self._raw(*found.span()))
-            start = found.end()
-        self._unit.prose(self.content[start:end], self._raw(start, end))
 
     def _image(self, token: Token, start: int, end: int) -> str:
         alt_end = start + 2 + len(token.content)
@@ -256,5 +294,4 @@ def _spaced(pieces: list[Piece]) -> list[Piece]:
 
 
 def _markup_of(tokens: list[Token]) -> Counter[tuple[str, object]]:
-    is_prose = ("text", "text_special", "softbreak")
-    return Counter((x.type, x.attrs.get("href") or x.attrs.get("src")) for x in tokens if x.type not in is_prose)
+    return Counter((x.type, x.attrs.get("href") or x.attrs.get("src")) for x in tokens if x.type not in _PROSE)

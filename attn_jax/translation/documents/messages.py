@@ -1,44 +1,39 @@
-"""Translates a program's message, with each branch of its ICU plurals and choices."""
+"""Translates a program's message: each of its plural forms and ICU branches, and its label without the access key."""
 
 import re
 
+import regex
+
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.sentences.spans import find_spans
-from attn_jax.translation.sentences.words import ONE, is_a_count
+from attn_jax.translation.documents.plurals import all_forms
+from attn_jax.translation.sentences.spans import find_spans, without_spans
+from attn_jax.translation.sentences.words import is_a_count
 
-_CHOICE = re.compile(r"\{\s*[\w.]+\s*,\s*(plural|selectordinal|select)\s*,")
-_FOR_ONE = re.compile(r"(?:\bone|=1)\s*\{$")
-# A menu's label, such as "Save &As" or "_Open", but not "R&D" or "user_name".
-_WITH_AN_ACCESS_KEY = re.compile(
-    r"(?P<before>(?:[A-Z][A-Za-z ]{0,30})?)(?P<mark>&|(?<![a-z])_|(?<=^[A-Z])_|(?<=^[A-Z][a-z])_|(?<=^[A-Z][a-z]{2})_)"
-    r"(?!(?<=[A-Z]&)[A-Z])(?P<after>[A-Za-z][A-Za-z ]{0,30}[.\u2026:]{0,3})"
-)
-_NOT_WORDS = re.compile(r"%[-_^]?[A-Za-z]\b|\{ (?:count|choice \d+) \}")  # the fields of a date, and our stand-ins
-_BRACE = re.compile("[{}]")
+_CHOICE = re.compile(r"\{\s*[\w.]+\s*,\s*(plural|selectordinal|select)\s*,(?:\s*offset:\s*\d+)?")
+_BRANCH = regex.compile(r"(\s*+)([^\s{}]++)(\s*+)(\{(?:[^{}]++|(?4))*+\})")
+# The forms of Vue, Laravel and Symfony stand between bars, and may each start with their range.
+_RANGE = r"(?:\{[\d, ]++\}|[\[\]][\d*Inf -]++,[\d*Inf +]++[\[\]])"
+_BETWEEN_FORMS = regex.compile(rf"(^{_RANGE}(?=.*\|)|\|\s*+{_RANGE}?)|\{{[^{{}}]*+\}}(*SKIP)(*FAIL)")
+# As in "Save &As" or "_Open", but not "R&D" or "user_name".
+_ACCESS_KEY = regex.compile(r"(?:&(?!(?<=\p{Lu}&)\p{Lu})|(?<=^\p{Lu}.*(?<!\w)|^|^\p{Lu}\p{Ll}{0,2})_)(?=[^\W_])")
 _COUNT = "{ count }"  # for #; the spaces tell it from an argument of that name
-_MAX_DEPTH = 16
+_MAX_DEPTH, _LONGEST_LABEL = 16, 200
 
 
-def translated(text: str, place: str, job: Job, depth: int = 0, *, is_singular: bool = False) -> str:
-    """Translates a message. Each choice counts as one word of its sentence, and each branch as a text of its own."""
+def translated(text: str, place: str, job: Job, count: int | None = None, depth: int = 0) -> str:
+    """Translates a message for this `count`. A choice is a word of its sentence, and each branch a text apart."""
     choices: dict[str, str] = {}
     outer, done = [], 0
-    while depth < _MAX_DEPTH and (choice := _CHOICE.search(text, done)) and (branches := _branches(text, choice.end())):
-        *inner, (_, end) = branches
-        parts, at = [], choice.start()
-        for start, stop in inner:
-            branch = text[start:stop] if choice[1] == "select" else text[start:stop].replace("#", _COUNT)
-            is_for_one = choice[1] == "plural" and bool(_FOR_ONE.search(text, at, start))
-            translation = translated(branch, place, job, depth + 1, is_singular=is_for_one)
-            parts += [text[at:start], translation.replace(_COUNT, "#")]
-            at = stop
+    while depth < _MAX_DEPTH and (choice := _CHOICE.search(text, done)):
+        branches = list(iter(_BRANCH.scanner(text, choice.end()).match, None))
+        if not (branches and (end := re.compile(r"\s*\}").match(text, branches[-1].end()))):
+            break
         stand_in = f"{{ choice {len(choices)} }}"
-        choices[stand_in] = "".join([*parts, text[at:end]])
+        choices[stand_in] = choice[0] + _branches(choice[1], branches, place, job, depth + 1) + end[0]
         outer += [text[done : choice.start()], stand_in]
-        done = end
-    source = "".join([*outer, text[done:]])
-    # Vue's plural forms stand side by side.
-    result = " | ".join(_translate_form(form, place, job, is_singular) for form in source.split(" | "))
+        done = end.end()
+    parts = _BETWEEN_FORMS.split(source := "".join([*outer, text[done:]]))
+    result = "".join(part if at % 2 else _translate_form(part, place, job, count) for at, part in enumerate(parts))
     if "'{" not in source:  # to ICU, l'{name} would be a quotation
         result = result.replace("'{", "\u2019{")
     for stand_in, choice_text in choices.items():
@@ -46,33 +41,32 @@ def translated(text: str, place: str, job: Job, depth: int = 0, *, is_singular: 
     return result
 
 
-def _translate_form(text: str, place: str, job: Job, is_singular: bool) -> str:
-    if not any(map(str.isalpha, _NOT_WORDS.sub("", text))):
-        return text
-    if is_singular and (count := next((span for span in find_spans(text) if is_a_count(span.text)), None)):
-        translation = job.translate(text[: count.start] + ONE + text[count.end :], place).replace(ONE, count.text)
-    elif key := _WITH_AN_ACCESS_KEY.fullmatch(text):
-        label = job.translate(source := key["before"] + key["after"], place)
+def _branches(kind: str, branches: list[regex.Match[str]], place: str, job: Job, depth: int) -> str:
+    by_name, parts = {branch[2]: branch for branch in branches}, []
+    given = {name: branch[4][1:-1] for name, branch in by_name.items()}
+    forms = all_forms(given, job.target_lang) if kind == "plural" else {name: (x, None) for name, x in given.items()}
+    for name, (text, count) in forms.items():
+        before, _, after, _ = by_name.get(name, branches[-1]).groups()
+        translation = translated(text if kind == "select" else text.replace("#", _COUNT), place, job, count, depth)
+        parts.append(f"{before}{name}{after}{{{translation.replace(_COUNT, '#')}}}")
+    return "".join(parts)
+
+
+def _translate_form(form: str, place: str, job: Job, count: int | None) -> str:
+    if not any(map(str.isalpha, prose := without_spans(text := form.strip()))):
+        return form
+    if count is not None and (span := next((span for span in find_spans(text) if is_a_count(span.text)), None)):
+        known = f"{{ count is {count} }}"
+        translation = job.translate(text[: span.start] + known + text[span.end :], place).replace(known, span.text)
+    elif len(text) <= _LONGEST_LABEL and len(keys := list(_ACCESS_KEY.finditer(prose))) == 1:
+        mark, at = keys[0][0], keys[0].start()
+        label = job.translate(source := text[:at] + text[at + 1 :], place)
         # The mark goes before the same letter if the new label has it, or else before its first.
-        at = (re.search(key["after"][0], label, re.IGNORECASE) or re.search(r"\w|$", label)).start()  # type: ignore[union-attr]
-        translation = text if label == source else label[:at] + key["mark"] + label[at:]
+        letters = without_spans(label)
+        letter = re.search(source[at], letters, re.IGNORECASE) or re.search(r"\w|$", letters)
+        translation = (
+            text if label == source or not letter else label[: letter.start()] + mark + label[letter.start() :]
+        )
     else:
         translation = job.translate(text, place)
-    if any(translation.count(brace) != text.count(brace) for brace in "{}"):
-        job.doubt(place, text, "it is not translated, since the model wrote braces of its own")
-        return text
-    return translation
-
-
-def _branches(text: str, start: int) -> list[tuple[int, int]]:
-    """Returns the range of each branch's text and, last, that of the whole choice, or nothing if it never ends."""
-    found, depth, opened = [], 0, start
-    for brace in _BRACE.finditer(text, start):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 1 and brace[0] == "{":
-            opened = brace.end()
-        elif depth == 0:
-            found.append((opened, brace.start()))
-        elif depth < 0:
-            return [*found, (start, brace.end())]
-    return []
+    return form.replace(text, translation, 1)

@@ -3,6 +3,7 @@
 import io
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -10,6 +11,7 @@ from attn_jax.errors import UserError
 from attn_jax.translation.documents.job import Job
 
 _MOST_BYTES, _MOST_XML_BYTES, _MOST_PARTS = 2**29, 2**26, 10_000  # unpacked
+_MOST_ELEMENTS = 600_000
 
 
 @contextmanager
@@ -23,6 +25,12 @@ def opened(content: bytes, job: Job, kind: str) -> Iterator[zipfile.ZipFile]:
                     f"{job.name} unpacks to over {_MOST_BYTES >> 20} MiB, {_MOST_XML_BYTES >> 20} MiB of XML or "
                     f"{_MOST_PARTS:,} parts. Split it into smaller files."
                 )
+            signs = Counter[bytes]()
+            for part in (part for part in parts if part.filename.endswith((".xml", ".rels"))):
+                xml = archive.read(part)
+                signs.update({sign: xml.count(sign) for sign in (b"<", b"</", b"=")})
+            job.check_size(signs[b"<"] - signs[b"</"], _MOST_ELEMENTS, "elements of XML")
+            job.check_size(signs[b"="], 3 * _MOST_ELEMENTS, "attributes in its XML")
             yield archive
     except UserError:
         raise

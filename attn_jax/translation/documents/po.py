@@ -11,9 +11,10 @@ from attn_jax.corpus.formats.po import Entry, entries, header_field
 from attn_jax.errors import UserError
 from attn_jax.text.languages import is_same_language
 from attn_jax.translation.documents import messages
+from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited, newline_of
+from attn_jax.translation.documents.plurals import NUMBERS, form_for
 
-_NUMBERS_TRIED = 120
 _ESCAPES = str.maketrans({'"': r"\"", "\\": r"\\", "\n": r"\n", "\r": r"\r", "\t": r"\t"})
 _PLURAL_FORMS = re.compile(r"nplurals\s*=\s*([1-9])\s*;\s*plural\s*=([^;]+);?")
 
@@ -32,13 +33,18 @@ def rewritten(source: str, job: Job) -> str:
     rule, count, form_of = _plural_rule(header_field(header, "Plural-Forms") if has_its_rule else "", language, job)
 
     edits = []
-    for entry in (entry for entry in found if entry.id not in ("", "translator-credits") and not all(entry.forms)):
+    for entry in (entry for entry in found if entry.id not in ("", "translator-credits")):
+        if all(entry.forms):
+            job.keep(f"line {entry.line}", entry.id, "it has a translation")
+            continue
         if any(entry.forms):  # marking it fuzzy would turn a person's form off
             job.doubt(f"line {entry.line}", entry.id, "it is left as it is, with only some of its plural forms")
             continue
-        sources = [entry.id] if entry.plural is None else _plural_sources(entry, count, form_of)
-        forms = [_translate_form(text, entry, job) for text in sources]
-        if all(forms):
+        lacking = job.lacking
+        numbers = [[n for n in NUMBERS if form_of(n) == index] for index in range(count)]
+        sources = [(entry.id, None)] if entry.plural is None else [form_for(x, entry.id, entry.plural) for x in numbers]
+        forms = [messages.translated(text, f"line {entry.line}", job, number) for text, number in sources]
+        if job.lacking == lacking:
             names = ["msgstr"] if entry.plural is None else [f"msgstr[{index}]" for index in range(count)]
             lines = [line for name, form in zip(names, forms, strict=True) for line in _format_field(name, form)]
             edits += [Edit(*entry.forms_at, newline.join(lines)), *_fuzzy_flag_edits(entry, source, newline)]
@@ -51,13 +57,10 @@ def rewritten(source: str, job: Job) -> str:
     return edited(source, [*_header_edits(header, fields, newline), *edits])
 
 
-def _translate_form(text: str, entry: Entry, job: Job) -> str:
-    translation = messages.translated(text, f"line {entry.line}", job, is_singular=entry.plural not in (None, text))
-    is_a_format = any(flag.endswith("-format") and not flag.startswith("no-") for flag in entry.flags)
-    if is_a_format and translation.count("%") != text.count("%"):
-        job.doubt(f"line {entry.line}", text, "it is left empty, since its translation would break its format")
-        return ""
-    return translation
+def outline(source: str, job: Job) -> Outline:
+    for number, entry in enumerate(entry for entry in entries(source, job.name) if entry.id):
+        yield number, entry.id, entry.plural
+        yield "" if all(entry.forms) or entry.id == "translator-credits" else entry.id
 
 
 def _plural_rule(stated: str, language: str, job: Job) -> tuple[str, int, Callable[[int], int]]:
@@ -70,18 +73,9 @@ def _plural_rule(stated: str, language: str, job: Job) -> tuple[str, int, Callab
         return str(usual), usual.num_plurals, gettext.c2py(usual.plural_expr)
     try:
         form_of = gettext.c2py(found[2])
-        return stated, int(found[1]), [form_of(number) for number in range(_NUMBERS_TRIED)].__getitem__
+        return stated, int(found[1]), {number: form_of(number) for number in NUMBERS}.__getitem__
     except (ValueError, ZeroDivisionError):
         raise UserError(f"{job.name}: its Plural-Forms cannot be worked out. Check it with msgfmt --check.") from None
-
-
-def _plural_sources(entry: Entry, count: int, form_of: Callable[[int], int]) -> list[str]:
-    """Returns each plural form's source. If 21 takes the form of 1, "%d file" will do for it, but not "One file"."""
-    plural = entry.plural or ""
-    is_for_more = any(form_of(number) == form_of(1) for number in range(2, _NUMBERS_TRIED))
-    shows_the_number = all(entry.id.count(sign) == plural.count(sign) for sign in "%{")
-    one = entry.id if count > 1 and (shows_the_number or not is_for_more) else plural
-    return [one if index == form_of(1) else plural for index in range(count)]
 
 
 def _format_field(keyword: str, text: str) -> list[str]:

@@ -20,6 +20,8 @@ class Review:
         return "{translated:,} translated, {kept:,} kept on purpose, {check:,} to check".format_map(self.counts)
 
     def add(self, place: str, source: str, translation: str, reasons: list[str], status: str = "check") -> None:
+        if translation == source and not reasons and any(map(str.isalpha, source)):
+            status, reasons = "kept", ["it came back unchanged, as a name or an address does"]
         self.counts[status if reasons else "translated"] += bool(source.strip())
         if reasons and self._is_kept:
             texts = {"source": without_markup(source), "translation": without_markup(translation)}
@@ -34,6 +36,7 @@ class Review:
         for text, place in document.places.items():
             if text not in left:
                 self.add(place, text, found[text], reasons[text])
+        self.counts["translated"] += len(document.looked_up)
         for status, notes in (("check", document.doubts), ("kept", document.kept)):
             for place, text, reason in dict.fromkeys(notes):
                 self.add(place, text, text, [reason], status)

@@ -3,26 +3,29 @@
 import html
 import re
 from collections.abc import Callable, Iterator
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import regex
 
 from attn_jax.errors import UserError
-from attn_jax.text.languages import UNSPACED_LETTERS
+from attn_jax.text.languages import runs_on
+from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.units import Unit, joined
+from attn_jax.translation.sentences.spans import SPEAKER, Use
 
 _TIME = r"(?:\d+:)?\d+:\d+(?:[.,]\d+)?"
 _TIMING = re.compile(rf"\s*({_TIME})\s*-->\s*({_TIME})")
 _TAG = r"<[/A-Za-z\d][^<>]*>|\{[^{}]*\}"
 _UNSPOKEN = rf"(?:{_TAG}|[\s\p{{Cf}}]|&lrm;|&rlm;)*+"
-_TURN = r"[-\u2013\u2014\u266a\u266b>]|&gt;|\p{Lu}[\p{Lu}\d .']{1,24}:(?=\s)"  # a dash, a note, or a speaker
-_LEAD = regex.compile(rf"(?P<turn>(?:{_UNSPOKEN}(?:{_TURN}))*+){_UNSPOKEN}")
+# A dash, a note, or a speaker.
+_TURN = rf"[-\u2013\u2014\u266a\u266b>]|&gt;|\p{{Lu}}[\p{{Lu}}\d .']{{1,24}}:(?=\s)|{SPEAKER}(?= +\p{{L}})"
+_LEAD = regex.compile(rf"(?P<turn>(?:{_UNSPOKEN}(?:{_TURN}) *)*+){_UNSPOKEN}")
 _TRAIL = regex.compile(rf"(?r)(?:{_TAG}|[\s\u266a\u266b])*")
-_ENDS_A_SENTENCE = regex.compile(r"[\p{STerm}\u2026][\p{Pf}\p{Pi}\"']*$|[)\]]$")
-_CUT = regex.compile(rf" +|(?<=[{UNSPACED_LETTERS}\u3001\u3002\uff0c])(?=[{UNSPACED_LETTERS}])")
 _ASS_LINE = re.compile(r"(?:\{[^{}]*+\}|\\(?![Nn])|(?<!\\)[Nn]|[^\\Nn])++")  # up to a \N or \n
+_ASS_STYLE = re.compile(r"\\(\d?[ca](?![a-z])|alpha|fn|fs|[ibus](?![a-z])|r)")
 _LONGEST_PAUSE, _MOST_LINES = 2.0, 8  # within one sentence; the pause is in seconds
 
 
@@ -43,55 +46,54 @@ class _Line(NamedTuple):
     has_tags: bool  # among its words
 
 
-def rewritten_srt(source: str, job: Job) -> str:
-    return _rewritten(source, job, _cues(source), str, str)
+class Format(NamedTuple):
+    cues: Callable[[str], list[_Cue]]
+    read: Callable[[str], str] = str
+    write: Callable[[str], str] = str
 
+    def rewritten(self, source: str, job: Job) -> str:
+        if not (cues := self.cues(source)) and source.strip() and not source.startswith(("WEBVTT", "[Script Info]")):
+            raise UserError(f"{job.name} has no cues with times. Check the file, or give --format lines.")
+        edits = []
+        for group in _groups([line for cue in cues for line in _lines(source, cue, job)], source, job):
+            unit = _unit_of([source[line.start : line.end] for line in group], self.read)
+            if (pieces := unit.translated(job, job.place(group[0].start))) is None:
+                continue
+            parts = [joined(list(x), self.write).strip() for _, x in groupby(pieces, lambda x: x.use == Use.WRAP)]
+            parts = list(filter(None, parts))
+            for at, line in enumerate(group):
+                if at < len(parts) or line.cue is not group[at - 1].cue:  # with too few words, the last stay on show
+                    edits.append(Edit(line.start, line.end, parts[min(at, len(parts) - 1)]))
+                else:
+                    between = source[group[at - 1].end : line.start]
+                    edits.append(Edit(group[at - 1].end, line.end, "".join(re.findall(_TAG, between))))
+        return edited(source, edits)
 
-def rewritten_vtt(source: str, job: Job) -> str:
-    return _rewritten(source, job, _cues(source), html.unescape, lambda text: html.escape(text, quote=False))
-
-
-def rewritten_ass(source: str, job: Job) -> str:
-    return _rewritten(
-        source, job, _dialogues(source), lambda raw: raw.replace("\\h", " "), lambda text: re.sub(r"[{}\\]", "", text)
-    )
-
-
-def _rewritten(source: str, job: Job, cues: list[_Cue], read: Callable[[str], str], write: Callable[[str], str]) -> str:
-    if not cues and source.strip() and not source.startswith(("WEBVTT", "[Script Info]")):
-        raise UserError(f"{job.name} has no cues with times. Check the file, or give --format lines.")
-    edits = []
-    for group in _groups([line for cue in cues for line in _lines(source, cue)], source):
-        unit = Unit()
-        for line in group:
-            _add(unit, " " * bool(unit.pieces) + source[line.start : line.end], read)
-        if (pieces := unit.translated(job, job.place(group[0].start))) is None:
-            continue
-        # Spaces in tags are hidden, so that no cut falls there.
-        text = "".join(joined([x], write) if x.use is None else x.raw.replace(" ", "\0") for x in pieces)
-        parts = [part.replace("\0", " ") for part in _distribute(text, [line.end - line.start for line in group])]
-        for at, line in enumerate(group):
-            if at < len(parts) or line.cue is not group[at - 1].cue:  # with too few words, the last stay on show
-                edits.append(Edit(line.start, line.end, parts[min(at, len(parts) - 1)]))
-            else:
-                between = source[group[at - 1].end : line.start]
-                edits.append(Edit(group[at - 1].end, line.end, "".join(re.findall(_TAG, between))))
-    return edited(source, edits)
+    def outline(self, source: str, _: Job) -> Outline:
+        for number, cue in enumerate(self.cues(source)):
+            text = " ".join(source[start:end] for start, end in cue.lines)
+            yield number, cue.start, cue.end, cue.voice, *sorted(re.findall(_TAG, text))
+            yield from (self.read(re.sub(_TAG, "", text)), self.read(re.sub(_TAG, " ", text)))
+        for block in re.split(r"(?:\r\n?+|\n){2,}", source) if self.cues is not _dialogues else ():
+            if "-->" not in block and not block.startswith(("WEBVTT", "NOTE", "STYLE", "REGION")):
+                yield block  # a player may show it
 
 
 def _cues(source: str) -> list[_Cue]:
-    """Parses SRT or WebVTT. A cue is the lines after a pair of times, up to a blank line or the next cue's number."""
+    """Parses SRT or WebVTT. A cue is the lines after a pair of times, up to an empty line or the next cue's name."""
     lines = list(re.finditer(r"([^\r\n]*)(?:\r\n?|\n|$)", source))
     cues: list[_Cue] = []
-    is_in_a_cue = False
+    is_in_a_cue = was_blank = False
     for line, following in pairwise([*lines, lines[-1]]):
-        if times := _TIMING.match(line[1]):
+        text = line[1].strip()
+        if times := _TIMING.match(text):
             cues.append(_Cue(_seconds(times[1]), _seconds(times[2]), []))
             is_in_a_cue = True
-        elif not line[1].strip() or (line[1].strip().isdecimal() and _TIMING.match(following[1])):
-            is_in_a_cue = False
+        elif not line[1] or ((text.isdecimal() or was_blank) and _TIMING.match(following[1])):
+            is_in_a_cue = not line[1] and is_in_a_cue and not source.startswith("WEBVTT")  # SRT's text may go on
         elif is_in_a_cue:
             cues[-1].lines.append(line.span(1))
+        was_blank = not text
     return cues
 
 
@@ -115,10 +117,11 @@ def _seconds(time: str) -> float:
     return sum(float(part) * 60**at for at, part in enumerate(parts[:-4:-1]))
 
 
-def _lines(source: str, cue: _Cue) -> Iterator[_Line]:
+def _lines(source: str, cue: _Cue, job: Job) -> Iterator[_Line]:
     for start, end in cue.lines:
         lead: Any = _LEAD.match(source, start, end)
         first, last = lead.end(), _TRAIL.match(source, lead.end(), end).start()  # type: ignore[union-attr]
+        job.keep(job.place(start), re.sub(rf"{_TAG}|&\w+;", "", lead["turn"]), "it is a speaker's name")
         starts_anew = bool(lead["turn"]) or "<v" in lead[0] or source[first : first + 1] in "[("
         if has_tags := bool(re.search(_TAG, source[first:last])):  # then those at its edges may pair up with them
             first, last = lead.end("turn") if lead["turn"] else start, end
@@ -126,7 +129,7 @@ def _lines(source: str, cue: _Cue) -> Iterator[_Line]:
             yield _Line(first, last, cue, starts_anew, has_tags)
 
 
-def _groups(lines: list[_Line], source: str) -> list[list[_Line]]:
+def _groups(lines: list[_Line], source: str, job: Job) -> list[list[_Line]]:
     """Groups the lines that one sentence runs through. A tag among the words must stay in its cue."""
     groups = [[line] for line in lines[:1]]
     for last, line in pairwise(lines):
@@ -134,35 +137,33 @@ def _groups(lines: list[_Line], source: str) -> list[list[_Line]]:
         follows = -0.1 <= line.cue.start - last.cue.end <= _LONGEST_PAUSE and line.cue.voice == last.cue.voice
         may_join = line.cue is last.cue or (follows and not any(x.has_tags for x in (*group, line)))
         may_join &= not (line.has_tags and group[0].cue is not line.cue)
-        has_ended = _ENDS_A_SENTENCE.search(re.sub(_TAG, "", source[last.start : last.end]).rstrip())
+        before, after = (re.sub(_TAG, "", source[x.start : x.end]).strip() for x in (last, line))
+        has_ended = before.endswith((")", "]")) or not runs_on(before, after, job.source_lang or "")
         if has_ended or line.starts_anew or not may_join or len(group) == _MOST_LINES:
             groups.append([])
         groups[-1].append(line)
     return groups
 
 
-def _add(unit: Unit, raw: str, read: Callable[[str], str]) -> None:
-    for index, part in enumerate(re.split(f"({_TAG})", raw)):
-        if index % 2 == 0:
-            unit.prose(read(part), part)
-        elif tag := re.match(r"<(/?)([A-Za-z]+)|\{\\([ibus])([01])\}", part):
-            (unit.closes if tag[1] or tag[4] == "0" else unit.opens)((tag[2] or tag[3]).lower(), part)
-        else:
-            unit.lone(part)
+def _unit_of(lines: list[str], read: Callable[[str], str]) -> Unit:
+    unit, styles = Unit(), list[object]()
+    for line in lines:
+        if unit.pieces:
+            unit.wrap()
+        for index, part in enumerate(re.split(f"({_TAG})", line)):
+            if index % 2 == 0:
+                unit.prose(read(part), part)
+            elif tag := re.match(r"<(/?)([A-Za-z]+)", part):
+                (unit.closes if tag[1] else unit.opens)(tag[2].lower(), part)
+            elif not (names := frozenset(_ASS_STYLE.findall(part))):
+                unit.lone(part)
+            elif styles and names in (styles[-1], {"r"}):  # a style lasts until it is set again, or all are reset
+                unit.closes(styles.pop(), part)
+            else:
+                styles.append(names)
+                unit.opens(names, part)
+    return unit
 
 
-def _distribute(text: str, lengths: list[int]) -> list[str]:
-    """Cuts `text` in proportion to `lengths`, preferably after punctuation. Too few words give fewer parts."""
-    text = re.sub(" +", " ", text).strip()
-    cuts, parts, start = list(_CUT.finditer(text)), [], 0
-    for done, share in enumerate(list(accumulate(lengths))[:-1], 1):
-        if not cuts:
-            break
-        ideal, still_needed = len(text) * share / sum(lengths), len(lengths) - 1 - done
-        allowed = cuts[: max(1, len(cuts) - still_needed)]
-        cut = min(
-            allowed, key=lambda cut: abs(cut.start() - ideal) - 8 * (text[cut.start() - 1] in ",;:.!?\u3001\uff0c")
-        )
-        parts.append(text[start : cut.start()])
-        start, cuts = cut.end(), cuts[cuts.index(cut) + 1 :]
-    return [*parts, text[start:]]
+SRT, VTT = Format(_cues), Format(_cues, html.unescape, partial(html.escape, quote=False))
+ASS = Format(_dialogues, lambda raw: raw.replace("\\h", " "), partial(re.sub, r"[{}\\]", ""))

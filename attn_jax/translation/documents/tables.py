@@ -4,9 +4,9 @@ import io
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from functools import partial
 from itertools import accumulate, islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from attn_jax.corpus.formats.columns import SAMPLE_ROWS, TITLE_ROWS
 from attn_jax.corpus.formats.sides import Side, fit, is_column_name, some_names
@@ -22,8 +22,11 @@ from attn_jax.corpus.formats.tables import (
 )
 from attn_jax.errors import UserError
 from attn_jax.translation.documents import office
+from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.xml_tree import Element, escaped, parsed
+
+_MOST_CELLS, _LAST_COLUMN = 5_000_000, 2**14  # blank cells count too
 
 
 class _Column(NamedTuple):
@@ -32,11 +35,8 @@ class _Column(NamedTuple):
 
 
 def rewritten_csv(source: str, job: Job, *, is_tsv: bool = False) -> str:
-    lines = io.StringIO(source, newline="\n" if is_tsv and "\n" in source else "").readlines()
-    line_starts, bare_lines = [0, *accumulate(map(len, lines))], [line.rstrip("\r\n") for line in lines]
-    stated = take_stated_delimiter(lines)
-    delimiter = stated or ("\t" if is_tsv else _choose_delimiter(lines[:SAMPLE_ROWS], job))
-    numbered = _read_rows(lines, delimiter, job, is_tsv=is_tsv)[1 if stated else 0 :]
+    lines, delimiter, numbered = _read_rows(source, job, is_tsv)
+    line_starts = [0, *accumulate(map(len, lines))]
     rows = [cells for _, cells in numbered]
     if not (column := _find_column(rows, job)):
         raise _missing_column_error(rows, job)
@@ -46,58 +46,75 @@ def rewritten_csv(source: str, job: Job, *, is_tsv: bool = False) -> str:
     width, edits = max(map(len, rows)), []
     for cells, last, text in zip(rows, last_lines, _new_cells(rows, column, job, "row"), strict=True):
         if text is not None or len(cells) == width > 1:
-            end, cell = line_starts[last] + len(bare_lines[last]), escape_cell(text or "", delimiter, quotes_are_text)
+            end = line_starts[last] + len(lines[last].rstrip("\r\n"))
+            cell = escape_cell(text or "", delimiter, quotes_are_text)
             edits.append(Edit(end, end, delimiter * (width - len(cells) + 1) + cell))
     return edited(source, edits)
 
 
-def rewritten_tsv(source: str, job: Job) -> str:
-    """Takes a file for CSV under the wrong name if it has no tabs, and most of its lines have commas or semicolons."""
-    outside_quotes = re.sub('"[^"]*"', "x", source)
-    has_commas = ["," in line or ";" in line for line in outside_quotes.splitlines() if line]
-    return rewritten_csv(source, job, is_tsv="\t" in source or 2 * sum(has_commas) <= len(has_commas))
+def outline_of_csv(source: str, job: Job, *, is_tsv: bool = False) -> Outline:
+    return _outline([cells for _, cells in _read_rows(source, job, is_tsv)[2]], "", job)
 
 
 def rewritten_xlsx(content: bytes, job: Job) -> bytes:
     """Reads cells with openpyxl, but puts the new ones into the XML, as openpyxl would lose charts and pictures."""
-    with office.opened(content, job, "Excel") as archive, warnings.catch_warnings(action="ignore"):
+    with office.opened(content, job, "Excel") as archive:
         changed, first_rows = {}, None
-        for sheet in worksheets(io.BytesIO(content)).values():
-            rows = [[cell or "" for cell in cells] for _, cells in sheet_rows(sheet)]
+        for sheet, rows in _sheets(content, job):
             first_rows = first_rows or rows
             if column := _find_column(rows, job):
                 job.reads("", sheet.title)
                 source = archive.read(sheet._worksheet_path).decode("utf-8-sig")
                 texts = list(_new_cells(rows, column, job, f"{sheet.title}, row"))
                 changed[sheet._worksheet_path] = append_column(source, texts, column.number + 1, job)
+            elif any(map(any, rows)):
+                job.keep(sheet.title, " ".join(next(filter(any, rows))), "the sheet has no column to translate")
         if not changed:
             raise _missing_column_error(first_rows or [], job)
         return office.with_parts(archive, changed)
 
 
-def _choose_delimiter(sample: list[str], job: Job) -> str:
-    """Returns the likeliest delimiter. In a tie, one that follows a closing quote mark wins."""
-    tied = likely_delimiters(sample, lambda rows: _find_column(rows, job) is not None)
-    return max(tied, key=lambda delimiter: f'"{delimiter}' in "".join(sample))
+def outline_of_xlsx(content: bytes, job: Job) -> Outline:
+    with office.opened(content, job, "Excel"):
+        return [part for sheet, rows in _sheets(content, job) for part in _outline(rows, sheet.title, job)]
 
 
-def _read_rows(lines: list[str], delimiter: str, job: Job, *, is_tsv: bool) -> list[tuple[int, list[str]]]:
-    """Reads rows as a corpus does, except those between tabs that a corpus would drop or refuse: a document needs all.
+def _outline(rows: list[list[str]], name: str, job: Job) -> Outline:
+    """Yields the rows, as far as the source's columns go."""
+    width = job.widths.setdefault(name, max((at for cells in rows for at, x in enumerate(cells, 1) if x), default=0))
+    return ((name, at, *filter(None, cells[:width])) for at, cells in enumerate(rows) if any(cells))
 
-    A quoted cell may span lines if that leaves fewer short rows. Quote marks that make no sense are text.
+
+def _sheets(content: bytes, job: Job) -> Iterator[tuple[Any, list[list[str]]]]:
+    count = 0
+    for sheet in worksheets(io.BytesIO(content)).values():
+        rows = []
+        with warnings.catch_warnings(action="ignore"):
+            for _, cells in sheet_rows(sheet):
+                job.check_size(count := count + len(cells) + 1, _MOST_CELLS, "cells")
+                rows.append([cell or "" for cell in cells])
+        yield sheet, rows
+
+
+def _read_rows(source: str, job: Job, is_tsv: bool) -> tuple[list[str], str, list[tuple[int, list[str]]]]:
+    """Returns the lines, the delimiter, and the rows as a corpus reads them. Quote marks that make no sense are text.
+
+    A TSV file is taken for CSV under the wrong name if it has no tabs, and every line has a comma or a semicolon.
     """
-    if delimiter != "\t":
-        return list(csv_rows(lines, delimiter, job.name))
-
-    def count_short_rows(rows: list[tuple[int, list[str]]]) -> int:
-        widths = [len(cells) for _, cells in rows if any(cells)]
-        return len(widths) - widths.count(max(widths, default=0))
-
-    readings = []
-    for read in (tsv_rows, csv_rows) if is_tsv else (csv_rows,):
-        with suppress(UserError):
-            readings.append(list(read(lines, delimiter, job.name)))
-    return min(readings or [list(tsv_rows(lines, delimiter, job.name, quotes_are_text=True))], key=count_short_rows)
+    if is_tsv and "\t" not in source:
+        is_tsv = not all("," in line or ";" in line for line in re.sub('"[^"]*"', "x", source).splitlines() if line)
+    lines = io.StringIO(source, newline="\n" if is_tsv and "\n" in source else "").readlines()
+    stated = take_stated_delimiter(unstated := lines.copy())
+    tied = likely_delimiters(lines[:SAMPLE_ROWS], lambda rows: _find_column(rows, job) is not None)
+    # In a tie, a delimiter that follows a closing quote mark wins.
+    delimiter = stated or ("\t" if is_tsv else max(tied, key=lambda x: f'"{x}' in "".join(lines[:SAMPLE_ROWS])))
+    try:
+        rows = list((partial(tsv_rows, may_span_lines=True) if is_tsv else csv_rows)(unstated, delimiter, job.name))
+    except UserError:
+        if delimiter != "\t":
+            raise
+        rows = list(tsv_rows(unstated, delimiter, job.name, quotes_are_text=True))
+    return lines, delimiter, rows[bool(stated) :]
 
 
 def escape_cell(text: str, delimiter: str, quotes_are_text: bool) -> str:
@@ -146,12 +163,19 @@ def _new_cells(rows: Sequence[list[str]], column: _Column, job: Job, row_name: s
 
 
 def append_column(source: str, texts: list[str | None], styled_like: int, job: Job) -> str:
-    """Returns a sheet's XML with a new column. Its cells are strings, so none is taken for a formula."""
-    from openpyxl.utils import get_column_letter
+    """Returns a sheet's XML with a new column. Its cells are strings, so none is a formula, and are in sight."""
+    from openpyxl.utils import get_column_letter, range_boundaries
 
     sheet = parsed(source, job)
     rows = {number: (row, dict(_numbered(row.children))) for number, row in _numbered(sheet.outermost("row"))}
     new = 1 + max(number for _, cells in rows.values() for number, cell in cells.items() if cell.children)
+    merged = [range_boundaries(x.attributes["ref"]) for x in sheet.outermost("mergeCell")]
+    covered = [(low, high) for low, top, high, bottom in merged if any(texts[top - 1 : bottom])]
+    hidden = [x.attributes for x in sheet.outermost("col") if x.attributes.get("hidden") in ("1", "true")]
+    for low, high in sorted(covered + [(int(x["min"]), int(x["max"])) for x in hidden]):
+        new = high + 1 if low <= new <= high else new
+    if new > _LAST_COLUMN:
+        raise UserError(f"{job.name}: all columns after the last are hidden or merged. Free one for the new text.")
     letter, x, edits = get_column_letter(new), sheet.prefix, []
     for number, text in enumerate(texts, 1):
         if text is not None:

@@ -14,7 +14,7 @@ from attn_jax.text.archives import File, open_bytes
 from attn_jax.text.reading import chunks, plain_lines
 from attn_jax.text.writing import visible, write_bytes, write_chunks
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.documents.kinds import KINDS, MOST_BYTES, Document, kind_of
+from attn_jax.translation.documents.kinds import KINDS, MOST_BYTES, Document, kind_of, refuse_if_not_kept_whole
 from attn_jax.translation.documents.review import Review
 from attn_jax.translation.sentences.legibility import visible as legible
 
@@ -91,7 +91,10 @@ def chosen_kind(source: Source, wanted: str | None, *, is_plain: bool, is_number
     """Returns one of `KINDS`, or "lines", which is the default for an n-best list and under `decode.plain`."""
     if wanted not in (None, "lines", *KINDS):
         raise UserError(f"the format {wanted} is not known. Choose from lines, {', '.join(KINDS)}.")
-    by_name = kind_of(str(source), source.suffix) if isinstance(source, File) and not wanted else None
+    by_name = None
+    if isinstance(source, File) and not wanted:
+        by_name = kind_of(str(source), source.suffix)
+        refuse_if_not_kept_whole(str(source), source.suffix)
     kind = wanted or (by_name if by_name != "text" and not (is_plain or is_numbered) else None) or "lines"
     if kind != "lines" and is_plain:
         raise UserError(f"--format {kind} needs the rules that decode.plain=true turns off. Set it to false.")

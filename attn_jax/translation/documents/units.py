@@ -26,6 +26,7 @@ class Unit:
 
     def __init__(self) -> None:
         self.pieces: list[Piece] = []
+        self.text = ""  # as the model is given it
         self._unclosed: dict[Any, list[Piece]] = {}
 
     def prose(self, text: str, raw: str | None = None) -> None:
@@ -39,6 +40,9 @@ class Unit:
 
     def line_break(self, raw: str) -> None:
         self.pieces.append(Piece(raw, Use.BREAK))
+
+    def wrap(self) -> None:
+        self.pieces.append(Piece("", Use.WRAP))
 
     def opens(self, name: Any, raw: str, *, may_stand_alone: bool = False) -> None:
         """Adds an opening tag. If all the words are in pairs that `may_stand_alone`, like links, each is a sentence."""
@@ -66,7 +70,7 @@ class Unit:
         if not any(character.isalpha() for piece in self.pieces for character in piece.text):
             return None
         text, markup = self._with_carried_markup(f"{job.name}, {place}")
-        core = text.strip()
+        self.text = core = text.strip()
         if (translation := (translate or job.translate)(core, place)) == core:
             return None
         before, after = _leading_space(self.pieces), _leading_space(self.pieces[::-1])[::-1]

@@ -8,6 +8,7 @@ from attn_jax.corpus.formats import xliff
 from attn_jax.errors import UserError
 from attn_jax.text.languages import is_same_language
 from attn_jax.translation.documents import messages
+from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.units import Unit, joined
 from attn_jax.translation.documents.xml_tree import Element, escaped, parsed
@@ -34,6 +35,13 @@ def rewritten(source: str, job: Job) -> str:
     return edited(source, edits) if job.has_changed else source
 
 
+def outline(source: str, job: Job) -> Outline:
+    for number, (_, original, _, target) in enumerate(_segments(parsed(source, job))):
+        yield number, original and original.raw(source)
+        if original and not (target and (target.text or target.children)):
+            yield " ".join([original.text, *(child.tail for child in original.children)])
+
+
 def _segments(parent: Element, translate: str = "yes") -> Iterator[xliff.Segment]:
     translate = parent.attributes.get("translate", translate)
     for child in parent.children:
@@ -41,11 +49,11 @@ def _segments(parent: Element, translate: str = "yes") -> Iterator[xliff.Segment
 
 
 def _is_translated(segment: xliff.Segment) -> bool:
-    """Returns whether the target has text, other than the copy of its source with which some tools start it."""
+    """Returns whether the target has text, other than the source, with which some tools start it."""
     element, source, _, target = segment
     if source is None or target is None or not target.all_text().strip():
         return False
-    return xliff.is_begun(element, target) or target.all_text() != source.all_text()
+    return xliff.is_begun(element, target) or source.all_text().strip() not in target.all_text()
 
 
 def _fill_target(segment: xliff.Segment, source: str, job: Job, *, is_version_2: bool) -> Iterator[Edit]:
@@ -62,17 +70,26 @@ def _fill_target(segment: xliff.Segment, source: str, job: Job, *, is_version_2:
             yield Edit(mark.start, mark.end, f"{mark.start_tag(source)}{translated(originals[key])}</{mark.tag}>")
         if empty:
             yield Edit(target.start, target.inner_start, target.start_tag(source, **_FOR_REVIEW_IN_1))
+        elif xliff.is_begun(element, target):
+            job.keep(job.place(original.start), original.all_text(), "it has a translation")
+        else:
+            job.doubt(
+                job.place(original.start), original.all_text(), "it is marked as new, but has a text, which stays"
+            )
         return
 
+    lacking, text = job.lacking, translated(original)
+    if job.lacking > lacking:
+        return
     state, name = {} if is_version_2 else _FOR_REVIEW_IN_1, f"{original.prefix}target"
     if is_version_2:
         yield Edit(element.start, element.inner_start, element.start_tag(source, **_FOR_REVIEW_IN_2))
     if target is not None:
-        yield Edit(target.start, target.end, f"{target.start_tag(source, **state)}{translated(original)}</{name}>")
+        yield Edit(target.start, target.end, f"{target.start_tag(source, **state)}{text}</{name}>")
     else:
         before = source[element.inner_start : original.start]
         indent, attributes = before[len(before.rstrip()) :], "".join(f' {key}="{x}"' for key, x in state.items())
-        yield Edit(original.end, original.end, f"{indent}<{name}{attributes}>{translated(original)}</{name}>")
+        yield Edit(original.end, original.end, f"{indent}<{name}{attributes}>{text}</{name}>")
 
 
 def _translate_content(original: Element, *, source: str, job: Job, keeps_space: bool) -> str:

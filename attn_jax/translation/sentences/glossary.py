@@ -13,7 +13,7 @@ from attn_jax.corpus.formats.sides import Request, Row, Side, fit
 from attn_jax.errors import UserError
 from attn_jax.text.archives import File, one_file
 from attn_jax.text.reading import file_lines
-from attn_jax.translation.sentences.spans import Kind, Span, stretches_between
+from attn_jax.translation.sentences.spans import Kind, Span, overlaid, stretches_between
 from attn_jax.translation.sentences.words import WORD
 
 _MOST_CHARACTERS = 200
@@ -70,7 +70,7 @@ class Glossary:
         """Returns `spans` together with the spans of the terms that stand between them."""
         between = stretches_between(spans, len(text))
         terms = [term for start, end in between for term in self._terms_in(text, start, end)]
-        return sorted(spans + terms, key=lambda span: span.start)
+        return overlaid(spans, terms)
 
     def _terms_in(self, text: str, start: int, end: int) -> Iterator[Span]:
         found = list(WORD.finditer(text, start, end))

@@ -7,7 +7,7 @@ from collections import Counter
 import regex
 
 from attn_jax.text.tokenizer import Tokenizer
-from attn_jax.translation.sentences.spans import Kind, Span, stretches_between
+from attn_jax.translation.sentences.spans import Kind, Span, overlaid, stretches_between
 from attn_jax.translation.sentences.words import WORD
 
 # Joiners are part of the spelling in Persian and Indic scripts, and of emoji.
@@ -44,7 +44,7 @@ def with_unreadable(spans: list[Span], text: str, tokenizer: Tokenizer) -> list[
                 if goes_on and _WITHIN_A_PHRASE.fullmatch(text, found[-1].end, first):
                     first = found.pop().start
                 found.append(Span(first, word.end(), kind, "", opens=text[word.end() : word.end() + 1].isalnum()))
-    return sorted(spans + [x._replace(text=text[x.start : x.end]) for x in found], key=lambda span: span.start)
+    return overlaid(spans, [x._replace(text=text[x.start : x.end]) for x in found])
 
 
 @functools.lru_cache(maxsize=2**14)

@@ -4,9 +4,13 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
-_CODE = r"(?<![A-Za-z\d])\d*+[A-Za-z]++\d[A-Za-z\d]*+"  # DE811122233 and A320, but not 21st or 5km
+# 19-2207-C, DE811122233 and A320, but not 21st, 5km, 20-year, or a date.
+_IN_GROUPS = r"(?=[A-Z_/-]{0,40}\d)(?=[\d_/-]{0,40}[A-Z]|\d++(?:-\d++){2})(?!\d{4}-\d\d-\d\d|\d\d?-\d\d?-\d\d)"
+CODE = re.compile(
+    rf"(?<![A-Za-z\d])(?:{_IN_GROUPS}[A-Z\d]++(?:[_/-][A-Z\d]++(?![a-z]))++|\d*+[A-Za-z]++\d[A-Za-z\d]*+)"
+)
 _IN_THOUSANDS = r"\d{1,3}(?:[ \u00a0\u202f]\d{3}(?!\d))++(?:[.,]\d++)?"
-_NUMBER = re.compile(rf"(?P<code>{_CODE})|{_IN_THOUSANDS}|\d++(?:[.,:'\u2019]\d++)*+")
+_NUMBER = re.compile(rf"(?P<code>{CODE.pattern})|{_IN_THOUSANDS}|\d++(?:[.,:'\u2019]\d++)*+")
 _BEFORE_THOUSANDS = re.compile(r"[.,'\u2019\s](?=\d{3}(?!\d))")
 _AFTERNOON = re.compile(r" ?p\.?m\b", re.IGNORECASE)
 _DIGITS = re.compile(r"\d+")

@@ -13,6 +13,7 @@ from attn_jax.text.directions import with_tags
 from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.translation.engines.engine import Engine, Ids
 from attn_jax.translation.sentences.glossary import Glossary
+from attn_jax.translation.sentences.joints import with_joints, with_wraps
 from attn_jax.translation.sentences.legibility import has_invisible, visible, with_unreadable
 from attn_jax.translation.sentences.placing import Guard
 from attn_jax.translation.sentences.spans import Kind, find_spans, line_breaks, protected_texts
@@ -101,7 +102,8 @@ class Handling:
             return Line([Sentence(text, terms)], ["", ""], was_cut=False) if text else Line([], [""], was_cut=False)
         spans_of = find_spans if self._decode.keep_markup else line_breaks
         text = visible(text, spans_of(text)) if has_invisible(text) else text
-        spans = self._glossary.added_to(spans_of(text), text) if self._glossary else spans_of(text)
+        spans = with_wraps(with_joints(spans_of(text), text, self._tokenizer), text, self._worker.language)
+        spans = self._glossary.added_to(spans, text) if self._glossary else spans
         return self._split(text, with_unreadable(spans, text, self._tokenizer) if self._decode.keep_markup else spans)
 
     def _text(self, line: Line, tag: str, name: str) -> _Text:
@@ -109,7 +111,7 @@ class Handling:
         return _Text(tasks, line.gaps, line.was_cut)
 
     def _retry_in_halves(self, texts: list[_Text]) -> None:
-        """Halves each sentence whose translation was cut off or stuck. The halves replace it if neither fails."""
+        """Halves each sentence whose translation failed. The halves replace it if neither fails."""
         may_cut = self._split.by_sentence and not self._decode.sample
         failed = [((text, at), x) for text in texts for at, x in enumerate(text.tasks) if x.failure and may_cut]
         retries = [(*at, self._text(self._split(*x.sentence, in_parts=True), x.tag, x.name)) for at, x in failed]

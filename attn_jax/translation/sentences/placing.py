@@ -11,15 +11,16 @@ from typing import NamedTuple
 import numpy as np
 import regex
 
+from attn_jax.text.languages import UNSPACED_LETTERS
 from attn_jax.translation.sentences.alignment import Word, best_stretch, place_before
 from attn_jax.translation.sentences.numbers import changed_numbers
-from attn_jax.translation.sentences.spans import Kind, Span
+from attn_jax.translation.sentences.spans import UNNUMBERED, Kind, Span
 from attn_jax.translation.sentences.words import WORD, ModelInput
 
 _FORCED_WEIGHT = 1000.0  # more than any attention
 _MAX_DEPTH = 32  # tags below this keep their order, and are not placed as pairs
-_UNNUMBERED = re.compile(r"%(?!\d+\$|[(<{%])[-+#'.*\d]*[A-Za-z@]|\{(?:[:!][^{}]*)?\}")
 _MAKES_MARKUP = regex.compile(r"[<>{}\[\]%$@#&`\\_\p{ExtPict}\p{Regional_Indicator}\p{Co}\u20e3\u2669-\u266c]")
+_UNSPACED = regex.compile(f"[{UNSPACED_LETTERS}]")
 _MIN_ATTENTION = 0.2  # the share of its attention at which a word is taken for the model's form of a span
 
 
@@ -49,6 +50,7 @@ class _Element:
 class Placed(NamedTuple):
     words: list[Word]
     marks: list[Mark]  # in the order that they are written
+    wraps: dict[int, str]  # by the word whose space they replace
 
     def text(self, guard: Guard = Guard.NONE) -> str:
         marks: dict[int, list[Mark]] = {}
@@ -61,13 +63,14 @@ class Placed(NamedTuple):
                 text = _MAKES_MARKUP.sub("", text)
             if guard == Guard.SPACES:
                 space = "" if text in ".,!?" else " "
+            space = self.wraps.get(place, space)
             for mark in marks.get(place, []):
                 if mark.opens:
                     parts.append(space)
                     space = ""
                 parts.append(mark.text)
             parts += [space, text]
-        return "".join(parts).strip()
+        return "".join(parts).strip(" ")
 
 
 def count_missing(source: ModelInput, words: list[Word]) -> int:
@@ -97,7 +100,22 @@ def place_spans(source: ModelInput, words: list[Word]) -> Placed:
     if source.in_capitals:
         for word in words:
             word.text = word.text if word.span and word.span.kind == Kind.KEPT else word.text.upper()
-    return Placed(words, placer.all_marks(_mark_tree(source)))
+    return Placed(words, placer.all_marks(_mark_tree(source)), _wraps(source, words))
+
+
+def _wraps(source: ModelInput, words: list[Word]) -> dict[int, str]:
+    """Breaks the lines in the source's proportions, preferably after punctuation. Spare breaks go to the end."""
+    starts, found = [0, *accumulate(len(word.space + word.text) for word in words)], dict[int, str]()
+    free = [at for at in range(1, len(words)) if words[at].space or _UNSPACED.match(words[at].text)]
+    for done, wrap in enumerate(source.wraps, 1):
+        ideal, allowed = (
+            starts[-1] * wrap.start / len(source.text),
+            free[: max(1, len(free) - len(source.wraps) + done)],
+        )
+        distances = {at: abs(starts[at] - ideal) - 8 * (words[at - 1].text in ",;:.!?\u3001\uff0c") for at in allowed}
+        place = min(distances, key=distances.__getitem__, default=len(words))
+        found[place], free = found.get(place, "") + wrap.text, [at for at in free if at > place]
+    return found
 
 
 class _Placer:
@@ -126,7 +144,7 @@ class _Placer:
 
         # Arguments fill %s and {} in the order that they stand, so those cannot change places.
         starts = {word: word.span.start for word in self.words if word.span and word.span.kind == Kind.KEPT}
-        places = [at for at, word in enumerate(self.words) if word in starts and _UNNUMBERED.search(word.text)]
+        places = [at for at, word in enumerate(self.words) if word in starts and UNNUMBERED.search(word.text)]
         in_order = sorted((self.words[at] for at in places), key=starts.__getitem__)
         for at, word, space in zip(places, in_order, [self.words[at].space for at in places], strict=True):
             self.words[at], word.space = word, space

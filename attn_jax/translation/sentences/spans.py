@@ -6,8 +6,9 @@ has to find that markup again, and no text of a user's can be mistaken for it.
 
 import enum
 import re
+from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import regex
@@ -21,6 +22,7 @@ class Kind(enum.Enum):
     NUMBER = "is a number or a code that the model changed or left out"
     MARK = "stands between words, as tags and emoji do"
     BREAK = "ends a sentence"
+    WRAP = "is a line break within a sentence"
 
 
 class Span(NamedTuple):
@@ -31,6 +33,7 @@ class Span(NamedTuple):
     pair: int | None = None  # a number that a tag shares with the one that closes it
     opens: bool = False  # whether it is a tag that belongs with the word after it
     expected: str = ""  # in a model's input: the stand-in or term to look for in the output, or the space before a mark
+    parts_words: bool = False  # whether it is a mark that the model should see as a space
 
 
 class Use(enum.IntEnum):
@@ -39,6 +42,7 @@ class Use(enum.IntEnum):
     BREAK = 2  # ends a sentence
     OPENS = 3
     CLOSES = 4  # what the character of the same number opened
+    WRAP = 5  # is a line break within a sentence
 
 
 CARRIED = re.compile("([\U00100000-\U0010fffd])")
@@ -58,12 +62,26 @@ _PRINTF = (
 _ENTITY_MARKS = "&(?:lt|gt|lrm|rlm|nbsp);"
 _NO_COMPARISON = r"(?!(?<=\w)<\w++\s++(?![\w:-]++=|/?>))"  # as in "if x<y then y>2"
 _BLOCKS = "br|hr|p|div|li|ul|ol|dl|dt|dd|h[1-6]|table|thead|tbody|tr|td|th|blockquote|title|head|body|html|section"
+# The statements of templates, which must keep their order, and then their expressions, which stand for words. They are
+# those of PHP, ERB, Jinja, Liquid, Go, Handlebars and Blade. None holds another's start, or the end of a script.
+_IN_PHP, _IN_ERB, _IN_BRACES = r"(?s:(?!<\?).)*?", r"(?s:(?!<%).)*?", r"(?s:(?!\{[{%#]|</s[ct]|```).)*?"
+STATEMENT = (
+    rf"<\?(?!=|xml|php\s++echo)(?:{_IN_PHP}\?>|php\s{_IN_PHP}\Z)|<%(?!=){_IN_ERB}%>|\{{%{_IN_BRACES}%\}}(?!\}})"
+    rf"|\{{#\s{_IN_BRACES}#\}}|\{{\{{-?\s*+(?:[#/^!]|(?:if|else|end|range|with|define|block)\b){_IN_BRACES}\}}\}}"
+    r"|(?<![\w@])@(?:(?:else)?if|for(?:each)?|unless|section|extends|include) ?\((?:[^()\n]|\([^()\n]*+\))*+\)"
+    r"|(?<![\w@])@(?:else|end(?:if|for|foreach|unless|section))\b"
+)
+EXPRESSION = rf"<\?(?!xml){_IN_PHP}\?>|<%{_IN_ERB}%>|\{{\{{[%{{]?{_IN_BRACES}\}}\}}\}}?|\{{!!(?:(?!\{{!!).)*?!!\}}"
+SPEAKER = r"\[(?:\p{Lu}[\p{L}.']*+ ?){1,3}\]"
+UNNUMBERED = re.compile(r"%(?!\d+\$|[(<{%])[-+#'.*\d]*[A-Za-z@]|\{(?:[:!][^{}]*)?\}")  # arguments fill them in order
 
 _PATTERNS = {
     Kind.BREAK: [
+        STATEMENT,
         r"[\n\r\t\u2028\u2029]",
         r"\.(?: ?\.){3,}+|[-=_\u00b7\u2026]{4,}+",  # leader dots and rules
         r" {3,}+",  # between columns
+        rf"(?m:^{SPEAKER}|(?<=^\[[^\[\]\n]{{1,60}}\])) (?=\p{{Lu}})",  # a speaker, or the end of a sound in brackets
         r"\\[nrtN]",  # an escape, as in resource files and subtitles
         r"(?m:^(?:\d[\d:.,]++ ++--> ++\d|WEBVTT\b)[^\n\r]*+)",  # a subtitle's time codes, with their settings
         rf"{_NO_COMPARISON}(?i:</?(?:{_BLOCKS}){_ATTRIBUTES}/?>)",
@@ -82,9 +100,10 @@ _PATTERNS = {
         rf"(?<![^\s>(\"])(?:[~.]{{0,2}}/[\w.-]++(?=/)|[A-Z]:(?:\\[\w-]++)++)(?:{_LINK_REST})?",  # a path
         r"(?<![\d.])(?:(?:0|[1-9]\d{0,2})\.){3}\d{1,3}(?::\d++)?(?!\d)",  # a host's number
         r"\b\d{4}-\d\d-\d\dT[\d:]{5,8}(?:\.\d++)?(?:Z|[+-][\d:]{4,5})?|\bv\d++(?:\.\d++)++",
-        rf"[$#%]?(?!\{{\\){_BRACES}|<%[^<>]*+>|\[\[[^\[\]\n]++\]\]|\$t?\([\w.:]++\)",
-        rf"%[A-Z_]{{2,}}+%|(?<!\d){_PRINTF}|{_PRINTF}(?![a-z])|%L?\d\d?(?!\d)",
-        r"(?a:(?<!\w)(?:\$[A-Za-z_]\w*+\$?|__\w+__))|(?<![\w&])[@#][^\W\d]\w*+|(?<![^\s>]):[a-z_]\w++(?!:)",
+        rf"[$#%]?(?!\{{\\){_BRACES}|{EXPRESSION}|<%[^<>]*+>|\[\[[^\[\]\n]++\]\]",
+        r"\$t?\([\w.:]++(?:,[^()]*+)?\)|(?<!\w)@(?:\.\w++)?:\(?\w++(?:\.\w++)*+\)?",  # another message, by its key
+        rf"%[A-Z_]{{2,}}+%|(?<!\d){_PRINTF}|{_PRINTF}(?![a-z])|%L?\d\d?(?!\d)|(?<!\d)%[-_^]?[A-Za-z]\b",
+        r"(?a:(?<!\w)(?:\$[A-Za-z_]\w*+\$?|__\w+__))|(?<![\w&])[@#][^\W\d]\w*+|(?<![^\s>]):[a-z_]\w++(?![\w-]*+:)",
         rf"(?!{_ENTITY_MARKS})&(?!(?:quot|apos|#91|#93|#124);)#?\w{{2,10}};",  # but Moses's, which models learn
     ],
     Kind.MARK: [
@@ -95,18 +114,19 @@ _PATTERNS = {
         _ENTITY_MARKS,
         r"\{\\[^{}]*+\}",  # a subtitle's style
         r"\p{Regional_Indicator}{1,2}|[\u2669-\u266c]",  # flags, over which \X takes quadratic time, and notes
-        r"(?=\p{ExtPict}|[#*0-9]\ufe0f?\u20e3)\X|(?<![^\s>]):[a-z_]\w*+:",
+        r"(?=\p{ExtPict}|[#*0-9]\ufe0f?\u20e3)\X|(?<![^\s>]):[a-z_][\w-]*+:",
     ],
 }
 _SPAN = regex.compile("|".join(f"(?P<{kind.name}>{'|'.join(patterns)})" for kind, patterns in _PATTERNS.items()))
 _MAY_HAVE_SPANS = re.compile(
     r"[\n\r\t<{\[\]%$@#&:/\\`_=\xa9\xae\xb7\u2026-\U0010ffff]|\w\.\w|\. ?\.|--|   |WEBVTT"
 )  # is faster
-_CARRIED_KINDS = {Use.WORD: Kind.KEPT, Use.BREAK: Kind.BREAK}
+_CARRIED_KINDS = {Use.WORD: Kind.KEPT, Use.BREAK: Kind.BREAK, Use.WRAP: Kind.WRAP}
 _TAG_NAME = re.compile(r"[<\[](/?)([\w:.-]+)")
 _INLINE_TAGS = {"a", "b", "i", "u", "s", "g", "em", "strong", "span", "font", "sub", "sup", "mark", "img", "wbr", "v"}
 AMPERSAND = "&amp;"
 _GLUE = re.compile(r"[A-Za-z0-9_]*")
+_BEFORE_A_WORD, _AFTER_A_WORD = regex.compile(r"\p{L}{2}"), regex.compile(r"(?<=\p{L}{2}[.!?]?)")
 _JOINT = re.compile(r"[\w/:.=?&#@+*|-]{0,200}", re.ASCII)
 
 
@@ -121,7 +141,7 @@ def _decode_markup(character: str) -> tuple[Use, int]:
 
 def without_markup(text: str) -> str:
     """Returns `text` as people should read it, without the characters that carry markup."""
-    shown = {Use.WORD: "\u2026", Use.BREAK: " "}
+    shown = {Use.WORD: "\u2026", Use.BREAK: " ", Use.WRAP: " "}
     return CARRIED.sub(lambda found: shown.get(_decode_markup(found[0])[0], ""), text)
 
 
@@ -136,7 +156,28 @@ def line_breaks(text: str) -> list[Span]:
 
 def find_spans(text: str) -> list[Span]:
     """Returns the spans of `text` in order. They do not overlap."""
-    return _join_adjacent_text(_pair_tags(list(_match_spans(text))), text)
+    return _join_adjacent_text(_pair_tags(list(_match_spans(text)), text), text)
+
+
+def overlaid(spans: list[Span], others: list[Span]) -> list[Span]:
+    """Returns both lists of spans as one, in order, without those of the first that lie within one of the second."""
+    starts = [span.start for span in spans]
+    covered = {at for x in others for at in range(bisect_left(starts, x.start), bisect_left(starts, x.end))}
+    return sorted([*(x for at, x in enumerate(spans) if at not in covered), *others], key=lambda span: span.start)
+
+
+def masked(text: str, masks: Iterable[tuple[int, int, str]]) -> str:
+    """Returns `text` at the same length, with each range overwritten by a mask, whose last character repeats."""
+    parts, done = [], 0
+    for start, end, mask in masks:
+        parts += [text[done:start], mask.ljust(end - start, mask[-1])[: end - start]]
+        done = end
+    return "".join([*parts, text[done:]])
+
+
+def without_spans(text: str) -> str:
+    """Returns `text` with spaces in place of its spans."""
+    return masked(text, ((span.start, span.end, " ") for span in _match_spans(text)))
 
 
 def stretches_between(spans: Sequence[Span | tuple[int, int]], length: int) -> list[tuple[int, int]]:
@@ -171,12 +212,25 @@ def _parse_tag(mark: str) -> tuple[str, bool] | None:
     return (tag[2].lower(), bool(tag[1])) if tag and not mark.endswith("/>") else None
 
 
-def _pair_tags(spans: list[Span]) -> list[Span]:
+def _placeholders_as_tags(spans: list[Span], text: str) -> dict[Span, tuple[str, bool]]:
+    """Finds the placeholders that may enclose words, as in `{link}here{/link}`: they touch a word on one side only."""
+    found, may_move = {}, len(UNNUMBERED.findall(text)) <= 2
+    for span in (x for x in spans if x.kind == Kind.KEPT and x.text[0] in "{%$"):
+        opens = _BEFORE_A_WORD.match(text, span.end) and not text[span.start - 1 : span.start].isalnum()
+        closes = _AFTER_A_WORD.match(text, span.start) and not text[span.end : span.end + 1].isalnum()
+        if (opens or closes) and (may_move or not UNNUMBERED.match(span.text)):
+            found[span] = "{", not opens
+    return found
+
+
+def _pair_tags(spans: list[Span], text: str) -> list[Span]:
     """Pairs tags so that none cross. An unknown tag that nothing closes, as in `ssh <host>`, counts as a word."""
     unclosed: list[tuple[str, int]] = []
-    open_count = Counter[str]()
+    open_count, placeholders = Counter[str](), _placeholders_as_tags(spans, text) if spans else {}
     for index, span in enumerate(spans):
-        if span.kind != Kind.MARK or not (tag := _parse_tag(span.text)):
+        if not (tag := _parse_tag(span.text) if span.kind == Kind.MARK else placeholders.get(span)):
+            opens = text[span.end : span.end + 1].isalnum() and not text[span.start - 1 : span.start].strip()
+            spans[index] = span._replace(opens=opens)
             continue
         name, closes = tag
         if not closes:
@@ -187,7 +241,8 @@ def _pair_tags(spans: list[Span]) -> list[Span]:
             last, opening = unclosed.pop()
             open_count[last] -= 1
             if last == name:
-                spans[opening], spans[index] = spans[opening]._replace(pair=index), span._replace(pair=index)
+                for at in (opening, index):
+                    spans[at] = spans[at]._replace(kind=Kind.MARK, pair=index)
                 break
     for name, index in unclosed:
         if name not in _INLINE_TAGS and "=" not in spans[index].text and spans[index].text.startswith("<"):

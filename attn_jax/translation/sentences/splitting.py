@@ -9,35 +9,16 @@ from typing import NamedTuple
 import regex
 
 from attn_jax.text.languages import sentence_ends, shortest_code
-from attn_jax.translation.sentences.spans import Kind, Span, stretches_between
+from attn_jax.translation.sentences.spans import Kind, Span, masked, stretches_between
 
 _LETTER = regex.compile(r"[^\W\d_\0]")
 _BULLETS = re.compile(r"\s*(?:(?:[-*#>=\u2013\u2014\u2022\u00b7]{1,6}|\d{1,3}[.)])\s+|-(?=[A-Z]))*")
 _ORDINAL = re.compile(r"\d{1,3}\.\s+$")
-_DOTTED_ORDINALS = (
-    "bs",
-    "cs",
-    "da",
-    "de",
-    "et",
-    "fi",
-    "hr",
-    "hu",
-    "is",
-    "lv",
-    "nb",
-    "nn",
-    "no",
-    "pl",
-    "sk",
-    "sl",
-    "sr",
-    "tr",
-)
+_DOTTED_ORDINALS = re.compile("bs|cs|da|de|et|fi|hr|hu|is|lv|nb|nn|no|pl|sk|sl|sr|tr")
 _IN_BRACKETS = re.compile(r"\[[^\[\]]+\]|\([^()]+\)")
 _QUOTES = regex.compile(r"[\"\u201c\u201d\u201e\u00ab\u00bb\u300c\u300d()]")
-# The characters that mask the start of a span, and the rest of it. NUL and SOH stand for a word.
-_MASKS = {Kind.MARK: (" ", " "), Kind.BREAK: ("\n", "\n"), Kind.KEPT: ("\0", "\1"), Kind.TERM: ("X", "\1")}
+# Spans are masked, so that no cut falls inside one. NUL and SOH stand for a word.
+_MASKS = {Kind.MARK: " ", Kind.WRAP: " ", Kind.BREAK: "\n", Kind.KEPT: "\0\1", Kind.TERM: "X\1"}
 
 
 class Sentence(NamedTuple):
@@ -59,7 +40,7 @@ class Splitter(NamedTuple):
 
     def __call__(self, text: str, spans: list[Span], *, in_parts: bool = False) -> Line:
         """Splits `text` into sentences that fit the model. With `in_parts`, it cuts even a sentence that fits."""
-        outline, starts = _outline(text, spans), [span.start for span in spans]
+        outline, starts = masked(text, ((x.start, x.end, _MASKS[x.kind]) for x in spans)), [x.start for x in spans]
 
         def spans_in(start: int, end: int) -> list[Span]:
             return spans[bisect_left(starts, start) : bisect_left(starts, end)]
@@ -117,18 +98,9 @@ class Splitter(NamedTuple):
 
     def _ordinal_before(self, outline: str, start: int, end: int) -> re.Match[str] | None:
         """Matches the ordinal that the range ends in, if no word precedes it, as in the German "3. Oktober"."""
-        if shortest_code(self.language) not in _DOTTED_ORDINALS or _LETTER.search(outline, start, end):
+        if not _DOTTED_ORDINALS.fullmatch(shortest_code(self.language)) or _LETTER.search(outline, start, end):
             return None
         return _ORDINAL.search(outline, start, end)
-
-
-def _outline(text: str, spans: list[Span]) -> str:
-    """Returns `text` with its spans masked, at the same length, so that no cut falls inside one."""
-    characters = list(text)
-    for start, end, kind, *_ in spans:
-        first, rest = _MASKS[kind]
-        characters[start:end] = first + rest * (end - start - 1)
-    return "".join(characters)
 
 
 def _halves(outline: str, start: int, end: int) -> Iterator[tuple[int, int]]:

@@ -6,21 +6,23 @@ from dataclasses import dataclass, field, replace
 
 from attn_jax.config.schema import Config, DecodeConfig
 from attn_jax.corpus.own_settings import own_direction
-from attn_jax.text.languages import shortest_code
+from attn_jax.text.languages import display_width, shortest_code
 from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.text.truncation import encode_within, prompt_limit
 from attn_jax.translation.engines.engine import Engine, Hypothesis, Ids
 from attn_jax.translation.sentences import alignment, placing
 from attn_jax.translation.sentences.lost_letters import restore_letters
-from attn_jax.translation.sentences.numbers import changed_numbers
-from attn_jax.translation.sentences.spans import Kind, Span
+from attn_jax.translation.sentences.numbers import CODE, changed_numbers
+from attn_jax.translation.sentences.spans import Kind, Span, overlaid
 from attn_jax.translation.sentences.splitting import Sentence
-from attn_jax.translation.sentences.words import ATTEMPTS, WORD, ModelInput, model_input
+from attn_jax.translation.sentences.words import ATTEMPTS, WORD, ModelInput, is_a_common_word, model_input
 
 TRUNCATED = "the prompt was truncated"
+_A_COPY = "is a copy of its source"
 _SMALL_NUMBER = re.compile("[2-9]|1[0-2]")  # not 1, whose stand-in would make its noun plural
 _REPEAT = re.compile(r"(.{2,60}?)\1{2,}|(.{20,120}?)\2")
 _SHORTEST_REPEAT = 12  # characters, in all
+_MOST_GROWTH, _MOST_ADDED = 2, 16  # from a text to its translation or back: a factor, and characters more
 _ALIGNED_AT_ONCE = 1024
 _MAX_TOKEN_CHARACTERS = 32
 
@@ -45,13 +47,13 @@ class Task:
     source: ModelInput
     output: _Output = field(default_factory=lambda: _Output([], []))
     results: dict[int, placing.Placed] = field(default_factory=dict)  # by rank, where something was put back
-    failure: str = ""  # if the best is cut off, or stuck
+    failure: str = ""  # if the best is cut off, stuck, made up or a copy
     is_truncated: bool = False
 
     def text(self, rank: int, guard: placing.Guard = placing.Guard.NONE) -> str:
         if rank not in self.results and not guard:
             return self.output.texts[rank]
-        result = self.results.get(rank) or placing.Placed(self.unlinked(rank), [])
+        result = self.results.get(rank) or placing.Placed(self.unlinked(rank), [], {})
         return result.text(guard) or self.sentence.text
 
     def unlinked(self, rank: int) -> list[alignment.Word]:
@@ -71,6 +73,8 @@ class Worker:
         self.language, self.target_language = map(shortest_code, own_direction(config.data))
         self.limit = longest_sentence(config, engine.positions - len(tokenizer.needed_frame().source))
         self.prompt_limit = prompt_limit_of(config, engine.positions)
+        is_translation = config.data.is_translation is not False and self.language != self.target_language
+        self._is_translating = is_translation and not config.decode.plain
 
     def task(self, sentence: Sentence, tag: str, name: str) -> Task:
         return Task(sentence, tag, name, self._input(sentence))
@@ -88,15 +92,45 @@ class Worker:
         for task, retry in self._retry(inputs):
             if retry.missing() < task.missing():
                 task.source, task.output = retry.source, retry.output
-        for task, retry in self._retry(self._with_small_numbers_masked(tasks)) if self._decode.keep_numbers else ():
+        for task, retry in self._retry(self._with_lost_numbers_masked(tasks)) if self._decode.keep_numbers else ():
             if not retry.missing():
                 task.source, task.output = retry.source, retry.output
         for task in tasks:
-            faults = [] if task.output.hypotheses[0].has_ended else ["reached the length limit, and is cut off"]
-            if (stuck_on := repeated(task.output.texts[0])) and not repeated(task.source.text):
-                faults.append(f"repeats itself: {stuck_on!r:.60}")
-            subject = "the answer" if self._decode.plain else "the translation"
-            task.failure = f"{subject} {'; it '.join(faults)}" if faults else ""
+            task.failure = self._failure(task)
+        for ending in ("", ".") if self._is_translating and not self._decode.sample else ():
+            self._retry_as_sentences([task for task in tasks if task.failure], ending)
+
+    def _retry_as_sentences(self, tasks: list[Task], ending: str) -> None:
+        """Searches again with a capital and this ending, since a model that knows sentences may fail on a fragment."""
+        texts = {
+            x: x.source.text[:1].upper()[:1] + x.source.text[1:] + ending for x in tasks if x.source.text[-1:].isalnum()
+        }
+        for task, retry in self._retry(
+            (x, x.source._replace(text=new)) for x, new in texts.items() if new != x.source.text
+        ):
+            is_a_copy = _words(retry.output.texts[0]) == _words(task.source.text)  # which is better than an invention
+            if (is_a_copy or not self._failure(retry)) and retry.missing() <= task.missing():
+                found = [task.source.text if is_a_copy else text.removesuffix(ending) for text in retry.output.texts]
+                task.source, task.output = (
+                    task.source if is_a_copy else retry.source,
+                    replace(retry.output, texts=found),
+                )
+                task.failure = f"the translation {_A_COPY}" * is_a_copy
+
+    def _failure(self, task: Task) -> str:
+        source, text = task.source.text, task.output.texts[0]
+        faults = [] if task.output.hypotheses[0].has_ended else ["reached the length limit, and is cut off"]
+        if (stuck_on := repeated(text)) and not repeated(source):
+            faults.append(f"repeats itself: {stuck_on!r:.60}")
+        if self._is_translating and not faults:
+            words, widths = _words(source), (display_width(source), display_width(text))
+            if max(widths) > _MOST_GROWTH * min(widths) + _MOST_ADDED:
+                faults.append(f"is far {'longer' if widths[1] > widths[0] else 'shorter'} than its source")
+            elif words == _words(text):
+                kept = {span.expected.lower() for span in task.source.spans}
+                if sum(is_a_common_word(word, self._tokenizer) for word in set(words) - kept) > 1:
+                    faults.append(_A_COPY)
+        return f"the {'answer' if self._decode.plain else 'translation'} {'; it '.join(faults)}" if faults else ""
 
     def restore_spans(self, tasks: list[Task]) -> None:
         """Puts the spans into each translation. Words are aligned only if need be, as that takes another pass."""
@@ -104,7 +138,7 @@ class Worker:
         for task in tasks:
             for rank, text in enumerate(task.output.texts):
                 source = placing.with_lost_numbers(task.source, text) if self._decode.keep_numbers else task.source
-                if not (source.spans or source.in_capitals):
+                if not (source.spans or source.in_capitals or source.wraps):
                     continue
                 words, has_marks = task.unlinked(rank), any(span.kind == Kind.MARK for span in source.spans)
                 if words and (has_marks or placing.count_missing(source, words)):
@@ -120,17 +154,18 @@ class Worker:
         self._search([retry for _, retry in retries])
         return retries
 
-    def _with_small_numbers_masked(self, tasks: list[Task]) -> Iterator[tuple[Task, ModelInput]]:
-        """Yields inputs with stand-ins for the small numbers that the model spelled out, as it copies stand-ins."""
+    def _with_lost_numbers_masked(self, tasks: list[Task]) -> Iterator[tuple[Task, ModelInput]]:
+        """Yields inputs with stand-ins for the codes that the model broke and the numbers that it spelled out."""
         for task in tasks:
             text, spans = task.sentence
             lost = [
                 Span(start, end, Kind.KEPT, text[start:end])
                 for start, end in changed_numbers(text, task.output.texts[0]).lost
-                if _SMALL_NUMBER.fullmatch(text, start, end) and not any(x.start < end and start < x.end for x in spans)
+                if (_SMALL_NUMBER.fullmatch(text, start, end) or CODE.fullmatch(text, start, end))
+                and not any(x.start < end and start < x.end for x in spans)
             ]
             if lost:
-                yield task, self._input(Sentence(text, sorted(spans + lost, key=lambda span: span.start)))
+                yield task, self._input(Sentence(text, overlaid(spans, lost)))
 
     def doubts(self, task: Task) -> Iterator[str]:
         """Yields the reasons for a person to check the best translation."""
@@ -222,6 +257,10 @@ class Worker:
                 unmended.append(key)
         for key, output in self._outputs(replace(self._decode, ban_unknown=True), unmended).items():
             outputs[key] = replace(output, lost_letter=f"{lacks}, and chose other words")
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
 
 
 def repeated(text: str) -> str | None:

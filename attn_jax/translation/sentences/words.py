@@ -19,8 +19,7 @@ _CODES = ("X", "Y", "Z", "Q", "K", "V", "W", "J")
 _DIGITS = ("7", "4", "5", "8", "3", "6", "9", "2")
 _NUMBERS = ("25", "47", "36", "58", "64", "73")  # which a model does not spell out
 _FOR_WORDS, _FOR_COUNTS = (_NAMES, _CODES, _DIGITS), (_NUMBERS, _DIGITS, _CODES)
-ONE = "{:one}"  # a placeholder for a count that is known to be 1
-_FOR_ONE = (("1",), ("1",), _DIGITS)
+KNOWN_COUNT = regex.compile(r"\{ count is (\d+) \}")  # a placeholder that is shown as this number
 ATTEMPTS = len(_FOR_WORDS)
 _COUNTS = regex.compile(
     r"\d+|%[^A-Za-z]*(?:\(\w+\))?[^A-Za-z]*l*[dfiu]|\{\w*:[^{}]*[df]\}|.*[{(]\s*(?:n|num|number|\w*[cC]ount(?:er)?)\s*[})].*"
@@ -36,6 +35,7 @@ class ModelInput(NamedTuple):
     text: str
     spans: list[Span]  # where they are in `text`, in which marks take no room
     in_capitals: bool
+    wraps: tuple[Span, ...] = ()
 
 
 def model_input(sentence: Sentence, tokenizer: Tokenizer, language: str, recase: bool, attempt: int = 0) -> ModelInput:
@@ -52,14 +52,18 @@ def model_input(sentence: Sentence, tokenizer: Tokenizer, language: str, recase:
         return _truecase(text, tokenizer, in_capitals) if is_recased else text
 
     taken = set(WORD.findall(sentence.text.casefold()))
-    text, spans = readable(prose[0]), list[Span]()
+    text, spans, wraps = readable(prose[0]), list[Span](), list[Span]()
     last_stand_in_end = -1
     for span, after in zip(sentence.spans, map(readable, prose[1:]), strict=True):
+        if span.kind == Kind.WRAP:
+            wraps.append(span._replace(start=len(text)))
+            text += " " * (text[-1:] != " ") + after
+            continue
         if span.kind == Kind.MARK:
             word, wanted = "", " " if sentence.text[span.start - 1 : span.start].isspace() else ""
             if not text or text[-1].isspace():
                 after = after.lstrip()
-            elif span.pair is None and text[-1].isascii() and text[-1].isalnum() and after[:1].isalnum():
+            elif span.parts_words:
                 after = f" {after}"
         elif span.kind == Kind.TERM:
             word, wanted = readable(sentence.text[span.start : span.end]), span.text
@@ -68,7 +72,7 @@ def model_input(sentence: Sentence, tokenizer: Tokenizer, language: str, recase:
         else:
             is_before_a_plural = language == "en" and text.strip() and _ENGLISH_PLURAL.match(after)
             usual = _FOR_COUNTS if is_before_a_plural or is_a_count(span.text) else _FOR_WORDS
-            pool = (_FOR_ONE if span.text == ONE else usual)[attempt]
+            pool = (known[1],) if (known := KNOWN_COUNT.match(span.text)) and attempt < 2 else usual[attempt]
             word = wanted = next((one for one in pool if one.casefold() not in taken), pool[len(spans) % len(pool)])
             taken.add(word.casefold())
         if span.kind == Kind.KEPT and word != "&" and _WORD_CHARACTER.match(text[-1:]):
@@ -78,11 +82,15 @@ def model_input(sentence: Sentence, tokenizer: Tokenizer, language: str, recase:
         last_stand_in_end = len(text) + len(word) if span.kind == Kind.KEPT else last_stand_in_end
         spans.append(span._replace(start=len(text), end=len(text) + len(word), expected=wanted))
         text += word + after
-    return ModelInput(text[:1].upper()[:1] + text[1:] if is_recased else text, spans, in_capitals)
+    return ModelInput(text[:1].upper()[:1] + text[1:] if is_recased else text, spans, in_capitals, tuple(wraps))
 
 
 def is_a_count(placeholder: str) -> bool:
     return bool(_COUNTS.fullmatch(placeholder))
+
+
+def is_a_common_word(word: str, tokenizer: Tokenizer) -> bool:
+    return len(word) > 2 and word.isalpha() and cost(word.lower(), tokenizer)[0] == 1
 
 
 def is_in_capitals(text: str) -> bool:
@@ -95,7 +103,7 @@ def _is_in_title_case(text: str, tokenizer: Tokenizer) -> bool:
     if _LONG_IN_LOWER_CASE.search(text):
         return False
     words = [word for word in regex.findall(r"\w+", text)[1:] if word.istitle() and len(word) > 3]
-    costs = [(_cost(word.lower(), tokenizer), _cost(word, tokenizer)) for word in words]
+    costs = [(cost(word.lower(), tokenizer), cost(word, tokenizer)) for word in words]
     common = sum(lower[0] == 1 and lower < as_written for lower, as_written in costs)
     return common >= 2 and 2 * common > len(words)
 
@@ -111,12 +119,12 @@ def _truecase(text: str, tokenizer: Tokenizer, in_capitals: bool) -> str:
             forms = [word.lower(), word.capitalize(), word]
         else:
             forms = [word, word.lower()] if word.istitle() else [word]
-        return min(forms, key=lambda form: _cost(form, tokenizer))
+        return min(forms, key=lambda form: cost(form, tokenizer))
 
     return regex.sub(r"\w+", usual, text)
 
 
-def _cost(word: str, tokenizer: Tokenizer) -> tuple[int, int]:
+def cost(word: str, tokenizer: Tokenizer) -> tuple[int, int]:
     """Returns a sort key that prefers fewer pieces and, of single pieces, the commoner one, which has the lower id."""
     ids = tokenizer.encode_one(word)
     return len(ids), ids[0] if len(ids) == 1 else 0
