@@ -52,7 +52,7 @@ def through(kind, content, model=None, *, target="de", column=None, encoding=Non
             "---\ntitle: A dog\nlayout: car\n---\nA cat\n===\n",
             "---\ntitle: Ein Hund\nlayout: car\n---\nEin Katze\n===\n",
         ),
-        ('!!! note "A cat"\n    A dog\n', '!!! note "A cat"\n    Ein Hund\n'),
+        ('!!! note "A cat"\n    A dog\n', '!!! note "Ein Katze"\n    Ein Hund\n'),
         ("A dog[^1] sees <kbd>the</kbd> $a+car$  \nA cat", "Ein Hund[^1] sieht <kbd>the</kbd> $a+car$  \nEin Katze"),
         ('<p align="car">A dog <img alt="a cat"></p>\n', '<p align="car">Ein Hund <img alt="Ein Katze"></p>\n'),
         ("A \\*dog\\* and <https://a.org/the>\r\n", "Ein \\*Hund\\* und <https://a.org/the>\r\n"),
@@ -287,8 +287,8 @@ def test_a_sentence_runs_through_lines_and_cues():
     model = Dictionary(small_tokenizer())
     assert through("vtt", source, model) == (
         "WEBVTT\n\nNOTE the dog\n\nthe-cat\n00:01.000 --> 00:02.000 align:left\n"
-        "<v Anna>Das Kind sieht ein Auto rot &amp;\n\n"
-        "00:02.000 --> 00:03.000\n<i>ein Katze</i>\nund das Hund.\n"
+        "<v Anna>Das Kind sieht ein Auto\n\n"
+        "00:02.000 --> 00:03.000\n<i>rot &amp; ein Katze</i>\nund das Hund.\n"
         "\n00:09.000 --> 00:10.000\n- Ein Hund\n- ANNA: Ein Katze\n"
     )
     assert model.seen[0] == "The child sees a red car & a cat and the dog."

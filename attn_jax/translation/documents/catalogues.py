@@ -85,9 +85,10 @@ def _calendar_name(string: String, job: Job) -> str | None:
 
 def _plural_edits(given: dict[str, String], source: str, job: Job) -> Iterator[Edit]:
     """Translates a message that has a key for each form, and adds the keys that the target language needs."""
-    is_plural = {"one", "other"} <= set(given)
     texts = {name: string.text for name, string in given.items()}
-    forms = all_forms(texts, job.target_lang) if is_plural else {name: (text, None) for name, text in texts.items()}
+    forms = (
+        all_forms(texts, job.target_lang) if "one" in given else {name: (text, None) for name, text in texts.items()}
+    )
     for name, (text, count) in forms.items():
         string = given.get(name) or given["other"]
         translation = _translated(string, text, count, job)

@@ -99,7 +99,7 @@ def outline(source: str, job: Job) -> Outline:
 
 def outline_of_tag(event: Event, block: int) -> Outline:
     names = _read_by_people(event)
-    yield block, event.kind, event.tag, *((name, name in names or value) for name, value in event.attributes.items())
+    yield block, event.kind, event.tag, frozenset((name, name in names or x) for name, x in event.attributes.items())
     yield from (event.attributes[name] for name in names)
 
 
@@ -148,8 +148,8 @@ def with_attributes(event: Event, job: Job, place: str, is_translated: bool = Tr
         quote = attribute[2][0] if attribute[2][0] in "\"'" else '"'
         raw = event.raw[attribute.start(2) : attribute.end(2)].removeprefix(quote).removesuffix(quote)
         templates.add_text(unit := Unit(), raw, _add_prose)
-        if not is_translated:
-            job.keep(place, html.unescape(raw), "it is marked as not to be translated")
+        if not is_translated or (attribute[1].lower() == "value" and "name" in event.attributes):
+            job.keep(place, html.unescape(raw), "a form sends it, or it is marked as not to be translated")
         elif (text := unit.written(job, place, partial(_escaped, quote=quote))) != raw:
             edits.append(Edit(*attribute.span(2), quote + text + quote))
     is_implied = event.tag == "option" and all(attribute[1].lower() != "value" for attribute in found)
@@ -162,8 +162,8 @@ def _read_by_people(event: Event) -> list[str]:
     names, given = list(_READ_BY_PEOPLE), event.attributes
     if event.tag == "meta" and _DESCRIPTION.fullmatch(given.get("name") or given.get("property", "")):
         names.append("content")
-    if event.tag == "input" and given.get("type") in ("button", "reset", "submit") and "name" not in given:
-        names.append("value")  # with a name, it is sent to a program
+    if event.tag == "input" and given.get("type") in ("button", "reset", "submit"):
+        names.append("value")
     return [name for name in names if name in given]
 
 

@@ -29,7 +29,9 @@ _TITLE = re.compile(r"""(?<=\s)(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\((?:[^(
 _SPECIAL = re.compile(r"[\\`*~\[\]<$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|!$")
 # Matches where a backslash must go, so that a line does not start a list, heading, quotation or fence.
 _STARTS_A_BLOCK = regex.compile(r"^\s*\K(?=[-+*](?: |$)|[#>]|---|===|```|~~~)|^\s*\d+\K(?=[.)] )")
-_STARTS_A_ROW = re.compile(r"\||[:~] |\d+[.)] ")  # of a table or a list that another dialect sees in a paragraph
+_STARTS_A_ROW = re.compile(
+    r"\n *(?:\||[:~] |\d+[.)] )"
+)  # of a table or a list that another dialect sees in a paragraph
 _PROSE = ("text", "text_special", "softbreak")
 
 
@@ -37,7 +39,9 @@ def rewritten(source: str, job: Job) -> str:
     front, body_start = _front_matter(source, job)
     body = _without_templates(source, body_start)
     lines, (tokens, references) = [line.span() for line in _LINE.finditer(body)], parse_blocks(body)
-    edits, done = list(catalogues.edits(front, source, job)), 0  # `done` is where a row's last cell ended
+    prose = [string for string in front if string.keys and _PROSE_IN_FRONT_MATTER.fullmatch(string.keys[-1])]
+    job.keep(job.place(0), " ".join(x.text for x in front if x not in prose), "it is a setting in the front matter")
+    edits, done = list(catalogues.edits(prose, source, job)), 0  # `done` is where a row's last cell ended
     for index, token in enumerate(tokens):
         if not token.map:
             continue
@@ -55,9 +59,7 @@ def rewritten(source: str, job: Job) -> str:
                 edits.append(Edit(places[0], done := places[-1], text))
         elif token.content:
             job.keep(job.place(start), source[start:end], "it is code")
-    for mask in templates.MASK.finditer(body):
-        if re.search(r"\w \w+ \w+[.?!\"]|\n", code := source[mask.start() : mask.end()]):
-            job.keep(job.place(mask.start()), code, "it is a template's code")
+    templates.account_for(source, body, job)
     return edited(source, edits)
 
 
@@ -104,14 +106,14 @@ def _copying(token: Token, tag: html.Event | None, until: str) -> tuple[bool, st
 
 
 def _front_matter(source: str, job: Job) -> tuple[list[strings.String], int]:
-    """Returns its strings that people read, and its end. Front matter that cannot be parsed is left alone."""
+    """Returns its strings and its end. Front matter that cannot be parsed is left alone."""
     if not (front := _FRONT_MATTER.match(source)):
         return [], 0
     with suppress(UserError):
         found = (strings.in_yaml if front[1] == "---" else strings.in_toml)(
             _blank(source[: front.start(2)]) + front[2], job
         )
-        return [x for x in found if x.keys and _PROSE_IN_FRONT_MATTER.fullmatch(x.keys[-1])], front.end()
+        return list(found), front.end()
     job.doubt(job.place(0), front[2], "the front matter is not translated, since it cannot be parsed")
     return [], front.end()
 
@@ -169,8 +171,9 @@ class _Inline:
         if pieces is None:
             return original
         # A sign is spelled as the author spelled it, since dialects differ on what needs a backslash.
-        spelled = {ord(x.content): x.markup for x in tokens if x.type == "text_special" and len(x.content) == 1}
-        spelled = {code: raw for code, raw in spelled.items() if chr(code) not in " .,-()!?"}
+        bare = {sign for token in tokens if token.type == "text" for sign in token.content} - set("[]*_")
+        special = [x for x in tokens if x.type == "text_special" and len(x.content) == 1 and x.content not in bare]
+        spelled = {ord(token.content): token.markup for token in special}
         escapes = (lambda text: text.translate(spelled)), _escaped
         for spaced, escape in product((pieces, _spaced(pieces)), escapes):
             text = "".join(self._written(spaced, escape)).strip(" ")
@@ -199,7 +202,7 @@ class _Inline:
 
     def _add(self, tokens: list[Token]) -> None:
         unit, copied_until = self._unit, ""
-        links: list[tuple[Token, int]] = []
+        links, has_rows = list[tuple[Token, int]](), _STARTS_A_ROW.search(self.content)
         for token, start, end in self._with_offsets(tokens):
             raw = self._raw(start, end)
             tag = html.events(token.content)[0]._replace(raw=raw) if token.type == "html_inline" else None
@@ -212,10 +215,10 @@ class _Inline:
                 last.raw, last.moved = last.raw + raw, last.moved and last.moved + raw
             elif token.type in ("apart", "lone"):
                 (unit.lone if token.type == "lone" else unit.line_break)(raw)
-            elif token.type == "hardbreak" or (token.type == "softbreak" and not self._only_wraps(end)):
+            elif token.type == "hardbreak" or (token.type == "softbreak" and (has_rows or not self._only_wraps(end))):
                 unit.line_break(raw)
             elif token.type in _PROSE:
-                unit.prose(token.content or " ", raw)
+                unit.prose(token.content or " " * bool(raw), raw)
             elif token.type == "image":
                 unit.lone(self._image(token, start, end))
             elif token.type == "link_open":
@@ -235,7 +238,9 @@ class _Inline:
     def _only_wraps(self, next_line: int) -> bool:
         """Returns whether a line break only wraps prose. One after a row of badges does not."""
         has_words = any(piece.use == Use.WORD or piece.text.strip() for piece in self._unit.pieces)
-        return has_words and not _STARTS_A_ROW.match(self.content, next_line)
+        return (
+            has_words and self._unit.pieces[-1].use != Use.BREAK and not self.content.startswith("{\ue001", next_line)
+        )
 
     def _with_offsets(self, tokens: list[Token]) -> Iterator[tuple[Token, int, int]]:
         at = 0

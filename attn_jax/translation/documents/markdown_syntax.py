@@ -26,7 +26,7 @@ _MARKER = regex.compile(
 _INLINE = regex.compile(
     r"(?P<word>\{\ue000++\}|\+\+[\w\"]\S{0,60}?\+\+"
     r"|\\[(\[](?!(?=[^\\]*?\p{L}{3})[^\\^_=+<>{]*+\\[)\]])(?s:(?!\\[(\[]).)*?\\[)\]])"
-    rf"|(?P<apart>\{{\ue001++\}}|^\[[ xX]\](?= )|(?<=\s){_ATTRIBUTES}$)|(?P<attributes>{_ATTRIBUTES})"
+    rf"|(?P<apart>\{{\ue001++\}}|(?:^\[[ xX]\]|(?<=\n *)(?:[:~]|\d++[.)]))(?= )|(?<=\s){_ATTRIBUTES}$)|(?P<attributes>{_ATTRIBUTES})"
     r"|(?P<lone>\[\^[^\s\[\]]++\]|(?<![\w:]):[a-z_][\w-]*+:)"
     r"|(?P<mark_open>(?<![\w=^])(?:==|\^\^)(?=[^\s=^]))|(?P<mark_close>(?<=[^\s=^])(?:==|\^\^)(?![\w=^]))"
 )

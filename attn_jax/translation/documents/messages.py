@@ -33,6 +33,8 @@ def translated(text: str, place: str, job: Job, count: int | None = None, depth:
         outer += [text[done : choice.start()], stand_in]
         done = end.end()
     parts = _BETWEEN_FORMS.split(source := "".join([*outer, text[done:]]))
+    if [bar.strip() for bar in parts[1::2]] == ["|"] and len(all_forms({"one": "", "other": ""}, job.target_lang)) > 2:
+        job.doubt(place, source, "if these are plural forms, the target language needs more")
     result = "".join(part if at % 2 else _translate_form(part, place, job, count) for at, part in enumerate(parts))
     if "'{" not in source:  # to ICU, l'{name} would be a quotation
         result = result.replace("'{", "\u2019{")

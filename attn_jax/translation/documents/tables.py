@@ -4,7 +4,7 @@ import io
 import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from contextlib import suppress
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
@@ -80,9 +80,11 @@ def outline_of_xlsx(content: bytes, job: Job) -> Outline:
 
 
 def _outline(rows: list[list[str]], name: str, job: Job) -> Outline:
-    """Yields the rows, as far as the source's columns go."""
+    """Yields the rows, as far as the source's columns go. New cells may change whether quote marks are read as text."""
     width = job.widths.setdefault(name, max((at for cells in rows for at, x in enumerate(cells, 1) if x), default=0))
-    return ((name, at, *filter(None, cells[:width])) for at, cells in enumerate(rows) if any(cells))
+    return (
+        (name, at, *(x.replace('"', "") for x in cells[:width] if x)) for at, cells in enumerate(rows) if any(cells)
+    )
 
 
 def _sheets(content: bytes, job: Job) -> Iterator[tuple[Any, list[list[str]]]]:
@@ -99,6 +101,7 @@ def _sheets(content: bytes, job: Job) -> Iterator[tuple[Any, list[list[str]]]]:
 def _read_rows(source: str, job: Job, is_tsv: bool) -> tuple[list[str], str, list[tuple[int, list[str]]]]:
     """Returns the lines, the delimiter, and the rows as a corpus reads them. Quote marks that make no sense are text.
 
+    Between tabs, a quoted cell may span lines if that leaves fewer short rows.
     A TSV file is taken for CSV under the wrong name if it has no tabs, and every line has a comma or a semicolon.
     """
     if is_tsv and "\t" not in source:
@@ -108,13 +111,19 @@ def _read_rows(source: str, job: Job, is_tsv: bool) -> tuple[list[str], str, lis
     tied = likely_delimiters(lines[:SAMPLE_ROWS], lambda rows: _find_column(rows, job) is not None)
     # In a tie, a delimiter that follows a closing quote mark wins.
     delimiter = stated or ("\t" if is_tsv else max(tied, key=lambda x: f'"{x}' in "".join(lines[:SAMPLE_ROWS])))
-    try:
-        rows = list((partial(tsv_rows, may_span_lines=True) if is_tsv else csv_rows)(unstated, delimiter, job.name))
-    except UserError:
-        if delimiter != "\t":
-            raise
-        rows = list(tsv_rows(unstated, delimiter, job.name, quotes_are_text=True))
-    return lines, delimiter, rows[bool(stated) :]
+    if delimiter != "\t":
+        return lines, delimiter, list(csv_rows(unstated, delimiter, job.name))[bool(stated) :]
+    readings = []
+    for read in (tsv_rows, csv_rows) if is_tsv else (csv_rows,):
+        with suppress(UserError):
+            readings.append(list(read(unstated, delimiter, job.name)))
+    readings = readings or [list(tsv_rows(unstated, delimiter, job.name, quotes_are_text=True))]
+    return lines, delimiter, min(readings, key=_count_short_rows)[bool(stated) :]
+
+
+def _count_short_rows(rows: list[tuple[int, list[str]]]) -> int:
+    widths = [len(cells) for _, cells in rows if any(cells)]
+    return len(widths) - widths.count(max(widths, default=0))
 
 
 def escape_cell(text: str, delimiter: str, quotes_are_text: bool) -> str:

@@ -4,12 +4,14 @@ from collections.abc import Callable
 
 import regex
 
+from attn_jax.translation.documents.job import Job
 from attn_jax.translation.documents.units import Unit
 from attn_jax.translation.sentences.spans import EXPRESSION, STATEMENT, masked
 
 MASK = regex.compile("\\{[\ue000\ue001]++\\}")  # of a word, or of a statement
 _OPENS = r"\{(?:\{[<%]|%-?)\s*+"
 _SHORTCODE = regex.compile(r"\{\{[<%]\s*+(/?)\s*+([\w/.-]+)")
+_WITH_TEXT = regex.compile(r'\{(?:\{[<%](?!/\*)|% include)[^}]*"\p{Lu}\p{Ll}')
 # A shortcode or tag that encloses code is hidden with it. Its name or its language tells.
 _WITH_CODE = (
     rf"{_OPENS}(?P<name>[\w-]*?(?:highlight|code|comment|mermaid|[lk]atex|math|chart|plantuml)[\w-]*+|\w++(?=[^}}]*lang=))"
@@ -39,6 +41,15 @@ def add_text(unit: Unit, raw: str, add_prose: Callable[[Unit, str], None]) -> No
         add_prose(unit, raw[done : mask.start()])
         (unit.word if mask[0][1] == "\ue000" else unit.line_break)(raw[mask.start() : (done := mask.end())])
     add_prose(unit, raw[done:])
+
+
+def account_for(source: str, without: str, job: Job) -> None:
+    """Notes the hidden text that a reader may see. Only the site knows which arguments of a shortcode it shows."""
+    for mask in MASK.finditer(without):
+        if _WITH_TEXT.match(code := source[mask.start() : mask.end()]):
+            job.doubt(job.place(mask.start()), code, "the text in a shortcode is not translated")
+        elif "\n" in code:
+            job.keep(job.place(mask.start()), code, "it is code")
 
 
 def outline(source: str, without: str) -> list[tuple[object, ...]]:
