@@ -24,17 +24,25 @@ import attn_jax
 from attn_jax.errors import UserError
 from attn_jax.translation.documents.job import Job
 from attn_jax.translation.documents.kinds import Document
+from attn_jax.translation.documents.review import Review
+from attn_jax.translation.documents.translating import Work
+from attn_jax.translation.sentences.pipeline import Translation
 from tests.translation.scripted import Dictionary, handled, small_tokenizer
 from tests.translation.test_sentences import Vandal
 
 
-def through(kind, content, model=None, *, target="de", column=None, encoding=None):
-    raw = content.encode() if isinstance(content, str) else content
-    document = Document(raw, kind, Job("F", "en", target, column), encoding)
-    texts = list(document.places)
-    found = handled(model or Dictionary(small_tokenizer()), texts) if model != "same" else texts
-    result = document.bytes_with(dict(zip(texts, found, strict=True)))
-    return result.decode() if isinstance(content, str) else result
+def reviewed(kind, content, model=None, *, target="de", column=None, encoding=None):
+    def n_best(texts, **_):
+        found = handled(model or Dictionary(small_tokenizer()), texts) if model != "same" else texts
+        return [[Translation(text, 0.0)] for text in found]
+
+    raw, work = content.encode() if isinstance(content, str) else content, Work(n_best, Review(is_kept=True))
+    result = work.document(Document(raw, kind, Job("F", "en", target, column), encoding), lambda _: None)
+    return result.decode() if isinstance(content, str) else result, work.review
+
+
+def through(*arguments, **options):
+    return reviewed(*arguments, **options)[0]
 
 
 @pytest.mark.parametrize(
@@ -524,7 +532,7 @@ def bomb():
         ("srt", "a dog", "has no cues"),
         ("srt", b"1\n\xe9", "F, line 2: not UTF-8"),
         ("docx", b"PK", "not a whole Word file"),
-        ("docx", bomb, "unpacks to over"),
+        ("docx", bomb, "bytes of XML"),
         ("xlsx", b"a,b", "not a whole Excel file"),
     ],
     ids=lambda value: str(value)[:20] if not callable(value) else "bomb",

@@ -371,6 +371,9 @@ def test_doubts_name_their_text_and_can_be_turned_off(tokenizer):
         ("$224.99", "22499", ["224.99"]),
         ("$224.99", "224 und 99", ["224.99"]),
         ("12 and 12", "12", ["12"]),
+        ("19-2207-C", "19C 2207", ["19-2207-C"]),
+        ("COVID-19 on 2020-03-05, a 20-year plan", "COVID-19-Plan am 5.3.2020, 20 Jahre", []),
+        ("555-1234-99", "555 99 1234", ["555-1234-99"]),
         ("DE811122233 A320", "DES811122233 A320", ["DE811122233"]),
     ],
 )
@@ -394,6 +397,8 @@ def test_only_repeats_that_the_source_lacks_count():
         ("{name} has 3.5 kg", {"Tom has 3.5 kg": "Tom 3,5 kg'da <b>"}, "{name} 3,5 kg'da b"),
         ("A car has DE811122233.", {"A car has DE811122233.": "Ein Auto hat DES811223."}, "Ein Auto hat DE811122233."),
         ("$224.99 and 7 cats", {"$224.99 and 7 cats": "24949 $ und 7 Katzen"}, "224.99 $ und 7 Katzen"),
+        ("A car has 19-2207-C.", {"A car has 19-2207-C.": "Ein Auto hat 19C 2207."}, "Ein Auto hat 19-2207-C."),
+        ("[Ben] A cat runs.", {"[Ben] A cat runs.": "Ein Ben Katze rennt."}, "[Ben] Ein Katze rennt."),
         ("Past 7 days", {"Past 7 days": "Sept jours", "Past 25 days": "25 jours"}, "7 jours"),
         ("The dog has 12", {"The dog has 12": "Das Hund hat", "The dog has 25": "Das Hund"}, "Das Hund hat 12"),
         ("A dog runs, a cat runs.", {"A dog runs, a cat runs.": "Ein Hund~"}, "Ein Hund rennt, Ein Katze rennt."),
@@ -402,6 +407,63 @@ def test_only_repeats_that_the_source_lacks_count():
 )
 def test_whatever_the_model_writes_no_word_or_number_is_lost(source, answers, expected):
     assert handled(Script(answers), [source]) == [expected]
+
+
+INVENTED = "Das Hotel liegt in der Mitte der Stadt."
+
+
+@pytest.mark.parametrize(
+    ("source", "answers", "expected", "doubt"),
+    [
+        ("a dog", {"a dog": INVENTED}, "Ein Hund", None),
+        ("the dog", {"the dog": "the dog", "The dog": "The dog"}, "Das Hund", None),
+        ("The dog sees a cat, the child has a car.", {"The dog sees a cat, the child has a car.": "Hund."}, None, None),
+        ("dog", dict.fromkeys(["dog", "Dog", "Dog."], INVENTED), INVENTED, "is far longer than its source"),
+        ("pm", {"pm": INVENTED}, "pm", "is a copy of its source"),
+        ("Zorblat Quux", {}, "Zorblat Quux", None),
+    ],
+)
+def test_what_is_made_up_copied_or_left_out_is_tried_again_and_flagged_if_it_stays(source, answers, expected, doubt):
+    [found] = handled(Script(answers), [source], doubts=(doubts := []))
+    assert found == (expected or "Das Hund sieht ein Katze, Das Kind hat ein Auto.")
+    assert doubts == ([(1, f"the translation {doubt}")] if doubt else [])
+
+
+@pytest.mark.parametrize(
+    ("text", "sentences"),
+    [
+        ("You must not\nsee the dog.", 1),
+        ("You must not\r\n  see a dog", 1),
+        ("> A child runs\n> and runs.", 1),
+        ("A child sees the\nZorblat.", 1),
+        ("A child and a cat and a red car and a dog and a ball see\nTom run.", 1),
+        ("A dog runs.\nA cat runs.", 2),
+        ("dog\ncat\ncar", 3),
+        ("A dog\nA cat runs.", 2),
+        ("A dog has:\na cat\n- a car.", 3),
+        ("A child sees\n\na dog.", 2),
+    ],
+)
+def test_a_sentence_that_runs_over_a_line_break_is_translated_whole_and_wrapped_again(tokenizer, text, sentences):
+    [found] = handled(model := Dictionary(tokenizer), [text])
+    assert len(model.seen) == sentences
+    assert re.findall(r"\r?\n[ >]*", found) == re.findall(r"\r?\n[ >]*", text)
+    assert [bool(line.strip()) for line in found.split("\n")] == [bool(line.strip()) for line in text.split("\n")]
+
+
+@pytest.mark.parametrize(
+    ("text", "seen"),
+    [
+        ("A ch<wbr>ild ru<b>ns</b>", ["A child runs"]),
+        ("A dog<img src=a>runs", ["A dog runs"]),
+        ("<b>Zorblat</b><i>A dog</i>", ["Zorblat", "A dog"]),
+        ("A dog<sup>12</sup> has x<sub>i</sub>", ["A dog has Tom"]),
+        ("See %1$sthe dog%2$s", ["See the dog"]),
+    ],
+)
+def test_a_tag_between_letters_parts_them_only_if_they_are_two_words(tokenizer, text, seen):
+    handled(model := Dictionary(tokenizer), [text])
+    assert model.seen == seen
 
 
 def test_what_fails_in_parts_too_is_flagged():

@@ -54,7 +54,7 @@ def _outline_of(element: Element, part: str) -> Outline:
         yield _shown(element)
         yield part, *sorted({_look(run) for run in element.outermost("r") if re.search(r"\w", _shown(run))} - {""})
     elif element.name == "docPr":
-        yield from (element.attributes.get(name, "") for name in _DESCRIPTIONS)
+        yield from (element.attrib.get(name, "") for name in _DESCRIPTIONS)
     if element.name not in ("r", "t", "rPr", "proofErr", *_AS_TEXT):
         yield part, element.tag, element.text.strip()
     for child in element if element.name != "rPr" else ():
@@ -77,16 +77,18 @@ class _Part:
 
     def _with_paragraphs(self, element: Element) -> str:
         """Returns the XML of `element` with its paragraphs translated. Those of a text box are inside a paragraph."""
-        found = [x for x in element.outermost("p", "docPr") if x.prefix == self._w or x.name == "docPr"]
+        found = [
+            x for x in element.outermost("p", "docPr") if (x.prefix == self._w and x.children) or x.name == "docPr"
+        ]
         edits = [Edit(x.start - element.start, x.end - element.start, self._paragraph(x)) for x in found]
-        return edited(element.raw(self._source), edits)
+        return edited(element.raw, edits)
 
     def _paragraph(self, paragraph: Element) -> str:
         if paragraph.name == "docPr":  # a picture's description
-            given = {name: paragraph.attributes[name] for name in _DESCRIPTIONS if name in paragraph.attributes}
+            given = {name: paragraph.attrib[name] for name in _DESCRIPTIONS if name in paragraph.attrib}
             found = {name: self._job.translate(text, f"{self._name}, a picture") for name, text in given.items()}
             inner = self._source[paragraph.inner_start : paragraph.inner_end]
-            return f"{paragraph.start_tag(self._source, **found)}{inner}</{paragraph.tag}>"
+            return f"{paragraph.start_tag(**found)}{inner}</{paragraph.tag}>"
         if paragraph not in self._written:
             self._written[paragraph] = self._translated(paragraph) or self._with_paragraphs(paragraph)
         return self._written[paragraph]
@@ -152,7 +154,7 @@ class _Part:
     def _add_container(self, unit: Unit, element: Element, usual: _Style) -> None:
         inner = element.child("sdtContent") or element
         if not (body := [child for child in inner.children if not child.name.endswith("Pr")]):
-            unit.lone(element.raw(self._source))
+            unit.lone(element.raw)
             return
         unit.opens(element, self._source[element.start : body[0].start])
         self._add(unit, body, usual)
@@ -164,7 +166,7 @@ class _Part:
         if middle and "HYPERLINK" in "".join(run.all_text() for run in runs[:middle]):
             unit.opens(runs[0], self._source[runs[0].start : runs[middle].end])
             self._add(unit, runs[middle + 1 : -1], usual)
-            unit.closes(runs[0], runs[-1].raw(self._source))
+            unit.closes(runs[0], runs[-1].raw)
         else:
             unit.word(self._kept(runs, _COMPUTED))
 
@@ -173,7 +175,7 @@ class _Part:
         return self._source[elements[0].start : elements[-1].end]
 
     def _style(self, run: Element) -> _Style:
-        return _Style(_look(run), found.raw(self._source) if (found := run.child("rPr")) else "")
+        return _Style(_look(run), found.raw if (found := run.child("rPr")) else "")
 
     def _is_code(self, element: Element) -> bool:
         """Returns whether a paragraph or a run has a style for code, or a font for it in a document that has others."""
@@ -188,7 +190,7 @@ class _Part:
 def _look(run: Element) -> str:
     found = []
     for setting in run.child("rPr") or ():
-        values = {name: x for name, x in setting.attributes.items() if name.rpartition(":")[2] not in _INVISIBLE}
+        values = {name: x for name, x in setting.attrib.items() if name.rpartition(":")[2] not in _INVISIBLE}
         if setting.name not in _INVISIBLE and (values or setting.name != "rFonts"):
             found.append(f"{setting.name} {sorted(values.items())}")
     return " ".join(sorted(found))
@@ -199,7 +201,7 @@ def _has_a_code_font(run: Element) -> bool:
 
 
 def _value(element: Element, name: str) -> str:
-    return element.attributes.get(element.prefix + name, "")
+    return element.attrib.get(element.prefix + name, "")
 
 
 def _shown(element: Element) -> str:

@@ -25,6 +25,7 @@ class Job:
     kept: list[tuple[str, str, str]] = field(default_factory=list)  # the same, for what is not to be translated
     looked_up: list[str] = field(default_factory=list)  # the translations that needed no model
     widths: dict[str, int] = field(default_factory=dict)  # of the source's tables
+    has_limits: bool = True  # which hold for the source, and not for what is made of it
     has_changed: bool = False
     lacking: int = 0  # how often a text had no translation
     _part: str = ""
@@ -55,7 +56,7 @@ class Job:
 
     def check_size(self, count: int, most: int, what: str) -> None:
         """Refuses a file by its number of parts, since each takes far more memory than its few bytes."""
-        if count > most:
+        if count > most and self.has_limits:
             raise UserError(f"{self.name} has over {most:,} {what}. Split it into smaller files.")
 
     def refusal(self, offset: int, fault: str) -> UserError:

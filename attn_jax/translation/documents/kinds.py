@@ -141,7 +141,7 @@ class Document:
             job.check_size(marks, self._kind.most_marks, "lines and signs of markup")
         self._job = job = replace(job, widths={})
         job.reads(self._source if isinstance(self._source, str) else "")
-        first = self._rewritten({})[1]
+        first, job.has_limits = self._rewritten({})[1], False
         self.places, self.kept, self.doubts, self.looked_up = first.places, first.kept, first.doubts, first.looked_up
 
     def text_with(self, translations: Mapping[str, str]) -> str:

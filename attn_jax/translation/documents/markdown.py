@@ -38,7 +38,7 @@ _PROSE = ("text", "text_special", "softbreak")
 def rewritten(source: str, job: Job) -> str:
     front, body_start = _front_matter(source, job)
     body = _without_templates(source, body_start)
-    lines, (tokens, references) = [line.span() for line in _LINE.finditer(body)], parse_blocks(body)
+    lines, (tokens, references) = [line.span() for line in _LINE.finditer(body)], parse_blocks(body, job)
     prose = [string for string in front if string.keys and _PROSE_IN_FRONT_MATTER.fullmatch(string.keys[-1])]
     job.keep(job.place(0), " ".join(x.text for x in front if x not in prose), "it is a setting in the front matter")
     edits, done = list(catalogues.edits(prose, source, job)), 0  # `done` is where a row's last cell ended
@@ -65,7 +65,7 @@ def rewritten(source: str, job: Job) -> str:
 
 def outline(source: str, job: Job) -> Outline:
     front, body_start = _front_matter(source, job)
-    tokens, references = parse_blocks(body := _without_templates(source, body_start))
+    tokens, references = parse_blocks(body := _without_templates(source, body_start), job)
     yield from templates.outline(source, body)
     yield from (part for string in front for part in (string.keys, string.text))
     for index, token in enumerate(tokens):

@@ -9,7 +9,7 @@ import regex
 from markdown_it import MarkdownIt
 from mdit_py_plugins import amsmath, deflist, dollarmath, footnote
 
-from attn_jax.translation.documents.job import DEEPEST
+from attn_jax.translation.documents.job import DEEPEST, Job
 from attn_jax.translation.documents.templates import MASK
 
 _ATTRIBUTES = r"\{:?\s*+(?:[#.][\w-]|[\w-]++=)[^{}]*+\}"
@@ -26,8 +26,8 @@ _MARKER = regex.compile(
 _INLINE = regex.compile(
     r"(?P<word>\{\ue000++\}|\+\+[\w\"]\S{0,60}?\+\+"
     r"|\\[(\[](?!(?=[^\\]*?\p{L}{3})[^\\^_=+<>{]*+\\[)\]])(?s:(?!\\[(\[]).)*?\\[)\]])"
-    rf"|(?P<apart>\{{\ue001++\}}|(?:^\[[ xX]\]|(?<=\n *)(?:[:~]|\d++[.)]))(?= )|(?<=\s){_ATTRIBUTES}$)|(?P<attributes>{_ATTRIBUTES})"
-    r"|(?P<lone>\[\^[^\s\[\]]++\]|(?<![\w:]):[a-z_][\w-]*+:)"
+    rf"|(?P<apart>\{{\ue001++\}}|(?:^\[[ xX]\]|(?<=\n *)(?:[:~]|\d++[.)]))(?= )|(?<=\s){_ATTRIBUTES}$)"
+    rf"|(?P<attributes>{_ATTRIBUTES})|(?P<lone>\[\^[^\s\[\]]++\]|(?<![\w:]):[a-z_][\w-]*+:)"
     r"|(?P<mark_open>(?<![\w=^])(?:==|\^\^)(?=[^\s=^]))|(?P<mark_close>(?<=[^\s=^])(?:==|\^\^)(?![\w=^]))"
 )
 _LABEL = re.compile(r"\]\[([^\[\]]+)\]")
@@ -49,9 +49,9 @@ def _parser(level: str) -> MarkdownIt:
     return made
 
 
-def parse_blocks(source: str) -> tuple[list[Any], dict[str, Any]]:
+def parse_blocks(source: str, job: Job) -> tuple[list[Any], dict[str, Any]]:
     """Returns the tokens and the link definitions. `[text][label]` is a link, even if another file defines it."""
-    known: dict[str, Any] = {"references": {}}
+    known: dict[str, Any] = {"references": {}, "job": job}
     tokens = _parser("blocks").parse(source, known)
     for label in _LABEL.findall(source):
         known["references"].setdefault(" ".join(label.split()).upper(), {"href": label, "title": ""})
@@ -63,6 +63,7 @@ def parse_inline(text: str, known: dict[str, Any]) -> list[Any]:
 
 
 def _marker(state: Any, line: int, end: int, silent: bool) -> bool:
+    state.env["job"].check_size(len(state.tokens), 400_000, "parts")  # this rule is tried for each block and row
     text = state.src[state.bMarks[line] + state.tShift[line] : state.eMarks[line]].rstrip()
     if state.is_code_block(line) or not (found := _MARKER.fullmatch(text)):
         return False

@@ -26,7 +26,7 @@ from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.xml_tree import Element, escaped, parsed
 
-_MOST_CELLS, _LAST_COLUMN = 5_000_000, 2**14  # blank cells count too
+_MOST_CELLS, _LAST_COLUMN = 3_000_000, 2**14  # blank cells count too
 
 
 class _Column(NamedTuple):
@@ -178,9 +178,9 @@ def append_column(source: str, texts: list[str | None], styled_like: int, job: J
     sheet = parsed(source, job)
     rows = {number: (row, dict(_numbered(row.children))) for number, row in _numbered(sheet.outermost("row"))}
     new = 1 + max(number for _, cells in rows.values() for number, cell in cells.items() if cell.children)
-    merged = [range_boundaries(x.attributes["ref"]) for x in sheet.outermost("mergeCell")]
+    merged = [range_boundaries(x.attrib["ref"]) for x in sheet.outermost("mergeCell")]
     covered = [(low, high) for low, top, high, bottom in merged if any(texts[top - 1 : bottom])]
-    hidden = [x.attributes for x in sheet.outermost("col") if x.attributes.get("hidden") in ("1", "true")]
+    hidden = [x.attrib for x in sheet.outermost("col") if x.attrib.get("hidden") in ("1", "true")]
     for low, high in sorted(covered + [(int(x["min"]), int(x["max"])) for x in hidden]):
         new = high + 1 if low <= new <= high else new
     if new > _LAST_COLUMN:
@@ -189,13 +189,13 @@ def append_column(source: str, texts: list[str | None], styled_like: int, job: J
     for number, text in enumerate(texts, 1):
         if text is not None:
             row, cells = rows[number]
-            style = cells.get(styled_like, cells[min(cells)]).attributes.get("s", "0")
+            style = cells.get(styled_like, cells[min(cells)]).attrib.get("s", "0")
             string = f'<{x}is><{x}t xml:space="preserve">{escaped(text)}</{x}t></{x}is>'
             cell = f'<{x}c r="{letter}{number}" s="{int(style)}" t="inlineStr">{string}</{x}c>'
             at = max(other.end for its_number, other in cells.items() if its_number < new)
             edits.append(Edit(at, cells[new].end if new in cells else at, cell))  # in place of a blank one
-            if "spans" in row.attributes:
-                edits.append(Edit(row.start, row.inner_start, row.start_tag(source, spans=f"1:{max(new, *cells)}")))
+            if "spans" in row.attrib:
+                edits.append(Edit(row.start, row.inner_start, row.start_tag(spans=f"1:{max(new, *cells)}")))
     if size := sheet.child("dimension"):
         last = max(new, *(number for _, cells in rows.values() for number in cells))
         edits.append(Edit(size.start, size.end, f'<{x}dimension ref="A1:{get_column_letter(last)}{max(rows)}"/>'))
@@ -208,6 +208,6 @@ def _numbered(elements: Iterable[Element]) -> Iterator[tuple[int, Element]]:
 
     number = 0
     for element in elements:
-        stated = element.attributes.get("r") or str(number + 1)
+        stated = element.attrib.get("r") or str(number + 1)
         number = int(stated) if stated.isdecimal() else column_index_from_string(stated.rstrip("0123456789"))
         yield number, element

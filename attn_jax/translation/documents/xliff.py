@@ -21,29 +21,29 @@ def rewritten(source: str, job: Job) -> str:
     root, language = parsed(source, job), job.needed_target_lang()
     if root.name != "xliff":
         raise job.refusal(root.start, f"it starts with <{root.tag}>, and not <xliff>. Give an XLIFF file.")
-    is_version_2, edits = root.attributes.get("version", "1").startswith("2"), []
+    is_version_2, edits = root.attrib.get("version", "1").startswith("2"), []
     attribute = "trgLang" if is_version_2 else "target-language"
     for part in [root] if is_version_2 else root.outermost("file"):
-        segments, stated = list(_segments(part)), part.attributes.get(attribute, "")
+        segments, stated = list(_segments(part)), part.attrib.get(attribute, "")
         if not is_same_language(stated, language):
             if stated and any(_is_translated(segment) for segment in segments):
                 raise UserError(
                     f"{job.name} holds translations into {stated}, not {language}. Give --target-lang {stated}."
                 )
-            edits.append(Edit(part.start, part.inner_start, part.start_tag(source, **{attribute: language})))
+            edits.append(Edit(part.start, part.inner_start, part.start_tag(**{attribute: language})))
         edits += [edit for x in segments for edit in _fill_target(x, source, job, is_version_2=is_version_2)]
     return edited(source, edits) if job.has_changed else source
 
 
 def outline(source: str, job: Job) -> Outline:
     for number, (_, original, _, target) in enumerate(_segments(parsed(source, job))):
-        yield number, original and original.raw(source)
+        yield number, original and original.raw
         if original and not (target and (target.text or target.children)):
             yield " ".join([original.text, *(child.tail for child in original.children)])
 
 
 def _segments(parent: Element, translate: str = "yes") -> Iterator[xliff.Segment]:
-    translate = parent.attributes.get("translate", translate)
+    translate = parent.attrib.get("translate", translate)
     for child in parent.children:
         yield from (xliff.segments if child.name in xliff.UNITS else _segments)(child, translate)
 
@@ -60,16 +60,16 @@ def _fill_target(segment: xliff.Segment, source: str, job: Job, *, is_version_2:
     element, original, target = segment.element, segment.seg_source or segment.source, segment.target
     if original is None or original.inner_start == original.inner_end:
         return
-    keeps_space = is_version_2 or "preserve" in (x.attributes.get("xml:space") for x in (element, original))
+    keeps_space = is_version_2 or "preserve" in (x.attrib.get("xml:space") for x in (element, original))
     translated = partial(_translate_content, source=source, job=job, keeps_space=keeps_space)
     if _is_translated(segment):
         # A tool that cuts units into sentences may have left some of them empty.
         originals, marks = xliff.sentences(original), xliff.sentences(target)
         empty = {key: x for key, x in marks.items() if key and key in originals and not (x.children or x.text)}
         for key, mark in empty.items():
-            yield Edit(mark.start, mark.end, f"{mark.start_tag(source)}{translated(originals[key])}</{mark.tag}>")
+            yield Edit(mark.start, mark.end, f"{mark.start_tag()}{translated(originals[key])}</{mark.tag}>")
         if empty:
-            yield Edit(target.start, target.inner_start, target.start_tag(source, **_FOR_REVIEW_IN_1))
+            yield Edit(target.start, target.inner_start, target.start_tag(**_FOR_REVIEW_IN_1))
         elif xliff.is_begun(element, target):
             job.keep(job.place(original.start), original.all_text(), "it has a translation")
         else:
@@ -83,9 +83,9 @@ def _fill_target(segment: xliff.Segment, source: str, job: Job, *, is_version_2:
         return
     state, name = {} if is_version_2 else _FOR_REVIEW_IN_1, f"{original.prefix}target"
     if is_version_2:
-        yield Edit(element.start, element.inner_start, element.start_tag(source, **_FOR_REVIEW_IN_2))
+        yield Edit(element.start, element.inner_start, element.start_tag(**_FOR_REVIEW_IN_2))
     if target is not None:
-        yield Edit(target.start, target.end, f"{target.start_tag(source, **state)}{text}</{name}>")
+        yield Edit(target.start, target.end, f"{target.start_tag(**state)}{text}</{name}>")
     else:
         before = source[element.inner_start : original.start]
         indent, attributes = before[len(before.rstrip()) :], "".join(f' {key}="{x}"' for key, x in state.items())
@@ -106,7 +106,7 @@ def _add_content(unit: Unit, parent: Element, source: str, keeps_space: bool) ->
 
     prose(parent.text)
     for child in parent.children:
-        given, raw = child.attributes, child.raw(source)
+        given, raw = child.attrib, child.raw
         name = given.get("startRef") or given.get("rid") or given.get("id", "")
         is_copied = given.get("translate") == "no" or given.get("mtype") == "protected"
         if child.name in ("g", "pc", "mrk") and not is_copied and child.inner_end < child.end:

@@ -1,26 +1,30 @@
 """An XML tree whose elements know their offsets in the text, so that parts can be replaced and the rest kept."""
 
+import html
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from xml.parsers import expat
 from xml.sax.saxutils import escape, quoteattr
 
 from attn_jax.translation.documents.job import Job
 
 _START_TAG = re.compile(r"""<(?:[^>"']++|"[^"]*+"|'[^']*+')*+>""")
+_ATTRIBUTE = re.compile(r"""\s([^\s=]++)\s*+=\s*+("[^"]*+"|'[^']*+')""")
 _FORBIDDEN = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
 
 
 @dataclass(eq=False, slots=True)
 class Element:
+    """It holds little but offsets, since a file may have a million."""
+
+    source: str
     tag: str  # with its prefix
-    attributes: dict[str, str]
     start: int
     inner_start: int
     inner_end: int = 0
     end: int = 0
-    children: list["Element"] = field(default_factory=list)
+    children: list["Element"] = ()  # type: ignore[assignment]  # a list once it has any
     text: str = ""  # before its first child
     tail: str = ""  # after its end
 
@@ -29,8 +33,7 @@ class Element:
 
     @property
     def attrib(self) -> dict[str, str]:
-        """The attributes under lxml's name for them, which the XLIFF reader uses."""
-        return self.attributes
+        return {x[1]: html.unescape(x[2][1:-1]) for x in _ATTRIBUTE.finditer(self.source, self.start, self.inner_start)}
 
     @property
     def name(self) -> str:
@@ -51,15 +54,16 @@ class Element:
     def all_text(self) -> str:
         return self.text + "".join(child.all_text() + child.tail for child in self.children)
 
-    def raw(self, source: str) -> str:
-        return source[self.start : self.end]
+    @property
+    def raw(self) -> str:
+        return self.source[self.start : self.end]
 
-    def start_tag(self, source: str, **changes: str) -> str:
+    def start_tag(self, **changes: str) -> str:
         """Returns its start tag with these attributes set. The tag is never self-closing."""
-        tag = source[self.start : self.inner_start].removesuffix(">").removesuffix("/")
+        tag = self.source[self.start : self.inner_start].removesuffix(">").removesuffix("/")
         for name, value in changes.items():
-            old = re.search(rf"""\s{name}\s*=\s*("[^"]*"|'[^']*')""", tag)
-            before, after = (tag[: old.start(1)], tag[old.end() :]) if old else (f"{tag} {name}=", "")
+            old = next((found for found in _ATTRIBUTE.finditer(tag) if found[1] == name), None)
+            before, after = (tag[: old.start(2)], tag[old.end() :]) if old else (f"{tag} {name}=", "")
             tag = before + quoteattr(value) + after
         return tag + ">"
 
@@ -71,15 +75,16 @@ def escaped(text: str) -> str:
 def parsed(source: str, job: Job) -> Element:
     """Parses `source` and returns its root element."""
     content, parser = source.encode(), expat.ParserCreate("utf-8")
-    stack, at_byte, at = [Element("", {}, 0, 0)], 0, 0
+    stack, at_byte, at = [Element(source, "", 0, 0)], 0, 0
 
     def here() -> int:
         nonlocal at_byte, at
         at_byte, at = parser.CurrentByteIndex, at + len(content[at_byte : parser.CurrentByteIndex].decode())
         return at
 
-    def start(tag: str, attributes: dict[str, str]) -> None:
-        element = Element(tag, attributes, here(), _START_TAG.match(source, at).end())  # type: ignore[union-attr]
+    def start(tag: str, _attributes: object) -> None:
+        element = Element(source, tag, here(), _START_TAG.match(source, at).end())  # type: ignore[union-attr]
+        stack[-1].children = stack[-1].children or []
         stack[-1].children.append(element)
         stack.append(element)
         job.check_depth(len(stack), at)

@@ -78,7 +78,7 @@ def _with_scripts(spans: list[Span], text: str) -> list[Span]:
     shown, found = masked(text, ((x.start, x.end, "\0") for x in spans)), []
     for word in _WITH_A_SCRIPT.finditer(outline) if scripts else ():
         letters = shown[word.start() : word.end()].replace("\0", "")
-        if not word[2] and (word[1][-1].isdigit() or not regex.search(r"\p{Ll}{2}", letters)):
+        if not word[2] and (regex.fullmatch(r".*\d|\p{Ll}", word[1]) or not regex.search(r"\p{Ll}{2}", letters)):
             found.append(Span(*word.span(), Kind.KEPT, text[word.start() : word.end()]))
         elif not any(map(str.isalpha, letters[len(word[1]) :])):
             found.append(Span(word.end(2), word.end(), Kind.MARK, text[word.end(2) : word.end()]))

@@ -21,6 +21,7 @@ from attn_jax.translation.sentences.splitting import Line, Sentence, Splitter
 from attn_jax.translation.sentences.tasks import TRUNCATED, Task, Worker
 
 _UNSPACED = ("zh", "yue", "ja")  # no space stands between their sentences
+_CAN_BE_HALVED = re.compile(r"[,;:.!?] |.{40}|[\u3001\uff0c]")
 _PERCENTAGE = re.compile(r"%\d+")  # as Turkish writes it
 
 OnDoubt = Callable[[int, str], object]  # is told a text's number, and why a person should look at its translation
@@ -114,10 +115,13 @@ class Handling:
         """Halves each sentence whose translation failed. The halves replace it if neither fails."""
         may_cut = self._split.by_sentence and not self._decode.sample
         failed = [((text, at), x) for text in texts for at, x in enumerate(text.tasks) if x.failure and may_cut]
+        failed = [(at, x) for at, x in failed if _CAN_BE_HALVED.search(x.source.text)]
         retries = [(*at, self._text(self._split(*x.sentence, in_parts=True), x.tag, x.name)) for at, x in failed]
         self._worker.search([half for *_, halves in retries if len(halves.tasks) > 1 for half in halves.tasks])
         for text, at, (halves, gaps, _) in reversed(retries):  # from the end, so that the other indices hold
             if len(halves) > 1 and not any(half.failure for half in halves):
+                if halves[0].sentence.text[-1].isalnum():  # a cut between words may change the meaning
+                    halves[0].failure = f"{text.tasks[at].failure}, so it was made in two parts"
                 text.tasks[at : at + 1] = halves
                 text.gaps[at : at + 2] = [text.gaps[at] + gaps[0], *gaps[1:-1], gaps[-1] + text.gaps[at + 1]]
 

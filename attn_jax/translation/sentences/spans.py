@@ -71,7 +71,10 @@ STATEMENT = (
     r"|(?<![\w@])@(?:(?:else)?if|for(?:each)?|unless|section|extends|include) ?\((?:[^()\n]|\([^()\n]*+\))*+\)"
     r"|(?<![\w@])@(?:else|end(?:if|for|foreach|unless|section))\b"
 )
-EXPRESSION = rf"<\?(?!xml){_IN_PHP}\?>|<%{_IN_ERB}%>|\{{\{{[%{{]?{_IN_BRACES}\}}\}}\}}?|\{{!!(?:(?!\{{!!).)*?!!\}}"
+EXPRESSION = (
+    rf"<\?(?!xml){_IN_PHP}\?>|<\?(?:=|php\s){_IN_PHP}\Z|<%{_IN_ERB}%>"
+    rf"|\{{\{{[%{{]?{_IN_BRACES}\}}\}}\}}?|\{{!!(?:(?!\{{!!).)*?!!\}}"
+)
 SPEAKER = r"\[(?:\p{Lu}[\p{L}.']*+ ?){1,3}\]"
 UNNUMBERED = re.compile(r"%(?!\d+\$|[(<{%])[-+#'.*\d]*[A-Za-z@]|\{(?:[:!][^{}]*)?\}")  # arguments fill them in order
 
