@@ -20,7 +20,7 @@ from tests.translation.test_sentences import Vandal
 def random_dialects(dice, samples, inline):
     text = "\n\n".join(dice.sample([x for x in samples if not x.startswith(("+++", "<?php", "<script"))], 4))
     return re.sub(
-        "«(A )?.*?»", lambda prose: inline(dice) if prose[1] and dice.random() < 0.3 else prose[0][1:-1], text
+        "«((?<!\\[«)A )?.*?»", lambda prose: inline(dice) if prose[1] and dice.random() < 0.3 else prose[0][1:-1], text
     )
 
 

@@ -38,8 +38,10 @@ MARKDOWN = [
     "{{< notice tip >}}\n«A dog»\n{{< /notice >}}\n{{% tab %}}«A cat»{{% /tab %}}\n{{% tab %}}«A dog»{{% /tab %}}",
     '[«A dog»]({{< ref "the cat" >}}) «sees» {{ the | dog }}\n{% if a > b %}\n«A cat»\n{% endif %}',
     "```js\n{{ the\n```\n«A dog» `{{` «sees» `}}`",
-    "[«A dog»][the.cat]",
+    "[«A dog»][the.cat] «sees» #12 [«cat»]\n[ref]\n\n[ref]: /a",
+    "<!-- the -->\n\n:   !!! note\n\n        «A dog»\n\n    «A cat»",
     '+++\ntitle = "«A dog»"\nlayout = "the cat"\n+++\n\n- «A cat»\n\n  <div class="the">\n  «A dog»\n  </div>',
+    "<Note>\n«A dog»</Note>",
     "> <div>\n> «A dog»\n> </div>",
     "<figure markdown>\n  ![«A dog»](a.png){ width=3 }\n  <figcaption>«A cat»</figcaption>\n</figure>",
 ]

@@ -63,6 +63,7 @@ def through(*arguments, **options):
         ('!!! note "A cat"\n    A dog\n', '!!! note "Ein Katze"\n    Ein Hund\n'),
         ("A dog[^1] sees <kbd>the</kbd> $a+car$  \nA cat", "Ein Hund[^1] sieht <kbd>the</kbd> $a+car$  \nEin Katze"),
         ('<p align="car">A dog <img alt="a cat"></p>\n', '<p align="car">Ein Hund <img alt="Ein Katze"></p>\n'),
+        ("[A dog][^1] runs\n\n[a dog]: /a", "[Ein Hund][A dog][^1] rennt\n\n[a dog]: /a"),
         ("A \\*dog\\* and <https://a.org/the>\r\n", "Ein \\*Hund\\* und <https://a.org/the>\r\n"),
         ("```\nthe dog\n```\n> [!NOTE]\n> A dog\n", "```\nthe dog\n```\n> [!NOTE]\n> Ein Hund\n"),
     ],

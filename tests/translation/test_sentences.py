@@ -438,6 +438,7 @@ def test_what_is_made_up_copied_or_left_out_is_tried_again_and_flagged_if_it_sta
         ("A child sees the\nZorblat.", 1),
         ("A child and a cat and a red car and a dog and a ball see\nTom run.", 1),
         ("A dog runs.\nA cat runs.", 2),
+        ("A car is\nred. A cat runs.", 2),
         ("dog\ncat\ncar", 3),
         ("A dog\nA cat runs.", 2),
         ("A dog has:\na cat\n- a car.", 3),

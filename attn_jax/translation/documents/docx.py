@@ -22,6 +22,7 @@ _CODE_STYLE = re.compile(
     r"(?i)(?:source|html|inline)?code(?:block|char|listing|text)?\d*|.*(?:verbatim|preformatted).*"
 )
 _CODE_FONT = re.compile(r"Consolas|Courier|Menlo|Monaco|Lucida Console|.* (?:Mono|Code)\b")
+_APART = ("p", "br", "cr", "tab", "fldChar", "fldSimple", "oMath", "drawing")
 _AS_TEXT = {"noBreakHyphen": "\u2011", "softHyphen": "", "lastRenderedPageBreak": ""}
 
 
@@ -67,19 +68,15 @@ class _Part:
         self._root = parsed(source, job)
         self._w, self._place = self._root.prefix, name
         self._written: dict[Element, str] = {}
-        runs = list(self._root.outermost("r"))
-        self._has_prose_fonts = 2 * sum(len(x.all_text()) for x in runs if _has_a_code_font(x)) < len(
-            self._root.all_text()
-        )
+        in_code_fonts = sum(len(run.all_text()) for run in self._root.outermost("r") if _has_a_code_font(run))
+        self._has_prose_fonts = 2 * in_code_fonts < len(self._root.all_text())
 
     def rewritten(self) -> str:
         return self._source[: self._root.start] + self._with_paragraphs(self._root) + self._source[self._root.end :]
 
     def _with_paragraphs(self, element: Element) -> str:
         """Returns the XML of `element` with its paragraphs translated. Those of a text box are inside a paragraph."""
-        found = [
-            x for x in element.outermost("p", "docPr") if (x.prefix == self._w and x.children) or x.name == "docPr"
-        ]
+        found = [x for x in element.outermost("p", "docPr") if x.name != "p" or (x.prefix == self._w and x.children)]
         edits = [Edit(x.start - element.start, x.end - element.start, self._paragraph(x)) for x in found]
         return edited(element.raw, edits)
 
@@ -147,7 +144,7 @@ class _Part:
                         is_break = child.name in ("br", "cr", "tab", "ptab", "fldChar")
                         (unit.line_break if is_break else unit.lone)(self._run(style, self._with_paragraphs(child)))
             elif element.name != "proofErr":  # which marks a slip in words that are about to go
-                is_word = element.name in ("fldSimple", "oMath")
+                is_word = element.name in ("fldSimple", "oMath", "oMathPara")
                 unit.word(self._kept([element], _COMPUTED)) if is_word else unit.lone(self._with_paragraphs(element))
         change_to(usual)
 
@@ -208,10 +205,8 @@ def _shown(element: Element) -> str:
     """Returns the text that a reader sees, with a space for anything else in a run."""
     if element.name == "t" or element.name in _AS_TEXT:
         return _AS_TEXT.get(element.name, element.text)
-    inner = "".join(_shown(child) for child in element if not child.name.endswith("Pr"))
-    return (
-        f" {inner} " if element.name in ("p", "br", "cr", "tab", "fldChar", "fldSimple", "oMath", "drawing") else inner
-    )
+    inner = "".join(_shown(child) for child in element if not child.name.endswith(("Pr", "moveFrom")))
+    return f" {inner} " if element.name in _APART else inner
 
 
 def _group_fields(elements: list[Element]) -> Iterator[list[Element]]:

@@ -167,8 +167,9 @@ def _read_by_people(event: Event) -> list[str]:
     return [name for name in names if name in given]
 
 
-def is_read_by_programs(event: Event) -> bool:
-    return event.tag in _CODE or bool(_READ_BY_PROGRAMS.search(f"<{event.tag}> {event.attributes.get('class', '')}"))
+def is_copied(event: Event) -> bool:
+    element = _element(event, _Element(""), [])
+    return not (element.is_translated and element.is_seen)
 
 
 def _escaped(text: str, quote: str = "<") -> str:
@@ -178,11 +179,11 @@ def _escaped(text: str, quote: str = "<") -> str:
 def _element(event: Event, parent: _Element, following: list[Event]) -> _Element:
     wish, classes = event.attributes.get("translate", "inherit").lower(), event.attributes.get("class", "")
     is_wanted = wish in ("", "yes") or (parent.is_translated and wish != "no" and "notranslate" not in classes.split())
-    is_copied = is_read_by_programs(event)
+    is_code = event.tag in _CODE or bool(_READ_BY_PROGRAMS.search(f"<{event.tag}> {classes}"))
     if event.tag == "a" and (ends := [at for at, x in enumerate(following) if (x.kind, x.tag) == ("end", "a")]):
-        is_copied |= bool(_IS_NO_PROSE.fullmatch("".join(x.raw for x in following[: ends[0]] if x.kind == "text")))
+        is_code |= bool(_IS_NO_PROSE.fullmatch("".join(x.raw for x in following[: ends[0]] if x.kind == "text")))
     is_seen = event.tag in _SEEN_IN_A_DRAWING or (parent.is_seen and event.tag not in _UNSEEN)
-    return _Element(event.tag, is_wanted and (wish in ("", "yes") or not is_copied), is_seen, is_wanted)
+    return _Element(event.tag, is_wanted and (wish in ("", "yes") or not is_code), is_seen, is_wanted)
 
 
 def _close_implied(stack: list[_Element], tag: str) -> None:

@@ -72,7 +72,7 @@ def _catalogue(suffixes: tuple[str, ...], read: catalogues.Reader) -> Kind:
 _MARKUP: dict[str, Any] = {"declared_encoding": _declared_in_markup, "unwritable": "xmlcharrefreplace"}
 KINDS = {
     "markdown": Kind((".md", ".markdown"), markdown.rewritten, markdown.outline, 250_000),
-    "html": Kind((".html", ".htm", ".xhtml"), html.rewritten, html.outline, 1_000_000, **_MARKUP),
+    "html": Kind((".html", ".htm", ".xhtml"), html.rewritten, html.outline, 500_000, **_MARKUP),
     "srt": Kind((".srt",), subtitles.SRT.rewritten, subtitles.SRT.outline, 1_000_000),
     "vtt": Kind((".vtt",), subtitles.VTT.rewritten, subtitles.VTT.outline, 1_000_000),
     "ass": Kind((".ass", ".ssa"), subtitles.ASS.rewritten, subtitles.ASS.outline, 1_000_000),

@@ -1,11 +1,11 @@
 """Translates Markdown. The blocks stay where they are, and the text in each is replaced."""
 
 import re
+from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise, product
+from itertools import accumulate, chain, pairwise, product
 from typing import Any
 
 import regex
@@ -29,9 +29,7 @@ _TITLE = re.compile(r"""(?<=\s)(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\((?:[^(
 _SPECIAL = re.compile(r"[\\`*~\[\]<$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|!$")
 # Matches where a backslash must go, so that a line does not start a list, heading, quotation or fence.
 _STARTS_A_BLOCK = regex.compile(r"^\s*\K(?=[-+*](?: |$)|[#>]|---|===|```|~~~)|^\s*\d+\K(?=[.)] )")
-_STARTS_A_ROW = re.compile(
-    r"\n *(?:\||[:~] |\d+[.)] )"
-)  # of a table or a list that another dialect sees in a paragraph
+_STARTS_A_ROW = re.compile(r"\n *(?:\||\d+[.)] )")  # of another dialect's table or list
 _PROSE = ("text", "text_special", "softbreak")
 
 
@@ -39,7 +37,7 @@ def rewritten(source: str, job: Job) -> str:
     front, body_start = _front_matter(source, job)
     body = _without_templates(source, body_start)
     lines, (tokens, references) = [line.span() for line in _LINE.finditer(body)], parse_blocks(body, job)
-    prose = [string for string in front if string.keys and _PROSE_IN_FRONT_MATTER.fullmatch(string.keys[-1])]
+    prose = [string for string in front if _PROSE_IN_FRONT_MATTER.fullmatch(string.keys[-1])]
     job.keep(job.place(0), " ".join(x.text for x in front if x not in prose), "it is a setting in the front matter")
     edits, done = list(catalogues.edits(prose, source, job)), 0  # `done` is where a row's last cell ended
     for index, token in enumerate(tokens):
@@ -47,6 +45,8 @@ def rewritten(source: str, job: Job) -> str:
             continue
         start, end = lines[token.map[0]][0], lines[max(token.map[0], token.map[1] - 1)][1]
         job.check_depth(token.level + 4, start)  # the parser gives up in silence a little deeper
+        if token.type in ("inline", "html_block"):
+            templates.account_for(source, body, start, end, job)
         if token.type == "definition":
             edits.append(Edit(start, end, _with_title(source[start:end], token.meta["title"], job, job.place(start))))
         elif token.type == "html_block" and (places := _offsets(token.content.rstrip(), token, body, lines)):
@@ -55,11 +55,11 @@ def rewritten(source: str, job: Job) -> str:
             is_cell = tokens[index - 1].type in ("th_open", "td_open")
             in_cell = _cell_offsets(token, body, max(start, done), end) if is_cell else []
             if token.content and (places := in_cell if is_cell else _offsets(token.content, token, body, lines)):
-                text = _Inline(token.content, source, places, references, job, is_cell=is_cell).written()
+                are_terms = any(x.type == "marker" and x.content.strip() == ":" for x in tokens[index + 2 : index + 3])
+                text = _Inline(token.content, source, places, references, job, is_cell, are_terms).written()
                 edits.append(Edit(places[0], done := places[-1], text))
         elif token.content:
             job.keep(job.place(start), source[start:end], "it is code")
-    templates.account_for(source, body, job)
     return edited(source, edits)
 
 
@@ -87,11 +87,7 @@ def _outline_of_inline(tokens: list[Token], block: int) -> Outline:
         elif token.type in _PROSE and not is_copied:
             yield token.content
         else:
-            yield (
-                block,
-                token.type,
-                token.attrs.get("href") or token.attrs.get("src") or " ".join(token.content.split()),
-            )
+            yield block, token.type, _address(token) or " ".join(token.content.split())
             yield str(token.attrs.get("title", ""))
             yield from _outline_of_inline(token.children or [], block)
 
@@ -101,7 +97,7 @@ def _copying(token: Token, tag: html.Event | None, until: str) -> tuple[bool, st
     name = tag.tag if tag else token.markup if token.markup == "autolink" else ""
     if until:
         return True, "" if name == until else until
-    starts = name == "autolink" or bool(tag and tag.kind == "start" and html.is_read_by_programs(tag))
+    starts = name == "autolink" or bool(tag and tag.kind == "start" and html.is_copied(tag))
     return starts, name if starts else ""
 
 
@@ -109,13 +105,13 @@ def _front_matter(source: str, job: Job) -> tuple[list[strings.String], int]:
     """Returns its strings and its end. Front matter that cannot be parsed is left alone."""
     if not (front := _FRONT_MATTER.match(source)):
         return [], 0
-    with suppress(UserError):
-        found = (strings.in_yaml if front[1] == "---" else strings.in_toml)(
-            _blank(source[: front.start(2)]) + front[2], job
-        )
-        return list(found), front.end()
-    job.doubt(job.place(0), front[2], "the front matter is not translated, since it cannot be parsed")
-    return [], front.end()
+    read = strings.in_yaml if front[1] == "---" else strings.in_toml
+    try:
+        found = list(read(_blank(source[: front.start(2)]) + front[2], job))
+    except UserError:
+        job.doubt(job.place(0), front[2], "the front matter is not translated, since it cannot be parsed")
+        return [], front.end()
+    return (found, front.end()) if all(string.keys for string in found) else ([], 0)  # or it is text between two rules
 
 
 def _without_templates(source: str, start: int) -> str:
@@ -126,24 +122,26 @@ def _blank(text: str) -> str:
     return re.sub(r"[^\r\n]", " ", text)
 
 
-def _html_block(source: str, places: list[int], line_start: int, job: Job) -> str:
+def _html_block(source: str, places: Sequence[int], line_start: int, job: Job) -> str:
     """Translates a block of HTML without the signs of the quotations that it is in."""
     raw, prefix = source[places[0] : places[-1]], re.sub(r"[^>\s]", " ", source[line_start : places[0]])
     newline = newline_of(raw)
     inner = raw.replace(newline + prefix, newline) if ">" in prefix else raw
     text = html.rewritten(inner, job, places[0])
+    if first := re.match(r"<[^<>]*>(\s*[\r\n]\s*)", inner):  # most tags start a block only if they are alone on a line
+        text = re.sub(r"(?<=>)\s*", first[1], text, count=1)
     return raw if text == inner else text.replace(newline, newline + prefix) if ">" in prefix else text
 
 
-def _offsets(content: str, token: Token, source: str, lines: list[tuple[int, int]]) -> list[int]:
+def _offsets(content: str, token: Token, source: str, lines: list[tuple[int, int]]) -> Sequence[int]:
     """Returns the offset in `source` of each character of a block's text, which lacks line prefixes, and of its end."""
-    places: list[int] = []
+    places = array("i")
     for number, line in enumerate(content.split("\n"), token.map[0] if token.map else 0):
         text = line.lstrip(" \t")
         start, end = lines[number]
         if (at := source.rfind(text, start, start + len(source[start:end].rstrip("\r\n")))) < 0:
             return []
-        places += [at] * (len(line) - len(text)) + list(range(at, at + len(text) + 1))
+        places.extend(chain([at] * (len(line) - len(text)), range(at, at + len(text) + 1)))
     return places
 
 
@@ -158,10 +156,11 @@ def _cell_offsets(token: Token, source: str, start: int, end: int) -> list[int]:
 class _Inline:
     content: str
     source: str
-    places: list[int]  # of each character of `content` in `source`
+    places: Sequence[int]  # of each character of `content` in `source`
     references: dict[str, Any]
     job: Job
     is_cell: bool = False
+    are_terms: bool = False  # of a definition, one to a line
     _unit: Unit = field(default_factory=Unit)
 
     def written(self) -> str:
@@ -177,7 +176,10 @@ class _Inline:
         escapes = (lambda text: text.translate(spelled)), _escaped
         for spaced, escape in product((pieces, _spaced(pieces)), escapes):
             text = "".join(self._written(spaced, escape)).strip(" ")
-            if _markup_of(parse_inline(_without_templates(text, 0), self.references)) == _markup_of(tokens):
+            is_a_heading = text.startswith("#") and not original.startswith("#")  # as #12 is to MkDocs
+            if not is_a_heading and _markup_of(
+                parse_inline(_without_templates(text, 0), self.references)
+            ) == _markup_of(tokens):
                 return text
         self.job.doubt(self._place, self._unit.text, "it is not translated, since that would have changed its markup")
         return original
@@ -202,7 +204,7 @@ class _Inline:
 
     def _add(self, tokens: list[Token]) -> None:
         unit, copied_until = self._unit, ""
-        links, has_rows = list[tuple[Token, int]](), _STARTS_A_ROW.search(self.content)
+        links, has_rows = list[tuple[Token, int]](), self.are_terms or _STARTS_A_ROW.search(self.content)
         for token, start, end in self._with_offsets(tokens):
             raw = self._raw(start, end)
             tag = html.events(token.content)[0]._replace(raw=raw) if token.type == "html_inline" else None
@@ -238,9 +240,8 @@ class _Inline:
     def _only_wraps(self, next_line: int) -> bool:
         """Returns whether a line break only wraps prose. One after a row of badges does not."""
         has_words = any(piece.use == Use.WORD or piece.text.strip() for piece in self._unit.pieces)
-        return (
-            has_words and self._unit.pieces[-1].use != Use.BREAK and not self.content.startswith("{\ue001", next_line)
-        )
+        is_before_a_statement = self.content.startswith("{\ue001", next_line)
+        return has_words and self._unit.pieces[-1].use != Use.BREAK and not is_before_a_statement
 
     def _with_offsets(self, tokens: list[Token]) -> Iterator[tuple[Token, int, int]]:
         at = 0
@@ -266,17 +267,17 @@ class _Inline:
         return f"![{alt}{(is_changed and _explicit_label(rest, token.content)) or rest}"
 
 
+def _explicit_label(closing: str, label: str) -> str | None:
+    """Returns an explicit label for a link such as [text], whose text finds its address but is about to change."""
+    return f"][{' '.join(label.split())}]" if closing in ("]", "][]") else None
+
+
 def _with_title(raw: str, title: str, job: Job, place: str) -> str:
     """Returns the end of a link, or a link's definition, with its title translated."""
     if not (title and (found := _TITLE.search(raw))) or (translation := job.translate(title, place)) == title:
         return raw
     quoted = re.sub(r'["\\|]', r"\\\g<0>", translation)
     return f'{raw[: found.start()]}"{quoted}"{raw[found.end() :]}'
-
-
-def _explicit_label(closing: str, label: str) -> str | None:
-    """Returns an explicit label for a link such as [text], whose text finds its address but is about to change."""
-    return f"][{' '.join(label.split())}]" if closing in ("]", "][]") else None
 
 
 def _escaped(text: str) -> str:
@@ -299,4 +300,8 @@ def _spaced(pieces: list[Piece]) -> list[Piece]:
 
 
 def _markup_of(tokens: list[Token]) -> Counter[tuple[str, object]]:
-    return Counter((x.type, x.attrs.get("href") or x.attrs.get("src")) for x in tokens if x.type not in _PROSE)
+    return Counter((x.type, _address(x)) for x in tokens if x.type not in _PROSE)
+
+
+def _address(token: Token) -> object:
+    return token.attrs.get("href") or token.attrs.get("src")

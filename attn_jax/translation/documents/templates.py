@@ -43,9 +43,9 @@ def add_text(unit: Unit, raw: str, add_prose: Callable[[Unit, str], None]) -> No
     add_prose(unit, raw[done:])
 
 
-def account_for(source: str, without: str, job: Job) -> None:
+def account_for(source: str, without: str, start: int, end: int, job: Job) -> None:
     """Notes the hidden text that a reader may see. Only the site knows which arguments of a shortcode it shows."""
-    for mask in MASK.finditer(without):
+    for mask in MASK.finditer(without, start, end):
         if _WITH_TEXT.match(code := source[mask.start() : mask.end()]):
             job.doubt(job.place(mask.start()), code, "the text in a shortcode is not translated")
         elif "\n" in code:

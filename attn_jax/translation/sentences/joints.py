@@ -11,7 +11,7 @@ from attn_jax.translation.sentences.words import cost, is_a_common_word
 
 _LINE = regex.compile(r"(?<![^\r\n])(?P<indent>[ \t>]*+)(?P<words>[^\r\n]*\S)")
 _ONE_BREAK = regex.compile(r"[ \t]*+(?:\r\n?|\n)[ \t>]*+")
-_STARTS_AN_ITEM = regex.compile(r"[^\w\"'(\p{Pi}\0]|\w{1,3}[.)] ")
+_STARTS_AN_ITEM = regex.compile(r"[^\w\"'(\p{Pi}\0]|(?:\d{1,3}|\w|[ivx]{2,4})[.)] ")
 _IS_UNFINISHED = regex.compile(r"(?:\.| (?:the|a|an|of|to|and|or|not|never|with|by|for|from))$")  # or ends in "Mr."
 _ENDS_A_SENTENCE = regex.compile(r"\p{STerm}\W*$")
 _NARROWEST, _WIDEST = 50, 100  # the columns at which text is wrapped

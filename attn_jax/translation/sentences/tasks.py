@@ -51,6 +51,8 @@ class Task:
     is_truncated: bool = False
 
     def text(self, rank: int, guard: placing.Guard = placing.Guard.NONE) -> str:
+        if rank == 0 and _A_COPY in self.failure and not self.sentence.spans:
+            return self.sentence.text  # in its own case
         if rank not in self.results and not guard:
             return self.output.texts[rank]
         result = self.results.get(rank) or placing.Placed(self.unlinked(rank), [], {})
