@@ -229,8 +229,11 @@ class Translator:
             handling = Handling(self.engine, tokenizer, config, n, terms)
             return handling(texts, first_line or 1, on_doubt or (_warn if first_line else lambda *_: None))
 
-    def pass_at(self, text: str, cursor: int = 0) -> tuple[list[int], list[int]] | None:
-        """Returns the ids that the model reads and writes in `translate`, for the sentence at this character."""
+    def pass_at(self, text: str, cursor: int = 0) -> tuple[list[int], list[int], list[tuple[str, str]]] | None:
+        """Returns the ids that the model reads and writes in `translate`, for the sentence at this character.
+
+        The third item pairs each stand-in that the model reads with the text that it stands for.
+        """
         return Handling(self.engine, *self._for_one_call({}), 1, None).pass_at(text, cursor)
 
     def score(

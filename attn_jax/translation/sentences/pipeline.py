@@ -81,15 +81,19 @@ class Handling:
             for (_, source), text in zip(tagged, texts, strict=True)
         ]
 
-    def pass_at(self, source: str, cursor: int) -> tuple[Ids, Ids] | None:
-        """Returns the source and target ids of the sentence at character `cursor`, or None if there is no sentence."""
+    def pass_at(self, source: str, cursor: int) -> tuple[Ids, Ids, list[tuple[str, str]]] | None:
+        """Returns the source ids, target ids and stand-ins of the sentence at character `cursor`, if there is one."""
         [(tag, rest)] = [("", source)] if self._decode.plain else with_tags([source], self._tokenizer, self._config)
         task, cursor = _task_at(self._text(self._line(rest), tag, "1"), cursor - len(source) + len(rest))
         if task:
             self._worker.search([task])
             self._retry_in_halves([alone := _Text([task], ["", ""])])
             task, _ = _task_at(alone, cursor)
-        return (self._worker.encoded([task])[0], task.output.hypotheses[0].ids) if task else None
+        if not task:
+            return None
+        kept = [span for span in task.source.spans if span.kind == Kind.KEPT]
+        stand_ins = [(task.source.text[span.start : span.end], span.text) for span in kept]
+        return self._worker.encoded([task])[0], task.output.hypotheses[0].ids, stand_ins
 
     def _prompt(self, source: str) -> str:
         """A blank text stays blank, whatever its template."""
