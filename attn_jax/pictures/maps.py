@@ -10,6 +10,7 @@ from attn_jax.core.batch import Batch
 from attn_jax.core.seq2seq import ATTENTIONS, Seq2Seq
 from attn_jax.errors import UserError
 from attn_jax.pictures import view
+from attn_jax.text.directions import described, offered
 from attn_jax.translation.translator import Translator
 
 Kind = Literal["encoder", "decoder", "cross"]
@@ -23,7 +24,7 @@ class AttentionMaps:
     """Weights as [layers, heads, queries, keys], where each query's add up to 1. A notebook shows them as a view.
 
     A decoder's query is named after the token that it predicts. Its own keys are the decoder's inputs, which are the
-    target shifted right.
+    target shifted right. `notes` say where the model read something else than one would expect.
     """
 
     source_tokens: list[str]
@@ -32,6 +33,7 @@ class AttentionMaps:
     decoder: np.ndarray = field(repr=False)
     cross: np.ndarray = field(repr=False)
     model_name: str = ""
+    notes: tuple[str, ...] = ()
 
     def labelled(self, kind: Kind) -> tuple[np.ndarray, list[str], list[str]]:
         """Returns one kind's weights, with the tokens of their queries and of their keys."""
@@ -44,7 +46,7 @@ class AttentionMaps:
     def html(self) -> str:
         """Returns the view as a page that stands alone, and needs no network."""
         _check_fits_the_view(self._longest)
-        return view.page({kind: self.labelled(kind) for kind in get_args(Kind)}, self.model_name)
+        return view.page({kind: self.labelled(kind) for kind in get_args(Kind)}, self.model_name, self.notes)
 
     @property
     def _longest(self) -> int:
@@ -63,19 +65,21 @@ def attention_maps(translator: Seq2Seq | Translator, source: str, target: str | 
     translator.engine.in_jax("attention weights")
     source_ids = _ids(translator, source, "source")
     target = translator.translate(source) if target is None else target
-    return _maps(translator, source_ids, _ids(translator, target, "target"))
+    return _maps(translator, source_ids, _ids(translator, target, "target"), [])
 
 
 def maps_at(translator: Translator, text: str, cursor: int) -> AttentionMaps:
     """Returns the maps of the very pass in which `translate` does the sentence at this character of `text`."""
     if not (found := translator.pass_at(text, cursor)):
         raise UserError("there is no sentence here for the model to read. Put the cursor in one.")
-    source_ids, target_ids = ([*ids, translator.tokenizer.eos_id] for ids in found)
+    source_ids, target_ids = ([*ids, translator.tokenizer.eos_id] for ids in found[:2])
     _check_fits_the_view(max(len(source_ids), len(target_ids)), translator.engine.positions)
-    return _maps(translator, source_ids, target_ids)
+    return _maps(translator, source_ids, target_ids, found[2])
 
 
-def _maps(translator: Translator, source: list[int], target: list[int]) -> AttentionMaps:
+def _maps(
+    translator: Translator, source: list[int], target: list[int], stand_ins: list[tuple[str, str]]
+) -> AttentionMaps:
     seq2seq = translator.engine.in_jax("attention weights").members[0]
     # Rows have a few lengths, so that the next sentence need not be compiled for.
     batch = Batch.padded([source], [target], (len(source) + -len(source) % 32, len(target) + -len(target) % 32))
@@ -90,7 +94,20 @@ def _maps(translator: Translator, source: list[int], target: list[int]) -> Atten
 
     arrays = weights("encoder", source, source), weights("decoder", target, target), weights("cross", target, source)
     names = translator.tokenizer.piece_names
-    return AttentionMaps(names(source), names(target), *arrays, translator.name)
+    return AttentionMaps(names(source), names(target), *arrays, translator.name, _notes(translator, stand_ins))
+
+
+def _notes(translator: Translator, stand_ins: list[tuple[str, str]]) -> tuple[str, ...]:
+    notes, data = [], translator.config.data
+    if stand_ins:
+        pairs = ", ".join(f"“{word}” stands for “{text}”" for word, text in stand_ins)
+        notes.append(f"The model reads stand-ins for what must not change: {pairs}.")
+    if data.is_translation is False and not data.prompt and (found := offered(translator.config, translator.tokenizer)):
+        notes.append(
+            "The model reads the text as it is, with no prompt to translate it. "
+            f"For one, give --target-lang (target_lang in Python). {described(found)}"
+        )
+    return tuple(notes)
 
 
 def _ids(translator: Translator, text: str, role: Literal["source", "target"]) -> list[int]:

@@ -5,7 +5,7 @@ import html
 import json
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib import resources
 from typing import Any
 
@@ -19,8 +19,8 @@ _CONTINUATION = re.compile("<0x[89AB].>")  # of a character in UTF-8
 _ROW_PIXELS, _HEADER_PIXELS, _MAX_PIXELS = 22, 310, 1000
 
 
-def page(kinds: Mapping[str, tuple[np.ndarray, list[str], list[str]]], model_name: str) -> str:
-    data: dict[str, Any] = {"model": model_name} | {
+def page(kinds: Mapping[str, tuple[np.ndarray, list[str], list[str]]], model_name: str, notes: Sequence[str]) -> str:
+    data: dict[str, Any] = {"model": model_name, "notes": notes} | {
         kind: {
             "shape": weights.shape,
             "bytes": base64.b64encode(np.round(np.nan_to_num(weights) * 255).astype(np.uint8).tobytes()).decode(),

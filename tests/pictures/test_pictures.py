@@ -94,6 +94,13 @@ def test_the_command_saves_the_weights_in_one_file_that_asks_for_no_other(transl
     np.testing.assert_allclose(weights, maps.cross, atol=0.002)
 
 
+def test_the_command_says_when_a_model_gets_no_prompt(published, cli, tmp_path):
+    for words, is_said in (([], True), (["--target-lang", "de"], False)):
+        status, _, log = cli("attention", published("t5"), "--source", SOURCE, "--target", TARGET, *words)
+        notes = " ".join(stored_in((tmp_path / "attention.html").read_text("utf-8"))["notes"])
+        assert (status, "no prompt" in log, "--target-lang" in log, "no prompt" in notes) == (0, *[is_said] * 3), log
+
+
 def test_tokens_stay_text_in_the_page_and_in_a_notebook(awkward):
     page = awkward.html()
     assert stored_in(page)["encoder"]["keys"]["pieces"] == AWKWARD

@@ -135,7 +135,10 @@ def attention(
     translator = open_translator(
         [model], overrides or [], checkpoint, factory, (source_lang, target_lang), searches=False
     )
-    write_lines([attn_jax.attention_maps(translator, source, target).html().removesuffix("\n")], output)
+    maps = attn_jax.attention_maps(translator, source, target)
+    write_lines([maps.html().removesuffix("\n")], output)
+    for note in maps.notes:
+        log.warning("%s", note[0].lower() + note[1:])
     log.info("saved the attention of %s as %s", translator.origin, output)
 
 
