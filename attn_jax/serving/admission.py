@@ -3,7 +3,7 @@
 import asyncio
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import PurePath
@@ -13,8 +13,6 @@ from urllib.parse import quote
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-
-from attn_jax.serving.sharing import Client
 
 T = TypeVar("T")
 RETRY_SOON = {"Retry-After": "1"}
@@ -31,12 +29,41 @@ class Capacity:
     @contextmanager
     def reserve(self, amount: int = 1) -> Iterator[None]:
         if amount > self._free:
-            raise HTTPException(429, "the server is busy. Try again shortly.", RETRY_SOON)
+            raise _busy()
         self._free -= amount
         try:
             yield
         finally:
             self._free += amount
+
+
+class Arrivals:
+    """A limit on the bytes of uploads that are still arriving, and whose key may come last.
+
+    When it is reached, the oldest upload gives way. So a client that stalls, with a key or without, keeps nobody out.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._free, self._bodies = size, dict[object, bytearray]()
+
+    async def read(self, chunks: AsyncIterable[bytes]) -> bytes:
+        self._bodies[own := object()] = body = bytearray()
+        try:
+            async for chunk in chunks:
+                while own in self._bodies and len(chunk) > self._free:
+                    self._forget(next(key for key, held in self._bodies.items() if held or key is own))
+                if own not in self._bodies:
+                    raise _busy()
+                body += chunk
+                self._free -= len(chunk)
+            return bytes(body)
+        finally:
+            self._forget(own)
+
+    def _forget(self, key: object) -> None:
+        body = self._bodies.pop(key, bytearray())
+        self._free += len(body)
+        body.clear()
 
 
 class Downloads:
@@ -66,16 +93,27 @@ class Downloads:
         return Response(self._files[name], headers=headers, media_type="application/octet-stream")
 
 
-async def run_in_thread(request: Request, client: Client, threads: ThreadPoolExecutor, work: Callable[[], T]) -> T:
-    """Runs `work` in a thread, unless the client disconnects first. The request's body must have been read."""
+async def run_in_thread(
+    request: Request, threads: ThreadPoolExecutor, work: Callable[[], T], stop: Callable[[], None]
+) -> T:
+    """Runs `work` in a thread, and calls `stop` if the client disconnects. The request's body must have been read.
+
+    It returns only once the thread has ended, so that the caller's place stays reserved for as long as it is in use.
+    """
     result, hang_up = asyncio.wrap_future(threads.submit(work)), asyncio.ensure_future(request.receive())
     try:
         either: list[asyncio.Future[Any]] = [result, hang_up]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
-        if not result.done():
-            raise ClientDisconnect
-        return result.result()
+        if result.done():
+            return result.result()
+        stop()
+        await asyncio.gather(result, return_exceptions=True)
+        raise ClientDisconnect
     finally:
-        result.cancel()
         hang_up.cancel()
-        client.leave()
+        if result.cancel():  # the server is stopping, and has given up on its open requests
+            stop()
+
+
+def _busy() -> HTTPException:
+    return HTTPException(429, "the server is busy. Try again shortly.", RETRY_SOON)

@@ -106,10 +106,15 @@ def _directions_of(name: str, translator: Translator) -> list[Direction]:
     ]
 
 
+def real_code(code: str) -> str:
+    """Returns `code`, or the standard one in its place if only LibreTranslate knows it."""
+    return _OLD_CODES.get(code.lower(), code)
+
+
 @functools.lru_cache(maxsize=4096)
 def client_code(code: str) -> str:
     """Returns the code that clients use: de for deu_Latn, zh-Hans for cmn_Hans, zh-Hant for zh-TW, pt-BR for pt_BR."""
-    code = _OLD_CODES.get(code.lower(), code)
+    code = real_code(code)
     language, words = _language(code), standard_code(code)[1:]
     own, usual = variety(language, words), variety(language, [])
     if not (own and usual):

@@ -2,6 +2,8 @@
 
 import asyncio
 import codecs
+import re
+from collections.abc import AsyncIterator
 from typing import Annotated, Any, Literal, NamedTuple
 from urllib.parse import parse_qsl
 
@@ -11,12 +13,16 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from attn_jax.errors import UserError
+from attn_jax.serving.admission import Arrivals
 
 MOST_TEXTS = 1000
 _MAX_BYTES_PER_CHARACTER, _OTHER_BYTES = 12, 2**16  # an emoji, escaped for JSON or for a form
 _SECONDS_TO_SEND = 120
 _JSON_OBJECT = pydantic.TypeAdapter(dict[str, Any])
 _EXPECTED = {"q": "a text or a list of texts", "format": "text or html", "alternatives": "a number from 0"}
+_EXPECTED["encoding"] = "the name of one, such as cp1252 or utf-16"
+# Python has other codecs too, which no file is saved in. Punycode takes quadratic time.
+_FILE_ENCODING = re.compile(r"utf-(8|16|32)|ascii|cp\d|iso\d|mac-|koi8|shift_jis|euc_|gb|big5|tis-")
 
 Code = Annotated[str, pydantic.Field(min_length=1, max_length=35)]
 
@@ -35,7 +41,19 @@ class Fields(pydantic.BaseModel):
     alternatives: pydantic.NonNegativeInt | None = None
     api_key: str | None = None
     column: str | None = None  # of a table that is uploaded
+    encoding: Code | None = None  # of a file that does not state its own
+    progress_id: Code | None = None  # under which a file's progress can be asked for
     cursor: pydantic.NonNegativeInt = 0  # in the text whose attention is asked for
+
+    @pydantic.field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str) -> str:
+        try:
+            if _FILE_ENCODING.match(codecs.lookup(name).name):
+                return name
+        except LookupError:
+            pass
+        raise ValueError
 
     @property
     def texts(self) -> list[str]:
@@ -52,16 +70,16 @@ async def read_fields(request: Request, limits: Limits) -> Fields:
     too_large = HTTPException(
         413, f"a request may have {limits.characters:,} characters, in {MOST_TEXTS:,} texts. Send it in parts."
     )
-    body = await _body(request, _MAX_BYTES_PER_CHARACTER * limits.characters + _OTHER_BYTES, too_large)
-    fields = _validate(await _values(request, body))
+    chunks = _chunks(request, _MAX_BYTES_PER_CHARACTER * limits.characters + _OTHER_BYTES, too_large)
+    fields = _validate(await _values(request, b"".join([chunk async for chunk in chunks])))
     if len(fields.texts) > MOST_TEXTS or sum(map(len, fields.texts)) > limits.characters:
         raise too_large
     return fields
 
 
-async def read_upload(request: Request, limits: Limits) -> tuple[Fields, Upload]:
+async def read_upload(request: Request, limits: Limits, arrivals: Arrivals) -> tuple[Fields, Upload]:
     too_large = HTTPException(413, f"a file may have {limits.file_bytes / 2**20:g} MiB. Split it.")
-    values = await _values(request, await _body(request, limits.file_bytes + _OTHER_BYTES, too_large))
+    values = await _values(request, await arrivals.read(_chunks(request, limits.file_bytes + _OTHER_BYTES, too_large)))
     if not isinstance(upload := values.get("file"), Upload):
         raise UserError("the request has no file. Send a multipart form with file, source and target.")
     if len(upload.content) > limits.file_bytes:
@@ -69,21 +87,22 @@ async def read_upload(request: Request, limits: Limits) -> tuple[Fields, Upload]
     return _validate(values | {"q": [], "format": None}), upload
 
 
-async def _body(request: Request, most_bytes: int, too_large: HTTPException) -> bytes:
+async def _chunks(request: Request, most_bytes: int, too_large: HTTPException) -> AsyncIterator[bytes]:
     if int(request.headers.get("content-length", 0)) > most_bytes:
         raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_SECONDS_TO_SEND):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > most_bytes:
-                    raise too_large
-    except TimeoutError:
-        raise HTTPException(
-            408, f"the request did not arrive within {_SECONDS_TO_SEND} seconds. Send it again."
-        ) from None
-    return bytes(body)
+    stream, deadline = request.stream(), asyncio.get_running_loop().time() + _SECONDS_TO_SEND
+    while True:
+        try:
+            async with asyncio.timeout_at(deadline):
+                chunk = await anext(stream, None)
+        except TimeoutError:
+            late = f"the request did not arrive within {_SECONDS_TO_SEND} seconds. Send it again."
+            raise HTTPException(408, late) from None
+        if chunk is None:
+            return
+        if (most_bytes := most_bytes - len(chunk)) < 0:
+            raise too_large
+        yield chunk
 
 
 async def _values(request: Request, body: bytes) -> dict[str, Any]:

@@ -9,6 +9,8 @@ _FIELDS = {
     "target": "The code of the language to translate to.",
     "format": "text or html.",
     "column": "The name or number of a table's column.",
+    "encoding": "Of a file that is not in UTF-8 and does not state its own, such as cp1252.",
+    "progress_id": "A random text of up to 35 characters. GET /progress/ and that text tells how far the file is.",
     "api_key": "If the server asks for one.",
 }
 _ROUTES = {  # each with its summary and, if it is posted, its fields
@@ -16,7 +18,10 @@ _ROUTES = {  # each with its summary and, if it is posted, its fields
     "/frontend/settings": ("Give the limits, and the kinds of file", ()),
     "/health": ("Say whether the server is ready", ()),
     "/translate": ("Translate text", ("q", "source", "target", "format", "api_key")),
-    "/translate_file": ("Translate a file", ("file", "source", "target", "column", "api_key")),
+    "/translate_file": (
+        "Translate a file",
+        ("file", "source", "target", "column", "encoding", "progress_id", "api_key"),
+    ),
     "/detect": ("Tell the language of a text", ("q", "api_key")),
 }
 
