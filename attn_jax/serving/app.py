@@ -31,8 +31,8 @@ from attn_jax.serving.requests import Fields, Limits, read_fields, read_upload
 from attn_jax.serving.sharing import Client, Scheduler
 from attn_jax.serving.spec import spec
 from attn_jax.serving.uploads import SUFFIXES, FileTask
+from attn_jax.translation.documents.document import Document
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.documents.kinds import Document
 from attn_jax.translation.documents.translating import by_source
 from attn_jax.translation.translator import Translator
 

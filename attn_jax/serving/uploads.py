@@ -10,8 +10,9 @@ from attn_jax.errors import UserError
 from attn_jax.serving.directions import real_code
 from attn_jax.serving.requests import Fields, Upload
 from attn_jax.serving.sharing import GoneError
+from attn_jax.translation.documents.document import Document
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.documents.kinds import KINDS, Document, kind_of
+from attn_jax.translation.documents.kinds import KINDS, kind_of
 from attn_jax.translation.documents.review import Review
 from attn_jax.translation.documents.translating import Work
 from attn_jax.translation.sentences.pipeline import Translation

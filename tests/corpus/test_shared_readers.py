@@ -6,8 +6,8 @@ import pytest
 
 from attn_jax.errors import UserError
 from attn_jax.text.languages import is_same_language
+from attn_jax.translation.documents.document import Document
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.documents.kinds import Document
 from tests.corpus.test_formats import as_csv, as_xlsx
 from tests.corpus.test_real_files import read
 

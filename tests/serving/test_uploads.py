@@ -14,7 +14,7 @@ import attn_jax
 from attn_jax.serving.admission import Arrivals
 from attn_jax.serving.sharing import Scheduler
 from attn_jax.serving.uploads import FileTask
-from attn_jax.translation.documents.kinds import Document
+from attn_jax.translation.documents.document import Document
 from tests.helpers import wait_until
 from tests.serving.running import Gate, running
 from tests.serving.test_serving import FIELDS, upload

@@ -9,8 +9,8 @@ import pytest
 
 from attn_jax.errors import UserError
 from attn_jax.translation.documents import html, kinds
+from attn_jax.translation.documents.document import Document
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.documents.kinds import Document
 from tests.translation.scripted import WORDS, small_tokenizer
 from tests.translation.test_dialects import HTML, MARKDOWN, run, with_part, word_file
 from tests.translation.test_documents import RANDOM, inline_markdown, random_html, random_said, reviewed

@@ -23,7 +23,7 @@ from tests.translation.test_documents import reviewed, through
 GERMAN = {"A dog": "Ein Hund", "A cat": "Ein Katze", "runs": "rennt", "sees": "sieht", "dog": "Hund", "cat": "Katze"}
 MARKDOWN = [
     '!!! warning "«A dog»"\n\n    «A cat»\n\n    ??? note\n        «A dog»\n«A cat»',
-    '=== "«A dog»"\n\n    «A cat»\n\n        the car',
+    '===  "«A dog»"\n\n    «A cat»\n\n        the car',
     "«A dog»[^the]\n\n[^the]: «A cat»\n\n    «A dog»",
     "«A dog»\n: «A cat»\n\n«A dog»\n«A cat»\n: «A dog»",
     ":::tip «A dog»\n«A cat»\n:::\n\n:::note[«A cat»]\n«A dog»\n:::\n\n::: the.dog\n    a: cat",
@@ -78,6 +78,10 @@ def test_the_prose_is_translated_and_all_else_keeps_its_bytes(kind, sample, newl
     result, review = reviewed(kind, re.sub("[«»]", "", sample))
     assert result == re.sub("«(.*?)»", lambda prose: GERMAN[prose[1]], sample)
     assert review.counts["check"] == 0, review.entries
+
+
+def test_a_reference_to_an_issue_that_comes_first_makes_no_heading():
+    assert through("markdown", "A dog #12", Script({"A dog Tom": "Tom Hund"})) == "&ZeroWidthSpace;#12 Hund"
 
 
 def test_a_form_sends_what_it_sent():

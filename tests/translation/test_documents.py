@@ -22,8 +22,8 @@ from markdown_it import MarkdownIt
 
 import attn_jax
 from attn_jax.errors import UserError
+from attn_jax.translation.documents.document import Document
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.documents.kinds import Document
 from attn_jax.translation.documents.review import Review
 from attn_jax.translation.documents.translating import Work
 from attn_jax.translation.sentences.pipeline import Translation

@@ -383,8 +383,8 @@ def test_only_numbers_that_really_changed_count_as_lost(source, translation, los
 
 def test_only_repeats_that_the_source_lacks_count():
     stuck = "ein Mann in einem blauen Hemd ein Mann in einem blauen Hemd"
-    answers = {"no, no, no, no, no": "nein, nein, nein, nein, nein", "A man.": stuck, "man.": stuck}
-    handled(Script(answers), list(answers)[:2], doubts=(doubts := []), split_sentences=False)
+    answers = {"no, no, no, no, no": "nein, nein, nein, nein, nein", "A man!": stuck}
+    handled(Script(answers), list(answers), doubts=(doubts := []), split_sentences=False)
     assert doubts == [(2, "the translation repeats itself: 'ein mann in einem blauen hemd'")]
 
 
@@ -401,7 +401,7 @@ def test_only_repeats_that_the_source_lacks_count():
         ("[Ben] A cat runs.", {"[Ben] A cat runs.": "Ein Ben Katze rennt."}, "[Ben] Ein Katze rennt."),
         ("Past 7 days", {"Past 7 days": "Sept jours", "Past 25 days": "25 jours"}, "7 jours"),
         ("The dog has 12", {"The dog has 12": "Das Hund hat", "The dog has 25": "Das Hund"}, "Das Hund hat 12"),
-        ("A dog runs, a cat runs.", {"A dog runs, a cat runs.": "Ein Hund~"}, "Ein Hund rennt, Ein Katze rennt."),
+        ("A dog runs, a cat runs!", {"A dog runs, a cat runs!": "Ein Hund~"}, "Ein Hund rennt, Ein Katze rennt!"),
         ("A dog, a cat!", {"A dog, a cat!": "Hund Hund Hund Hund Hund"}, "Ein Hund, Ein Katze!"),
     ],
 )
@@ -409,7 +409,7 @@ def test_whatever_the_model_writes_no_word_or_number_is_lost(source, answers, ex
     assert handled(Script(answers), [source]) == [expected]
 
 
-INVENTED = "Das Hotel liegt in der Mitte der Stadt."
+INVENTED, LONG = "Das Hotel liegt in der Mitte der Stadt.", "The child sees a dog and the cat has a ball!"
 
 
 @pytest.mark.parametrize(
@@ -417,7 +417,13 @@ INVENTED = "Das Hotel liegt in der Mitte der Stadt."
     [
         ("a dog", {"a dog": INVENTED}, "Ein Hund", None),
         ("the dog", {"the dog": "the dog", "The dog": "The dog"}, "Das Hund", None),
-        ("The dog sees a cat, the child has a car.", {"The dog sees a cat, the child has a car.": "Hund."}, None, None),
+        ("The dog sees a cat and the child.", {"The dog sees a cat and the child.": "Hund."}, None, None),
+        (
+            LONG,
+            {LONG: "Hund"},
+            "Das Kind sieht ein Hund Und das Katze hat ein Ball!",
+            "is far shorter than its source, so it was made in two parts",
+        ),
         ("dog", dict.fromkeys(["dog", "Dog", "Dog."], INVENTED), INVENTED, "is far longer than its source"),
         ("pm", {"pm": INVENTED}, "pm", "is a copy of its source"),
         ("Zorblat Quux", {}, "Zorblat Quux", None),
@@ -425,7 +431,7 @@ INVENTED = "Das Hotel liegt in der Mitte der Stadt."
 )
 def test_what_is_made_up_copied_or_left_out_is_tried_again_and_flagged_if_it_stays(source, answers, expected, doubt):
     [found] = handled(Script(answers), [source], doubts=(doubts := []))
-    assert found == (expected or "Das Hund sieht ein Katze, Das Kind hat ein Auto.")
+    assert found == (expected or "Das Hund sieht ein Katze und das Kind.")
     assert doubts == ([(1, f"the translation {doubt}")] if doubt else [])
 
 
@@ -468,7 +474,7 @@ def test_a_tag_between_letters_parts_them_only_if_they_are_two_words(tokenizer, 
 
 
 def test_what_fails_in_parts_too_is_flagged():
-    handled(Script({"A dog.": "Ein~", "dog.": "H~"}), ["A dog."], doubts=(doubts := []))
+    handled(Script({"A dog, a cat!": "Ein~", "a cat!": "E~"}), ["A dog, a cat!"], doubts=(doubts := []))
     assert doubts == [(1, "the translation reached the length limit, and is cut off")]
 
 

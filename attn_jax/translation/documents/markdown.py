@@ -176,10 +176,9 @@ class _Inline:
         escapes = (lambda text: text.translate(spelled)), _escaped
         for spaced, escape in product((pieces, _spaced(pieces)), escapes):
             text = "".join(self._written(spaced, escape)).strip(" ")
-            is_a_heading = text.startswith("#") and not original.startswith("#")  # as #12 is to MkDocs
-            if not is_a_heading and _markup_of(
-                parse_inline(_without_templates(text, 0), self.references)
-            ) == _markup_of(tokens):
+            if text.startswith("#") and not original.startswith("#"):  # MkDocs would take #12 for a heading
+                text = f"&ZeroWidthSpace;{text}"
+            if _markup_of(parse_inline(_without_templates(text, 0), self.references)) == _markup_of(tokens):
                 return text
         self.job.doubt(self._place, self._unit.text, "it is not translated, since that would have changed its markup")
         return original
@@ -189,7 +188,7 @@ class _Inline:
         return self.job.place(self.places[0])
 
     def _written(self, pieces: list[Piece], escape: Callable[[str], str]) -> Iterator[str]:
-        starts_a_line = True
+        starts_a_line = not _STARTS_A_BLOCK.match(self.content)  # or else a dialect needs that sign as it is
         for piece in pieces:
             if piece.use is not None:
                 yield piece.moved or piece.raw

@@ -17,7 +17,7 @@ _ATTRIBUTES = r"\{:?\s*+(?:[#.][\w-]|[\w-]++=)[^{}]*+\}"
 # A line that belongs to no paragraph. People read its title.
 _MARKER = regex.compile(
     r"(?P<defines>:[ \t]++)|(?:"
-    r'(?P<indents>!!!|\?\?\?\+?|===[!+]*+(?= "))[\w -]*+(?:"(?P<title>.*)")?'  # an admonition or a tab
+    r'(?P<indents>!!!|\?\?\?\+?|===[!+]*+(?= +"))[\w -]*+(?:"(?P<title>.*)"|.*)'  # an admonition or a tab
     r"|:{3,}+ ?(?:[\w.-]++|\{[^{}]*+\})?(?:\[(?P<title>.*)\]| (?P<title>[^={}]+)|.*)"  # a container
     r"|/{3,}+ ?[\w-]*+(?: *\| *(?P<title>[^#.<>^].*)|.*)|\[!\w++\][+-]?(?: +(?P<title>.+))?"  # a block, and a callout
     r"|\*\[[^\]]++\]: *(?P<title>.*)|(?i:\[\[?_?toc_?\]\]?)|-+8<-+.*"  # an abbreviation, the contents, and a snippet
@@ -26,7 +26,7 @@ _MARKER = regex.compile(
 )
 # What stands within a paragraph, by its type of token. \(sic\) is no formula.
 _INLINE = regex.compile(
-    r"(?P<word>\{\ue000++\}|\+\+[\w\"]\S{0,60}?\+\+|(?<![\w&])#\d++\b"
+    r"(?P<word>\{\ue000++\}|\+\+[\w\"]\S{0,60}?\+\+|(?<![\w&])#\d++\b|(?<= )[?!]\d++\b"
     r"|\\[(\[](?!(?=[^\\]*?\p{L}{3})[^\\^_=+<>{]*+\\[)\]])(?s:(?!\\[(\[]).)*?\\[)\]])"
     rf"|(?P<apart>\{{\ue001++\}}|(?:^\[[ xX]\]|(?<=\n *)\d++[.)])(?= )|(?<=\s){_ATTRIBUTES}$)"
     rf"|(?P<attributes>{_ATTRIBUTES})|(?P<lone>\{{\^[^\s{{}}]++\}}|(?<![\w:]):[a-z_][\w-]*+:)"

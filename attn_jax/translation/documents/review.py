@@ -4,7 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Mapping
 
-from attn_jax.translation.documents.kinds import Document
+from attn_jax.translation.documents.document import Document
 from attn_jax.translation.sentences.spans import without_markup
 
 log = logging.getLogger(__name__)

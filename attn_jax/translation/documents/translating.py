@@ -13,8 +13,9 @@ from attn_jax.progress import Progress
 from attn_jax.text.archives import File, open_bytes
 from attn_jax.text.reading import chunks, plain_lines
 from attn_jax.text.writing import visible, write_bytes, write_chunks
+from attn_jax.translation.documents.document import MOST_BYTES, Document
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.documents.kinds import KINDS, MOST_BYTES, Document, kind_of, refuse_if_not_kept_whole
+from attn_jax.translation.documents.kinds import KINDS, kind_of, refuse_if_not_kept_whole
 from attn_jax.translation.documents.review import Review
 from attn_jax.translation.sentences.legibility import visible as legible
 

@@ -13,7 +13,7 @@ from attn_jax.translation.engines.engine import Engine, Hypothesis, Ids
 from attn_jax.translation.sentences import alignment, placing
 from attn_jax.translation.sentences.lost_letters import restore_letters
 from attn_jax.translation.sentences.numbers import CODE, changed_numbers
-from attn_jax.translation.sentences.spans import Kind, Span, overlaid
+from attn_jax.translation.sentences.spans import Kind, Span, overlaid, without_spans
 from attn_jax.translation.sentences.splitting import Sentence
 from attn_jax.translation.sentences.words import ATTEMPTS, WORD, ModelInput, is_a_common_word, model_input
 
@@ -100,24 +100,21 @@ class Worker:
         for task in tasks:
             task.failure = self._failure(task)
         for ending in ("", ".") if self._is_translating and not self._decode.sample else ():
-            self._retry_as_sentences([task for task in tasks if task.failure], ending)
+            self._retry_reworded([task for task in tasks if task.failure], ending)
 
-    def _retry_as_sentences(self, tasks: list[Task], ending: str) -> None:
-        """Searches again with a capital and this ending, since a model that knows sentences may fail on a fragment."""
-        texts = {
-            x: x.source.text[:1].upper()[:1] + x.source.text[1:] + ending for x in tasks if x.source.text[-1:].isalnum()
-        }
-        for task, retry in self._retry(
-            (x, x.source._replace(text=new)) for x, new in texts.items() if new != x.source.text
-        ):
+    def _retry_reworded(self, tasks: list[Task], ending: str) -> None:
+        """Searches again with a capital and this ending, as a model that knows sentences may fail on a fragment."""
+        inputs = []
+        for task in tasks:
+            bare = task.source.text.removesuffix(".")
+            if bare[-1:].isalnum() and (text := bare[0].upper()[0] + bare[1:] + ending) != task.source.text:
+                inputs.append((task, task.source._replace(text=text)))
+        for task, retry in self._retry(inputs):
             is_a_copy = _words(retry.output.texts[0]) == _words(task.source.text)  # which is better than an invention
             if (is_a_copy or not self._failure(retry)) and retry.missing() <= task.missing():
-                found = [task.source.text if is_a_copy else text.removesuffix(ending) for text in retry.output.texts]
-                task.source, task.output = (
-                    task.source if is_a_copy else retry.source,
-                    replace(retry.output, texts=found),
-                )
-                task.failure = f"the translation {_A_COPY}" * is_a_copy
+                stop = "." * without_spans(task.sentence.text).rstrip().endswith(".")
+                task.output = replace(retry.output, texts=[x.removesuffix(".") + stop for x in retry.output.texts])
+                task.source, task.failure = retry.source, f"the translation {_A_COPY}" * is_a_copy
 
     def _failure(self, task: Task) -> str:
         source, text = task.source.text, task.output.texts[0]
