@@ -18,7 +18,7 @@ class Kind(NamedTuple):
     suffixes: tuple[str, ...]
     rewritten: Callable[[Any, Job], Any]
     outline: Callable[[Any, Job], Outline]
-    most_signs: int = 2_000_000  # line ends and signs of markup, so that it needs under 1 GB; an archive has 0
+    most_signs: int = 2_000_000  # line ends and signs of markup; an archive has 0
     adds: bool = False  # whether translations or plural forms go beside what the file has
     declared_encoding: Callable[[bytes], str | None] = lambda _: None
     unwritable: str = "strict"  # what becomes of a character that the file's encoding lacks
