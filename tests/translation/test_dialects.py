@@ -33,7 +33,8 @@ MARKDOWN = [
     '«A dog» «sees» ![«A cat»](a.png){ width="3" } :the-cat:{ .red } ++the+car++ ==«dog»==',
     "«A dog» $a*cat$ «sees» $the*dog$ \\(a + cat\\) «runs»\n\n$$\na\n\n+ dog\n$$\n\n\\[\nthe\n+ cat\n\\]",
     "[«A dog» \\[«cat»](a.md) «sees» \\(«dog»\\)",
-    "import Dog from '@the/dog';\n\n«A dog»",
+    "import Dog from '@the/dog';\nimport {\n  A,\n  Cat\n} from 'a';\n\nexport const a = (\n  the dog\n);\n\n«A dog»",
+    ":::{note} «A dog»\n:class: car\n«A cat» «sees» the_dog (!12)\n:::",
     "{{< highlight bash >}}\nthe dog\n\na cat\n{{< /highlight >}}\n\n{% highlight c %}\na dog\n{% endhighlight %}",
     "{{< notice tip >}}\n«A dog»\n{{< /notice >}}\n{{% tab %}}«A cat»{{% /tab %}}\n{{% tab %}}«A dog»{{% /tab %}}",
     '[«A dog»]({{< ref "the cat" >}}) «sees» {{ the | dog }}\n{% if a > b %}\n«A cat»\n{% endif %}',
@@ -50,6 +51,9 @@ HTML = [
     '<a href="{{ url("the") }}" title="«A dog» {{ a|cat("b") }}" {% if a > b %}id=dog{% endif %}>«A cat»</a>',
     '<?php if ($a > 1): ?><p>«A dog»</p><?php endif; ?>{{#the}}«A cat»{{/the}}<?php echo "a <b>dog";',
     '<script>a = "{%";</script><p>@if ($the > 1) «A dog» @endif %}</p>',
+    '@forelse ($the as $dog)\n«A dog»\n@endforelse\n<input @checked($a->dog) data-confirm="«A cat»">',
+    "@php\n// the dog\n@endphp «A dog»",
+    "<p>@if (the) {\n  «A dog»\n} @else {\n  «A cat»\n}\n</p><p>{a, select, the {«A dog»} other {{{a}} «runs»}}</p>",
     "<span>«A dog»</span><span>«A cat»</span><p><span>«dog»</span><span>«cat»</span>",
     "«A dog» «sees» H<sub>2</sub>O, 20 m<sup>2</sup> «cat»<sup>1</sup>.",
     '«A dog» «sees» <span class="a material-icons">car</span> <mat-icon>cat</mat-icon>',
@@ -61,6 +65,11 @@ SUBTITLES = [
     ("ass", "[Script Info]\nDialogue: 0,0:00:01.00,0:00:02.00,A,,0,0,0,,«A dog» {\\c&HFF&}«sees»{\\c} {\\k3}«cat»\n"),
 ]
 CATALOGUES = [
+    (
+        "json",
+        '{"a": "«A dog» «sees» $1 && [the]", // the dog\n"target": "_dog", "className": "a-b car", "_comment": "A cat"}',
+    ),
+    ("yaml", "- id: dog\n  translation: «A dog»\n  order: [:dog, :cat]\n"),
     ("json", '{"a": "«A dog» {link}«sees»{/link} «cat»", "b": "{% if a %}«A cat»{% endif %}"}'),
     ("json", '{"a": "«A dog» «sees» $t(the, {\\"a\\": \\"cat\\"})", "b": "{0} «A dog»|[1,9] «A cat»|[10,*] «A dog»"}'),
     ("json", '{"a": {"message": "«A dog» $CAT$", "description": "A cat", "placeholders": {"b": {"example": "dog"}}}}'),
@@ -82,6 +91,45 @@ def test_the_prose_is_translated_and_all_else_keeps_its_bytes(kind, sample, newl
 
 def test_a_reference_to_an_issue_that_comes_first_makes_no_heading():
     assert through("markdown", "A dog #12", Script({"A dog Tom": "Tom Hund"})) == "&ZeroWidthSpace;#12 Hund"
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "sentences"),
+    [
+        ("html", "A dog sees<br>\na cat.", ["A dog sees a cat."]),
+        ("html", "A dog<br>A cat", ["A dog", "A cat"]),
+        ("markdown", "A dog sees  \na cat.", ["A dog sees a cat."]),
+        ("text", "# A dog sees\n# a cat.", ["A dog sees a cat."]),
+    ],
+)
+def test_a_sentence_goes_on_over_a_line_break_in_any_kind_of_file(kind, source, sentences):
+    result = through(kind, source, model := Script({}))
+    assert (model.seen, len(re.split("<br>|\n", result.replace(">\n", ">")))) == (sentences, 2)
+
+
+def test_the_pattern_of_a_date_stays_in_any_catalogue():
+    source = "".join(f'msgid "{text}"\nmsgstr ""\n\n' for text in ("d MMMM yyyy", "F j, Y", "A dog"))
+    result = through("po", source, Dictionary(small_tokenizer(), copies=False))
+    assert [entry.msgstr for entry in polib.pofile(result)] == ["d MMMM yyyy", "F j, Y", "Ein Hund"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "reason"),
+    [
+        ("json", '{"a": "{{count}} dog", "a_plural": "{{count}} dogs"}', "more plural forms"),
+        ("json", '{"a": "A dog | {n} dogs"}', "needs more"),
+        ("markdown", "<Tabs>\n```\nthe dog\n```\n</Tabs>", "Put blank lines"),
+        ("markdown", "A dog {++the cat++}", "in braces"),
+    ],
+)
+def test_what_cannot_be_translated_safely_is_to_be_checked(kind, source, reason):
+    entries = reviewed(kind, source, target="ro")[1].entries
+    assert [reason in entry["reason"] for entry in entries if entry["status"] == "check"] == [True]
+
+
+def test_a_placeholder_with_a_bold_name_stays():
+    body = f"<w:p>{run('A dog sees {{ ')}{run('cat', '<w:b/>')}{run(' }}')}</w:p>"
+    assert docx.Document(io.BytesIO(through("docx", word_file(body)))).paragraphs[0].text == "Ein Hund sieht {{ cat }}"
 
 
 def test_a_form_sends_what_it_sent():

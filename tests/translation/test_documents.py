@@ -32,8 +32,11 @@ from tests.translation.test_sentences import Vandal
 
 
 def reviewed(kind, content, model=None, *, target="de", column=None, encoding=None):
-    def n_best(texts, **_):
-        found = handled(model or Dictionary(small_tokenizer()), texts) if model != "same" else texts
+    def n_best(texts, on_doubt, **_):
+        doubts = []
+        found = handled(model or Dictionary(small_tokenizer()), texts, doubts=doubts) if model != "same" else texts
+        for doubt in doubts:
+            on_doubt(*doubt)
         return [[Translation(text, 0.0)] for text in found]
 
     raw, work = content.encode() if isinstance(content, str) else content, Work(n_best, Review(is_kept=True))

@@ -8,7 +8,7 @@ from attn_jax.text.languages import is_same_language
 from attn_jax.translation.documents import messages
 from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited, newline_of
-from attn_jax.translation.documents.plurals import CATEGORIES, all_forms, locale_of
+from attn_jax.translation.documents.plurals import CATEGORIES, all_forms, locale_of, needs_more_than_two
 from attn_jax.translation.documents.strings import String
 
 Reader = Callable[[str, Job], Iterable[String]]
@@ -17,17 +17,15 @@ _PLURAL_KEY = re.compile(rf"((?!.*_ordinal_).*[_.]|)({'|'.join(CATEGORIES)})")  
 # In the catalogues of Chrome, FormatJS and Transifex, each entry has its text under one key, and notes beside it.
 _TEXT_KEYS = {"message", "defaultMessage", "string"}
 _NOTE_KEYS = {"description", "placeholders", "id", "file", "context", "developer_comment", "comment", "meaning"}
+_METADATA_KEY = re.compile(r"@|\$schema|(?:_+|developer_|translator_)(?:comment|note)")
 _SETTING_KEY = re.compile(
     r"(?i:format|pattern|mode|order|locale|lang(uage)?|dir(ection)?|icon|type|class|style|colou?r|layout|align)s?$"
+    r"|(?i:(?:^|_)(?:id|key|variant|target|size|theme|position|href|src|url|slug|class_?name))$"
 )
 _IDENTIFIER = re.compile(
-    r"[:@#][\w.:-]+|[\w./-]*(?:\w_\w|[a-z][A-Z]|\w\.\w\w)[\w./-]*|[a-z]{2}-[A-Z]{2}"
+    r"[:@#][\w.:-]+|_[a-z]+|[\w./-]*(?:\w_\w|[a-z][A-Z]|\w\.\w\w)[\w./-]*|[a-z]{2}-[A-Z]{2}"
     r"|\.*/[\w./-]+|[a-z-]+(?:/[a-z-]+){2,}|(?:text|image|audio|video|application)/[\w.+-]+",
     re.ASCII,
-)
-_DATE_FIELD = r"(?:y++|Y++|M++o?|d++|D++o?|H++|h++|m++|s++|S++|E++|L++|z++|Z++|[aA])"
-_DATE_PATTERN = re.compile(
-    rf"(?=.*(?:yy|YY|MM|\bdd|DD|HH|:mm|EEE|\b[Md]/[Md]\b))(?:(?:'[^']*'|\[[^\]]*\]|{_DATE_FIELD}\b|\W|T)++|[yYMdDHmsT_-]+)"
 )
 
 
@@ -47,25 +45,35 @@ def edits(strings: list[String], source: str, job: Job) -> Iterator[Edit]:
     fields, plurals = dict[str, set[str]](), dict[tuple[str, ...], dict[str, String]]()
     for string in strings:
         fields.setdefault(string.keys[0] if string.keys else "", set()).update(string.keys[1:2])
+    paths = {".".join(string.keys) for string in strings}
     has_notes = all(names & _TEXT_KEYS and names <= _TEXT_KEYS | _NOTE_KEYS for names in fields.values())
     for string in strings:
-        if reason := _reason_to_keep(string, has_notes):
+        is_described = len(string.keys) > 1 and (has_notes or "defaultMessage" in fields[string.keys[0]])
+        if reason := _reason_to_keep(string, is_described):
             job.keep(job.place(string.start), string.text, reason)
         elif string.keys and (key := _PLURAL_KEY.fullmatch(string.keys[-1])):
             plurals.setdefault((*string.keys[:-1], key[1]), {})[key[2]] = string
         else:
-            yield from _edit(string, _calendar_name(string, job) or _translated(string, string.text, None, job))
+            is_singular = ".".join(string.keys) + "_plural" in paths  # in old i18next
+            if is_singular and needs_more_than_two(job.target_lang):
+                job.doubt(job.place(string.start), string.text, "the target language needs more plural forms")
+            translation = _calendar_name(string, job) or _translated(
+                string, string.text, 1 if is_singular else None, job
+            )
+            yield from _edit(string, translation)
     for forms in plurals.values():
         yield from _plural_edits(forms, source, job)
 
 
 def _reason_to_keep(string: String, has_notes: bool) -> str | None:
     names, text = [key for key in string.keys if not key.isdecimal()] or [""], string.text[:200]
-    if any(key.startswith(("@", "$schema")) for key in names) or (has_notes and string.keys[1] not in _TEXT_KEYS):
+    if any(map(_METADATA_KEY.match, names)) or (has_notes and string.keys[1] not in _TEXT_KEYS):
         return "it is a note for translators"
-    if _DATE_PATTERN.fullmatch(text):
-        return "it is the pattern of a date"
-    is_a_setting = _SETTING_KEY.search(names[-1]) and re.fullmatch("[a-z-]+", text) and text != names[-1].lower()
+    is_a_setting = (
+        _SETTING_KEY.search(names[-1])
+        and re.fullmatch(r"[a-z-]+|/.*|[a-z ]+-[a-z\d -]+", text)
+        and text != names[-1].lower()
+    )
     return (
         "a program reads it" if is_a_setting or _IDENTIFIER.fullmatch(text) or SURROGATE.search(string.text) else None
     )

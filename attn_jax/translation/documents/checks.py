@@ -27,7 +27,7 @@ def has_same_markup(text: str, translation: str) -> bool:
     """Returns whether a translation has its source's tags and placeholders, and no new sign that a program acts on."""
     old, new = protected_texts(text), protected_texts(translation)
     added = [x for x in Counter(new) - Counter(old) if not (x[0].isalnum() or x[1:].isdigit())]  # a term's, or %50
-    signs = "{}|\n" + "%" * any(x.startswith("%") for x in old)
+    signs = [*"{}|\n", "**", *"%" * any(x.startswith("%") for x in old)]
     return (
         not (added or Counter(old) - Counter(new))
         and list(filter(UNNUMBERED.match, old)) == list(filter(UNNUMBERED.match, new))

@@ -16,6 +16,12 @@ from attn_jax.translation.sentences.spans import Use
 _PARTS_WITH_TEXT = re.compile(r"word/((?:document|header|footer|footnotes|endnotes|comments)\d*)\.xml")
 _PARTS_SEEN = re.compile(rf"{_PARTS_WITH_TEXT.pattern}|word/(?:charts/chart|diagrams/data)\d*\.xml")
 _DESCRIPTIONS, _COMPUTED = ("title", "descr"), "it is a formula, or a field that Word works out"
+_SHOWN_ATTRIBUTES = {
+    "docPr": _DESCRIPTIONS,
+    "textpath": ["string"],
+    "hyperlink": ["tooltip"],
+    "listItem": ["displayText"],
+}
 _RUN_CONTAINERS = ("hyperlink", "ins", "moveTo", "smartTag", "customXml", "sdt", "sdtContent", "dir", "bdo")
 _INVISIBLE = ("lang", "noProof", "hint")  # among a run's properties, and their attributes
 _CODE_STYLE = re.compile(
@@ -44,7 +50,7 @@ def rewritten(content: bytes, job: Job) -> bytes:
 
 
 def outline(content: bytes, job: Job) -> Outline:
-    """Also reads the text of charts and diagrams, which is not translated."""
+    """Also reads the text of charts, diagrams, watermarks, tooltips and lists of choices, which is not translated."""
     with office.opened(content, job, "Word") as archive:
         for name in filter(_PARTS_SEEN.fullmatch, archive.namelist()):
             yield from _outline_of(parsed(archive.read(name).decode("utf-8-sig"), job), name)
@@ -54,8 +60,7 @@ def _outline_of(element: Element, part: str) -> Outline:
     if element.name == "p":
         yield _shown(element)
         yield part, *sorted({_look(run) for run in element.outermost("r") if re.search(r"\w", _shown(run))} - {""})
-    elif element.name == "docPr":
-        yield from (element.attrib.get(name, "") for name in _DESCRIPTIONS)
+    yield from (_value(element, x) or element.attrib.get(x, "") for x in _SHOWN_ATTRIBUTES.get(element.name, ()))
     if element.name not in ("r", "t", "rPr", "proofErr", *_AS_TEXT):
         yield part, element.tag, element.text.strip()
     for child in element if element.name != "rPr" else ():
@@ -142,7 +147,8 @@ class _Part:
                         unit.prose(_AS_TEXT.get(child.name, child.text))
                     else:
                         is_break = child.name in ("br", "cr", "tab", "ptab", "fldChar")
-                        (unit.line_break if is_break else unit.lone)(self._run(style, self._with_paragraphs(child)))
+                        raw, is_plain = self._run(style, self._with_paragraphs(child)), not child.attrib
+                        unit.line_break(raw, may_wrap=child.name == "br" and is_plain) if is_break else unit.lone(raw)
             elif element.name != "proofErr":  # which marks a slip in words that are about to go
                 is_word = element.name in ("fldSimple", "oMath", "oMathPara")
                 unit.word(self._kept([element], _COMPUTED)) if is_word else unit.lone(self._with_paragraphs(element))

@@ -8,11 +8,10 @@ from html.parser import HTMLParser
 from itertools import chain
 from typing import NamedTuple
 
-from attn_jax.translation.documents import templates
+from attn_jax.translation.documents import messages, templates
 from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.units import Unit
-from attn_jax.translation.sentences.spans import Use, encode_markup
 
 _SEEN_IN_A_DRAWING = {"desc", "foreignobject", "text", "title"}
 _BLOCKS = _SEEN_IN_A_DRAWING | {
@@ -26,7 +25,9 @@ _VOID = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "me
 _CODE = {"code", "kbd", "math", "pre", "samp", "textarea", "tt", "var"}
 _UNSEEN = {"iframe", "noembed", "noframes", "rp", "rt", "script", "style", "svg", "xmp"}  # no word of a sentence
 # A font draws an icon for its name, and a script draws a formula or a diagram.
-_READ_BY_PROGRAMS = re.compile(r"-icon>| (?:material-(?:icons|symbols)\S*|(?:mermaid|math|katex|arithmatex)(?!\S))")
+_READ_BY_PROGRAMS = re.compile(
+    r"-icon>| (?:(?:material|google)-(?:icons|symbols)\S*|(?:mermaid|math|katex|arithmatex)(?!\S))"
+)
 _MAY_STAND_ALONE = ("a", "button", "label")
 # The elements that a start tag ends without an end tag, and those that it does not look beyond.
 _SCOPE = {"button", "caption", "html", "object", "table", "td", "template", "th"}
@@ -42,7 +43,10 @@ _IMPLIED_ENDS = {
     "body": ({"head"}, {"html"}),
 }
 _ATTRIBUTE = re.compile(r"""([^\s"'<>/=]++)\s*+=\s*+("[^"]*+"|'[^']*+'|[^\s>]++)""")
-_READ_BY_PEOPLE = ("alt", "title", "placeholder", "aria-label", "aria-description", "label")
+_READ_BY_PEOPLE = re.compile(
+    r"alt|label|summary|abbr|hint|aria-(?:label|(?:role)?description|valuetext)|data-(?:[a-z]+-)?confirm"
+    r"|(?:data-(?:[a-z]+-)?|aria-|mat)?(?:title|tooltip|placeholder)"
+)
 _DESCRIPTION = re.compile(r"(og:|twitter:)?(description|title|image:alt)", re.IGNORECASE)
 _IS_NO_PROSE = re.compile(r"\s*([@#]|www\.|\w+://)\S+\s*")  # a mention, a hashtag or an address
 _MAX_MENTION_EVENTS = 16
@@ -68,17 +72,22 @@ def rewritten(source: str, job: Job, offset: int = 0) -> str:
     parts, unit, kept, place = [], Unit(), "", job.place(offset)
     for event, element in chain(_walk(source, job, offset), [(Event(0, "", "end", "body", {}), _Element(""))]):
         raw = event.raw
+        if len(unit.pieces) < 2 and not unit.raw.strip() and event.tag not in _BLOCKS:
+            place = job.place(offset + event.start + len(raw) - len(raw.lstrip()))
         if event.kind in ("start", "empty"):
             raw = with_attributes(event, job, job.place(offset + event.start), element.has_attributes_translated)
         if event.tag in _BLOCKS:
-            parts += [unit.written(job, place, _escaped), raw]
+            as_a_message = (
+                partial(messages.translated, job=job) if messages.CHOICE.search(unit.raw) else None
+            )  # Angular's
+            parts += [unit.written(job, place, _escaped, as_a_message), raw]
             job.keep(place, kept, "it is code, or is marked as not to be translated")
-            unit, kept, place = Unit(), "", job.place(offset + event.start + len(event.raw))
+            unit, kept = Unit(), ""
         elif not element.is_seen:
             unit.lone(raw)
         elif not element.is_translated:
             unit.word(raw)
-            kept += f"{html.unescape(raw)}{encode_markup(Use.LONE, 0)}" * (event.kind == "text")
+            kept += f"{html.unescape(raw)} " * (event.kind == "text")
         else:
             add_inline(unit, event._replace(raw=raw))
     return "".join(parts)
@@ -125,7 +134,7 @@ def add_inline(unit: Unit, event: Event) -> None:
     if event.kind == "text":
         templates.add_text(unit, event.raw, _add_prose)
     elif event.tag == "br" or event.tag in _BLOCKS:
-        unit.line_break(event.raw)
+        unit.line_break(event.raw, may_wrap=event.tag == "br")
     elif event.kind == "start":
         unit.opens(event.tag, event.raw, may_stand_alone=event.tag in _MAY_STAND_ALONE)
     elif event.kind == "end":
@@ -159,7 +168,7 @@ def with_attributes(event: Event, job: Job, place: str, is_translated: bool = Tr
 
 
 def _read_by_people(event: Event) -> list[str]:
-    names, given = list(_READ_BY_PEOPLE), event.attributes
+    names, given = list(filter(_READ_BY_PEOPLE.fullmatch, event.attributes)), event.attributes
     if event.tag == "meta" and _DESCRIPTION.fullmatch(given.get("name") or given.get("property", "")):
         names.append("content")
     if event.tag == "input" and given.get("type") in ("button", "reset", "submit"):

@@ -22,7 +22,9 @@ from attn_jax.translation.sentences.spans import Use
 _FRONT_MATTER = re.compile(
     r"(---|\+\+\+)[ \t]*(?:\r\n?|\n)(?=\s*[\w#\"'\[])(.*?)(?<=[\r\n])(?:\1|\.\.\.)[ \t]*(?![^\r\n])", re.DOTALL
 )
-_PROSE_IN_FRONT_MATTER = re.compile(r"(?i)\w*(?:title|description|summary|excerpt|caption)|lead|sidebar_label")
+_PROSE_IN_FRONT_MATTER = re.compile(
+    r"(?i)\w*(?:title|description|summary|excerpt|caption)|alt|lead|tagline|details|sidebar_label"
+)
 _LINE = re.compile(r"[^\r\n]*(?:\r\n?|\n|$)")
 _BREAK = re.compile(r"[ \t]*\\?\n[ \t]*")
 _TITLE = re.compile(r"""(?<=\s)(?:"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|\((?:[^()\\]|\\.)*+\))(?=\s*\)?\s*$)""")
@@ -30,6 +32,7 @@ _SPECIAL = re.compile(r"[\\`*~\[\]<$]|&(?=#?\w+;)|(?<![^\W_])_|_(?![^\W_])|!$")
 # Matches where a backslash must go, so that a line does not start a list, heading, quotation or fence.
 _STARTS_A_BLOCK = regex.compile(r"^\s*\K(?=[-+*](?: |$)|[#>]|---|===|```|~~~)|^\s*\d+\K(?=[.)] )")
 _STARTS_A_ROW = re.compile(r"\n *(?:\||\d+[.)] )")  # of another dialect's table or list
+_HOLDS_MARKDOWN = re.compile(r"(?m)^[ \t]*(?:```|[-*] \w)")  # as MDX would read it
 _PROSE = ("text", "text_special", "softbreak")
 
 
@@ -125,6 +128,9 @@ def _blank(text: str) -> str:
 def _html_block(source: str, places: Sequence[int], line_start: int, job: Job) -> str:
     """Translates a block of HTML without the signs of the quotations that it is in."""
     raw, prefix = source[places[0] : places[-1]], re.sub(r"[^>\s]", " ", source[line_start : places[0]])
+    if _HOLDS_MARKDOWN.search(raw) and not raw.startswith(("<!--", "<pre", "<script", "<style")):
+        job.doubt(job.place(line_start), raw, "it is not translated. Put blank lines around the Markdown in its HTML")
+        return raw
     newline = newline_of(raw)
     inner = raw.replace(newline + prefix, newline) if ">" in prefix else raw
     text = html.rewritten(inner, job, places[0])
@@ -217,7 +223,7 @@ class _Inline:
             elif token.type in ("apart", "lone"):
                 (unit.lone if token.type == "lone" else unit.line_break)(raw)
             elif token.type == "hardbreak" or (token.type == "softbreak" and (has_rows or not self._only_wraps(end))):
-                unit.line_break(raw)
+                unit.line_break(raw, may_wrap=token.type == "hardbreak")
             elif token.type in _PROSE:
                 unit.prose(token.content or " " * bool(raw), raw)
             elif token.type == "image":

@@ -19,14 +19,15 @@ _MARKER = regex.compile(
     r"(?P<defines>:[ \t]++)|(?:"
     r'(?P<indents>!!!|\?\?\?\+?|===[!+]*+(?= +"))[\w -]*+(?:"(?P<title>.*)"|.*)'  # an admonition or a tab
     r"|:{3,}+ ?(?:[\w.-]++|\{[^{}]*+\})?(?:\[(?P<title>.*)\]| (?P<title>[^={}]+)|.*)"  # a container
-    r"|/{3,}+ ?[\w-]*+(?: *\| *(?P<title>[^#.<>^].*)|.*)|\[!\w++\][+-]?(?: +(?P<title>.+))?"  # a block, and a callout
+    r"|/{3,}+ ?[\w-]*+(?:(?<!html) *+\| *+(?P<title>[^#.<>^].*)|.*)"  # a block
+    r"|\[!\w++\][+-]?(?: +(?P<title>.+))?"  # a callout
     r"|\*\[[^\]]++\]: *(?P<title>.*)|(?i:\[\[?_?toc_?\]\]?)|-+8<-+.*"  # an abbreviation, the contents, and a snippet
     rf"|(?:(?:{_ATTRIBUTES}|\{{:[^{{}}]*+\}}|{MASK.pattern}|<\w++[^<>]* markdown\b[^<>]*+>)\s*)++"
-    r"|import\s.*['\"];?|export\s++(?:const|default|function|\{).*)$"
+    r"|:(?:class|name|label|width|height|scale|align|open|sync):.*)$"  # a container's option
 )
 # What stands within a paragraph, by its type of token. \(sic\) is no formula.
 _INLINE = regex.compile(
-    r"(?P<word>\{\ue000++\}|\+\+[\w\"]\S{0,60}?\+\+|(?<![\w&])#\d++\b|(?<= )[?!]\d++\b"
+    r"(?P<word>\{\ue000++\}|\+\+[\w\"]\S{0,60}?\+\+|(?<![\w&])#\d++\b|(?<=[ (])[?!]\d++\b"
     r"|\\[(\[](?!(?=[^\\]*?\p{L}{3})[^\\^_=+<>{]*+\\[)\]])(?s:(?!\\[(\[]).)*?\\[)\]])"
     rf"|(?P<apart>\{{\ue001++\}}|(?:^\[[ xX]\]|(?<=\n *)\d++[.)])(?= )|(?<=\s){_ATTRIBUTES}$)"
     rf"|(?P<attributes>{_ATTRIBUTES})|(?P<lone>\{{\^[^\s{{}}]++\}}|(?<![\w:]):[a-z_][\w-]*+:)"

@@ -5,26 +5,36 @@ import re
 import regex
 
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.documents.plurals import all_forms
-from attn_jax.translation.sentences.spans import find_spans, without_spans
+from attn_jax.translation.documents.plurals import all_forms, needs_more_than_two
+from attn_jax.translation.sentences.spans import AMPERSAND, find_spans, without_spans
 from attn_jax.translation.sentences.words import is_a_count
 
-_CHOICE = re.compile(r"\{\s*[\w.]+\s*,\s*(plural|selectordinal|select)\s*,(?:\s*offset:\s*\d+)?")
+CHOICE = re.compile(r"\{\s*[\w.]+\s*,\s*(plural|selectordinal|select)\s*,(?:\s*offset:\s*\d+)?")
 _BRANCH = regex.compile(r"(\s*+)([^\s{}]++)(\s*+)(\{(?:[^{}]++|(?4))*+\})")
 # The forms of Vue, Laravel and Symfony stand between bars, and may each start with their range.
 _RANGE = r"(?:\{[\d, ]++\}|[\[\]][\d*Inf -]++,[\d*Inf +]++[\[\]])"
-_BETWEEN_FORMS = regex.compile(rf"(^{_RANGE}(?=.*\|)|\|\s*+{_RANGE}?)|\{{[^{{}}]*+\}}(*SKIP)(*FAIL)")
+_BRACES = r"\{(?:[^{}]++|\{[^{}]*+\})*+\}"
+_BETWEEN_FORMS = regex.compile(rf"(^{_RANGE}(?=.*\|)|\|\s*+{_RANGE}?)|(?:{_BRACES}|\[\[[^\[\]]++\]\])(*SKIP)(*FAIL)")
 # As in "Save &As" or "_Open", but not "R&D" or "user_name".
 _ACCESS_KEY = regex.compile(r"(?:&(?!(?<=\p{Lu}&)\p{Lu})|(?<=^\p{Lu}.*(?<!\w)|^|^\p{Lu}\p{Ll}{0,2})_)(?=[^\W_])")
+_DATE_FIELD = r"(?:y++|Y++|M++o?|d++|D++o?|H++|h++|m++|s++|S++|E++|L++|z++|Z++|[aA])"
+_DATE_PATTERN = re.compile(
+    rf"(?=.*(?:yy|YY|MM|\bdd|DD|HH|:mm|EEE|\b[Md]/[Md]\b))(?:(?:'[^']*'|\[[^\]]*\]|{_DATE_FIELD}\b|\W|T)++|[yYMdDHmsT_-]+)"
+    r"|(?:[dDjlFmMnNYyGgHhisPaA]\b[ ,./:-]*+){2,}+"  # PHP's and Django's
+)
+_ARGUMENT = re.compile(r"\$\d\b(?![.,]\d)|(?<!\[)\[[a-z_]++\](?!\(|[^\[]*\[/)")  # outside a message, these are prose
 _COUNT = "{ count }"  # for #; the spaces tell it from an argument of that name
 _MAX_DEPTH, _LONGEST_LABEL = 16, 200
 
 
 def translated(text: str, place: str, job: Job, count: int | None = None, depth: int = 0) -> str:
     """Translates a message for this `count`. A choice is a word of its sentence, and each branch a text apart."""
+    if _DATE_PATTERN.fullmatch(text[:_LONGEST_LABEL]):
+        job.keep(place, text, "it is the pattern of a date")
+        return text
     choices: dict[str, str] = {}
     outer, done = [], 0
-    while depth < _MAX_DEPTH and (choice := _CHOICE.search(text, done)):
+    while depth < _MAX_DEPTH and (choice := CHOICE.search(text, done)):
         branches = list(iter(_BRANCH.scanner(text, choice.end()).match, None))
         if not (branches and (end := re.compile(r"\s*\}").match(text, branches[-1].end()))):
             break
@@ -33,9 +43,9 @@ def translated(text: str, place: str, job: Job, count: int | None = None, depth:
         outer += [text[done : choice.start()], stand_in]
         done = end.end()
     parts = _BETWEEN_FORMS.split(source := "".join([*outer, text[done:]]))
-    if [bar.strip() for bar in parts[1::2]] == ["|"] and len(all_forms({"one": "", "other": ""}, job.target_lang)) > 2:
+    if [bar.strip() for bar in parts[1::2]] == ["|"] and needs_more_than_two(job.target_lang):
         job.doubt(place, source, "if these are plural forms, the target language needs more")
-    result = "".join(part if at % 2 else _translate_form(part, place, job, count) for at, part in enumerate(parts))
+    result = "".join(part if at % 2 else _with_arguments(part, place, job, count) for at, part in enumerate(parts))
     if "'{" not in source:  # to ICU, l'{name} would be a quotation
         result = result.replace("'{", "\u2019{")
     for stand_in, choice_text in choices.items():
@@ -54,11 +64,19 @@ def _branches(kind: str, branches: list[regex.Match[str]], place: str, job: Job,
     return "".join(parts)
 
 
+def _with_arguments(form: str, place: str, job: Job, count: int | None) -> str:
+    """Translates a form with its arguments in braces, and with && as the sign that it stands for."""
+    is_escaped = "&&" in form and AMPERSAND not in form
+    text = _ARGUMENT.sub(r"{ argument=\g<0> }", form.replace("&&", AMPERSAND) if is_escaped else form)
+    translation = re.sub(r"\{ argument=(\S+) \}", r"\1", _translate_form(text, place, job, count))
+    return translation.replace(AMPERSAND, "&&") if is_escaped else translation
+
+
 def _translate_form(form: str, place: str, job: Job, count: int | None) -> str:
     if not any(map(str.isalpha, prose := without_spans(text := form.strip()))):
         return form
     if count is not None and (span := next((span for span in find_spans(text) if is_a_count(span.text)), None)):
-        known = f"{{ count is {count} }}"
+        known = f"{{ count={count} }}"
         translation = job.translate(text[: span.start] + known + text[span.end :], place).replace(known, span.text)
     elif len(text) <= _LONGEST_LABEL and len(keys := list(_ACCESS_KEY.finditer(prose))) == 1:
         mark, at = keys[0][0], keys[0].start()

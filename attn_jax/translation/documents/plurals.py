@@ -31,6 +31,10 @@ def all_forms(given: Mapping[str, str], language: str | None) -> dict[str, Form]
     return dict(sorted(forms.items(), key=lambda form: form[0] == "other"))
 
 
+def needs_more_than_two(language: str | None) -> bool:
+    return len(all_forms({"one": "", "other": ""}, language)) > 2
+
+
 @functools.cache
 def locale_of(language: str) -> Locale | None:
     return Locale(code) if localedata.exists(code := shortest_code(language)) else None

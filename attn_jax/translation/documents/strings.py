@@ -8,11 +8,14 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import regex
 import yaml
 
 from attn_jax.translation.documents.job import Job, newline_of
 
 _JSON_TOKEN = re.compile(r"""("(?:[^"\\]++|\\.)*+"?)(\s*+:)?|[\[\]{}]""")
+_JSON_COMMENT = regex.compile(r""""(?:[^"\\]++|\\.)*+"?(*SKIP)(*FAIL)|//[^\r\n]*+|/\*(?s:.*?)(?:\*/|\Z)""")
+_RUBY_SYMBOLS = re.compile(r"(?m)(?<=: )\[ *:\w+(?:, *:\w+)* *\](?=\s*$)")  # which Ruby reads, and PyYAML does not
 _TOML_STRING = re.compile(r"""(?ms)^[ \t]*+([\w-]++) *= *("{3}.*?"{3}|'{3}.*?'{3}|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')""")
 _ANCHOR_AND_TAG = re.compile(r"(?:[&!]\S*+\s++)*+")
 
@@ -28,6 +31,7 @@ class String(NamedTuple):
 
 
 def in_json(source: str, job: Job) -> list[String]:
+    source = _JSON_COMMENT.sub(lambda comment: " " * len(comment[0]), source)  # Chrome and VS Code allow them
     tokens, keys, key_start = [], list[Any](), 0
     for token in _JSON_TOKEN.finditer(source):
         if token[2]:
@@ -63,7 +67,7 @@ def in_toml(source: str, job: Job) -> Iterator[String]:
 def in_yaml(source: str, job: Job) -> Iterator[String]:
     """Nothing is built, so tags run no code and aliases take no room."""
     levels: list[list[Any]] = []  # each open collection's first event, its last key, and the number of its nodes
-    events: Iterator[Any] = yaml.parse(source, yaml.SafeLoader)
+    events: Iterator[Any] = yaml.parse(_RUBY_SYMBOLS.sub(lambda x: x[0].replace(":", "_"), source), yaml.SafeLoader)
     try:
         for event in events:
             start, end, is_a_key = event.start_mark.index, event.end_mark.index, False

@@ -168,7 +168,8 @@ def _new_cells(rows: Sequence[list[str]], column: _Column, job: Job, row_name: s
             name = job.target_lang or "translation"
             yield name if name.lower() not in (cell.strip().lower() for cell in cells) else f"{name} (machine)"
         else:
-            yield job.translate(cells[column.number], f"{row_name} {at + 1}")
+            text = cells[column.number]
+            yield text if text in ("TRUE", "FALSE") else job.translate(text, f"{row_name} {at + 1}")
 
 
 def append_column(source: str, texts: list[str | None], styled_like: int, job: Job) -> str:

@@ -11,7 +11,7 @@ from attn_jax.translation.sentences.spans import EXPRESSION, STATEMENT, masked
 MASK = regex.compile("\\{[\ue000\ue001]++\\}")  # of a word, or of a statement
 _OPENS = r"\{(?:\{[<%]|%-?)\s*+"
 _SHORTCODE = regex.compile(r"\{\{[<%]\s*+(/?)\s*+([\w/.-]+)")
-_WITH_TEXT = regex.compile(r'\{(?:\{[<%](?!/\*)|% include)[^}]*"\p{Lu}\p{Ll}')
+_WITH_TEXT = regex.compile(r'\{(?:\{[<%](?!/\*)|% include)[^}]*"\p{Lu}[\p{Ll} ]')
 # A shortcode or tag that encloses code is hidden with it. Its name or its language tells.
 _WITH_CODE = (
     rf"{_OPENS}(?P<name>[\w-]*?(?:highlight|code|comment|mermaid|[lk]atex|math|chart|plantuml)[\w-]*+|\w++(?=[^}}]*lang=))"
@@ -20,6 +20,8 @@ _WITH_CODE = (
 IN_HTML = regex.compile(rf"{_WITH_CODE}|(?P<statement>{STATEMENT})|{EXPRESSION}")
 IN_MARKDOWN = regex.compile(
     rf"`[^`\n]++`(*SKIP)(*FAIL)|(?=\{{)(?:{IN_HTML.pattern})|\\\[(?=\s*\n)(?s:(?!\\\[|```).)*?\\\]"  # and a formula
+    r"|(?m:^import\s++(?:[^'\"{}\n]++|\{[\w\s,]++\})*+['\"][^'\"\n]++['\"];?(?=\s*?$)"  # and MDX's code
+    r"|^export\s++(?:const|default|function|\{)[^\r\n]*+(?:\r?\n(?![ >]*(?:```|~~~))[^\r\n]++)*+)"
 )
 
 

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import count, takewhile
+from itertools import accumulate, count, pairwise, takewhile
 from typing import Any
 
 from attn_jax.errors import UserError
 from attn_jax.translation.documents.job import Job
-from attn_jax.translation.sentences.spans import CARRIED, MAX_CARRIED, Use, encode_markup
+from attn_jax.translation.sentences.joints import with_wraps
+from attn_jax.translation.sentences.spans import CARRIED, MAX_CARRIED, Kind, Use, encode_markup, line_breaks
+
+Translate = Callable[[str, str], str]  # takes a text and its place
 
 
 @dataclass(eq=False)
@@ -19,6 +22,7 @@ class Piece:
     partner: "Piece | None" = None
     moved: str | None = None  # what stands for `raw` among other words, if that differs
     may_stand_alone: bool = False
+    may_wrap: bool = False
 
 
 class Unit:
@@ -38,8 +42,9 @@ class Unit:
     def lone(self, raw: str) -> None:
         self.pieces.append(Piece(raw, Use.LONE))
 
-    def line_break(self, raw: str) -> None:
-        self.pieces.append(Piece(raw, Use.BREAK))
+    def line_break(self, raw: str, *, may_wrap: bool = False) -> None:
+        """Adds what ends a sentence, unless it `may_wrap` and the sentence plainly goes on."""
+        self.pieces.append(Piece(raw, Use.BREAK, may_wrap=may_wrap))
 
     def wrap(self) -> None:
         self.pieces.append(Piece("", Use.WRAP))
@@ -59,16 +64,15 @@ class Unit:
     def raw(self) -> str:
         return "".join(piece.raw for piece in self.pieces)
 
-    def written(self, job: Job, place: str, escaped: Callable[[str], str]) -> str:
-        found = self.translated(job, place)
+    def written(self, job: Job, place: str, escaped: Callable[[str], str], translate: Translate | None = None) -> str:
+        found = self.translated(job, place, translate)
         return self.raw if found is None else joined(found, escaped)
 
-    def translated(
-        self, job: Job, place: str, translate: Callable[[str, str], str] | None = None
-    ) -> list[Piece] | None:
+    def translated(self, job: Job, place: str, translate: Translate | None = None) -> list[Piece] | None:
         """Returns the unit's markup among the translated prose, or None if the translation equals the source."""
         if not any(character.isalpha() for piece in self.pieces for character in piece.text):
             return None
+        self._settle_breaks(job.source_lang or "")
         text, markup = self._with_carried_markup(f"{job.name}, {place}")
         self.text = core = text.strip()
         if (translation := (translate or job.translate)(core, place)) == core:
@@ -78,6 +82,18 @@ class Unit:
         translation = text[start:end].replace(core, translation, 1)
         found = [markup.get(part) or [Piece("", text=part)] for part in CARRIED.split(translation) if part]
         return [*before, *(piece for pieces in found for piece in pieces), *after]
+
+    def _settle_breaks(self, language: str) -> None:
+        """Finds the breaks that only wrap a sentence. The space around the others joins them, and keeps its bytes."""
+        if any(piece.may_wrap for piece in self.pieces):
+            texts = ["\n" if x.may_wrap else {Use.WORD: "X", Use.BREAK: "\n\n"}.get(x.use, x.text) for x in self.pieces]  # type: ignore[arg-type]
+            spans = with_wraps(line_breaks(text := "".join(texts)), text, language)
+            ends = {span.start for span in spans if span.kind == Kind.BREAK}
+            for piece, start in zip(self.pieces, accumulate(map(len, texts), initial=0), strict=False):
+                piece.use = Use.WRAP if piece.may_wrap and start not in ends else piece.use
+        for one, other in (*pairwise(self.pieces), *pairwise(reversed(self.pieces))):
+            if one.use == Use.BREAK and other.use is None and other.text.isspace():
+                other.use = Use.BREAK
 
     def _with_carried_markup(self, place: str) -> tuple[str, dict[str, list[Piece]]]:
         alone, numbers = self._standalone_tags(), count()

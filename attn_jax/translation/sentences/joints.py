@@ -9,8 +9,8 @@ from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.translation.sentences.spans import Kind, Span, masked, overlaid
 from attn_jax.translation.sentences.words import cost, is_a_common_word
 
-_LINE = regex.compile(r"(?<![^\r\n])(?P<indent>[ \t>]*+)(?P<words>[^\r\n]*\S)")
-_ONE_BREAK = regex.compile(r"[ \t]*+(?:\r\n?|\n)[ \t>]*+")
+_LINE = regex.compile(r"(?<![^\r\n])(?P<indent>(?:[ \t>]|# |// )*+)(?P<words>[^\r\n]*\S)")
+_ONE_BREAK = regex.compile(r"[ \t]*+(?:\r\n?|\n)[ \t>#/]*+")
 _STARTS_AN_ITEM = regex.compile(r"[^\w\"'(\p{Pi}\0]|(?:\d{1,3}|\w|[ivx]{2,4})[.)] ")
 _IS_UNFINISHED = regex.compile(r"(?:\.| (?:the|a|an|of|to|and|or|not|never|with|by|for|from))$")  # or ends in "Mr."
 _ENDS_A_SENTENCE = regex.compile(r"\p{STerm}\W*$")
@@ -32,7 +32,7 @@ def with_wraps(spans: list[Span], text: str, language: str) -> list[Span]:
         line, following = lines
         before, after = line["words"], following["words"]
         is_next = _ONE_BREAK.fullmatch(outline, line.end(), following.start("words"))
-        if not is_next or line["indent"].count(">") != following["indent"].count(">") or _STARTS_AN_ITEM.match(after):
+        if not is_next or line["indent"].split() != following["indent"].split() or _STARTS_AN_ITEM.match(after):
             return False
         width, with_next_word = display_width(line[0]), display_width(line[0] + after.split()[0])
         is_full = width <= _WIDEST and with_next_word >= max(_NARROWEST, display_width(following[0]) - 5)

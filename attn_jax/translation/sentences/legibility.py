@@ -17,7 +17,7 @@ _INVISIBLE = regex.compile(
 )
 _ODD_SPACE = regex.compile(r"[\u00a0\u2000-\u200a\u202f\u205f]")
 _WITHIN_A_PHRASE = regex.compile(r"[ ,'\u2019\u3001\uff0c-]*")
-_WORD_OR_FORMULA = regex.compile(rf"[A-Za-z0-9]++(?:[<>^~\\][A-Za-z0-9]++)++|{WORD.pattern}")  # such as x<y
+_WORD_OR_FORMULA = regex.compile(rf"[A-Za-z0-9]++(?:[<>^~\\][A-Za-z0-9]++)++[\^~]?|{WORD.pattern}")  # such as x<y
 _PIECES_OF_A_KNOWN_SCRIPT, _SHARE_OF_A_KNOWN_SCRIPT = 100, 0.01  # either will do; noise in a corpus gives a few
 
 

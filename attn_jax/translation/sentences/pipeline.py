@@ -22,6 +22,7 @@ from attn_jax.translation.sentences.tasks import TRUNCATED, Task, Worker
 
 _UNSPACED = ("zh", "yue", "ja")  # no space stands between their sentences
 _CAN_BE_HALVED = re.compile(r"[,;:.!?] |.{40}|[\u3001\uff0c]")
+_PROSE_IN_BRACES = re.compile(r"(?<!\{)\{(?![{%\\])[^{}]*?[^\W\d]{2} [^\W\d]{2}[^{}]*+\}")
 _PERCENTAGE = re.compile(r"%\d+")  # as Turkish writes it
 
 OnDoubt = Callable[[int, str], object]  # is told a text's number, and why a person should look at its translation
@@ -74,7 +75,10 @@ class Handling:
                 is_a_setting = self._worker.prompt_limit < self._positions
                 whose = "decode.max_prompt_length" if is_a_setting else "the model's limit"
                 on_doubt(number, f"{TRUNCATED} to {self._worker.prompt_limit:,} tokens ({whose})")
-            for doubt in [x for task in text.tasks for x in self._worker.doubts(task)] if self._decode.warn else ():
+            doubts = [doubt for task in text.tasks for doubt in self._worker.doubts(task)] if self._decode.warn else []
+            if self._decode.warn and self._decode.keep_markup and _PROSE_IN_BRACES.search(sources[number - first_line]):
+                doubts.append("the words in braces are taken for a placeholder, and are not translated")
+            for doubt in dict.fromkeys(doubts):
                 on_doubt(number, doubt)
         return [
             [self._join(source, text, rank) for rank in range(self._n)]

@@ -63,17 +63,19 @@ _ENTITY_MARKS = "&(?:lt|gt|lrm|rlm|nbsp);"
 _NO_COMPARISON = r"(?!(?<=\w)<\w++\s++(?![\w:-]++=|/?>))"  # as in "if x<y then y>2"
 _BLOCKS = "br|hr|p|div|li|ul|ol|dl|dt|dd|h[1-6]|table|thead|tbody|tr|td|th|blockquote|title|head|body|html|section"
 # The statements of templates, which must keep their order, and then their expressions, which stand for words. They are
-# those of PHP, ERB, Jinja, Liquid, Go, Handlebars and Blade. None holds another's start, or the end of a script.
+# those of PHP, ERB, Jinja, Liquid, Go, Handlebars, Blade and Angular. None holds another's start, or a script's end.
 _IN_PHP, _IN_ERB, _IN_BRACES = r"(?s:(?!<\?).)*?", r"(?s:(?!<%).)*?", r"(?s:(?!\{[{%#]|</s[ct]|```).)*?"
 STATEMENT = (
     rf"<\?(?!=|xml|php\s++echo)(?:{_IN_PHP}\?>|php\s{_IN_PHP}\Z)|<%(?!=){_IN_ERB}%>|\{{%{_IN_BRACES}%\}}(?!\}})"
     rf"|\{{#\s{_IN_BRACES}#\}}|\{{\{{-?\s*+(?:[#/^!]|(?:if|else|end|range|with|define|block)\b){_IN_BRACES}\}}\}}"
-    r"|(?<![\w@])@(?:(?:else)?if|for(?:each)?|unless|section|extends|include) ?\((?:[^()\n]|\([^()\n]*+\))*+\)"
-    r"|(?<![\w@])@(?:else|end(?:if|for|foreach|unless|section))\b"
+    r"|(?<![\w@])(?:@php\s(?s:(?!@php).)*?@endphp|@(?:else|end[a-z]++)\b(?! *(?:if|\{))"
+    r"|(?:\}\s*+)?@(?:else if|[a-z]++)"
+    r"(?:(?=\(| \([$!'\"]| \(.{1,200}\) \{) ?\((?:[^()\n]|\([^()\n]*+\))*+\)(?: \{)?| \{(?=\s)))"
+    r"|\r?\n[ \t]*+\}[ \t]*+\r?\n"
 )
 EXPRESSION = (
     rf"<\?(?!xml){_IN_PHP}\?>|<\?(?:=|php\s){_IN_PHP}\Z|<%{_IN_ERB}%>"
-    rf"|\{{\{{[%{{]?{_IN_BRACES}\}}\}}\}}?|\{{!!(?:(?!\{{!!).)*?!!\}}"
+    rf"|\{{\{{\{{{_IN_BRACES}\}}\}}\}}|\{{\{{(?!\{{)%?{_IN_BRACES}\}}\}}|\{{!!(?:(?!\{{!!).)*?!!\}}"
 )
 SPEAKER = r"\[(?:\p{Lu}[\p{L}.']*+ ?){1,3}\]"
 UNNUMBERED = re.compile(r"%(?!\d+\$|[(<{%])[-+#'.*\d]*[A-Za-z@]|\{(?:[:!][^{}]*)?\}")  # arguments fill them in order
@@ -106,7 +108,8 @@ _PATTERNS = {
         rf"[$#%]?(?!\{{\\){_BRACES}|{EXPRESSION}|<%[^<>]*+>|\[\[[^\[\]\n]++\]\]",
         r"\$t?\([\w.:]++(?:,[^()]*+)?\)|(?<!\w)@(?:\.\w++)?:\(?\w++(?:\.\w++)*+\)?",  # another message, by its key
         rf"%[A-Z_]{{2,}}+%|(?<!\d){_PRINTF}|{_PRINTF}(?![a-z])|%L?\d\d?(?!\d)|(?<!\d)%[-_^]?[A-Za-z]\b",
-        r"(?a:(?<!\w)(?:\$[A-Za-z_]\w*+\$?|__\w+__))|(?<![\w&])[@#][^\W\d]\w*+|(?<![^\s>]):[a-z_]\w++(?![\w-]*+:)",
+        r"(?a:(?<!\w)(?:\$[A-Za-z_]\w*+\$?|__\w+__))|(?<![\w&])[@#][^\W\d]\w*+(?:\.\w++)*+|(?<![^\s>]):[a-z_]\w++(?![\w-]*+:)",
+        r"(?a:(?<!\w)(?![A-Z][a-z]{0,2}_[a-z]++\b)[A-Za-z][A-Za-z\d]*+(?:_[A-Za-z\d]++)++)",  # file_name, but not Sa_ve
         rf"(?!{_ENTITY_MARKS})&(?!(?:quot|apos|#91|#93|#124);)#?\w{{2,10}};",  # but Moses's, which models learn
     ],
     Kind.MARK: [
@@ -130,6 +133,7 @@ _INLINE_TAGS = {"a", "b", "i", "u", "s", "g", "em", "strong", "span", "font", "s
 AMPERSAND = "&amp;"
 _GLUE = re.compile(r"[A-Za-z0-9_]*")
 _BEFORE_A_WORD, _AFTER_A_WORD = regex.compile(r"\p{L}{2}"), regex.compile(r"(?<=\p{L}{2}[.!?]?)")
+_STYLED_PLACEHOLDER = re.compile("\\{\\{[\\w .\U00100000-\U0010fffd]{1,60}\\}\\}")  # its name may be bold
 _JOINT = re.compile(r"[\w/:.=?&#@+*|-]{0,200}", re.ASCII)
 
 
@@ -159,7 +163,10 @@ def line_breaks(text: str) -> list[Span]:
 
 def find_spans(text: str) -> list[Span]:
     """Returns the spans of `text` in order. They do not overlap."""
-    return _join_adjacent_text(_pair_tags(list(_match_spans(text)), text), text)
+    spans = _pair_tags(list(_match_spans(text)), text)
+    if styled := [Span(*x.span(), Kind.KEPT, x[0]) for x in _STYLED_PLACEHOLDER.finditer(text) if CARRIED.search(x[0])]:
+        spans = overlaid(spans, styled)
+    return _join_adjacent_text(spans, text)
 
 
 def overlaid(spans: list[Span], others: list[Span]) -> list[Span]:

@@ -19,7 +19,7 @@ _CODES = ("X", "Y", "Z", "Q", "K", "V", "W", "J")
 _DIGITS = ("7", "4", "5", "8", "3", "6", "9", "2")
 _NUMBERS = ("25", "47", "36", "58", "64", "73")  # which a model does not spell out
 _FOR_WORDS, _FOR_COUNTS = (_NAMES, _CODES, _DIGITS), (_NUMBERS, _DIGITS, _CODES)
-KNOWN_COUNT = regex.compile(r"\{ count is (\d+) \}")  # a placeholder that is shown as this number
+KNOWN_COUNT = regex.compile(r"\{ count=(\d+) \}")  # a placeholder that is shown as this number
 ATTEMPTS = len(_FOR_WORDS)
 _COUNTS = regex.compile(
     r"\d+|%[^A-Za-z]*(?:\(\w+\))?[^A-Za-z]*l*[dfiu]|\{\w*:[^{}]*[df]\}|.*[{(]\s*(?:n|num|number|\w*[cC]ount(?:er)?)\s*[})].*"
@@ -57,7 +57,7 @@ def model_input(sentence: Sentence, tokenizer: Tokenizer, language: str, recase:
     for span, after in zip(sentence.spans, map(readable, prose[1:]), strict=True):
         if span.kind == Kind.WRAP:
             wraps.append(span._replace(start=len(text)))
-            text += " " * (text[-1:] != " ") + after
+            text += " " * (text[-1:] != " ") + after.lstrip()
             continue
         if span.kind == Kind.MARK:
             word, wanted = "", " " if sentence.text[span.start - 1 : span.start].isspace() else ""
