@@ -67,8 +67,9 @@ SUBTITLES = [
 CATALOGUES = [
     (
         "json",
-        '{"a": "«A dog» «sees» $1 && [the]", // the dog\n"target": "_dog", "className": "a-b car", "_comment": "A cat"}',
+        '{"a": "«A dog» «sees» $1 && [the]", // the dog\n"target": "_dog", "className": "a-b car"}',
     ),
+    ("json", '{"_comment": "A cat", "a": {"defaultMessage": "«A dog»", "description": "A cat"}}'),
     ("yaml", "- id: dog\n  translation: «A dog»\n  order: [:dog, :cat]\n"),
     ("json", '{"a": "«A dog» {link}«sees»{/link} «cat»", "b": "{% if a %}«A cat»{% endif %}"}'),
     ("json", '{"a": "«A dog» «sees» $t(the, {\\"a\\": \\"cat\\"})", "b": "{0} «A dog»|[1,9] «A cat»|[10,*] «A dog»"}'),

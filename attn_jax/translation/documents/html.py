@@ -19,7 +19,7 @@ _BLOCKS = _SEEN_IN_A_DRAWING | {
     *("dialog", "dir", "div", "dl", "dt", "fieldset", "figcaption", "figure", "footer", "form", "h1", "h2", "h3"),
     *("h4", "h5", "h6", "head", "header", "hgroup", "hr", "html", "legend", "li", "main", "menu", "nav"),
     *("noscript", "ol", "optgroup", "option", "p", "pre", "section", "summary", "table", "tbody", "td", "tfoot"),
-    *("th", "thead", "tr", "ul"),
+    *("th", "thead", "tr", "ul", "select", "datalist"),
 }
 _VOID = {"area", "base", "br", "col", "embed", "hr", "img", "input", "link", "meta", "param", "source", "track", "wbr"}
 _CODE = {"code", "kbd", "math", "pre", "samp", "textarea", "tt", "var"}

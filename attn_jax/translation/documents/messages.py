@@ -17,7 +17,7 @@ _BRACES = r"\{(?:[^{}]++|\{[^{}]*+\})*+\}"
 _BETWEEN_FORMS = regex.compile(rf"(^{_RANGE}(?=.*\|)|\|\s*+{_RANGE}?)|(?:{_BRACES}|\[\[[^\[\]]++\]\])(*SKIP)(*FAIL)")
 # As in "Save &As" or "_Open", but not "R&D" or "user_name".
 _ACCESS_KEY = regex.compile(r"(?:&(?!(?<=\p{Lu}&)\p{Lu})|(?<=^\p{Lu}.*(?<!\w)|^|^\p{Lu}\p{Ll}{0,2})_)(?=[^\W_])")
-_DATE_FIELD = r"(?:y++|Y++|M++o?|d++|D++o?|H++|h++|m++|s++|S++|E++|L++|z++|Z++|[aA])"
+_DATE_FIELD = r"(?:y++|Y++|M++o?|d++|D++o?|H++|h++|m++|s++|S++|E++|LTS?|L++|z++|Z++|[aA])"
 _DATE_PATTERN = re.compile(
     rf"(?=.*(?:yy|YY|MM|\bdd|DD|HH|:mm|EEE|\b[Md]/[Md]\b))(?:(?:'[^']*'|\[[^\]]*\]|{_DATE_FIELD}\b|\W|T)++|[yYMdDHmsT_-]+)"
     r"|(?:[dDjlFmMnNYyGgHhisPaA]\b[ ,./:-]*+){2,}+"  # PHP's and Django's

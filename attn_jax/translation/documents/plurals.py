@@ -24,7 +24,8 @@ def form_for(numbers: list[int], one: str, other: str) -> Form:
 def all_forms(given: Mapping[str, str], language: str | None) -> dict[str, Form]:
     """Returns the forms that are `given` by CLDR's categories or as =N, and before "other" those that are lacking."""
     forms: dict[str, Form] = {name: (text, 1 if name in ("one", "=1") else None) for name, text in given.items()}
-    for name in CATEGORIES[:-1] if "other" in given else ():
+    depends_on_the_number = "one" in given or any(sign in given.get("other", "") for sign in "%{#")
+    for name in CATEGORIES[:-1] if "other" in given and depends_on_the_number else ():
         numbers = [n for n in NUMBERS if _category_of(language or "en")(n) == name and f"={n}" not in given]
         if numbers and (name == "one" or name not in given):
             forms[name] = form_for(numbers, given.get("one", given["other"]), given["other"])

@@ -22,7 +22,7 @@ from attn_jax.translation.sentences.tasks import TRUNCATED, Task, Worker
 
 _UNSPACED = ("zh", "yue", "ja")  # no space stands between their sentences
 _CAN_BE_HALVED = re.compile(r"[,;:.!?] |.{40}|[\u3001\uff0c]")
-_PROSE_IN_BRACES = re.compile(r"(?<!\{)\{(?![{%\\])[^{}]*?[^\W\d]{2} [^\W\d]{2}[^{}]*+\}")
+_PROSE_IN_BRACES = re.compile(r"(?<!\{)\{(?![{%\\])[^{}]*?[^\W\d]{2} [^\W\d]{2}[^{}]*+[{}]")
 _PERCENTAGE = re.compile(r"%\d+")  # as Turkish writes it
 
 OnDoubt = Callable[[int, str], object]  # is told a text's number, and why a person should look at its translation
