@@ -181,8 +181,8 @@ def test_an_xliff_target_that_needs_translation_is_replaced_only_if_it_holds_the
 
 
 def test_a_sentence_of_subtitles_goes_on_after_an_abbreviation():
-    through("srt", "1\n00:00:01,000 --> 00:00:02,000\nA dog sees Mr.\nRed.\nA cat\n", model := Script({}))
-    assert model.seen == ["A dog sees Mr. Red.", "A cat"]
+    through("srt", "1\n00:00:01,000 --> 00:00:02,000\nA dog sees Mr.\nRed.\nTHE CAR\nA cat\n", model := Script({}))
+    assert model.seen == ["A dog sees Mr. Red.", "The car", "A cat"]
 
 
 def word_file(body):

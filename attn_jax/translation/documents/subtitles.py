@@ -15,6 +15,7 @@ from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.units import Unit, joined
 from attn_jax.translation.sentences.spans import SPEAKER, Use
+from attn_jax.translation.sentences.words import is_in_capitals
 
 _TIME = r"(?:\d+:)?\d+:\d+(?:[.,]\d+)?"
 _TIMING = re.compile(rf"\s*({_TIME})\s*-->\s*({_TIME})")
@@ -138,7 +139,8 @@ def _groups(lines: list[_Line], source: str, job: Job) -> list[list[_Line]]:
         may_join = line.cue is last.cue or (follows and not any(x.has_tags for x in (*group, line)))
         may_join &= not (line.has_tags and group[0].cue is not line.cue)
         before, after = (re.sub(_TAG, "", source[x.start : x.end]).strip() for x in (last, line))
-        has_ended = before.endswith((")", "]")) or not runs_on(before, after, job.source_lang or "")
+        is_a_sign = is_in_capitals(before) != is_in_capitals(after) and " " in before and " " in after
+        has_ended = is_a_sign or before.endswith((")", "]")) or not runs_on(before, after, job.source_lang or "")
         if has_ended or line.starts_anew or not may_join or len(group) == _MOST_LINES:
             groups.append([])
         groups[-1].append(line)
