@@ -111,6 +111,11 @@ def test_only_the_unit_that_would_harm_the_file_stays_and_it_is_reported(kind, s
     assert [(text[:5], "not translated" in reason) for _, text, reason in document.doubts] == [("A cat", True)]
 
 
+def test_the_translations_of_another_file_are_ignored():
+    document = Document("A dog", "html", Job("F"))
+    assert (document.text_with({"A dog": "Hund", "A cat": "{"}), document.doubts) == ("Hund", [])
+
+
 def test_a_po_entry_whose_format_would_break_stays_empty():
     document = Document('msgid "%d dogs"\nmsgstr ""\n\nmsgid "A cat"\nmsgstr ""\n', "po", Job("F", "en", "de"))
     result = document.text_with({"%d dogs": "%d Hunde, 100%", "A cat": "Katze"})

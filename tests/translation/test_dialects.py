@@ -166,6 +166,7 @@ def test_an_access_key_moves_to_a_letter_of_the_translation():
     labels = {
         "The dog &sees a cat (PDF)...": "Da&s Hund sieht ein Katze (PDF)...",
         "{cat} sees a &dog, and runs": "{cat} sieht ein Hun&d, und rennt",
+        "A dog &quot; runs": "Ein Hund &quot; rennt",
         "A _car": "_Ein Auto",
         "A dog & a cat_dog": "Ein Hund & ein cat_dog",
     }

@@ -22,6 +22,7 @@ _SETTING_KEY = re.compile(
     r"(?i:format|pattern|mode|order|locale|lang(uage)?|dir(ection)?|icon|type|class|style|colou?r|layout|align)s?$"
     r"|(?i:(?:^|_)(?:id|key|variant|target|size|theme|position|href|src|url|slug|class_?name))$"
 )
+_SETTING = re.compile(r"[a-z-]+|/.*|[a-z ]+-[a-z\d -]+")  # under such a key, a label would have a capital
 _IDENTIFIER = re.compile(
     r"[:@#][\w.:-]+|_[a-z]+|[\w./-]*(?:\w_\w|[a-z][A-Z]|\w\.\w\w)[\w./-]*|[a-z]{2}-[A-Z]{2}"
     r"|\.*/[\w./-]+|[a-z-]+(?:/[a-z-]+){2,}|(?:text|image|audio|video|application)/[\w.+-]+",
@@ -54,13 +55,10 @@ def edits(strings: list[String], source: str, job: Job) -> Iterator[Edit]:
         elif string.keys and (key := _PLURAL_KEY.fullmatch(string.keys[-1])):
             plurals.setdefault((*string.keys[:-1], key[1]), {})[key[2]] = string
         else:
-            is_singular = ".".join(string.keys) + "_plural" in paths  # in old i18next
-            if is_singular and needs_more_than_two(job.target_lang):
+            count = 1 if ".".join(string.keys) + "_plural" in paths else None  # as in old versions of i18next
+            if count and needs_more_than_two(job.target_lang):
                 job.doubt(job.place(string.start), string.text, "the target language needs more plural forms")
-            translation = _calendar_name(string, job) or _translated(
-                string, string.text, 1 if is_singular else None, job
-            )
-            yield from _edit(string, translation)
+            yield from _edit(string, _calendar_name(string, job) or _translated(string, string.text, count, job))
     for forms in plurals.values():
         yield from _plural_edits(forms, source, job)
 
@@ -69,14 +67,9 @@ def _reason_to_keep(string: String, has_notes: bool) -> str | None:
     names, text = [key for key in string.keys if not key.isdecimal()] or [""], string.text[:200]
     if any(map(_METADATA_KEY.match, names)) or (has_notes and string.keys[1] not in _TEXT_KEYS):
         return "it is a note for translators"
-    is_a_setting = (
-        _SETTING_KEY.search(names[-1])
-        and re.fullmatch(r"[a-z-]+|/.*|[a-z ]+-[a-z\d -]+", text)
-        and text != names[-1].lower()
-    )
-    return (
-        "a program reads it" if is_a_setting or _IDENTIFIER.fullmatch(text) or SURROGATE.search(string.text) else None
-    )
+    is_a_setting = _SETTING_KEY.search(names[-1]) and _SETTING.fullmatch(text) and text != names[-1].lower()
+    is_no_prose = is_a_setting or _IDENTIFIER.fullmatch(text) or SURROGATE.search(string.text)
+    return "a program reads it" if is_no_prose else None
 
 
 def _calendar_name(string: String, job: Job) -> str | None:

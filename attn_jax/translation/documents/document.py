@@ -61,7 +61,8 @@ class Document:
 
     def _checked(self, translations: Mapping[str, str]) -> tuple[Any, Job]:
         """Writes the file with each translation that changes nothing but text, and notes the `doubts`."""
-        structure, words = checks.read(self._kind.outline(self._source, self._job))
+        translations = {text: translations[text] for text in self.places if text in translations}
+        structure, sources = checks.read(self._kind.outline(self._source, self._job))
         sound: list[Any] = []
 
         def is_sound(texts: list[str]) -> bool:
@@ -80,7 +81,7 @@ class Document:
         for text in (text for text in translations if text not in job.translations):
             job.doubt(self.places[text], text, "it is not translated, since that would have changed its markup")
         reasons = [text for _, text, _ in job.doubts + job.kept]
-        for text in checks.left_over(seen, words, [*job.translations.values(), *job.looked_up, *reasons]):
+        for text in checks.left_over(seen, sources, [*job.translations.values(), *job.looked_up, *reasons]):
             at = self._source.find(text[:20]) if isinstance(self._source, str) else -1
             job.doubt(self._job.place(at) if at >= 0 else "the file", text, "it is not translated, and needs a person")
         self.doubts = job.doubts

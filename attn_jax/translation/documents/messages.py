@@ -16,7 +16,7 @@ _RANGE = r"(?:\{[\d, ]++\}|[\[\]][\d*Inf -]++,[\d*Inf +]++[\[\]])"
 _BRACES = r"\{(?:[^{}]++|\{[^{}]*+\})*+\}"
 _BETWEEN_FORMS = regex.compile(rf"(^{_RANGE}(?=.*\|)|\|\s*+{_RANGE}?)|(?:{_BRACES}|\[\[[^\[\]]++\]\])(*SKIP)(*FAIL)")
 # As in "Save &As" or "_Open", but not "R&D" or "user_name".
-_ACCESS_KEY = regex.compile(r"(?:&(?!(?<=\p{Lu}&)\p{Lu})|(?<=^\p{Lu}.*(?<!\w)|^|^\p{Lu}\p{Ll}{0,2})_)(?=[^\W_])")
+_ACCESS_KEY = regex.compile(r"(?:&(?!\w+;|(?<=\p{Lu}&)\p{Lu})|(?<=^\p{Lu}.*(?<!\w)|^|^\p{Lu}\p{Ll}{0,2})_)(?=[^\W_])")
 _DATE_FIELD = r"(?:y++|Y++|M++o?|d++|D++o?|H++|h++|m++|s++|S++|E++|LTS?|L++|z++|Z++|[aA])"
 _DATE_PATTERN = re.compile(
     rf"(?=.*(?:yy|YY|MM|\bdd|DD|HH|:mm|EEE|\b[Md]/[Md]\b))(?:(?:'[^']*'|\[[^\]]*\]|{_DATE_FIELD}\b|\W|T)++|[yYMdDHmsT_-]+)"
@@ -83,10 +83,8 @@ def _translate_form(form: str, place: str, job: Job, count: int | None) -> str:
         label = job.translate(source := text[:at] + text[at + 1 :], place)
         # The mark goes before the same letter if the new label has it, or else before its first.
         letters = without_spans(label)
-        letter = re.search(source[at], letters, re.IGNORECASE) or re.search(r"\w|$", letters)
-        translation = (
-            text if label == source or not letter else label[: letter.start()] + mark + label[letter.start() :]
-        )
+        at = (re.search(source[at], letters, re.IGNORECASE) or re.search(r"\w|$", letters)).start()  # type: ignore[union-attr]
+        translation = text if label == source else label[:at] + mark + label[at:]
     else:
         translation = job.translate(text, place)
     return form.replace(text, translation, 1)
