@@ -527,6 +527,7 @@ def bomb():
         ("yaml", "[" * 100_000, "nested more than"),
         ("html", "<div>" * 100_000, "nested more than"),
         ("markdown", ">" * 100_000, "nested more than"),
+        ("xliff", "<a" + " b=''" * 20_000 + ">", "a tag with over 10,000 attributes"),
         ("xliff", "<a>" * 100_000, "nested more than"),
         ("xliff", '<!DOCTYPE a [<!ENTITY b "c">]><xliff/>', "the entity b is not loaded"),
         ("xliff", "<xliff>\n<file>", "F, line 2: not XML"),

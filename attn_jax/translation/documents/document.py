@@ -38,7 +38,7 @@ class Document:
             job = replace(job, encoding=encoding)
             self._source = _decoded(content[len(self._mark) :], job)
         if isinstance(self._source, str):
-            signs = sum(map(self._source.count, _SIGNS)) + len(self._source) // 100
+            signs = sum(map(self._source.count, _SIGNS)) + len(self._source) // 40
             job.check_size(signs, self._kind.most_signs, "lines and signs of markup")
         self._job = job = replace(job, widths={})
         job.reads(self._source if isinstance(self._source, str) else "")

@@ -43,28 +43,28 @@ def _outline_of_text(source: str, _: Job) -> Outline:
     return [(source.count("\n"), source.count("\r")), *source.splitlines()]
 
 
-def _catalogue(suffixes: tuple[str, ...], read: catalogues.Reader) -> Kind:
-    return Kind(suffixes, partial(catalogues.rewritten, read), partial(catalogues.outline, read), 1_000_000, adds=True)
+def _catalogue(suffixes: tuple[str, ...], read: catalogues.Reader, most_signs: int) -> Kind:
+    return Kind(suffixes, partial(catalogues.rewritten, read), partial(catalogues.outline, read), most_signs, adds=True)
 
 
 _MARKUP: dict[str, Any] = {"declared_encoding": _declared_in_markup, "unwritable": "xmlcharrefreplace"}
 KINDS = {
     "markdown": Kind((".md", ".markdown"), markdown.rewritten, markdown.outline, 250_000),
-    "html": Kind((".html", ".htm", ".xhtml"), html.rewritten, html.outline, 500_000, **_MARKUP),
-    "srt": Kind((".srt",), subtitles.SRT.rewritten, subtitles.SRT.outline, 1_000_000),
-    "vtt": Kind((".vtt",), subtitles.VTT.rewritten, subtitles.VTT.outline, 1_000_000),
-    "ass": Kind((".ass", ".ssa"), subtitles.ASS.rewritten, subtitles.ASS.outline, 1_000_000),
+    "html": Kind((".html", ".htm", ".xhtml"), html.rewritten, html.outline, 400_000, **_MARKUP),
+    "srt": Kind((".srt",), subtitles.SRT.rewritten, subtitles.SRT.outline, 800_000),
+    "vtt": Kind((".vtt",), subtitles.VTT.rewritten, subtitles.VTT.outline, 800_000),
+    "ass": Kind((".ass", ".ssa"), subtitles.ASS.rewritten, subtitles.ASS.outline, 800_000),
     "po": Kind((".po", ".pot"), po.rewritten, po.outline, declared_encoding=stated_charset),
     "xliff": Kind((".xlf", ".xliff", ".sdlxliff", ".mqxliff", ".mxliff"), xliff.rewritten, xliff.outline, **_MARKUP),
-    "json": _catalogue((".json", ".arb"), strings.in_json),
-    "yaml": _catalogue((".yml", ".yaml"), strings.in_yaml),
+    "json": _catalogue((".json", ".arb"), strings.in_json, 800_000),
+    "yaml": _catalogue((".yml", ".yaml"), strings.in_yaml, 400_000),
     "csv": Kind((".csv",), tables.rewritten_csv, tables.outline_of_csv),
     "tsv": Kind(
         (".tsv", ".tab"), partial(tables.rewritten_csv, is_tsv=True), partial(tables.outline_of_csv, is_tsv=True)
     ),
     "xlsx": Kind((".xlsx",), tables.rewritten_xlsx, tables.outline_of_xlsx, 0),
     "docx": Kind((".docx",), docx.rewritten, docx.outline, 0),
-    "text": Kind((".txt",), _rewritten_text, _outline_of_text, 1_000_000),
+    "text": Kind((".txt",), _rewritten_text, _outline_of_text, 800_000),
 }
 # Line by line, these would lose their syntax.
 _TO_EXTRACT = {

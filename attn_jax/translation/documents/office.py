@@ -8,8 +8,9 @@ from contextlib import contextmanager
 
 from attn_jax.errors import UserError
 from attn_jax.translation.documents.job import Job
+from attn_jax.translation.documents.xml_tree import check_attributes
 
-_MOST_MIB, _MOST_XML_BYTES, _MOST_PARTS, _MOST_ELEMENTS = 512, 2**26, 10_000, 1_000_000
+_MOST_MIB, _MOST_XML_BYTES, _MOST_PARTS, _MOST_ELEMENTS = 512, 2**26, 10_000, 800_000
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def _check_size(archive: zipfile.ZipFile, job: Job) -> None:
     job.check_size(sum(part.file_size for part in in_xml), _MOST_XML_BYTES, "bytes of XML")
     xml = b"".join(map(archive.read, in_xml))
     job.check_size(xml.count(b"<") - xml.count(b"</"), _MOST_ELEMENTS, "elements of XML")
-    job.check_size(xml.count(b"="), 2 * _MOST_ELEMENTS, "attributes in its XML")
+    check_attributes(xml.decode("latin-1"), job)
 
 
 def with_parts(archive: zipfile.ZipFile, changed: Mapping[str, str]) -> bytes:

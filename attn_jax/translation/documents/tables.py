@@ -26,7 +26,7 @@ from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.xml_tree import Element, escaped, parsed
 
-_MOST_CELLS, _LAST_COLUMN = 3_000_000, 2**14  # blank cells count too
+_MOST_LINES, _MOST_CELLS, _LAST_COLUMN = 500_000, 3_000_000, 2**14  # blank cells count too
 
 
 class _Column(NamedTuple):
@@ -107,6 +107,7 @@ def _read_rows(source: str, job: Job, is_tsv: bool) -> tuple[list[str], str, lis
     if is_tsv and "\t" not in source:
         is_tsv = not all("," in line or ";" in line for line in re.sub('"[^"]*"', "x", source).splitlines() if line)
     lines = io.StringIO(source, newline="\n" if is_tsv and "\n" in source else "").readlines()
+    job.check_size(len(lines), _MOST_LINES, "lines")
     stated = take_stated_delimiter(unstated := lines.copy())
     tied = likely_delimiters(lines[:SAMPLE_ROWS], lambda rows: _find_column(rows, job) is not None)
     # In a tie, a delimiter that follows a closing quote mark wins.

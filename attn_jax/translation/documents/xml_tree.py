@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from xml.parsers import expat
 from xml.sax.saxutils import escape, quoteattr
 
+from attn_jax.errors import UserError
 from attn_jax.translation.documents.job import Job
 
 _START_TAG = re.compile(r"""<(?:[^>"']++|"[^"]*+"|'[^']*+')*+>""")
@@ -72,8 +73,15 @@ def escaped(text: str) -> str:
     return escape(_FORBIDDEN.sub("", text), {"\r": "&#13;"})
 
 
+def check_attributes(source: str, job: Job) -> None:
+    """A parser holds all of a tag's attributes at once."""
+    if re.search(r"<(?:[^<=]*+=){10000}", source):
+        raise UserError(f"{job.name} has a tag with over 10,000 attributes. Check that it is a real document.")
+
+
 def parsed(source: str, job: Job) -> Element:
     """Parses `source` and returns its root element."""
+    check_attributes(source, job)
     content, parser = source.encode(), expat.ParserCreate("utf-8")
     stack, at_byte, at = [Element(source, "", 0, 0)], 0, 0
 
