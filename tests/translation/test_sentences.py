@@ -426,6 +426,7 @@ INVENTED, LONG = "Das Hotel liegt in der Mitte der Stadt.", "The child sees a do
         ),
         ("dog", dict.fromkeys(["dog", "Dog", "Dog."], INVENTED), INVENTED, "is far longer than its source"),
         ("pm", {"pm": INVENTED}, "pm", "is a copy of its source"),
+        ("pm", {"pm": INVENTED, "Pm": "Hund"}, "Hund", "is a second guess at a word on which the model failed"),
         ("Zorblat Quux", {}, "Zorblat Quux", None),
     ],
 )

@@ -48,6 +48,7 @@ class Task:
     output: _Output = field(default_factory=lambda: _Output([], []))
     results: dict[int, placing.Placed] = field(default_factory=dict)  # by rank, where something was put back
     failure: str = ""  # if the best is cut off, stuck, made up or a copy
+    is_reworded: bool = False
     is_truncated: bool = False
 
     def text(self, rank: int, guard: placing.Guard = placing.Guard.NONE) -> str:
@@ -114,7 +115,8 @@ class Worker:
             if (is_a_copy or not self._failure(retry)) and retry.missing() <= task.missing():
                 stop = "." * without_spans(task.sentence.text).rstrip().endswith(".")
                 task.output = replace(retry.output, texts=[x.removesuffix(".") + stop for x in retry.output.texts])
-                task.source, task.failure = retry.source, f"the translation {_A_COPY}" * is_a_copy
+                task.source, task.is_reworded = retry.source, True
+                task.failure = f"the translation {_A_COPY}" * is_a_copy
 
     def _failure(self, task: Task) -> str:
         source, text = task.source.text, task.output.texts[0]
@@ -170,6 +172,8 @@ class Worker:
         """Yields the reasons for a person to check the best translation."""
         if task.failure:
             yield task.failure
+        elif task.is_reworded and len(_words(task.source.text)) == 1:
+            yield "the translation is a second guess at a word on which the model failed"
         if task.output.read_unknown:
             pieces = self._tokenizer.unknown_text([self._tokenizer.in_template(task.source.text)], "source")
             if unknown := "".join(pieces).replace("▁", ""):
