@@ -22,7 +22,7 @@ _SETTING_KEY = re.compile(
     r"(?i:format|pattern|mode|order|locale|lang(uage)?|dir(ection)?|icon|type|class|style|colou?r|layout|align)s?$"
     r"|(?i:(?:^|_)(?:id|key|variant|target|size|theme|position|href|src|url|slug|class_?name))$"
 )
-_SETTING = re.compile(r"[a-z-]+|/.*|[a-z ]+-[a-z\d -]+")  # under such a key, a label would have a capital
+_SETTING = re.compile(r"[a-z-]+|[A-Z-]+|/.*|[a-z ]+-[a-z\d -]+")  # under such a key, a label would be in mixed case
 _IDENTIFIER = re.compile(
     r"[:@#][\w.:-]+|_[a-z]+|[\w./-]*(?:\w_\w|[a-z][A-Z]|\w\.\w\w)[\w./-]*|[a-z]{2}-[A-Z]{2}"
     r"|\.*/[\w./-]+|[a-z-]+(?:/[a-z-]+){2,}|(?:text|image|audio|video|application)/[\w.+-]+",
@@ -48,6 +48,7 @@ def edits(strings: list[String], source: str, job: Job) -> Iterator[Edit]:
         fields.setdefault(string.keys[0] if string.keys else "", set()).update(string.keys[1:2])
     paths = {".".join(string.keys) for string in strings}
     has_notes = all(names & _TEXT_KEYS and names <= _TEXT_KEYS | _NOTE_KEYS for names in fields.values())
+    has_notes |= any(x.keys[1::2] == ("placeholders", "content") for x in strings)  # as only Chrome has
     for string in strings:
         is_described = len(string.keys) > 1 and (has_notes or "defaultMessage" in fields[string.keys[0]])
         if reason := _reason_to_keep(string, is_described):
@@ -67,7 +68,7 @@ def _reason_to_keep(string: String, has_notes: bool) -> str | None:
     names, text = [key for key in string.keys if not key.isdecimal()] or [""], string.text[:200]
     if any(map(_METADATA_KEY.match, names)) or (has_notes and string.keys[1] not in _TEXT_KEYS):
         return "it is a note for translators"
-    is_a_setting = _SETTING_KEY.search(names[-1]) and _SETTING.fullmatch(text) and text != names[-1].lower()
+    is_a_setting = _SETTING_KEY.search(names[-1]) and _SETTING.fullmatch(text) and text.lower() != names[-1].lower()
     is_no_prose = is_a_setting or _IDENTIFIER.fullmatch(text) or SURROGATE.search(string.text)
     return "a program reads it" if is_no_prose else None
 

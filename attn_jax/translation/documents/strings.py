@@ -55,6 +55,7 @@ def in_json(source: str, job: Job) -> list[String]:
 
 def in_toml(source: str, job: Job) -> Iterator[String]:
     """Yields the strings that stand alone after a key, without their tables' names."""
+    source = re.sub(r"\r(?!\n)", "\n", source)
     try:
         tomllib.loads(source)
         for found in _TOML_STRING.finditer(source):
