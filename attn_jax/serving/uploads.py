@@ -41,16 +41,14 @@ class FileTask:
 
     def translate(self, document: Document, n_best: Callable[..., Any] | None) -> bytes:
         """Returns the translated file. Without `n_best`, each text stays as it is."""
-        total, characters = len(document.places), sum(map(len, document.places))
 
         def on_progress(done: int) -> None:
             if self._is_stopped:
                 raise GoneError
-            self.progress = {"done": done, "total": total}
+            self.progress = {"done": done, "total": len(document.places)}
 
         on_progress(0)
-        at_once = max(1, _CHARACTERS_AT_ONCE * total // max(1, characters))
-        return Work(n_best or _unchanged, self._review).document(document, on_progress, at_once)
+        return Work(n_best or _unchanged, self._review).document(document, on_progress, _CHARACTERS_AT_ONCE)
 
     def stop(self) -> None:
         self._is_stopped = True

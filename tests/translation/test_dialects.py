@@ -15,7 +15,11 @@ from babel import Locale
 
 from attn_jax.errors import UserError
 from attn_jax.text.archives import one_file
-from attn_jax.translation.documents.translating import chosen_kind
+from attn_jax.translation.documents.document import Document
+from attn_jax.translation.documents.job import Job
+from attn_jax.translation.documents.review import Review
+from attn_jax.translation.documents.translating import Work, chosen_kind
+from attn_jax.translation.sentences.pipeline import Translation
 from tests.translation.scripted import Dictionary, Script, small_tokenizer
 from tests.translation.test_documents import reviewed, through
 
@@ -261,6 +265,20 @@ def test_a_small_file_of_very_many_parts_is_refused():
     ]:
         with pytest.raises(UserError, match=f"F has over [\\d,]+ {parts}.* Split it"):
             through(kind, content)
+
+
+def test_the_model_gets_little_text_at_once_however_long_the_paragraphs_are():
+    with pytest.raises(UserError, match="F, line 3: a paragraph has over 250,000 characters"):
+        through("text", "A cat.\n\n" + "A dog. " * 40_000)
+    calls, source = [], "".join(f"{'A dog. ' * 10_000}{number}\n\n" for number in range(20)) + "A cat."
+
+    def n_best(texts, **_):
+        calls.append(sum(map(len, texts)))
+        return [[Translation(text.replace("dog", "cat"), 0.0)] for text in texts]
+
+    result = Work(n_best, Review(is_kept=True)).document(Document(source.encode(), "text", Job("F")), lambda _: None)
+    assert result.decode() == source.replace("dog", "cat")
+    assert max(calls) < 250_000
 
 
 @pytest.mark.parametrize(("name", "remedy"), [("a.mdx", "markdown"), ("a.rst", "pandoc"), ("a.properties", ".xliff")])

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from attn_jax.errors import UserError
 
 DEEPEST = 256  # elements, lists or quotes, one within another
+_LONGEST_UNIT = 250_000  # characters, whose sentences are all in memory at once
 
 
 @dataclass
@@ -41,6 +42,8 @@ class Job:
     def translate(self, text: str, place: str) -> str:
         if not any(map(str.isalpha, text)):
             return text
+        if len(text) > _LONGEST_UNIT and self.has_limits:
+            raise UserError(f"{self.name}, {place}: a paragraph has over {_LONGEST_UNIT:,} characters. Break it up.")
         self.places.setdefault(text, place)
         translation = self.translations.get(text, text)
         self.has_changed |= translation != text

@@ -64,7 +64,7 @@ KINDS = {
     ),
     "xlsx": Kind((".xlsx",), tables.rewritten_xlsx, tables.outline_of_xlsx, 0),
     "docx": Kind((".docx",), docx.rewritten, docx.outline, 0),
-    "text": Kind((".txt",), _rewritten_text, _outline_of_text, 800_000),
+    "text": Kind((".txt",), _rewritten_text, _outline_of_text, 400_000),
 }
 # Line by line, these would lose their syntax.
 _TO_EXTRACT = {

@@ -10,7 +10,7 @@ from attn_jax.errors import UserError
 from attn_jax.translation.documents.job import Job
 from attn_jax.translation.documents.xml_tree import check_attributes
 
-_MOST_MIB, _MOST_XML_BYTES, _MOST_PARTS, _MOST_ELEMENTS = 512, 2**26, 10_000, 800_000
+_MOST_MIB, _MOST_XML_BYTES, _MOST_PARTS, _MOST_ELEMENTS = 512, 2**25, 10_000, 800_000
 
 
 @contextmanager

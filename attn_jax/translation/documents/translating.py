@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from itertools import islice
+from itertools import accumulate, groupby, islice
 from typing import IO, Any, NamedTuple
 
 from attn_jax.corpus.formats import every_row, read_rows, read_sentences
@@ -19,7 +19,7 @@ from attn_jax.translation.documents.kinds import KINDS, kind_of, refuse_if_not_k
 from attn_jax.translation.documents.review import Review
 from attn_jax.translation.sentences.legibility import visible as legible
 
-_UNITS_AT_ONCE, _PAIRS_AT_ONCE = 512, 8192
+_UNITS_AT_ONCE, _CHARACTERS_AT_ONCE, _PAIRS_AT_ONCE = 512, 2**17, 8192
 
 Source = File | IO[bytes]
 
@@ -44,12 +44,13 @@ class Work(NamedTuple):
         write_bytes(result, output)
 
     def document(
-        self, document: Document, on_progress: Callable[[int], object], at_once: int = _UNITS_AT_ONCE
+        self, document: Document, on_progress: Callable[[int], object], characters_at_once: int = _CHARACTERS_AT_ONCE
     ) -> bytes:
         """Translates and reviews a file. `on_progress` is told how many of its `places` are done."""
         texts, translations, reasons = list(document.places), dict[str, str](), dict[str, list[str]]()
-        for first in range(0, len(texts), at_once):
-            ranked, doubts = self._ranked(chunk := texts[first : first + at_once], first, keep_markup=True)
+        ends = enumerate(accumulate(map(len, texts)))
+        for _, group in groupby(ends, lambda end: (end[0] // _UNITS_AT_ONCE, end[1] // characters_at_once)):
+            ranked, doubts = self._ranked(chunk := [texts[at] for at, _ in group], len(translations), keep_markup=True)
             translations |= by_source(chunk, [best.text for [best] in ranked])
             reasons |= zip(chunk, doubts, strict=True)
             on_progress(len(translations))
