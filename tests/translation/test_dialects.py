@@ -32,7 +32,7 @@ MARKDOWN = [
     "«A dog»\n: «A cat»\n\n«A dog»\n«A cat»\n: «A dog»",
     ":::tip «A dog»\n«A cat»\n:::\n\n:::note[«A cat»]\n«A dog»\n:::\n\n::: the.dog\n    a: cat",
     "/// note | «A dog»\n    type: car\n\n«A cat»\n///",
-    "> [!warning] «A dog»\n> «A cat»",
+    "> [!warning] «A dog»\n> «A cat»\n\n> [!note | the-cat]\n> «A dog»",
     "«A dog»\n{: .the-cat }\n\n## «A cat» { #the-dog }\n\n*[DOG]: «A dog»",
     '«A dog» «sees» ![«A cat»](a.png){ width="3" } :the-cat:{ .red } ++the+car++ ==«dog»==',
     "«A dog» $a*cat$ «sees» $the*dog$ \\(a + cat\\) «runs»\n\n$$\na\n\n+ dog\n$$\n\n\\[\nthe\n+ cat\n\\]",
@@ -95,6 +95,12 @@ def test_the_prose_is_translated_and_all_else_keeps_its_bytes(kind, sample, newl
     result, review = reviewed(kind, re.sub("[«»]", "", sample))
     assert result == re.sub("«(.*?)»", lambda prose: GERMAN[prose[1]], sample)
     assert review.counts["check"] == 0, review.entries
+
+
+@pytest.mark.parametrize("reference", ["#12", "!12", "?12"])
+def test_the_model_never_sees_a_reference_to_an_issue(reference):
+    assert through("markdown", f"A dog sees {reference}.", model := Script({})) == f"Ein Hund sieht {reference}."
+    assert model.seen == ["A dog sees Tom."]
 
 
 def test_a_reference_to_an_issue_that_comes_first_makes_no_heading():

@@ -20,7 +20,7 @@ _MARKER = regex.compile(
     r'(?P<indents>!!!|\?\?\?\+?|===[!+]*+(?= +"))[\w -]*+(?:"(?P<title>.*)"|.*)'  # an admonition or a tab
     r"|:{3,}+ ?(?:[\w.-]++|\{[^{}]*+\})?(?:\[(?P<title>.*)\]| (?P<title>[^={}]+)|.*)"  # a container
     r"|/{3,}+ ?[\w-]*+(?:(?<!html) *+\| *+(?P<title>[^#.<>^].*)|.*)"  # a block
-    r"|\[!\w++\][+-]?(?: +(?P<title>.+))?"  # a callout
+    r"|\[![\w |-]++\][+-]?(?: +(?P<title>.+))?"  # a callout
     r"|\*\[[^\]]++\]: *(?P<title>.*)|(?i:\[\[?_?toc_?\]\]?)|-+8<-+.*"  # an abbreviation, the contents, and a snippet
     rf"|(?:(?:{_ATTRIBUTES}|\{{:[^{{}}]*+\}}|{MASK.pattern}|<\w++[^<>]* markdown\b[^<>]*+>)\s*)++"
     r"|:(?:class|name|label|width|height|scale|align|open|sync):.*)$"  # a container's option
@@ -48,6 +48,7 @@ def _parser(level: str) -> MarkdownIt:
     made.use(amsmath.amsmath_plugin)
     made.block.ruler.after("fence", "marker", _marker, {"alt": ["paragraph", "reference", "blockquote", "list"]})
     made.inline.ruler.after("text", "dialect", _inline)
+    made.inline.add_terminator_char("?")  # or the rule for text would run past it
     for name, rule in zip(made.inline.ruler.get_active_rules(), made.inline.ruler.getRules(""), strict=True):
         if name in ("link", "image", "backticks", "autolink", "math_inline", "dialect"):
             made.inline.ruler.at(name, functools.partial(_record_end, rule))
