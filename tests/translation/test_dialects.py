@@ -66,6 +66,7 @@ HTML = [
 ]
 SUBTITLES = [
     ("srt", "1\n00:00:01,000 --> 00:00:02,000\n- «A dog» <b>«runs»</b>.\n[Red] «A cat» «runs».\n\n«A dog»\n"),
+    ("srt", "1\n00:00:01,000 --> 00:00:02,000\n«A dog» «sees»\n\n2\n"),
     ("vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\n \n«A dog».\n"),
     ("ass", "[Script Info]\nDialogue: 0,0:00:01.00,0:00:02.00,A,,0,0,0,,«A dog» {\\c&HFF&}«sees»{\\c} {\\k3}«cat»\n"),
 ]

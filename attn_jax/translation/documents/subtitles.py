@@ -19,6 +19,7 @@ from attn_jax.translation.sentences.words import is_in_capitals
 
 _TIME = r"(?:\d+:)?\d+:\d+(?:[.,]\d+)?"
 _TIMING = re.compile(rf"\s*({_TIME})\s*-->\s*({_TIME})")
+_BLANK_LINES = re.compile(r"(?:\r\n?+|\n){2,}")
 _TAG = r"<[/A-Za-z\d][^<>]*>|\{[^{}]*\}"
 _UNSPOKEN = rf"(?:{_TAG}|[\s\p{{Cf}}]|&lrm;|&rlm;)*+"
 # A dash, a note, or a speaker.
@@ -75,7 +76,7 @@ class Format(NamedTuple):
             text = " ".join(source[start:end] for start, end in cue.lines)
             yield number, cue.start, cue.end, cue.voice, *sorted(re.findall(_TAG, text))
             yield from (self.read(re.sub(_TAG, "", text)), self.read(re.sub(_TAG, " ", text)))
-        for block in re.split(r"(?:\r\n?+|\n){2,}", source) if self.cues is not _dialogues else ():
+        for block in _BLANK_LINES.split(source) if self.cues is not _dialogues else ():
             if "-->" not in block and not block.startswith(("WEBVTT", "NOTE", "STYLE", "REGION")):
                 yield block  # a player may show it
 
@@ -138,6 +139,7 @@ def _groups(lines: list[_Line], source: str, job: Job) -> list[list[_Line]]:
         follows = -0.1 <= line.cue.start - last.cue.end <= _LONGEST_PAUSE and line.cue.voice == last.cue.voice
         may_join = line.cue is last.cue or (follows and not any(x.has_tags for x in (*group, line)))
         may_join &= not (line.has_tags and group[0].cue is not line.cue)
+        may_join &= not (line.cue is last.cue and _BLANK_LINES.search(source, last.end, line.start))
         before, after = (re.sub(_TAG, "", source[x.start : x.end]).strip() for x in (last, line))
         is_a_sign = is_in_capitals(before) != is_in_capitals(after) and " " in before and " " in after
         has_ended = is_a_sign or before.endswith((")", "]")) or not runs_on(before, after, job.source_lang or "")

@@ -4,8 +4,10 @@ import re
 from collections import Counter
 from typing import NamedTuple
 
+_MONTH = "JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC"
+_DATE = rf"\d{{4}}-\d\d-\d\d|\d\d?-\d\d?-\d\d|\d++[/-](?:{_MONTH})[A-Z]*+[/-]\d|(?:{_MONTH})[A-Z]*+[/-]\d\d?[/-]\d"
 # 19-2207-C, DE811122233 and A320, but not 21st, 5km, 20-year, or a date.
-_IN_GROUPS = r"(?=[A-Z_/-]{0,40}\d)(?=[\d_/-]{0,40}[A-Z]|\d++(?:-\d++){2})(?!\d{4}-\d\d-\d\d|\d\d?-\d\d?-\d\d)"
+_IN_GROUPS = rf"(?<!\d[/-])(?=[A-Z_/-]{{0,40}}\d)(?=[\d_/-]{{0,40}}[A-Z]|\d++(?:-\d++){{2}})(?!{_DATE})"
 CODE = re.compile(
     rf"(?<![A-Za-z\d])(?:{_IN_GROUPS}[A-Z\d]++(?:[_/-][A-Z\d]++(?![a-z]))++|\d*+[A-Za-z]++\d[A-Za-z\d]*+)"
 )

@@ -121,7 +121,7 @@ class Handling:
 
     def _retry_in_halves(self, texts: list[_Text]) -> None:
         """Halves each sentence whose translation failed. The halves replace it if neither fails."""
-        may_cut = self._split.by_sentence and not self._decode.sample
+        may_cut = self._worker.may_retry
         failed = [((text, at), x) for text in texts for at, x in enumerate(text.tasks) if x.failure and may_cut]
         failed = [(at, x) for at, x in failed if _CAN_BE_HALVED.search(x.source.text)]
         retries = [(*at, self._text(self._split(*x.sentence, in_parts=True), x.tag, x.name)) for at, x in failed]

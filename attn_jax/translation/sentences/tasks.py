@@ -78,6 +78,7 @@ class Worker:
         self.prompt_limit = prompt_limit_of(config, engine.positions)
         is_translation = config.data.is_translation is not False and self.language != self.target_language
         self._is_translating = is_translation and not config.decode.plain
+        self.may_retry = not (config.decode.sample or config.decode.split_sentences is False)  # a failed sentence
 
     def task(self, sentence: Sentence, tag: str, name: str) -> Task:
         return Task(sentence, tag, name, self._input(sentence))
@@ -100,7 +101,7 @@ class Worker:
                 task.source, task.output = retry.source, retry.output
         for task in tasks:
             task.failure = self._failure(task)
-        for ending in ("", ".") if self._is_translating and not self._decode.sample else ():
+        for ending in ("", ".") if self._is_translating and self.may_retry else ():
             self._retry_reworded([task for task in tasks if task.failure], ending)
 
     def _retry_reworded(self, tasks: list[Task], ending: str) -> None:
