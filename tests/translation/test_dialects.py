@@ -69,6 +69,8 @@ SUBTITLES = [
     ("srt", "1\n00:00:01,000 --> 00:00:02,000\n«A dog» «sees»\n\n2\n"),
     ("vtt", "WEBVTT\n\n00:01.000 --> 00:02.000\n \n«A dog».\n"),
     ("ass", "[Script Info]\nDialogue: 0,0:00:01.00,0:00:02.00,A,,0,0,0,,«A dog» {\\c&HFF&}«sees»{\\c} {\\k3}«cat»\n"),
+    ("ass", "[Script Info]\nFormat: Name, Fontname\n dialogue: 0,0:00:01.00,0:00:02.00,A,,0,0,0,,«A dog»\n"),
+    ("ass", "[Script Info]\nFormat: Start, End, Text,,\nDialogue: 0:00:01.00,0:00:02.00,«A dog»\nDialogue: 1,2,\n"),
 ]
 CATALOGUES = [
     (
@@ -135,6 +137,7 @@ def test_the_pattern_of_a_date_stays_in_any_catalogue():
         ("json", '{"a": "A dog | {n} dogs"}', "needs more"),
         ("markdown", "<Tabs>\n```\nthe dog\n```\n</Tabs>", "Put blank lines"),
         ("markdown", "A dog {++the cat++}", "in braces"),
+        ("ass", "[Script Info]\nDialogue: 0,0:00:01.00,0:00:02.00,A dog, a cat\n", "not translated"),
     ],
 )
 def test_what_cannot_be_translated_safely_is_to_be_checked(kind, source, reason):

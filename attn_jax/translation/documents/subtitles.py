@@ -26,6 +26,7 @@ _UNSPOKEN = rf"(?:{_TAG}|[\s\p{{Cf}}]|&lrm;|&rlm;)*+"
 _TURN = rf"[-\u2013\u2014\u266a\u266b>]|&gt;|\p{{Lu}}[\p{{Lu}}\d .']{{1,24}}:(?=\s)|{SPEAKER}(?= +\p{{L}})"
 _LEAD = regex.compile(rf"(?P<turn>(?:{_UNSPOKEN}(?:{_TURN}) *)*+){_UNSPOKEN}")
 _TRAIL = regex.compile(rf"(?r)(?:{_TAG}|[\s\u266a\u266b])*")
+_ASS_EVENT = re.compile(r"(?i)(?<![^\r\n])[ \t]*+(?:Format *:([^\r\n]*?)\btext\b|Dialogue *:([^\r\n]*))")
 _ASS_LINE = re.compile(r"(?:\{[^{}]*+\}|\\(?![Nn])|(?<!\\)[Nn]|[^\\Nn])++")  # up to a \N or \n
 _ASS_STYLE = re.compile(r"\\(\d?[ca](?![a-z])|alpha|fn|fs|[ibus](?![a-z])|r)")
 _LONGEST_PAUSE, _MOST_LINES = 2.0, 8  # within one sentence; the pause is in seconds
@@ -36,6 +37,7 @@ class _Cue(NamedTuple):
     end: float
     lines: list[tuple[int, int]]
     voice: str = ""
+    unread: str = ""  # a damaged line, in which the text cannot be told from the other fields
 
 
 class _Line(NamedTuple):
@@ -75,7 +77,7 @@ class Format(NamedTuple):
         for number, cue in enumerate(self.cues(source)):
             text = " ".join(source[start:end] for start, end in cue.lines)
             yield number, cue.start, cue.end, cue.voice, *sorted(re.findall(_TAG, text))
-            yield from (self.read(re.sub(_TAG, "", text)), self.read(re.sub(_TAG, " ", text)))
+            yield from (self.read(re.sub(_TAG, "", text)), self.read(re.sub(_TAG, " ", text)), cue.unread)
         for block in _BLANK_LINES.split(source) if self.cues is not _dialogues else ():
             if "-->" not in block and not block.startswith(("WEBVTT", "NOTE", "STYLE", "REGION")):
                 yield block  # a player may show it
@@ -102,12 +104,14 @@ def _cues(source: str) -> list[_Cue]:
 def _dialogues(source: str) -> list[_Cue]:
     """Parses ASS, where the text is the last field of a dialogue. Drawings are skipped."""
     names, cues = ["layer", "start", "end", "style", "name", "", "", "", "", "text"], []
-    for line in re.finditer(r"(?<![^\r\n])(Format|Dialogue):([^\r\n]*)", source):
-        if line[1] == "Format":
-            names = [*(name.strip().lower() for name in line[2].split(",")[:-1]), "text"]
+    for line in _ASS_EVENT.finditer(source):
+        if line[2] is None:
+            names = [*(name.strip().lower() for name in line[1].split(",")[:-1]), "text"]
             continue
         fields = dict(zip(names, line[2].split(",", len(names) - 1), strict=False))
-        if (text := fields.get("text")) and not re.search(r"\\p[1-9]", text):
+        if (text := fields.get("text")) is None:
+            cues.append(_Cue(0, 0, [], unread=line[2]))
+        elif text and not re.search(r"\\p[1-9]", text):
             lines = [x.span() for x in _ASS_LINE.finditer(source, line.end() - len(text), line.end())]
             voice = f"{fields.get('style')} {fields.get('name')}"
             cues.append(_Cue(_seconds(fields.get("start", "")), _seconds(fields.get("end", "")), lines, voice))
