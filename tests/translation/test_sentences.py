@@ -2,12 +2,14 @@
 
 import random
 import re
+import unicodedata
 from collections import Counter
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
 
+from attn_jax import load_tokenizer
 from attn_jax.errors import UserError
 from attn_jax.text.languages import sentence_ends
 from attn_jax.translation.engines.engine import Hypothesis
@@ -501,6 +503,15 @@ def test_every_number_is_kept_whatever_a_model_writes(tokenizer, seed):
 def test_invisible_characters_never_reach_the_model(tokenizer, line):
     assert handled(model := Dictionary(tokenizer), [line])[0].strip() == "Ein Hund rennt."
     assert model.seen == ["A dog runs."]
+
+
+@pytest.mark.parametrize("name", ["Zoë", "Sômé-Luçbédâ", "Việt", "한국"])
+def test_a_name_that_the_model_cannot_read_is_kept_though_its_accents_are_written_apart(name):
+    tokenizer = load_tokenizer(ROOT / "tests/released/third/t5")  # it has no pieces for bytes
+    apart = unicodedata.normalize("NFD", name)
+    address = f"https://example.org/{apart}"
+    [result] = handled(Dictionary(tokenizer), [f"a dog sees {apart} and {address}"])
+    assert result == f"Ein Hund sieht {name} und {address}"
 
 
 def test_an_ordinal_is_no_bullet_where_the_language_has_such(tokenizer):

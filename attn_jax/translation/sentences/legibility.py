@@ -22,13 +22,17 @@ _PIECES_OF_A_KNOWN_SCRIPT, _SHARE_OF_A_KNOWN_SCRIPT = 100, 0.01  # either will d
 
 
 def visible(text: str, spans: list[Span]) -> str:
-    """Normalises spaces and removes invisible characters, such as soft hyphens, everywhere but in `spans`."""
-    prose = [_ODD_SPACE.sub(" ", _INVISIBLE.sub("", text[a:b])) for a, b in stretches_between(spans, len(text))]
+    """Normalises spaces and accents, and removes invisible characters such as soft hyphens, except in `spans`."""
+    prose = [_tidied(text[start:end]) for start, end in stretches_between(spans, len(text))]
     return "".join(before + span.text for before, span in zip(prose, spans, strict=False)) + prose[-1]
 
 
-def has_invisible(text: str) -> bool:
-    return not text.isascii() and bool(_INVISIBLE.search(text) or _ODD_SPACE.search(text))
+def is_tidy(text: str) -> bool:
+    return text.isascii() or _tidied(text) == text
+
+
+def _tidied(text: str) -> str:
+    return unicodedata.normalize("NFC", _ODD_SPACE.sub(" ", _INVISIBLE.sub("", text)))
 
 
 def with_unreadable(spans: list[Span], text: str, tokenizer: Tokenizer) -> list[Span]:

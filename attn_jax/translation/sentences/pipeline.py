@@ -14,7 +14,7 @@ from attn_jax.text.tokenizer import Tokenizer
 from attn_jax.translation.engines.engine import Engine, Ids
 from attn_jax.translation.sentences.glossary import Glossary
 from attn_jax.translation.sentences.joints import with_joints, with_wraps
-from attn_jax.translation.sentences.legibility import has_invisible, visible, with_unreadable
+from attn_jax.translation.sentences.legibility import is_tidy, visible, with_unreadable
 from attn_jax.translation.sentences.placing import Guard
 from attn_jax.translation.sentences.spans import Kind, find_spans, line_breaks, protected_texts
 from attn_jax.translation.sentences.splitting import Line, Sentence, Splitter
@@ -110,7 +110,7 @@ class Handling:
             terms = self._glossary.added_to([], text) if self._glossary else []
             return Line([Sentence(text, terms)], ["", ""], was_cut=False) if text else Line([], [""], was_cut=False)
         spans_of = find_spans if self._decode.keep_markup else line_breaks
-        text = visible(text, spans_of(text)) if has_invisible(text) else text
+        text = text if is_tidy(text) else visible(text, spans_of(text))
         spans = with_wraps(with_joints(spans_of(text), text, self._tokenizer), text, self._worker.language)
         spans = self._glossary.added_to(spans, text) if self._glossary else spans
         return self._split(text, with_unreadable(spans, text, self._tokenizer) if self._decode.keep_markup else spans)
