@@ -270,7 +270,7 @@ def test_a_small_file_of_very_many_parts_is_refused():
         ("docx", with_part(word_file(""), "word/document.xml", lambda _: b"<w:p/>" * 2_000_000), "elements of XML"),
         ("xlsx", with_part(book.getvalue(), sheet, lambda xml: re.sub(b"<sheetData.*Data ?/?>", far, xml)), "cells"),
         ("markdown", "a\n\n" * 1_000_000, "lines and signs"),
-        ("csv", "en\n" * 600_000, "lines"),
+        ("csv", "en\n" * 400_000, "lines"),
         ("html", "<p>" * 2_000_000, "lines and signs"),
     ]:
         with pytest.raises(UserError, match=f"F has over [\\d,]+ {parts}.* Split it"):

@@ -5,6 +5,7 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from attn_jax.translation.documents.checks import Outline
 from attn_jax.translation.documents.job import Edit, Job, edited
 from attn_jax.translation.documents.xml_tree import Element, escaped, parsed
 
-_MOST_LINES, _MOST_CELLS, _LAST_COLUMN = 500_000, 3_000_000, 2**14  # blank cells count too
+_MOST_LINES, _MOST_CELLS, _LAST_COLUMN = 300_000, 3_000_000, 2**14  # blank cells count too
 
 
 class _Column(NamedTuple):
@@ -114,15 +115,15 @@ def _read_rows(source: str, job: Job, is_tsv: bool) -> tuple[list[str], str, lis
     delimiter = stated or ("\t" if is_tsv else max(tied, key=lambda x: f'"{x}' in "".join(lines[:SAMPLE_ROWS])))
     if delimiter != "\t":
         return lines, delimiter, list(csv_rows(unstated, delimiter, job.name))[bool(stated) :]
-    readings = []
+    short_rows = dict[Any, int]()
     for read in (tsv_rows, csv_rows) if is_tsv else (csv_rows,):
         with suppress(UserError):
-            readings.append(list(read(unstated, delimiter, job.name)))
-    readings = readings or [list(tsv_rows(unstated, delimiter, job.name, quotes_are_text=True))]
-    return lines, delimiter, min(readings, key=_count_short_rows)[bool(stated) :]
+            short_rows[read] = _count_short_rows(read(unstated, delimiter, job.name))
+    best = min(short_rows, key=short_rows.__getitem__, default=partial(tsv_rows, quotes_are_text=True))
+    return lines, delimiter, list(best(unstated, delimiter, job.name))[bool(stated) :]
 
 
-def _count_short_rows(rows: list[tuple[int, list[str]]]) -> int:
+def _count_short_rows(rows: Iterable[tuple[int, list[str]]]) -> int:
     widths = [len(cells) for _, cells in rows if any(cells)]
     return len(widths) - widths.count(max(widths, default=0))
 
