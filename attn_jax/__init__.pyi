@@ -1,3 +1,4 @@
+from .batches.span_corruption import corrupt_spans as corrupt_spans
 from .config.loading import load_config as load_config
 from .config.schema import Config as Config
 from .core.batch import Batch as Batch

@@ -6,6 +6,7 @@ from functools import cache
 import numpy as np
 
 from attn_jax.batches.packing import WINDOW_PAIRS, Shape, plan_updates
+from attn_jax.batches.span_corruption import corrupted_lengths, tokens_for_a_row
 from attn_jax.config.schema import Config
 
 Lengths = tuple[int, int]  # of a row's source and target
@@ -31,7 +32,12 @@ def batch_shapes(batch_tokens: int, row_length: int | Sequence[Lengths], longest
 
 def shapes_without_text(config: Config) -> tuple[Shape, ...]:
     """Returns the shapes to reckon with where the corpus is not read: it may have pairs of `data.max_length`."""
-    longest = config.data.max_length
+    longest, density, span = config.data.max_length, config.data.noise_density, config.data.span_length
+    if density:  # then all rows are alike
+        source, target = (
+            x + -x % 8 for x in corrupted_lengths(tokens_for_a_row(longest, density, span), density, span)
+        )
+        return (Shape(max(1, config.train.batch_tokens // source), source, target),)
     return batch_shapes(config.train.batch_tokens, config.train.row_length or _ROW_FOR_SENTENCES, (longest, longest))
 
 

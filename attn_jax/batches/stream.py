@@ -1,5 +1,6 @@
 """Packed batches: arrays from plans, and the endless, resumable stream of them that training reads."""
 
+import abc
 from collections import deque
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +10,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from attn_jax.batches.augmentation import Augmenter, SubwordDropout
-from attn_jax.batches.packing import WINDOW_PAIRS, Plan, plan_updates
+from attn_jax.batches.packing import WINDOW_PAIRS, Plan, Shape, plan_updates
 from attn_jax.batches.shapes import Lengths, batch_shapes
 from attn_jax.batches.token_store import Sentences, TokenPairs
 from attn_jax.core.batch import Batch
@@ -32,11 +33,30 @@ class Share(NamedTuple):
     hosts: int = 1
     parts: int = 1
 
+    def of(self, rows: int) -> slice:
+        """Returns this host's part of so many rows. It may reach past their end."""
+        own = -(-rows // (self.hosts * self.parts)) * self.parts
+        return slice(self.host * own, (self.host + 1) * own)
 
-_WHOLE = Share()
+
+WHOLE = Share()
 
 
-class BatchStream:
+class Stream(abc.ABC):
+    """An endless series of batches, in these `shapes`, that can start at any cursor."""
+
+    shapes: tuple[Shape, ...]
+
+    def from_cursor(self, cursor: Cursor, share: Share = WHOLE) -> Iterator[tuple[Batch, Cursor]]:
+        """Yields endless batches, each with the cursor that resumes after it."""
+        return chain.from_iterable(self.epoch(max(cursor, Cursor(epoch)), share) for epoch in count(cursor.epoch))
+
+    @abc.abstractmethod
+    def epoch(self, cursor: Cursor, share: Share = WHOLE) -> Iterator[tuple[Batch, Cursor]]:
+        """Yields the rest of the cursor's epoch."""
+
+
+class BatchStream(Stream):
     """Batches of the pairs in `groups`, which are arrays of indices.
 
     An epoch holds each pair once or, given `weights`, as many pairs in all with each group's share by its weight. It
@@ -70,12 +90,7 @@ class BatchStream:
             source = target = self._longest + 1
         self.shapes = batch_shapes(batch_tokens, row_length, (source, target))
 
-    def from_cursor(self, cursor: Cursor, share: Share = _WHOLE) -> Iterator[tuple[Batch, Cursor]]:
-        """Yields endless batches, each with the cursor that resumes after it."""
-        return chain.from_iterable(self.epoch(max(cursor, Cursor(epoch)), share) for epoch in count(cursor.epoch))
-
-    def epoch(self, cursor: Cursor, share: Share = _WHOLE) -> Iterator[tuple[Batch, Cursor]]:
-        """Yields the rest of the cursor's epoch."""
+    def epoch(self, cursor: Cursor, share: Share = WHOLE) -> Iterator[tuple[Batch, Cursor]]:
         epoch, first_window, first_update = cursor
         windows = np.array_split(self._shuffled(self._rng(epoch, 0)), self._windows)
         for window in range(first_window, len(windows)):
@@ -106,8 +121,8 @@ class BatchStream:
 
 
 def _own_rows(plan: Plan, share: Share) -> Plan:
-    rows = -(-plan.shape.rows // (share.hosts * share.parts)) * share.parts
-    return Plan(plan.shape._replace(rows=rows), plan.rows.take(slice(share.host * rows, (share.host + 1) * rows)))
+    own = share.of(plan.shape.rows)
+    return Plan(plan.shape._replace(rows=own.stop - own.start), plan.rows.take(own))
 
 
 def fill(plan: Plan, pairs: TokenPairs, eos_id: int) -> Batch:

@@ -89,6 +89,10 @@ def open_store(corpora: Sequence[Corpus], encodings: Sequence[Encoding], cache: 
     return TokenPairs(*(_open_side(folders, side) for side in SIDES)), np.concatenate(is_truncated)
 
 
+def token_dtype(tokenizer: Tokenizer) -> str:
+    return "<u2" if tokenizer.vocab_size <= 2**16 else "<i4"
+
+
 def _cached_folder(corpus: Corpus, encoding: Encoding, cache: Path) -> Path:
     tokenizer = encoding.tokenizer
     inputs = [FORMAT_VERSION, corpus.fingerprint, tokenizer.fingerprint]
@@ -100,7 +104,7 @@ def _cached_folder(corpus: Corpus, encoding: Encoding, cache: Path) -> Path:
 
 
 def _write(corpus: Corpus, encoding: Encoding, folder: Path) -> None:
-    dtype, done = "<u2" if encoding.tokenizer.vocab_size <= 2**16 else "<i4", 0
+    dtype, done = token_dtype(encoding.tokenizer), 0
     pairs, truncated = corpus.pairs(), set[int]()
 
     def append(side: Role, texts: Sequence[str]) -> list[int]:

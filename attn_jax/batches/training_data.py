@@ -10,10 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from attn_jax.batches.augmentation import Augmenter, SubwordDropout
+from attn_jax.batches.plain_text import PlainText, prepare_text
 from attn_jax.batches.shapes import Lengths, choose_row_lengths
 from attn_jax.batches.stream import BatchStream
 from attn_jax.batches.token_store import Encoding, Sentences, TokenPairs, open_store
-from attn_jax.batches.vocabulary import check_coverage, fitted_vocab_size, lost_characters, trained_tokenizer
+from attn_jax.batches.vocabulary import check_coverage, fitted_vocab_size, trained_tokenizer, with_lost_characters
 from attn_jax.config.loading import sources_of, switch_off
 from attn_jax.config.schema import Config
 from attn_jax.corpus.cleaning import Flaw, dropped_flaws, is_prompts, is_prompts_among_translations
@@ -30,7 +31,6 @@ from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root
 from attn_jax.files.retrying import retried
 from attn_jax.text import appearance
-from attn_jax.text.adding_characters import with_characters
 from attn_jax.text.directions import set_to_task
 from attn_jax.text.languages import sentence_ends
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
@@ -48,6 +48,20 @@ class TrainingData(NamedTuple):
     tokens: TokenPairs
     text_fingerprint: list[object]  # before pairs were dropped for their length in tokens
     encodings: list[Encoding]  # one for each corpus
+
+    @property
+    def files(self) -> list[Path]:
+        return self.text.files
+
+    @property
+    def fingerprints(self) -> dict[str, object]:
+        """What must be the same on every host and in every start, by the name that an error gives it."""
+        return {
+            "data.train": self.text_fingerprint[0],
+            "data.valid": [corpus.fingerprint for corpus in self.text.valid],
+            "the pairs that cleaning keeps": self.text_fingerprint[1],
+            "the corpora's weights": [corpus.spec.weight for corpus in self.text.corpora],
+        }
 
     def log_report(self) -> None:
         for level, line in self.report():
@@ -168,7 +182,11 @@ def check_settings(config: Config) -> None:
     """Refuses settings that are valid each, but not enough to train."""
     data = config.data
     if not data.train:
-        raise UserError("data.train is not set. Add it, as in data.train=pairs.tsv.")
+        raise UserError(
+            f"data.train is not set. Add it, as in data.train={'text/' if data.noise_density else 'pairs.tsv'}."
+        )
+    if data.noise_density:
+        return
     if not (data.source_lang and data.target_lang) and (data.source_lang or data.target_lang or data.is_translation):
         missing = "data.target_lang" if data.source_lang else "data.source_lang"
         raise UserError(f"{missing} is not set. Add it for translation, or leave out both languages for another task.")
@@ -176,6 +194,16 @@ def check_settings(config: Config) -> None:
 
 def own_tokenizer(config: Config) -> Tokenizer | None:
     return SentencePieceTokenizer.read(Path(config.tokenizer.model).expanduser()) if config.tokenizer.model else None
+
+
+def prepare_either(
+    config: Config, tokenizer: Tokenizer | None = None, past: Past | None = None, *, is_resumed: bool = False
+) -> TrainingData | PlainText:
+    """Prepares pairs or, for pretraining, plain text."""
+    if not config.data.noise_density:
+        return prepare(config, tokenizer, past, is_resumed=is_resumed)
+    check_settings(config)
+    return prepare_text(config, tokenizer or own_tokenizer(config), is_resumed=is_resumed)
 
 
 @retried
@@ -210,9 +238,8 @@ def prepare(
         tokenizer = trained_tokenizer(settings, text)
         check_directions(config, corpora, tokenizer)
     else:
-        if config.tokenizer.add_characters and not is_resumed and (lost := lost_characters(tokenizer, text)):
-            log.info("adding %d characters to the vocabulary: %.200s", len(lost), " ".join(lost))
-            tokenizer = with_characters(tokenizer, lost)
+        if config.tokenizer.add_characters and not is_resumed:
+            tokenizer = with_lost_characters(tokenizer, text.pairs(text.kept))
         (tokenizer := framed_for(tokenizer, config)).needed_frame()
         if not is_resumed:
             check_directions(config, corpora, tokenizer)

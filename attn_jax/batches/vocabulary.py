@@ -6,7 +6,7 @@ import logging
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from attn_jax.config.schema import TokenizerConfig
 from attn_jax.corpus.selection import Selection
 from attn_jax.errors import UserError
 from attn_jax.files.cache import cache_root, cached
+from attn_jax.text.adding_characters import with_characters
+from attn_jax.text.languages import Role
 from attn_jax.text.sentencepieces import SentencePieceTokenizer
 from attn_jax.text.tokenizer import SOURCE, TAG, Tokenizer, normalize
 
@@ -28,6 +30,7 @@ _CHECKED_PAIRS, _CHECKED_BYTES, _LOOKED_AT = 50_000, 500_000, 1000
 _WARNING_SHARE = 0.001
 _MAX_FITTED_PIECES = 8000
 _MAX_SENTENCE_BYTES = 4192  # in bytes; SentencePiece passes over a longer one
+_LIKE_T5: dict[str, Any] = {"pad_id": 0, "unk_id": 2, "user_defined_symbols": [f"▁<extra_id_{n}>" for n in range(100)]}
 
 
 def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
@@ -53,10 +56,25 @@ def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
     return SentencePieceTokenizer.read(folder / SOURCE)
 
 
+def tokenizer_with_sentinels(config: TokenizerConfig, sample: Iterator[str], identity: Any, cache: Path) -> Tokenizer:
+    """Does the same for pretraining, with T5's special tokens. `identity` tells the cache which text `sample` is."""
+
+    def build(folder: Path) -> None:
+        log.info("training a tokenizer of %s pieces", f"{config.vocab_size:,}")
+        (folder / SOURCE).write_bytes(_train(sample, config, (), **_LIKE_T5))
+
+    inputs = [_RECIPE_VERSION, identity, config.type, config.vocab_size, config.sample_size, config.split_digits]
+    return SentencePieceTokenizer.read(cached(cache, "tokenizers", inputs, build) / SOURCE)
+
+
 def fitted_vocab_size(text: Selection) -> int:
+    return vocab_size_for(_kept_bytes(text), map("".join, text.sample(_CHECKED_PAIRS)))
+
+
+def vocab_size_for(corpus_bytes: int, sample: Iterable[str]) -> int:
     """Returns a size that grows with the square root of the corpus, and leaves room for words in large scripts."""
-    characters = {character for pair in text.sample(_CHECKED_PAIRS) for character in "".join(pair)}
-    size = max(min(2.4 * math.sqrt(_kept_bytes(text)), _MAX_FITTED_PIECES), 2 * len(characters) + 500)
+    characters = {character for text in sample for character in text}
+    size = max(min(2.4 * math.sqrt(corpus_bytes), _MAX_FITTED_PIECES), 2 * len(characters) + 500)
     return 500 * math.ceil(size / 500)
 
 
@@ -80,24 +98,31 @@ def check_coverage(tokenizer: Tokenizer, text: Selection, *, can_add: bool) -> N
         raise UserError(f"the tokenizer has no tag {missing[0]}. Its tags are: {tags}. {remedy}.")
     sample = text.sample(math.ceil(_CHECKED_BYTES * np.count_nonzero(text.kept) / _kept_bytes(text)))
     for role, texts in zip(SIDES, zip(*sample, strict=True), strict=True):
-        unknown = tokenizer.unknown_text(texts, role)
-        share = len(unknown) / max(1, sum(map(len, tokenizer.encode(texts, role))))
-        commonest = Counter("".join(unknown).replace("▁", "")).most_common(10)
-        lost = ", ".join(f"{character!r} ({count:,})" for character, count in commonest)
-        message = f"{share:.2%} of {role} tokens are unknown"
-        if lost:
-            message += f"; the commonest lost characters are {lost}"
-            message += ". tokenizer.add_characters=true adds them" if can_add else ""
-        log.log(logging.WARNING if share > _WARNING_SHARE else logging.INFO, "%s", message)
+        log_coverage(tokenizer, texts, role, can_add=can_add)
 
 
-def lost_characters(tokenizer: Tokenizer, text: Selection) -> list[str]:
-    """Returns all characters of the training text that become the unknown token."""
-    pairs, lost = text.pairs(text.kept), set[str]()
-    while some := list(itertools.islice(pairs, _CHECKED_PAIRS)):
+def log_coverage(tokenizer: Tokenizer, texts: Sequence[str], role: Role, *, can_add: bool) -> None:
+    unknown = tokenizer.unknown_text(texts, role)
+    share = len(unknown) / max(1, sum(map(len, tokenizer.encode(texts, role))))
+    commonest = Counter("".join(unknown).replace("▁", "")).most_common(10)
+    lost = ", ".join(f"{character!r} ({count:,})" for character, count in commonest)
+    message = f"{share:.2%} of {role} tokens are unknown"
+    if lost:
+        message += f"; the commonest lost characters are {lost}"
+        message += ". tokenizer.add_characters=true adds them" if can_add else ""
+    log.log(logging.WARNING if share > _WARNING_SHARE else logging.INFO, "%s", message)
+
+
+def with_lost_characters(tokenizer: Tokenizer, pairs: Iterator[tuple[str, str]]) -> Tokenizer:
+    """Gives a token to each character of the training text that would become the unknown token."""
+    lost = set[str]()
+    while some := list(itertools.islice(pairs, _LOOKED_AT)):
         for role, texts in zip(SIDES, zip(*some, strict=True), strict=True):
             lost.update(*tokenizer.unknown_text(texts, role))
-    return sorted(character for character in lost if character != "▁" and not character.isspace())
+    if not (added := sorted(character for character in lost if character != "▁" and not character.isspace())):
+        return tokenizer
+    log.info("adding %d characters to the vocabulary: %.200s", len(added), " ".join(added))
+    return with_characters(tokenizer, added)
 
 
 def _looks_whole(folder: Path) -> bool:
@@ -114,10 +139,17 @@ def _tags(text: Selection) -> tuple[str, ...]:
 
 
 def _train(
-    sentences: Iterator[str], config: TokenizerConfig, tags: tuple[str, ...], *, keeps_spaces: bool = False
+    sentences: Iterator[str],
+    config: TokenizerConfig,
+    tags: tuple[str, ...],
+    *,
+    keeps_spaces: bool = False,
+    **others: Any,
 ) -> bytes:
     model, vocab_size = io.BytesIO(), config.vocab_size
-    options: dict[str, Any] = {"character_coverage": 0.9999} | ({"control_symbols": list(tags)} if tags else {})
+    options: dict[str, Any] = {"character_coverage": 0.9999, "unk_id": 0} | (
+        {"control_symbols": list(tags)} if tags else {}
+    )
     if config.split_digits:
         options["split_digits"] = True
     if keeps_spaces:  # as texts of several lines may be indented
@@ -133,11 +165,10 @@ def _train(
             hard_vocab_limit=False,  # a small corpus gets a smaller vocabulary
             byte_fallback=True,
             normalization_rule_name="identity",
-            unk_id=0,
             eos_id=1,
             bos_id=-1,
             minloglevel=2,
-            **options,
+            **options | others,
         )
     except RuntimeError as error:
         if needed := re.search(r"smaller than required_chars\. \d+ vs (\d+)", str(error)):

@@ -94,6 +94,8 @@ class DataConfig:
     seed: int = setting(0, FIXED, OWN, ge=0, lt=2**31)
     hold_out: int = setting(1000, FIXED, OWN, ge=0)
     max_length: int = setting(256, FIXED, OWN, BY_TEXT, ge=2, le=8192)
+    noise_density: float | None = setting(None, FIXED, OWN, gt=0, le=0.5)
+    span_length: float = setting(3.0, FIXED, OWN, ge=1)
     truncate: bool = setting(True, FIXED, OWN, BY_TEXT)
     is_translation: bool | None = setting(None, FIXED, OWN, BY_TEXT)
     max_ratio: float | None = setting(9.0, ANY_TIME, OWN, BY_TEXT, gt=1)
@@ -108,6 +110,8 @@ class DataConfig:
 
     def __post_init__(self) -> None:
         _check_templates(self.prompt, self.answer, "data.")
+        if self.noise_density and self.max_length < 8:
+            raise UserError(f"data.max_length={self.max_length} leaves no room for spans. Raise it to 8 or more.")
 
     @property
     def holds_out(self) -> bool:

@@ -105,7 +105,7 @@ def _run_folders(path: AnyPath) -> list[AnyPath]:
 def _read_run(run: RunFolder) -> Run:
     record, kept = run.read(), whole_steps(run.checkpoints)
     lines = History.read(str(run.path)).records if exists(run.metrics) else []
-    validated = {line["step"]: line for line in lines if "valid_bleu" in line}
+    validated = {line["step"]: line for line in lines if "valid_loss" in line}
     mark = None
     for step in reversed(kept):
         try:

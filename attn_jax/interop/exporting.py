@@ -33,6 +33,12 @@ _IN_MARIAN: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("scale_attention", "dense_bias", "tie_output"), (True,)),
     **dict.fromkeys(("embedding_norm", "scale_output"), (False,)),
 }
+_IN_T5: dict[str, tuple[Any, ...]] = {
+    "norm": ("pre",),
+    "norm_type": ("rms",),
+    **dict.fromkeys(("dense_bias", "output_bias", "embedding_norm"), (False,)),
+    "start_id": (0,),
+}
 
 
 def import_ctranslate2() -> Any:
@@ -59,7 +65,7 @@ def check_expressible(config: Config, format_name: str, *, has_a_family: bool = 
         raise UserError(f"{format_name} cannot express model.custom={config.custom}. Translate in JAX.")
     model, remedies = config.model, {"Translate in JAX, or train with that setting at its default.": _IN_BOTH}
     if format_name == "huggingface" and not has_a_family:
-        remedies["Export to ctranslate2."] = _IN_MARIAN
+        remedies["Export to ctranslate2."] = _IN_T5 if model.positions == "relative" else _IN_MARIAN
     for remedy, choices in remedies.items():
         for key, allowed in choices.items():
             if (value := getattr(model, key)) not in allowed:

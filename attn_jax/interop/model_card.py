@@ -62,7 +62,7 @@ def facts_of(name: Name, origin: str = "") -> dict[str, Any]:
         with suppress(UserError, OSError):
             facts = lineage_of((record.parent or {}).get("path", parent))
     facts["recipe"] = {key: settings[key] for key in _RECIPE if settings[key] is not None}
-    validations = [x for x in History.read(str(run.path)).records if "valid_bleu" in x] if exists(run.metrics) else []
+    validations = [x for x in History.read(str(run.path)).records if "valid_loss" in x] if exists(run.metrics) else []
     step = re.search(r"\(step ([\d,]+)", origin)  # an average was never validated
     wanted = {0: "The parent"} | ({int(step[1].replace(",", "")): "This model"} if step else {})
     return facts | {"scores": {wanted[int(x["step"])]: x for x in validations if x["step"] in wanted}}

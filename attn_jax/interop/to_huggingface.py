@@ -1,6 +1,7 @@
 """Exports a folder that transformers loads with no code of ours.
 
-A published model and its fine-tunes keep their family. Our own become Marian if post-norm, and Pegasus if pre-norm.
+A published model and its fine-tunes keep their family. Our own become T5 if their positions are relative, or else
+Marian if post-norm, and Pegasus if pre-norm.
 """
 
 import json
@@ -28,6 +29,7 @@ from attn_jax.interop.links import OUTPUT, OUTPUT_BIAS, as_theirs
 from attn_jax.interop.model_card import model_card
 from attn_jax.interop.published import family_of
 from attn_jax.interop.tensors import Tensors
+from attn_jax.interop.to_t5 import as_t5
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +42,8 @@ def export_huggingface(seq2seq: Seq2Seq, folder: Path, facts: dict[str, Any]) ->
     """`facts` are for the model card, as `facts_of` gives them."""
     family = family_of(seq2seq.tokenizer)
     check_expressible(seq2seq.config, "huggingface", has_a_family=family is not None)
-    tensors, files = _as_published(seq2seq, folder, family) if family else _as_marian(seq2seq, folder)
+    as_a_family = as_t5 if seq2seq.config.model.positions == "relative" else _as_marian
+    tensors, files = _as_published(seq2seq, folder, family) if family else as_a_family(seq2seq, folder)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     files["config.json"] |= settings_to_export(seq2seq.config)
     for name, content in files.items():

@@ -66,7 +66,7 @@ class MetricsLog:
         self._board: Any = None
 
         def is_kept(record: dict[str, float]) -> bool:
-            is_repeated = repeats_validation and record["step"] == step and "valid_bleu" in record
+            is_repeated = repeats_validation and record["step"] == step and "valid_loss" in record
             return record["step"] <= step and not is_repeated
 
         self._publishes = False  # until the earlier lines are here, or they would be lost

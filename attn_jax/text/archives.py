@@ -54,6 +54,14 @@ def files_at(name: Name) -> list[File]:
     return [File(archive, member) for member in members if not PurePosixPath(member).name.lower().startswith(_NOT_DATA)]
 
 
+def files_below(name: Name) -> list[File]:
+    """Returns the files at `name` or, if it is a folder, all that lie in or below it, in the order of their names."""
+    if not (path := Path(name).expanduser()).is_dir():
+        return files_at(path) if path.is_file() or not path.exists() else []
+    inner = (x for x in sorted(path.iterdir()) if not x.name.lower().startswith(_NOT_DATA))
+    return [file for entry in inner for file in files_below(entry)]
+
+
 def one_file(name: Name) -> File:
     files = files_at(name)
     if len(files) > 1:

@@ -12,6 +12,8 @@ from attn_jax.files.paths import AnyPath
 from attn_jax.text.languages import Role
 from attn_jax.text.tokenizer import SOURCE, TARGET, VOCABULARY, Tokenizer, normalize
 
+_BEFORE_SENTINEL = re.compile(r"(?<=[^ ])(?=<extra_id_\d+>)")
+
 
 class SentencePieceTokenizer(Tokenizer):
     """`files` holds a SentencePiece model. A published one may have another for the target, and ids of its own."""
@@ -47,7 +49,7 @@ class SentencePieceTokenizer(Tokenizer):
 
     def encode_one(self, text: str) -> list[int]:
         if self._table is None:
-            return self._models["source"].encode(normalize(text))
+            return self._models["source"].encode(self._spaced(normalize(text)))
         return [self._table.get(piece, self.unk_id) for piece in self._pieces_in(normalize(text), "source")]
 
     def unknown_text(self, texts: Sequence[str], role: Role) -> list[str]:
@@ -62,8 +64,12 @@ class SentencePieceTokenizer(Tokenizer):
 
     def _encode(self, texts: list[str], role: Role) -> list[list[int]]:
         if self._table is None:
-            return self._models[role].encode(texts, out_type=int)
+            return self._models[role].encode(list(map(self._spaced, texts)), out_type=int)
         return [[self._table.get(piece, self.unk_id) for piece in x] for x in self._pieces_in_each(texts, role)]
+
+    def _spaced(self, text: str) -> str:
+        """Puts a space before each sentinel that lacks one, as its piece starts with that."""
+        return _BEFORE_SENTINEL.sub(" ", text) if "<extra_id_" in text and self.sentinels else text
 
     def _pieces_in_each(self, texts: list[str], role: Role) -> list[list[str]]:
         if self._added and any(map(self._at_added.search, texts)):

@@ -23,6 +23,7 @@ from attn_jax.text.languages import Role
 SOURCE, TARGET, JSON, VOCABULARY = "tokenizer.model", "target.model", "tokenizer.json", "vocabulary.json"
 TOKENIZER_FILES = (SOURCE, TARGET, JSON, VOCABULARY)
 TAG = re.compile(r">>\S+?<<")
+SENTINEL = re.compile(r"▁?<extra_id_(\d+)>")
 LANGUAGE_TOKEN = re.compile(r"__[a-z]{2,3}__|[a-z]{3}_[A-Z][a-z]{3}")  # M2M-100's and NLLB's
 _BREAKS = re.compile(r"(?<![ \t])[ \t]*+[\r\n]\s*")
 _BYTE = re.compile("<0x[0-9A-F]{2}>")
@@ -140,6 +141,12 @@ class Tokenizer(abc.ABC):
             has_lost_its_space = text and self.pieces[run[0]].startswith("▁") and not part.startswith(" ")
             text += f" {part}" if has_lost_its_space else part
         return text
+
+    @functools.cached_property
+    def sentinels(self) -> list[int]:
+        """The ids of <extra_id_0>, <extra_id_1> and so on, which stand for hidden spans. Most models have none."""
+        found = {int(match[1]): at for at, piece in enumerate(self.pieces) if (match := SENTINEL.fullmatch(piece))}
+        return [found[number] for number in itertools.takewhile(found.__contains__, itertools.count())]
 
     @functools.cached_property
     def _has_line_breaks(self) -> bool:

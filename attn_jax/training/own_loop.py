@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from attn_jax.batches import training_data
-from attn_jax.batches.stream import BatchStream, Cursor, Share
+from attn_jax.batches.plain_text import PlainText
+from attn_jax.batches.stream import Cursor, Share, Stream
 from attn_jax.batches.token_store import Encoding, TokenPairs
 from attn_jax.batches.vocabulary import tokenizer_of_texts
 from attn_jax.config.schema import Config, DataConfig
@@ -18,7 +19,6 @@ from attn_jax.config.templates import parse_template
 from attn_jax.core.arguments import check_text
 from attn_jax.core.batch import Batch
 from attn_jax.corpus.index import Pair, open_corpora, read_pairs
-from attn_jax.corpus.selection import Selection
 from attn_jax.corpus.task import as_the_pairs_show
 from attn_jax.errors import UserError
 from attn_jax.text.tokenizer import Tokenizer, framed_for
@@ -39,7 +39,7 @@ class Prepared:
 
     config: Config
     tokenizer: Tokenizer
-    _stream: BatchStream
+    _stream: Stream
     _pairs_of: Callable[[str], list[Pair]]
     _parent: "Parent | None"
     _factory: Any
@@ -67,13 +67,13 @@ class Prepared:
         return self._pairs_of("test")
 
 
-def prepare_run(config: Config, *, model: Any = None) -> training_data.TrainingData:
+def prepare_run(config: Config, *, model: Any = None) -> training_data.TrainingData | PlainText:
     """Fills the cache, as `attn-jax prepare` does. `model` is as in `train`.
 
     The result's `report()` and `clean_pairs()` are what `attn-jax corpus` shows.
     """
     config, parent = _with_parent(config, model)
-    return training_data.prepare(config, parent and parent.seq2seq.tokenizer, parent and parent.past)
+    return training_data.prepare_either(config, parent and parent.seq2seq.tokenizer, parent and parent.past)
 
 
 def prepare(
@@ -101,10 +101,11 @@ def prepare(
         raise UserError("train.init_from brings its own tokenizer. Leave out tokenizer=.")
     tokenizer = parent.seq2seq.tokenizer if parent else tokenizer
     if text is None:
-        data = training_data.prepare(config, tokenizer, parent and parent.past)
+        data = training_data.prepare_either(config, tokenizer, parent and parent.past)
         data.log_report()
-        stream = data.stream(data.config)
-        return Prepared(data.config, data.tokenizer, stream, partial(_held_back, data.text), parent, model)
+        return Prepared(data.config, data.tokenizer, data.stream(data.config), partial(_held_back, data), parent, model)
+    if config.data.noise_density:
+        raise UserError("pretraining reads files. Set data.train or, for text in memory, use attn_jax.corrupt_spans.")
 
     pairs = _usable_pairs(text)
     config = as_the_pairs_show(config, pairs)
@@ -143,7 +144,12 @@ def _with_parent(config: Config, factory: Any) -> tuple[Config, "Parent | None"]
     return (settle(config, factory=factory) if factory else settle(config))[:2]
 
 
-def _held_back(text: Selection, split: Any) -> list[Pair]:
+def _held_back(data: training_data.TrainingData | PlainText, split: Any) -> list[Pair]:
+    if isinstance(data, PlainText):
+        rows = np.arange(len((pairs := data.validation_pairs()).source.lengths) * (split == "valid"))
+        sources, targets = (map(data.tokenizer.decode, side.lists(rows)) for side in pairs)
+        return list(zip(sources, targets, strict=True))
+    text = data.text
     sets = text.held_out_pairs() if text.held_out else {}
     return read_pairs(open_corpora(text.config, split)) or [x for name in sets if split in name for x in sets[name]]
 

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from attn_jax.batches.stream import Cursor
+from attn_jax.batches.training_data import prepare
 from attn_jax.config.loading import load_config
-from attn_jax.training.own_loop import prepare_run
 from benchmarks.harness import results
 
 _WORDS, _MEAN_SENTENCE_WORDS, _LINES_AT_ONCE = 500_000, 15, 50_000
@@ -58,7 +58,7 @@ def measure(pairs: int, folder: Path) -> dict[str, Any]:
 def first_batch(epoch: int, words: list[str]) -> None:
     """The data work of a run's start, in a new process. Later epochs start in the middle, as a resume would."""
     config = load_config(words[0], *words[1:])
-    data = prepare_run(config)
+    data = prepare(config)
     list(data.text.report()), data.familiar_length()
     next(data.stream(config).from_cursor(Cursor(epoch, min(epoch, 3), min(epoch, 20))))
     print(data.tokens.target.lengths.mean())

@@ -115,7 +115,8 @@ def info(
         found = attn_jax.estimate(settings, model=factory_named(factory))
     train, tokens = found.config.train, f"{found.config.train.batch_tokens:,}"
     _print_row("parameters", f"{found.parameters:,}, with a vocabulary of {found.model.vocab_size:,}")
-    _print_row("FLOPs an update", f"{found.flops / 1e12:,.3g} TFLOP for {tokens} + {tokens} tokens")
+    sides = tokens if found.config.data.noise_density else f"{tokens} + {tokens}"
+    _print_row("FLOPs an update", f"{found.flops / 1e12:,.3g} TFLOP for {sides} tokens")
     if train.minutes is None:
         _print_row("FLOPs in all", f"{found.flops * train.last_step:.2e} for {train.steps:,} updates")
     _print_row("disk for the run", f"at most {found.disk_bytes / 1e9:,.2f} GB, apart from the cache")
@@ -177,7 +178,9 @@ def corpus(
     spec = where and where | options
     given = {"source_lang": source_lang, "target_lang": target_lang, "encoding": encoding, "train": spec}
     settings = with_values(settings, {f"data.{key}": value for key, value in given.items() if value})
-    data = attn_jax.prepare_run(settings)
+    if settings.data.noise_density:
+        raise UserError("this command shows pairs. To check plain text, run attn-jax prepare pretrain data.train=TEXT.")
+    data: Any = attn_jax.prepare_run(settings)
     if pairs:
         data.log_report()
     write_lines(starmap(_json_line, data.clean_pairs()) if pairs else map(visible, _corpus_summary(data)), None)

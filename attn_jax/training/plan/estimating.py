@@ -9,7 +9,7 @@ import jax
 
 from attn_jax.batches.packing import Shape
 from attn_jax.batches.shapes import shapes_without_text
-from attn_jax.batches.training_data import own_tokenizer, prepare
+from attn_jax.batches.training_data import own_tokenizer, prepare, prepare_either
 from attn_jax.config.schema import Config
 from attn_jax.core.model.inspection import training_flops
 from attn_jax.core.model.transformer import ModelFactory, Transformer
@@ -99,13 +99,15 @@ def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:
     config, parent = settled.config, settled.parent
     if fitting.wants_fit(config) and config.data.train:
         runtime = choose_runtime(config.runtime, config.model, train=True)
-        config = fitting.fitted(config, fitting.facts_of(prepare(config), runtime, settled.most_steps))
+        config = fitting.fitted(config, fitting.facts_of(prepare_either(config), runtime, settled.most_steps))
     elif fitting.wants_fit(config):
         log.warning("train.fit chooses the sizes by the corpus. Set data.train to see those, and not the preset's.")
     tokenizer = parent.seq2seq.tokenizer if parent else own_tokenizer(config)
     made = model(config.model, tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size)
     shapes, lengths = shapes_without_text(config), (1, 1)
-    if config.data.train and (parent or config.train.row_length is None):
+    if config.data.noise_density:
+        lengths = shapes[0].source, shapes[0].target
+    elif config.data.train and (parent or config.train.row_length is None):
         data = prepare(config, tokenizer, parent and parent.past)
         config = suited_to_few_pairs(data)
         shapes = data.stream(config).shapes

@@ -5,6 +5,8 @@ import logging
 import math
 from typing import Any, NamedTuple
 
+from attn_jax.batches.plain_text import PlainText
+from attn_jax.batches.shapes import shapes_without_text
 from attn_jax.batches.training_data import TrainingData
 from attn_jax.config.loading import sources_of, with_values
 from attn_jax.config.schema import Config
@@ -37,7 +39,7 @@ _SHARE_OF_PEAK, _SHORTEST_UPDATE, _SECONDS_TO_START = 0.25, 0.005, 60
 
 
 class Facts(NamedTuple):
-    corpus_tokens: int  # of the targets
+    corpus_tokens: int  # of the targets or, in pretraining, of all the text
     vocab_size: int
     flops_a_second: float
     most_steps: float = math.inf  # beside a budget
@@ -47,8 +49,8 @@ def wants_fit(config: Config) -> bool:
     return config.train.fit and not config.train.init_from
 
 
-def facts_of(data: TrainingData, runtime: Runtime, most_steps: float = math.inf) -> Facts:
-    tokens = int((data.tokens.target.lengths[data.text.kept] + 1).sum())
+def facts_of(data: TrainingData | PlainText, runtime: Runtime, most_steps: float = math.inf) -> Facts:
+    tokens = data.tokens if isinstance(data, PlainText) else int((data.tokens.target.lengths[data.text.kept] + 1).sum())
     return Facts(tokens, data.tokenizer.vocab_size, _SHARE_OF_PEAK * matrix_rate(runtime), most_steps)
 
 
@@ -57,7 +59,8 @@ def fitted(config: Config, facts: Facts) -> Config:
     values = _chosen(config, facts)
     budget = f" and {config.train.minutes:g} minutes" if config.train.minutes else ""
     words = " ".join(f"{key}={value}" for key, value in values.items()) or "nothing, as all is set"
-    log.info("for %s target tokens%s, train.fit chose %s", f"{facts.corpus_tokens:,}", budget, words)
+    unit = "tokens" if config.data.noise_density else "target tokens"
+    log.info("for %s %s%s, train.fit chose %s", f"{facts.corpus_tokens:,}", unit, budget, words)
     return with_values(config, values)
 
 
@@ -73,7 +76,7 @@ def _chosen(config: Config, facts: Facts) -> dict[str, Any]:
         model = dataclasses.replace(model, **size._asdict())
 
     updates = _updates(config, model, facts)
-    epochs = updates * config.train.batch_tokens / facts.corpus_tokens
+    epochs = updates * _target_tokens(config) / facts.corpus_tokens
     values["model.dropout"] = min(6, round(0.8 * math.log2(max(1, epochs)))) / 20
     if config.train.minutes is None:  # or else the budget's plan decides these
         values |= {"train.steps": updates, "train.valid_every": min(config.train.valid_every, -(-updates // 4))}
@@ -84,18 +87,24 @@ def _largest_worth_training(config: Config, facts: Facts) -> Size:
     def is_worth_it(size: Size) -> bool:
         model = dataclasses.replace(config.model, **size._asdict())
         weights = training_flops(model, facts.vocab_size, 1, 1) / 6
-        trained_tokens = _updates(config, model, facts) * config.train.batch_tokens
+        trained_tokens = _updates(config, model, facts) * _target_tokens(config)
         has_text = weights <= _MOST_WEIGHTS_A_CORPUS_TOKEN * facts.corpus_tokens
         return has_text and trained_tokens >= _FEWEST_TRAINED_TOKENS_A_WEIGHT * weights
 
     return max(filter(is_worth_it, SIZES), default=SIZES[0])
 
 
+def _target_tokens(config: Config) -> int:
+    """Returns about how many an update has. Those of pretraining are a small part of its text."""
+    shape = shapes_without_text(config)[0]
+    return shape.rows * shape.target if config.data.noise_density else config.train.batch_tokens
+
+
 def _updates(config: Config, model: ModelConfig, facts: Facts) -> int:
     train = config.train
     if train.minutes is not None:
         passes = 2 if train.r_drop else 1
-        flops = passes * training_flops(model, facts.vocab_size, train.batch_tokens, train.batch_tokens)
+        flops = passes * training_flops(model, facts.vocab_size, train.batch_tokens, _target_tokens(config))
         seconds = max(_SHORTEST_UPDATE, flops / facts.flops_a_second)
         return int(min(facts.most_steps, max(1, (60 * train.minutes - _SECONDS_TO_START) / seconds)))
     if train.steps and "train.steps" in sources_of(config).given:

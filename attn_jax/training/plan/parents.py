@@ -9,7 +9,7 @@ import numpy as np
 
 from attn_jax.config.loading import as_flat_dict, sources_of, with_values
 from attn_jax.config.rules import ChosenBy, InFineTune, Rules
-from attn_jax.config.schema import RULES, Config, TrainConfig
+from attn_jax.config.schema import RULES, Config
 from attn_jax.core.model.transformer import ModelFactory
 from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.core.update.optimizer import peak_rate
@@ -60,7 +60,9 @@ def read_parent(config: Config, factory: ModelFactory) -> tuple[Config, Parent]:
     if config.train.shrink_decoder:
         parent = _with_decoder_layers(parent, config.model.decoder_layers)
     past = past_of(name)
-    if config.data.holds_out and not (len(past.trained_on) or VOCABULARY in parent.tokenizer.files):
+    if config.data.holds_out and not (
+        past.is_on_record or len(past.trained_on) or VOCABULARY in parent.tokenizer.files
+    ):
         log.warning("%s does not record what it trained on, so held-out pairs may be among that. Its run does.", name)
     return config, Parent(parent, identity, past)
 
@@ -75,7 +77,7 @@ def with_inherited(config: Config, parent: Config) -> Config:
             continue
         if key == "model.decoder_layers" and config.train.shrink_decoder:
             values[key] = min(ours[key], theirs[key])
-        elif key not in given and (ours[key] == defaults[key] or _gives_way_to_a_parent(config.train, rules)):
+        elif key not in given and (ours[key] == defaults[key] or _gives_way_to_a_parent(config, rules)):
             values[key] = theirs[key]
         elif rules.in_fine_tune is InFineTune.PARENTS and ours[key] != theirs[key]:
             raise UserError(
@@ -184,10 +186,11 @@ def _absolute(name: str) -> str:
     return name if is_hub_name(name) else str(resolved(as_path(name)))
 
 
-def _gives_way_to_a_parent(train: TrainConfig, rules: Rules) -> bool:
+def _gives_way_to_a_parent(config: Config, rules: Rules) -> bool:
     """Returns whether the preset's value is only meant for a run that starts from nothing."""
-    is_fitted = train.fit and ChosenBy.FIT in rules.chosen_by
-    return is_fitted or (train.shrink_decoder and rules.in_fine_tune is InFineTune.PARENTS)
+    is_fitted = config.train.fit and ChosenBy.FIT in rules.chosen_by
+    takes_any_parent = config.train.shrink_decoder or bool(config.data.noise_density)
+    return is_fitted or (takes_any_parent and rules.in_fine_tune is InFineTune.PARENTS)
 
 
 def _with_decoder_layers(parent: Seq2Seq, count: int) -> Seq2Seq:

@@ -17,8 +17,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from attn_jax.batches.stream import BatchStream
-from attn_jax.batches.training_data import TrainingData, check_settings, own_tokenizer, prepare
+from attn_jax.batches.plain_text import PlainText
+from attn_jax.batches.stream import Stream
+from attn_jax.batches.token_store import TokenPairs
+from attn_jax.batches.training_data import TrainingData, check_settings, own_tokenizer, prepare_either
 from attn_jax.config.loading import as_flat_dict, sources_of, switch_off, with_values
 from attn_jax.config.schema import Config
 from attn_jax.core.model.inspection import param_shapes
@@ -27,9 +29,8 @@ from attn_jax.core.seq2seq import Seq2Seq
 from attn_jax.core.update.step import TrainState, initial_state
 from attn_jax.corpus.holding_out import Past, set_names
 from attn_jax.corpus.index import Pair, read_pairs
-from attn_jax.corpus.origins import specs, with_absolute_paths
+from attn_jax.corpus.origins import with_absolute_paths
 from attn_jax.corpus.own_settings import task_of
-from attn_jax.corpus.selection import Selection
 from attn_jax.devices.choice import choose_runtime
 from attn_jax.devices.cudnn_check import with_trusted_attention
 from attn_jax.devices.hosts import Hosts
@@ -63,7 +64,7 @@ class Job(NamedTuple):
     runtime: Runtime
     seq2seq: Seq2Seq  # without weights, which are in the state
     update: TrainingStep
-    stream: BatchStream
+    stream: Stream
     micro_batches: int
     validator: Validator | None
     resumed: bool
@@ -95,8 +96,8 @@ def started(
     with ExitStack() as stack:
         hosts.by_leader(lambda: stack.enter_context(run.claim()))
         check_same_folder(run, hosts)
-        held_out = hosts.together(lambda: _held_out(data.text, run, settled))
-        job = _job(settled, data, _validation_sets(data.text, held_out), run, hosts, runtime)
+        held_out = hosts.together(lambda: _held_out(data, run, settled))
+        job = _job(settled, data, _validation_sets(data, held_out), run, hosts, runtime)
 
         with _compiling_meanwhile(job, settled):
             state, mark = hosts.together(lambda: _first_state(job, settled))
@@ -117,38 +118,33 @@ def started(
         yield job, state, mark
 
 
-def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData, dict[str, Any]]:
+def _prepare(settled: Settled, run: RunFolder) -> tuple[TrainingData | PlainText, dict[str, Any]]:
     """Returns the data, and fingerprints of what the settings' paths point to."""
     config, parent, earlier = settled.config, settled.parent, settled.earlier
     own = own_tokenizer(config)
     if earlier:
-        data = prepare(config, run.read_tokenizer(), own_past(run), is_resumed=True)
+        data = prepare_either(config, run.read_tokenizer(), own_past(run), is_resumed=True)
     elif parent:
-        data = prepare(config, parent.seq2seq.tokenizer, parent.past)
+        data = prepare_either(config, parent.seq2seq.tokenizer, parent.past)
+    else:
+        data = prepare_either(config, own)
+    if parent and isinstance(data, TrainingData):
         _check_unseen_by_the_parent(data, parent)
         data = data._replace(config=suited_to_few_pairs(data))
-    else:
-        data = prepare(config, own)
-    if not (data.text.valid or data.text.held_out):
+    if isinstance(data, TrainingData) and not (data.text.valid or data.text.held_out):
         unseen = " that the parent has not trained on" if parent else ""
         obstacle = f"needs a validation set, and there are too few pairs{unseen} to hold one out. Give data.valid"
         data = data._replace(config=switch_off(data.config, "train.patience", None, obstacle))
-    fingerprints = {
-        "data.train": data.text_fingerprint[0],
-        "data.valid": [corpus.fingerprint for corpus in data.text.valid],
-        "the pairs that cleaning keeps": data.text_fingerprint[1],
-        "the corpora's weights": [spec.weight for spec in specs(config.data, "train")],
-        "tokenizer.model": own.fingerprint if own else None,
-    }
+    fingerprints = data.fingerprints | {"tokenizer.model": own.fingerprint if own else None}
     if earlier:
         check_same_data(run, earlier, fingerprints)
     return data, fingerprints
 
 
-def _held_out(text: Selection, run: RunFolder, settled: Settled) -> dict[str, list[Pair]]:
+def _held_out(data: TrainingData | PlainText, run: RunFolder, settled: Settled) -> dict[str, list[Pair]]:
     if run.has_checkpoint and not settled.earlier:
         raise TemporaryError(f"another process has trained in {run.path} meanwhile. Run the same command to go on.")
-    if not text.held_out:
+    if isinstance(data, PlainText) or not (text := data.text).held_out:
         return {}
     if settled.earlier:
         stored = {split: run.read_held_out(split) for split in text.held_out}
@@ -157,7 +153,10 @@ def _held_out(text: Selection, run: RunFolder, settled: Settled) -> dict[str, li
     return text.held_out_pairs()
 
 
-def _validation_sets(text: Selection, held_out: dict[str, list[Pair]]) -> Sets:
+def _validation_sets(data: TrainingData | PlainText, held_out: dict[str, list[Pair]]) -> Sets | TokenPairs:
+    if isinstance(data, PlainText):
+        return pairs if len((pairs := data.validation_pairs()).source.lengths) else {}
+    text = data.text
     sets: Sets = {task: held_out[name] for name, task in set_names("valid", text.config).items() if name in held_out}
     for corpus in text.valid:
         sets.setdefault(task_of(corpus.spec, text.config), []).extend(read_pairs([corpus]))
@@ -176,9 +175,18 @@ def _check_unseen_by_the_parent(data: TrainingData, parent: Parent) -> None:
             )
 
 
-def _job(settled: Settled, data: TrainingData, valid: Sets, run: RunFolder, hosts: Hosts, runtime: Runtime) -> Job:
+def _job(
+    settled: Settled,
+    data: TrainingData | PlainText,
+    valid: Sets | TokenPairs,
+    run: RunFolder,
+    hosts: Hosts,
+    runtime: Runtime,
+) -> Job:
     earlier, parent = settled.earlier, settled.parent.seq2seq.config if settled.parent else None
-    config = with_what_the_text_shows(settled.config, data, parent, is_resumed=earlier is not None)
+    config = settled.config
+    if isinstance(data, TrainingData):
+        config = with_what_the_text_shows(config, data, parent, is_resumed=earlier is not None)
     vocab_size, stream = data.tokenizer.vocab_size, data.stream(config)
     if config.train.row_length is None:  # stored, as a later release may choose otherwise
         config = with_values(config, {"train.row_length": [list(shape[1:]) for shape in stream.shapes]})
@@ -298,7 +306,7 @@ def _set_aside_damage(job: Job, weights: RunWeights, mark: Bookmark) -> None:
 def _record(
     job: Job,
     settled: Settled,
-    data: TrainingData,
+    data: TrainingData | PlainText,
     fingerprints: dict[str, Any],
     held_out: dict[str, list[Pair]],
     step: int,
@@ -312,7 +320,7 @@ def _record(
         starts = [*earlier.starts, starts[0] | {"changed_from": before}]
         rewind(run, step)
     else:
-        run.clear(but=data.text.files + ([Path(job.config.tokenizer.model)] if job.config.tokenizer.model else []))
+        run.clear(but=data.files + ([Path(job.config.tokenizer.model)] if job.config.tokenizer.model else []))
     record = RunRecord(
         config=dataclasses.replace(job.config, data=with_absolute_paths(job.config.data)),
         sources=sources_of(job.config),
@@ -324,7 +332,10 @@ def _record(
     )
     run.write(record)
     if not exists(run.path / TRAINED_ON):
-        write_trained_on(run.path, np.union1d(data.text.source_keys(), (parent.past if parent else Past()).trained_on))
+        keys = (parent.past if parent else Past()).trained_on
+        write_trained_on(
+            run.path, np.union1d(data.text.source_keys(), keys) if isinstance(data, TrainingData) else keys
+        )
     run.write_tokenizer(data.tokenizer)
     run.write_held_out(held_out, job.config.data)
     check_can_save(run)

@@ -7,9 +7,11 @@ import statistics
 import sys
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from attn_jax.batches.token_store import TokenPairs
 from attn_jax.config.loading import as_typed, with_values
 from attn_jax.config.schema import Config, DecodeConfig, TaskConfig
 from attn_jax.core.model.transformer import Params
@@ -83,15 +85,12 @@ class _TaskSet:
         self._config, self._hosts = config, hosts
 
     def scores(self, engine: JaxEngine, has_rouge: bool, metric: Metric | None) -> dict[str, float]:
-        with explaining_lack_of_memory("Lower decode.batch_tokens."):
-            sums = [float(values.sum()) for values in engine.likelihoods(self._tokens)]
+        losses = _losses(engine, self._tokens, self._config, self._hosts)
         own_texts = translations_to_score(Translator.with_engine(engine).with_config(self._config), self._sources)
-        sums_by_host, texts_by_host = zip(*self._hosts.gather((sums, own_texts)), strict=True)
-        total, texts = Likelihoods(*np.array(sums_by_host).T), [text for share in texts_by_host for text in share]
+        texts = [text for share in self._hosts.gather(own_texts) for text in share]
         rouge = self.scorer.percentages(texts, ["rouge"]) if has_rouge or self.scorer.are_summaries else {}
         return {
-            "loss": total.loss(self._config.train.label_smoothing),
-            "perplexity": perplexity_of(total.loss()),
+            **losses,
             "bleu": self.scorer.bleu(texts),
             **self.scorer.percentages(texts),
             **(rouge and rouge | {"rouge": statistics.fmean(rouge.values())}),
@@ -99,17 +98,44 @@ class _TaskSet:
         }
 
 
+class _CorruptedSet:
+    """The held-out text of pretraining, under fixed masks. It has a loss, but nothing to search for."""
+
+    def __init__(self, pairs: TokenPairs, config: Config, hosts: Hosts) -> None:
+        share = np.array_split(np.arange(len(pairs.source.lengths)), hosts.count)[hosts.index]
+        self._tokens, self._config, self._hosts = TokenPairs.of(*(side.lists(share) for side in pairs)), config, hosts
+
+    def scores(self, engine: JaxEngine, has_rouge: bool, metric: Metric | None) -> dict[str, float]:
+        return _losses(engine, self._tokens, self._config, self._hosts)
+
+
+def _losses(engine: JaxEngine, own_share: TokenPairs, config: Config, hosts: Hosts) -> dict[str, float]:
+    with explaining_lack_of_memory("Lower decode.batch_tokens."):
+        sums = [float(values.sum()) for values in engine.likelihoods(own_share)]
+    total = Likelihoods(*np.array(hosts.gather(sums)).T)
+    return {"loss": total.loss(config.train.label_smoothing), "perplexity": perplexity_of(total.loss())}
+
+
 class Validator:
     """Scores each task apart. The mean of their scores picks the best checkpoint."""
 
     def __init__(
-        self, sets: Sets, config: Config, seq2seq: Seq2Seq, runtime: Runtime, hosts: Hosts, metric: Metric | None = None
+        self,
+        sets: Sets | TokenPairs,
+        config: Config,
+        seq2seq: Seq2Seq,
+        runtime: Runtime,
+        hosts: Hosts,
+        metric: Metric | None = None,
     ) -> None:
         has_several = len(config.data.tasks or ()) > 1
-        self._sets = {
-            f"/{task.name}" if task and has_several else "": _TaskSet(pairs, set_to_task(config, task), seq2seq, hosts)
-            for task, pairs in sets.items()
-        }
+        self._sets: dict[str, Any] = {}
+        if isinstance(sets, TokenPairs):
+            self._sets[""] = _CorruptedSet(sets, config, hosts)
+        else:
+            for task, pairs in sets.items():
+                ending = f"/{task.name}" if task and has_several else ""
+                self._sets[ending] = _TaskSet(pairs, set_to_task(config, task), seq2seq, hosts)
         self._best_by, self._metric = config.train.best_by, metric
         if self._best_by == "bleu" and not all(own.scorer.bleu_can_tell for own in self._sets.values()):
             log.info("most validation targets have under four words, too few for BLEU, so the loss picks the best")
@@ -128,7 +154,7 @@ class Validator:
         is_best = score is not None and (mark.best_score is None or score > mark.best_score)
         for ending in filter(None, self._sets):
             log.info("step %s  validation of %s: %s", f"{mark.step:,}", ending[1:], self._in_words(scores, ending))
-        words = f"{self._in_words(scores, '')} (beam {self._config.decode.beam_size})"
+        words = self._in_words(scores, "") + f" (beam {self._config.decode.beam_size})" * ("bleu" in scores)
         log.info("step %s  validation: %s%s", f"{mark.step:,}", words, "  best so far" * is_best)
         mark = mark._replace(score=score, measure=self.measure)
         if is_best:
@@ -164,9 +190,11 @@ class Validator:
     def _in_words(self, scores: dict[str, float], ending: str) -> str:
         """Describes the scores whose names have this `ending`, which is a task's or else empty."""
         own = {name.removesuffix(ending): value for name, value in scores.items() if name.endswith(ending)}
-        words = f"loss {own['loss']:.4g}  perplexity {own['perplexity']:.4g}  BLEU {own['bleu']:.2f}"
+        words = f"loss {own['loss']:.4g}  perplexity {own['perplexity']:.4g}"
+        if "bleu" not in own:
+            return words
         suits_bleu = all(x.scorer.suits_bleu for name, x in self._sets.items() if ending in ("", name))
-        words += rouge_in_words(own)
+        words += f"  BLEU {own['bleu']:.2f}{rouge_in_words(own)}"
         if self._best_by in ("exact", "cer") or not (suits_bleu or "rouge" in own):
             words += f"  exact match {own['exact_match']:.2f}%  CER {own['cer']:.2f}%"
         if self._metric:
