@@ -1,6 +1,6 @@
 """Training speed: our real loop beside PyTorch's nn.Transformer, on the same sentences and model.
 
-With train.init_from, a published model is fine-tuned, and the peers are transformers' own.
+With train.init_from, a published model is fine-tuned, and the peers are transformers' own. So they are in pretraining.
 """
 
 import argparse

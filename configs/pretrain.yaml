@@ -1,7 +1,7 @@
 # Pretrains a T5 on your own plain text. Add data.train and train.minutes or, to go on from a T5, train.init_from.
 data:
   noise_density: 0.15   # of the tokens are hidden, in spans of data.span_length
-  max_length: 128
+  max_length: 512
 tokenizer:
   vocab_size: 8000
   split_digits: true
@@ -20,7 +20,7 @@ model:   # T5 1.1, but for tied embeddings, and for the paper's scales, which an
   dense_bias: false
   start_id: 0
 train:
-  fit: true   # replaces the vocabulary, sizes, dropout and steps given here by ones that suit the corpus and the time
+  fit: true   # replaces the vocabulary, sizes, rows, batch, dropout and steps here by ones that suit the corpus and the time
   steps: 10000
   batch_tokens: 4096
   optimizer: muon

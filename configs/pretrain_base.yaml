@@ -1,8 +1,6 @@
 # T5 1.1 Base's sizes, with the recipe of Megatron-LM's T5 of 220M weights for 8 GPUs. NOT YET RUN. Add data.train.
 # There, the rate ends at a tenth of its peak, and here at 0.
 extends: pretrain
-data:
-  max_length: 512
 tokenizer:
   vocab_size: 32128
   sample_size: 2000000

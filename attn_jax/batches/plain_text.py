@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _FOR_PAIRS = {
     **dict.fromkeys(("data.source_lang", "data.target_lang", "data.prompt", "data.answer", "data.tasks", "data.test")),
     **{"data.is_translation": False, "train.best_by": "loss", "train.test_at_end": False},
-    **{"train.row_length": None, "train.augment": 0, "train.subword_dropout": 0},
+    **{"train.custom_metric": None, "train.row_length": None, "train.augment": 0, "train.subword_dropout": 0},
 }
 _PASSAGES_AT_ONCE = 2000
 _SENTENCE = 100  # characters, as `tokenizer.sample_size` counts sentences
@@ -63,24 +63,24 @@ class PlainText(NamedTuple):
             log.warning("there is no validation, as there are too few documents to hold one out. Set data.valid.")
 
     def stream(self, config: Config) -> CorruptedStream:
-        how = _row_tokens(config.data), self._corrupt(), shapes_without_text(config)[0], config.seed
+        if self.tokens < (length := _row_tokens(config.data)):
+            raise UserError(
+                f"{self.documents.name} has {self.tokens:,} tokens to train on, and one row takes {length:,}. "
+                "Give more text, or lower data.max_length."
+            )
+        how = length, self._corrupt(config.data), shapes_without_text(config)[0], config.seed
         return CorruptedStream(self.folder / "train.tokens", token_dtype(self.tokenizer), *how)
 
-    def validation_pairs(self) -> TokenPairs:
+    def validation_pairs(self, config: Config) -> TokenPairs:
         """Corrupts the held-out text, with masks that depend on `data.seed` alone."""
-        tokens, length = (
-            np.fromfile(self.folder / "valid.tokens", token_dtype(self.tokenizer)),
-            _row_tokens(self.config.data),
-        )
+        data, tokens = config.data, np.fromfile(self.folder / "valid.tokens", token_dtype(self.tokenizer))
+        corrupt, length = self._corrupt(data), _row_tokens(data)
         rows = [row for row in np.split(tokens, range(length, len(tokens), length)) if len(row) > 1]
-        pairs = [self._corrupt()(row, [self.config.data.seed, number]) for number, row in enumerate(rows)]
-        return TokenPairs.of(
-            [source[:-1].tolist() for source, _ in pairs], [target[:-1].tolist() for _, target in pairs]
-        )
+        pairs = [corrupt(row, [data.seed, number]) for number, row in enumerate(rows)]
+        return TokenPairs.of(*([pair[side][:-1].tolist() for pair in pairs] for side in (0, 1)))
 
-    def _corrupt(self) -> Corrupt:
-        data, tokenizer = self.config.data, self.tokenizer
-        corrupt = partial(corrupt_spans, sentinels=tokenizer.sentinels, eos_id=tokenizer.eos_id)
+    def _corrupt(self, data: DataConfig) -> Corrupt:
+        corrupt = partial(corrupt_spans, sentinels=self.tokenizer.sentinels, eos_id=self.tokenizer.eos_id)
         return partial(corrupt, noise_density=data.noise_density or 0, span_length=data.span_length)
 
 
@@ -123,16 +123,9 @@ def prepare_text(config: Config, tokenizer: Tokenizer | None, *, is_resumed: boo
         _write_tokens(training_text(), tokenizer, folder / "train.tokens", documents.characters)
 
     folder = cached(cache_root(data.cache_dir), "tokens", [*identity, tokenizer.fingerprint], build)
-    if (text := PlainText(config, tokenizer, documents, valid, folder)).tokens < _row_tokens(data):
-        raise UserError(
-            f"{documents.name} has {text.tokens:,} tokens to train on, and one row takes {_row_tokens(data):,}. "
-            "Give more text, or lower data.max_length."
-        )
     if not held_out:
-        return text._replace(
-            config=switch_off(config, "train.patience", None, "needs more text, or data.valid. Give it")
-        )
-    return text
+        config = switch_off(config, "train.patience", None, "needs a validation set. Give data.valid")
+    return PlainText(config, tokenizer, documents, valid, folder)
 
 
 def _row_tokens(data: DataConfig) -> int:

@@ -32,7 +32,7 @@ from attn_jax.text.directions import default_tag
 from attn_jax.text.tokenizer import Tokenizer, framed_for
 
 _DATA_KEYS: tuple[str, ...] = ("source_lang", "target_lang", "model_codes", "is_translation", "max_length", "tokenized")
-_DATA_KEYS += ("prompt", "answer", "tasks")
+_DATA_KEYS += ("prompt", "answer", "tasks", "noise_density")
 
 
 def make_seq2seq(

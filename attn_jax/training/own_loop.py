@@ -146,7 +146,7 @@ def _with_parent(config: Config, factory: Any) -> tuple[Config, "Parent | None"]
 
 def _held_back(data: training_data.TrainingData | PlainText, split: Any) -> list[Pair]:
     if isinstance(data, PlainText):
-        rows = np.arange(len((pairs := data.validation_pairs()).source.lengths) * (split == "valid"))
+        rows = np.arange(len((pairs := data.validation_pairs(data.config)).source.lengths) * (split == "valid"))
         sources, targets = (map(data.tokenizer.decode, side.lists(rows)) for side in pairs)
         return list(zip(sources, targets, strict=True))
     text = data.text

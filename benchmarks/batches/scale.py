@@ -42,8 +42,10 @@ def measure(pairs: int, folder: Path) -> dict[str, Any]:
     with ProcessPoolExecutor(1) as writer:  # a child's peak size starts from its parent's, so this one stays small
         writer.submit(write_corpus, folder / "train", pairs).result()
     words = ["base", "data.source_lang=en", "data.target_lang=de", f"data.train={folder / 'train'}"]
-    seconds, peak, _ = _run(folder, "attn_jax", "prepare", *words)
-    starts = {epoch: _run(folder, "benchmarks.batches.scale", "--first-batch", str(epoch), *words) for epoch in (0, 50)}
+    seconds, peak, _ = run_module(folder, "attn_jax", "prepare", *words)
+    starts = {
+        epoch: run_module(folder, "benchmarks.batches.scale", "--first-batch", str(epoch), *words) for epoch in (0, 50)
+    }
     return {
         "pairs": pairs,
         "prepare_seconds": seconds,
@@ -64,7 +66,7 @@ def first_batch(epoch: int, words: list[str]) -> None:
     print(data.tokens.target.lengths.mean())
 
 
-def _run(folder: Path, *command: str) -> tuple[float, int, bytes]:
+def run_module(folder: Path, *command: str) -> tuple[float, int, bytes]:
     """Its time, its peak resident size and its output."""
     start, environment = time.perf_counter(), os.environ | {"ATTN_JAX_CACHE": str(folder / "cache")}
     with subprocess.Popen([sys.executable, "-m", *command], env=environment, stdout=subprocess.PIPE) as process:

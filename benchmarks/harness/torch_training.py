@@ -9,12 +9,14 @@ import numpy as np
 import torch
 from torch import nn
 
+from attn_jax.batches.stream import Cursor
 from attn_jax.config.schema import Config
 from attn_jax.core.model.inspection import training_flops
 from benchmarks.harness.jobs import LEAD_IN, TrainingJob
 from benchmarks.harness.turns import Report, Turn
 
 PAD = -100  # `cross_entropy` skips this target
+_MOST_BATCHES = 500
 
 
 class Batch(NamedTuple):
@@ -61,14 +63,16 @@ class Model(nn.Module):
 
 
 class Published(nn.Module):
-    """The parent of a fine-tune, in transformers."""
+    """The parent of a fine-tune, or a T5 to pretrain, in transformers."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, name: object) -> None:
         from transformers import AutoModelForSeq2SeqLM
 
         super().__init__()
-        self.model = AutoModelForSeq2SeqLM.from_pretrained(str(config.train.init_from), dtype=torch.float32).train()
-        for module in self.model.modules():  # the same dropout as ours
+        self.model = AutoModelForSeq2SeqLM.from_pretrained(str(name), dtype=torch.float32).train()
+        for module in self.model.modules():  # our rates of dropout
+            if isinstance(module, nn.Dropout):
+                module.p = config.model.dropout
             if isinstance(getattr(module, "dropout", None), float) and "Attention" in type(module).__name__:
                 module.dropout = config.model.attention_dropout
 
@@ -96,7 +100,8 @@ def _train(job: TrainingJob, report: Report, *, use_compiler: bool) -> int | Non
     is_exact = not job.on_gpu or config.runtime.precision == "float32"
     torch.set_float32_matmul_precision("highest" if is_exact else "high")  # as ours does
     torch.set_flush_denormal(True)  # as XLA does
-    model = (Published(config) if train.init_from else Model(config, vocab_size)).to(device)
+    published = train.init_from or (config.data.noise_density and job.workload.folder / "untrained")
+    model = (Published(config, published) if published else Model(config, vocab_size)).to(device)
     weights = list(model.parameters())
     ema = [weight.detach().clone() for weight in weights] if train.ema_decay else []
     optimizer = torch.optim.Adam(weights, 1e-4, (train.adam_beta1, train.adam_beta2), train.adam_epsilon, fused=True)
@@ -120,12 +125,19 @@ def _train(job: TrainingJob, report: Report, *, use_compiler: bool) -> int | Non
         source, target = sum(b.source_tokens for b in batches), sum(b.target_tokens for b in batches)
         return Turn(target, time.perf_counter() - start, training_flops(config.model, vocab_size, source, target))
 
-    batches = itertools.cycle(list(_bucketed_batches(job, device)))
+    batches = itertools.cycle(list((_our_batches if config.data.noise_density else _bucketed_batches)(job, device)))
     again = report(run(list(itertools.islice(batches, job.steps))))
     while again:
         run(list(itertools.islice(batches, LEAD_IN)))
         again = report(run(list(itertools.islice(batches, job.steps))))
     return torch.cuda.max_memory_allocated() if job.on_gpu else None
+
+
+def _our_batches(job: TrainingJob, device: str) -> Iterator[Batch]:
+    """The first batches of pretraining, without the padding that rounds their rows up."""
+    for batch, _ in itertools.islice(job.workload.stream().epoch(Cursor()), _MOST_BATCHES):
+        source, target = (torch.tensor(batch[side][:, batch[2 + side][0] > 0], device=device).long() for side in (0, 1))
+        yield Batch(source, target, source.numel(), target.numel())
 
 
 def _bucketed_batches(job: TrainingJob, device: str) -> Iterator[Batch]:

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from sentencepiece import sentencepiece_model_pb2
 
-from attn_jax.batches.stream import BatchStream
-from attn_jax.batches.training_data import TrainingData, prepare
+import attn_jax
+from attn_jax.batches.stream import Stream
+from attn_jax.batches.training_data import prepare_either
 from attn_jax.batches.vocabulary import trained_tokenizer
-from attn_jax.config.loading import load_config
+from attn_jax.config.loading import load_config, with_values
 from attn_jax.config.schema import Config, CorpusConfig
 from attn_jax.corpus.selection import Selection, select
 from attn_jax.errors import UserError
@@ -31,15 +32,15 @@ class Workload(NamedTuple):
     config: Config  # names the corpus as `data.train`, and the tokenizer
     text: str  # what the sentences are, in words
     folder: Path  # for scratch files
-    parents_tokenizer: Tokenizer | None = None  # in a fine-tune
+    parents_tokenizer: Tokenizer | None = None  # in a fine-tune, and in pretraining
 
     def selection(self) -> Selection:
         return select(self.config.data)
 
-    def data(self) -> TrainingData:
-        return prepare(self.config, self.parents_tokenizer, is_resumed=True)  # which takes the settings as they are
+    def data(self) -> Any:
+        return prepare_either(self.config, self.parents_tokenizer, is_resumed=True)  # so the settings stay as they are
 
-    def stream(self) -> BatchStream:
+    def stream(self) -> Stream:
         return self.data().stream(self.config)
 
     def tokenizer(self) -> Tokenizer:
@@ -75,6 +76,10 @@ def run(parser: argparse.ArgumentParser, benchmark: Callable[[argparse.Namespace
 
 
 def _workload(config: Config, folder: Path) -> Workload:
+    like_the_peers = {"optimizer": "adam", "weight_decay": 0.0, "r_drop": 0.0, "subword_dropout": 0.0, "patience": None}
+    config = dataclasses.replace(config, train=dataclasses.replace(config.train, **like_the_peers))  # type: ignore[arg-type]
+    if config.data.noise_density:
+        return _of_plain_text(with_values(config, {"data.valid": None, "data.hold_out": 0, "train.fit": False}), folder)
     data = dataclasses.replace(
         config.data,
         source_lang=config.data.source_lang or "en",
@@ -102,11 +107,17 @@ def _workload(config: Config, folder: Path) -> Workload:
     text = "; ".join(
         " and ".join(file.path.name for file in corpus.origin.files) or corpus.name for corpus in selection.corpora
     )
-    train = dataclasses.replace(
-        config.train, optimizer="adam", weight_decay=0.0, r_drop=0.0, subword_dropout=0.0, patience=None
-    )  # as the peers have
-    config = dataclasses.replace(config, data=data, tokenizer=tokenizer, train=train)
-    return _as_a_fine_tune(config, text, folder) if train.init_from else Workload(config, text, folder)
+    config = dataclasses.replace(config, data=data, tokenizer=tokenizer)
+    return _as_a_fine_tune(config, text, folder) if config.train.init_from else Workload(config, text, folder)
+
+
+def _of_plain_text(config: Config, folder: Path) -> Workload:
+    """Both sides pretrain one T5. A new one is exported for transformers."""
+    if config.train.init_from:
+        return _as_a_fine_tune(config, str(config.data.train), folder)
+    data = attn_jax.prepare(config)
+    attn_jax.export(data.seq2seq, folder / "untrained", "huggingface")
+    return Workload(data.config, str(config.data.train), folder, data.tokenizer)
 
 
 def _as_a_fine_tune(config: Config, text: str, folder: Path) -> Workload:
@@ -116,7 +127,9 @@ def _as_a_fine_tune(config: Config, text: str, folder: Path) -> Workload:
     from attn_jax.training.plan.settings import settle
 
     settled: Any = settle(config, RunFolder(folder / "unused"), Transformer, NONE_OF_THEM)
-    data = prepare(settled.config, settled.parent.seq2seq.tokenizer)  # which drops the prompt if it is no translation
+    data = prepare_either(
+        settled.config, settled.parent.seq2seq.tokenizer
+    )  # which drops the prompt if it is no translation
     return Workload(data.config, text, folder, data.tokenizer)
 
 

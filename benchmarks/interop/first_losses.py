@@ -1,4 +1,4 @@
-"""The first losses of a fine-tune without dropout, beside those of transformers on the same batches and optimiser."""
+"""A published model's first losses without dropout, beside transformers' on the same batches and optimiser."""
 
 import argparse
 import itertools
@@ -18,11 +18,17 @@ from benchmarks.harness import results
 STEPS = 10
 
 
-def compare(name: str, folder: Path, *words: str) -> dict[str, list[float]]:
+def compare(name: str, folder: Path, *words: str, preset: str = "finetune") -> dict[str, list[float]]:
     """`words` name the data. transformers does not train an output bias, so freeze that if the model has one."""
     settings = f"train.init_from={name}", f"train.steps={STEPS}", "train.warmup_steps=2", "train.log_every=1"
-    plain = "model.dropout=0", "data.hold_out=0", "train.patience=null", "runtime.precision=float32"
-    history = attn_jax.train("finetune", *settings, *plain, *words, run=folder)
+    plain = (
+        "model.dropout=0",
+        "data.hold_out=0",
+        "train.patience=null",
+        "train.weight_decay=0",
+        "runtime.precision=float32",
+    )
+    history = attn_jax.train(preset, *settings, *plain, *words, run=folder)
     config = RunFolder(folder).read().config
     return {"ours": history.curve("loss")[1].tolist(), "transformers": their_losses(name, config)}
 
@@ -59,10 +65,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="A name on the hub, or a folder.")
     parser.add_argument("settings", nargs="+", metavar="KEY=VALUE", help="At least data.train.")
+    parser.add_argument("--preset", choices=["finetune", "pretrain"], default="finetune")
     parser.add_argument("--json", type=Path, metavar="FILE")
     arguments = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as folder:
-        losses = compare(arguments.model, Path(folder), *arguments.settings)
+        losses = compare(arguments.model, Path(folder), *arguments.settings, preset=arguments.preset)
     for ours, theirs in zip(*losses.values(), strict=True):
         print(f"attn-jax {ours:.6f}  transformers {theirs:.6f}")
     print(f"largest difference: {np.abs(np.subtract(losses['ours'], losses['transformers'])).max():.1e}")

@@ -72,9 +72,15 @@ class RelativeBias(nn.Module):
         """Returns the bias between these positions, which are below `length`."""
         config, offsets = self.config, np.arange(1 - length, length)
         shape = (config.relative_buckets, config.num_heads)
-        table = parameter(self, "table", nn.initializers.normal(1.0), shape)
+        table = parameter(self, "table", self._favouring_near_keys, shape)
         buckets = relative_buckets(offsets, config.relative_buckets, config.relative_distance, both_ways=self.both_ways)
         return table[buckets].T[None, :, keys[None, :] - queries[:, None] + length - 1]
+
+    @nn.nowrap
+    def _favouring_near_keys(self, _key: Array, shape: tuple[int, int]) -> Array:
+        """Each head starts with a bias that falls with the distance at its own rate. A random one learns slower."""
+        distances = np.arange(shape[0]) % (shape[0] // 2 if self.both_ways else shape[0])  # in buckets
+        return jnp.asarray(-np.outer(np.log1p(distances), np.geomspace(3, 0.2, shape[1])), jnp.float32)
 
 
 def position_bias(config: ModelConfig, *, both_ways: bool) -> RelativeBias | None:

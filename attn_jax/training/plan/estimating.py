@@ -97,10 +97,11 @@ def estimate(config: Config, *, model: ModelFactory = Transformer) -> Estimate:
     start_back_ends()
     settled = settle(config, factory=model)
     config, parent = settled.config, settled.parent
-    if fitting.wants_fit(config) and config.data.train:
+    if fitting.wants_fit(config, parent) and config.data.train:
         runtime = choose_runtime(config.runtime, config.model, train=True)
-        config = fitting.fitted(config, fitting.facts_of(prepare_either(config), runtime, settled.most_steps))
-    elif fitting.wants_fit(config):
+        text = prepare_either(config, parent and parent.seq2seq.tokenizer, parent and parent.past)
+        config = fitting.fitted(config, fitting.facts_of(text, runtime, settled.most_steps))
+    elif fitting.wants_fit(config, parent):
         log.warning("train.fit chooses the sizes by the corpus. Set data.train to see those, and not the preset's.")
     tokenizer = parent.seq2seq.tokenizer if parent else own_tokenizer(config)
     made = model(config.model, tokenizer.vocab_size if tokenizer else config.tokenizer.vocab_size)

@@ -35,6 +35,13 @@ log = logging.getLogger(__name__)
 
 _FASTER_WITH_LORA = 10  # an adapter's step changes its layer far less than a whole kernel's
 _LONGEST_PROMPT = 8192  # that data.max_length can be
+# A model that `pretrain` made has all of its task to learn, so it gets the recipe of `small`.
+_AFTER_PRETRAINING: dict[str, Any] = {
+    **{"train.fit": True, "train.batch_tokens": 2048, "train.optimizer": "muon", "train.schedule": "linear"},
+    **{"train.weight_decay": 0.1, "train.augment": 0.2, "train.ema_decay": 0.99, "train.patience": None},
+    **{"train.valid_every": 1000, "train.checkpoint_every": 500},
+}
+_RATE_AFTER_PRETRAINING, _WIDTH_OF_THAT_RATE = 0.005, 128  # which gives a model of T5 Base's width about T5's rate
 
 
 class Parent(NamedTuple):
@@ -114,10 +121,13 @@ def _opened(name: str, factory: ModelFactory) -> Seq2Seq:
 
 
 def _suited_to(parent: Seq2Seq, config: Config) -> Config:
-    """Suits the recipe to a published model, which a preset's could ruin in a few updates. The user's values hold."""
+    """Suits the recipe to a published or a pretrained model, which a preset's could ruin. The user's values hold."""
     values: dict[str, Any] = {}
     if family := family_of(parent.tokenizer):
         values = {"model.dropout": parent.config.model.dropout, "train.optimizer": "adam", **family.TUNING}
+    elif parent.config.data.noise_density:
+        rate = _RATE_AFTER_PRETRAINING * min(1, _WIDTH_OF_THAT_RATE / parent.config.model.d_model) ** 1.5
+        values = _AFTER_PRETRAINING | {"train.learning_rate": rate}
     # Fine-tuning makes a model sure of itself, and transformers' rules may then stop before the likeliest beam ends.
     if isinstance(config.decode.early_stopping, str):
         values["decode.early_stopping"] = True

@@ -88,7 +88,7 @@ def started(
     hosts.check_same(fingerprints, "Give every host the same files.")
     data.log_report()
     settled = settled._replace(config=data.config)
-    if fitting.wants_fit(settled.config) and not settled.earlier:
+    if fitting.wants_fit(settled.config, settled.parent) and not settled.earlier:
         own_facts = fitting.facts_of(data, runtime, settled.most_steps)
         facts = fitting.Facts(*hosts.gather(own_facts)[0])  # the leader's speed decides
         settled = settled._replace(config=fitting.fitted(settled.config, facts))
@@ -97,7 +97,7 @@ def started(
         hosts.by_leader(lambda: stack.enter_context(run.claim()))
         check_same_folder(run, hosts)
         held_out = hosts.together(lambda: _held_out(data, run, settled))
-        job = _job(settled, data, _validation_sets(data, held_out), run, hosts, runtime)
+        job = _job(settled, data, _validation_sets(data, held_out, settled.config), run, hosts, runtime)
 
         with _compiling_meanwhile(job, settled):
             state, mark = hosts.together(lambda: _first_state(job, settled))
@@ -153,9 +153,11 @@ def _held_out(data: TrainingData | PlainText, run: RunFolder, settled: Settled) 
     return text.held_out_pairs()
 
 
-def _validation_sets(data: TrainingData | PlainText, held_out: dict[str, list[Pair]]) -> Sets | TokenPairs:
+def _validation_sets(
+    data: TrainingData | PlainText, held_out: dict[str, list[Pair]], config: Config
+) -> Sets | TokenPairs:
     if isinstance(data, PlainText):
-        return pairs if len((pairs := data.validation_pairs()).source.lengths) else {}
+        return pairs if len((pairs := data.validation_pairs(config)).source.lengths) else {}
     text = data.text
     sets: Sets = {task: held_out[name] for name, task in set_names("valid", text.config).items() if name in held_out}
     for corpus in text.valid:
@@ -184,12 +186,11 @@ def _job(
     runtime: Runtime,
 ) -> Job:
     earlier, parent = settled.earlier, settled.parent.seq2seq.config if settled.parent else None
-    config = settled.config
+    config, vocab_size, stream = settled.config, data.tokenizer.vocab_size, data.stream(settled.config)
     if isinstance(data, TrainingData):
         config = with_what_the_text_shows(config, data, parent, is_resumed=earlier is not None)
-    vocab_size, stream = data.tokenizer.vocab_size, data.stream(config)
-    if config.train.row_length is None:  # stored, as a later release may choose otherwise
-        config = with_values(config, {"train.row_length": [list(shape[1:]) for shape in stream.shapes]})
+        if config.train.row_length is None:  # stored, as a later release may choose otherwise
+            config = with_values(config, {"train.row_length": [list(shape[1:]) for shape in stream.shapes]})
     if (config.model.start_id or 0) >= vocab_size:
         raise UserError(f"model.start_id={config.model.start_id} is not among the {vocab_size:,} ids. Set it to null.")
     runtime = with_trusted_attention(runtime, config, stream.shapes, hosts)
