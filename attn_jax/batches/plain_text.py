@@ -2,7 +2,7 @@
 
 import logging
 import random
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -56,7 +56,8 @@ class PlainText(NamedTuple):
         return (self.folder / "train.tokens").stat().st_size // np.dtype(token_dtype(self.tokenizer)).itemsize
 
     def log_report(self) -> None:
-        log.info("%s: %s documents, %s tokens", self.documents.name, f"{self.documents.size:,}", f"{self.tokens:,}")
+        counts = sum(len(origin.files) for origin in self.documents.origins), self.documents.size, self.tokens
+        log.info("%s: %s file(s), %s documents, %s tokens", self.documents.name, *(f"{x:,}" for x in counts))
         if self.config.data.holds_out and self.documents.sample:
             log.info("%s documents are held out for validation", f"{len(self.documents.sample):,}")
         elif self.config.data.holds_out:
@@ -96,10 +97,16 @@ def prepare_text(config: Config, tokenizer: Tokenizer | None, *, is_resumed: boo
     data = config.data
     documents, valid = open_documents(data, "train"), open_documents(data, "valid") if data.valid else None
     held_out = {key_of(text, data.seed) for text in valid.texts()} if valid else set(documents.sample)
-    identity = [FORMAT_VERSION, documents.fingerprint, valid.fingerprint if valid else documents.sample]
+    identity = [FORMAT_VERSION, data.seed, documents.fingerprint, valid.fingerprint if valid else documents.sample]
+
+    passed_over: dict[str, None] = {}
 
     def training_text() -> Iterator[str]:
-        return _passages_of(text for text in documents.texts() if key_of(text, data.seed) not in held_out)
+        for text in documents.texts():
+            if key_of(text, data.seed) in held_out:
+                passed_over[text] = None
+            else:
+                yield from passages(text)
 
     if tokenizer is None:
         settings, rng = config.tokenizer, random.Random(data.seed)
@@ -118,9 +125,9 @@ def prepare_text(config: Config, tokenizer: Tokenizer | None, *, is_resumed: boo
     tokenizer = tokenizer.framed(None, None, plain=True)
 
     def build(folder: Path) -> None:
-        distinct = {text: None for text in (valid or documents).texts() if key_of(text, data.seed) in held_out}
-        _write_tokens(_passages_of(distinct), tokenizer, folder / "valid.tokens", sum(map(len, distinct)))
         _write_tokens(training_text(), tokenizer, folder / "train.tokens", documents.characters)
+        texts = list(valid.texts() if valid else passed_over)
+        _write_tokens(chain(*map(passages, texts)), tokenizer, folder / "valid.tokens", sum(map(len, texts)))
 
     folder = cached(cache_root(data.cache_dir), "tokens", [*identity, tokenizer.fingerprint], build)
     if not held_out:
@@ -145,10 +152,6 @@ def _check_sentinels(tokenizer: Tokenizer, config: Config) -> None:
             f"a row has {spans:,} spans, but the tokenizer has {count} sentinels. "
             "Lower data.max_length, or raise data.span_length."
         )
-
-
-def _passages_of(texts: Iterable[str]) -> Iterator[str]:
-    return chain.from_iterable(map(passages, texts))
 
 
 def _write_tokens(texts: Iterator[str], tokenizer: Tokenizer, path: Path, characters: int) -> None:

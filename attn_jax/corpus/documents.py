@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 _USABLE_KEYS = ("path", "tfds", "split", "encoding", "source_column", "header", "delimiter", "sheet")
 _LONGEST_PARAGRAPH = 2000  # characters, after which the next line starts another
+_LONGEST_RECORD = 2**26  # characters, which hold any book
 _HELD_OUT_SHARE, _MOST_HELD_OUT = 0.05, 500_000  # of the characters
 _PASSAGE = re.compile(r"\S(?:.{0,999}(?= |$)|.{999})")
 
@@ -75,8 +76,10 @@ def _locate(spec: CorpusConfig, config: DataConfig, key: str) -> Origin:
         raise UserError(f"{key}: there is no file at {spec.path}. Give a file of text, or a folder of them.")
     side = Side("source", None, spec.source_column)
     request = Request((side,), spec.encoding or config.encoding, spec.header, spec.delimiter, spec.sheet)
-    check_options(files, request._replace(sides=(side,) * len(files)))
-    request = request._replace(sides=(side._replace(column=side.column or "text"),), keeps_line_breaks=True)
+    kinds = list({file.suffix: file for file in files}.values())
+    check_options(kinds, request._replace(sides=(side,) * len(kinds)))
+    sides = (side._replace(column=side.column or "text"),)
+    request = request._replace(sides=sides, keeps_line_breaks=True, longest=_LONGEST_RECORD)
     return Origin(spec.path or f"{spec.tfds}, split {spec.split}", files, request)
 
 

@@ -32,7 +32,7 @@ class Origin(NamedTuple):
     def identity(self) -> list[Any]:
         """Returns a cache key that changes whenever the rows might, and is quick to work out."""
         files = [[file.member, Path(str(file)).suffixes, _file_identity(file.path)] for file in self.files]
-        *how, _note, quotes_are_text, rules, keeps_line_breaks = self.request
+        *how, _note, quotes_are_text, rules, keeps_line_breaks, _longest = self.request
         identity = [files or self.name, [*how, None], *([self.templates] if any(self.templates) else [])]
         if all(map(is_plain_side, self.files)) and len(files) != 1:
             return identity

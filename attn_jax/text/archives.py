@@ -55,10 +55,10 @@ def files_at(name: Name) -> list[File]:
 
 
 def files_below(name: Name) -> list[File]:
-    """Returns the files at `name` or, if it is a folder, all that lie in or below it, in the order of their names."""
+    """Returns the files at `name` or, in a folder, all at any depth by name, but no hidden one, README or licence."""
     if not (path := Path(name).expanduser()).is_dir():
         return files_at(path) if path.is_file() or not path.exists() else []
-    inner = (x for x in sorted(path.iterdir()) if not x.name.lower().startswith(_NOT_DATA))
+    inner = (x for x in sorted(path.iterdir()) if x.name.lower().partition(".")[0] not in ("", *_NOT_DATA))
     return [file for entry in inner for file in files_below(entry)]
 
 

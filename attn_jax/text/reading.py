@@ -22,10 +22,10 @@ _BAD_BYTES = re.compile("[\udc80-\udcff]")  # as `surrogateescape` leaves them, 
 _MARKUP = re.compile(r"\s*<(\?xml|tmx|xliff|mteval|srcset|refset|tstset)\b")
 
 
-def file_lines(file: File, encoding: str | None, newline: str = "\n") -> Iterator[str]:
+def file_lines(file: File, encoding: str | None, newline: str = "\n", longest: int = MAX_LINE) -> Iterator[str]:
     """Opens `file` and yields its lines, as `decode_lines` does."""
     with open_bytes(file) as stream:
-        yield from decode_lines(stream, file, encoding, newline)
+        yield from decode_lines(stream, file, encoding, newline, longest)
 
 
 def plain_lines(stream: IO[bytes], name: object, encoding: str | None) -> Iterator[str]:
@@ -38,25 +38,30 @@ def plain_lines(stream: IO[bytes], name: object, encoding: str | None) -> Iterat
         yield line.rstrip("\r\n")
 
 
-def decode_lines(stream: IO[bytes], name: object, encoding: str | None, newline: str = "\n") -> Iterator[str]:
+def decode_lines(
+    stream: IO[bytes], name: object, encoding: str | None, newline: str = "\n", longest: int = MAX_LINE
+) -> Iterator[str]:
     """Yields lines with their endings. By default only LF ends one: splitting at a CR, U+0085 or U+2028 too would
     shift one side of a corpus."""
-    for number, line in enumerate(decode_pieces(stream, name, encoding, newline), 1):
+    for number, line in enumerate(decode_pieces(stream, name, encoding, newline, longest), 1):
         if number == 1 and "\r" in line.strip("\r\n") and not line.endswith("\n"):
             raise UserError(f"{name} has lines that end in CR alone, as on old Macs. Save it with LF or CRLF.")
-        if len(line) > MAX_LINE:
-            raise UserError(f"{name}, line {number:,}: over {MAX_LINE:,} characters. Put one sentence on a line.")
+        if len(line) > longest:
+            remedy = "Put one sentence on a line" if longest == MAX_LINE else "Split it"
+            raise UserError(f"{name}, line {number:,}: over {longest:,} characters. {remedy}.")
         yield line
 
 
-def decode_pieces(stream: Any, name: object, encoding: str | None, newline: str = "\n") -> Iterator[str]:
+def decode_pieces(
+    stream: Any, name: object, encoding: str | None, newline: str = "\n", longest: int = MAX_LINE
+) -> Iterator[str]:
     """Yields decoded lines, and a line that is too long in pieces. A byte-order mark overrules `encoding`."""
     stream = stream if hasattr(stream, "peek") else io.BufferedReader(stream)
     marked, number = json.detect_encoding(stream.peek(4)), 1
     codec = marked if marked in _ENCODINGS_WITH_BOM else encoding or "utf-8"
     try:
         with io.TextIOWrapper(stream, codec, "surrogateescape", newline) as text:
-            while piece := text.readline(MAX_LINE + 1):
+            while piece := text.readline(longest + 1):
                 # UTF-16 that is read as UTF-8 is full of NULs.
                 if (not piece.isascii() and _BAD_BYTES.search(piece)) or (number == 1 and "\0" in piece):
                     raise UnicodeError

@@ -47,7 +47,10 @@ def test_every_kind_of_file_gives_the_same_documents(tmp_path):
         "a.jsonl": lines,
         "c4.json.gz": gzip.compress(lines),
         "array.json": json.dumps(records).encode(),
-        **{f"folder/{name}": x.encode() for name, x in zip(("a/x.txt", "b", "c/d/e.txt"), DOCUMENTS, strict=True)},
+        **{
+            f"folder/{name}": x.encode()
+            for name, x in zip(("a/x.txt", "b", "licensed/d/e.txt"), DOCUMENTS, strict=True)
+        },
         **dict.fromkeys(("folder/.git/index", "folder/README.md"), b"\xff"),
     }
     for name, content in files.items():
@@ -62,6 +65,20 @@ def test_every_kind_of_file_gives_the_same_documents(tmp_path):
     found = {path.name: open_documents(DataConfig(train=str(path)), "train") for path in tmp_path.iterdir()}
     assert {name: list(x.texts()) for name, x in found.items()} == dict.fromkeys(found, READ)
     assert (len(found), len({x.fingerprint for x in found.values()})) == (11, 1)
+
+
+@pytest.mark.parametrize("name", ["books.jsonl", "books.json", "books.parquet", "books.txt"])
+def test_whole_books_are_read_one_at_a_time(name, tmp_path):
+    books, path = [f"{number}" + "x" * 1_200_000 for number in range(60)], tmp_path / name
+    if path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.table({"text": books}), path)
+    else:
+        path.write_text("\n".join(x if path.suffix == ".txt" else json.dumps({"text": x}) for x in books))
+    tracemalloc.start()
+    documents = open_documents(DataConfig(train=str(path)), "train")
+    peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
+    assert documents.characters == sum(map(len, books))
+    assert peak < 0.7 * documents.characters
 
 
 @pytest.mark.parametrize(

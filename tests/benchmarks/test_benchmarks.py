@@ -112,6 +112,17 @@ def test_a_steps_memory_grows_with_the_length_of_a_row_and_not_with_its_square(t
 def test_the_data_benchmarks_run(tmp_path):
     [row] = run_benchmark("batches.scale", ["--pairs", 20_000], tmp_path)["rows"]
     assert 20 < row["mean_target_tokens"] < 40
+    [row] = run_benchmark("batches.plain_text", ["--gigabytes", 0.002], tmp_path)["rows"]
+    assert row["bytes"] == pytest.approx(2e6, rel=0.2)
+
+
+@pytest.mark.slow
+def test_pretraining_is_timed_beside_transformers(corpus, tmp_path):
+    sizes = "model.d_model=16 model.d_ff=32 model.encoder_layers=1 model.decoder_layers=1 tokenizer.vocab_size=700"
+    words = f"pretrain data.train={corpus / 'train.en'} {sizes} train.batch_tokens=1024 --rounds 1 --steps 2"
+    assert list(run_benchmark("train", [*words.split(), "--peers", "torch-float32"], tmp_path)["ratios"]) == [
+        "torch-float32"
+    ]
 
 
 @pytest.mark.slow

@@ -131,6 +131,14 @@ def test_t5_3b_fits_eight_a100s_of_40_gb_with_fused_attention(tmp_path):
 
 @pytest.mark.slow
 @needs_cuda_build
+def test_pretrain_base_fits_eight_h100s_in_one_micro_batch(tmp_path):
+    found = compiled("pretrain_base --gpus h100 --devices 8 --programs step", tmp_path)
+    assert found["setup"].startswith("512 rows of 512 and 120 in 1 micro-batch")
+    assert (found["cudnn_calls"], found["kernels_by_kind"]["all-reduce"] >= 1) == (2 * 36, True)
+
+
+@pytest.mark.slow
+@needs_cuda_build
 def test_an_imported_model_compiles_for_fine_tuning_and_for_search(tmp_path):
     found = compiled("finetune train.init_from=tests/released/imported --gpus h100 --devices 8", tmp_path)
     assert [row["cudnn_calls"] for row in found["rows"]] == [6, 1]

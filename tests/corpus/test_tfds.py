@@ -14,6 +14,7 @@ from tensorflow_datasets.translate import wmt, wmt14
 
 from attn_jax.config.loading import load_config
 from attn_jax.config.schema import CorpusConfig, DataConfig
+from attn_jax.corpus.documents import open_documents
 from attn_jax.corpus.index import open_corpora, read_pairs
 from attn_jax.errors import UserError
 
@@ -152,6 +153,8 @@ def test_a_prepared_set_is_read_in_any_file_format(tmp_path, kind):
 
     assert sorted(whole := read("train")) == PAIRS
     assert read("train[2:5]") == whole[2:5]
+    spec = CorpusConfig(tfds="tiny_translate", split="train", source_column="de")
+    assert list(open_documents(DataConfig(train=spec, dir=str(tmp_path)), "train").texts()) == [de for _, de in whole]
     spec = CorpusConfig(tfds="tiny_translate", split="train", prompt="{de}\n{en}?", answer="{en}")
     filled = read_pairs(open_corpora(DataConfig(train=spec, dir=str(tmp_path)), "train"))
     assert filled == [(f"{de}\n{en}?", en) for en, de in whole]

@@ -78,6 +78,14 @@ def test_the_example_of_another_task_writes_a_table_that_is_read_as_one(cli):
     assert re.search(r"^target  \d{4}-\d\d-\d\d$", out, re.MULTILINE)
 
 
+def test_the_example_of_span_corruption_runs(published, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(published("t5"), "google-t5/t5-small")
+    [code] = examples(ROOT / "docs/pretraining.md")
+    exec(code, names := {})
+    assert names["t5"].decode(names["target"])[0].startswith("<extra_id_0>")
+
+
 def test_the_example_of_the_nnx_bridge_runs():
     nnx_or_skip()
     [code] = [code for code in examples(ROOT / "docs/library.md") if "import nnx" in code]

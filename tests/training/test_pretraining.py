@@ -11,6 +11,7 @@ import attn_jax
 from attn_jax.config.loading import load_config
 from attn_jax.storage.run_folder import RunFolder
 from attn_jax.training.plan import fitting
+from attn_jax.training.plan.settings import settle
 from attn_jax.training.run.loop import train
 from benchmarks.interop import first_losses
 from tests.helpers import assert_same_run, ended, free_port, process, read_metrics, stop_after
@@ -99,26 +100,31 @@ def test_an_export_is_a_t5_with_the_same_tokens_and_logits(changes, words, tmp_p
 
 def test_generate_answers_with_sentinels(pretrained, cli):
     model = attn_jax.pretrained(pretrained)
-    [answer] = model.decode(attn_jax.generate(model, model.batch(PROMPTS[:1])))
+    [answer] = model.decode(attn_jax.generate(model, model.batch(PROMPTS[:1]), beam_size=1))
     assert answer.startswith("<extra_id_0>")
-    assert cli("generate", pretrained, "runtime.engine=jax", stdin=PROMPTS[0].encode())[:2] == (0, f"{answer}\n")
+    for engine in ("jax", "ctranslate2"):
+        assert cli("generate", pretrained, "decode.beam_size=1", f"runtime.engine={engine}", stdin=PROMPTS[0].encode())[
+            :2
+        ] == (
+            0,
+            f"{answer}\n",
+        )
 
 
-def test_a_fine_tune_of_it_translates(pretrained, corpus, run):
-    data = f"data.train={corpus / 'train'}", "data.source_lang=en", "data.target_lang=de", "data.hold_out=10"
-    brief = (
-        "train.steps=6",
-        "train.warmup_steps=2",
-        "train.batch_tokens=512",
-        "train.row_length=32",
-        "train.best_by=loss",
+def test_a_fine_tune_of_it_gets_the_recipe_for_a_new_task_and_keeps_that_on_a_resume(pretrained, corpus, run):
+    words = (
+        f"finetune train.init_from={pretrained} data.train={corpus / 'train'} data.source_lang=en data.target_lang=de"
     )
-    assert train(
-        load_config("finetune", f"train.init_from={pretrained}", *data, *brief, "train.valid_beam_size=1"), run
-    )
-    config, losses = RunFolder(run).read().config, read_metrics(run, "valid_loss")
+    words += " data.hold_out=10 train.steps=6 train.warmup_steps=2 train.batch_tokens=512 train.row_length=32"
+    asked = load_config(*words.split(), "train.best_by=loss", "train.valid_beam_size=1", "decode.extra_length=4")
+    assert not train(asked, run, should_stop=stop_after(3))
+    config = RunFolder(run).read().config
     assert (config.data.is_translation, config.data.noise_density, config.decode.plain) == (True, None, False)
-    assert losses[6] < losses[0]
+    assert (config.train.optimizer, config.train.valid_every, config.model.d_model) == ("muon", 2, 16)
+    assert train(asked, run)
+    assert RunFolder(run).read().config == config
+    assert read_metrics(run, "valid_loss")[6] < read_metrics(run, "valid_loss")[0]
+    assert settle(load_config("finetune", f"train.init_from={run}")).config.train.optimizer == "adam"
 
 
 def test_going_on_from_a_t5_gives_transformers_losses(published, text, run):

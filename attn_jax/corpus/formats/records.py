@@ -23,16 +23,17 @@ from attn_jax.text.reading import MAX_LINE, decode_pieces, file_lines
 
 _MOST_RECORDS_WITHOUT_SIDES, _RECORDS_TO_LOOK_AHEAD, _MOST_NAMES = 100_000, 10_000, 1000
 _MAX_TABLE = 2**28  # characters of a JSON object, which is held in memory
+_BATCH_BYTES = 2**24
 _TRANSLATION = ("translation", "translations")
 
 
 def read_json_lines(file: File, request: Request) -> Iterator[Row]:
-    lines = enumerate(file_lines(file, request.encoding), 1)
+    lines = enumerate(file_lines(file, request.encoding, longest=request.longest), 1)
     return record_rows(((number, parse_line(x, file, number)) for number, x in lines if x.strip()), file, request)
 
 
 def read_json(file: File, request: Request) -> Iterator[Row]:
-    return record_rows(enumerate(json_records(file, request.encoding), 1), file, request)
+    return record_rows(enumerate(json_records(file, request.encoding, request.longest), 1), file, request)
 
 
 def read_parquet(file: File, request: Request) -> Iterator[Row]:
@@ -50,9 +51,9 @@ def parse_line(line: str, file: object, number: int) -> Any:
         ) from None
 
 
-def json_records(file: File, encoding: str | None) -> Iterator[Any]:
+def json_records(file: File, encoding: str | None, longest: int = MAX_LINE) -> Iterator[Any]:
     """Reads an array of records, records one after another, or a table in one of pandas's layouts."""
-    return chain.from_iterable(map(_table_records, _json_values(file, encoding)))
+    return chain.from_iterable(map(_table_records, _json_values(file, encoding, longest)))
 
 
 def parquet_records(file: File) -> Iterator[Any]:
@@ -64,7 +65,10 @@ def parquet_batches(file: File) -> Iterator[Any]:
 
     with open_bytes(file, seekable=True) as stream:
         try:
-            for batch in pyarrow.parquet.ParquetFile(stream).iter_batches(4096):
+            # Left to itself, it reads whole row groups ahead, and a file may be one of those.
+            table = pyarrow.parquet.ParquetFile(stream, buffer_size=2**20, pre_buffer=False)
+            size = sum(table.metadata.row_group(x).total_byte_size for x in range(table.num_row_groups))
+            for batch in table.iter_batches(min(4096, 1 + _BATCH_BYTES * table.metadata.num_rows // max(1, size))):
                 batch.validate(full=True)  # which finds text that is not UTF-8
                 yield batch
         except (pyarrow.ArrowException, UnicodeError):
@@ -74,7 +78,8 @@ def parquet_batches(file: File) -> Iterator[Any]:
 def record_rows(records: Iterable[tuple[int, Any]], file: object, request: Request) -> Iterator[Row]:
     """Turns records into rows. A record may lack a side, but a file in which none has both is refused."""
     records = ((number, flatten_record(record, file, number)) for number, record in records)
-    first = list(islice(records, _RECORDS_TO_LOOK_AHEAD))
+    has_regions = any(has_region(side.language or "") for side in request.sides)
+    first = list(islice(records, _RECORDS_TO_LOOK_AHEAD * has_regions))
     names = {name: None for _, record in first for name in record}
     whole, passed_over = False, _other_regions(names, request.sides)
     for count, (number, record) in enumerate(chain(first, records)):
@@ -87,8 +92,8 @@ def record_rows(records: Iterable[tuple[int, Any]], file: object, request: Reque
             if not whole and count >= _MOST_RECORDS_WITHOUT_SIDES:
                 break
         texts = _record_texts(record, request, file)
-        if texts and max(map(len, texts)) > MAX_LINE:
-            raise _too_long_error(file, number)
+        if texts and max(map(len, texts)) > request.longest:
+            raise _too_long_error(file, number, request.longest)
         yield number, texts
     if names and not whole:
         raise not_found(file, list(names), request.sides)
@@ -147,7 +152,7 @@ def flatten_record(record: Any, file: object, number: int) -> dict[str, Any]:
     return record
 
 
-def _json_values(file: File, encoding: str | None) -> Iterator[Any]:
+def _json_values(file: File, encoding: str | None, longest: int) -> Iterator[Any]:
     import ijson
 
     found, parser, prefix, count, pending = ijson.sendable_list(), None, "", 0, 0
@@ -160,8 +165,8 @@ def _json_values(file: File, encoding: str | None) -> Iterator[Any]:
                 if parser:
                     parser.send(chunk.encode())
                 count, pending = count + len(found), 0 if found else pending + len(chunk)
-                if pending > 4 * MAX_LINE and (prefix or count):
-                    raise _too_long_error(file, count + 1)
+                if pending > 4 * longest and (prefix or count):
+                    raise _too_long_error(file, count + 1, longest)
                 if pending > _MAX_TABLE:
                     raise UserError(f"{file} is one object of over {_MAX_TABLE:,} characters. Save it as JSON Lines.")
                 yield from found
@@ -174,5 +179,5 @@ def _json_values(file: File, encoding: str | None) -> Iterator[Any]:
             raise UserError(f"{file}, record {count + len(found) + 1:,}: {reason}. Correct the JSON.") from None
 
 
-def _too_long_error(file: object, number: int) -> UserError:
-    return UserError(f"{file}, record {number:,}: over {MAX_LINE:,} characters. Give one record for each pair.")
+def _too_long_error(file: object, number: int, longest: int) -> UserError:
+    return UserError(f"{file}, record {number:,}: over {longest:,} characters. Split it into several records.")

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from attn_jax.errors import UserError
 from attn_jax.text import languages
 from attn_jax.text.languages import Role
+from attn_jax.text.reading import MAX_LINE
 from attn_jax.text.tokenizer import one_line
 
 # A row's line (or record) number, and its text for each side asked for. None: the row is malformed.
@@ -37,6 +38,7 @@ class Request(NamedTuple):
     tsv_quotes_are_text: bool = False  # even in a file that a spreadsheet has quoted
     reading_rules: int = 2  # see the setting `data.reading_rules`
     keeps_line_breaks: bool = False
+    longest: int = MAX_LINE  # characters in a record of JSON or Parquet
 
 
 class MissingColumnError(UserError):
