@@ -134,6 +134,15 @@ def test_going_on_from_a_t5_gives_transformers_losses(published, text, run):
     assert len(losses["ours"]) == 10
 
 
+def test_a_published_parent_keeps_its_architecture_and_may_gain_letters(published, tmp_path):
+    (tmp_path / "notes.txt").write_text("Der Hund sieht das Ø.\n\n" * 50 + "Das Kind.", "utf-8")
+    words = f"train.init_from={published('t5')}", f"data.train={tmp_path / 'notes.txt'}"
+    data = attn_jax.prepare_run(load_config("pretrain", *words, "data.max_length=32", "tokenizer.add_characters=true"))
+    assert data.config.model == attn_jax.pretrained(published("t5")).config.model
+    assert (data.config.train.optimizer, data.config.train.patience) == ("adam", 5)
+    assert "das Ø." in data.tokenizer.decode(np.fromfile(data.folder / "train.tokens", "<u2"))
+
+
 def test_a_parent_without_sentinels_is_refused(published, finished_run, text, cli, run):
     for parent in (published("bart"), finished_run):
         status, _, log = cli("train", "pretrain", f"data.train={text}", f"train.init_from={parent}", "--run", run)

@@ -35,6 +35,8 @@ log = logging.getLogger(__name__)
 
 _FASTER_WITH_LORA = 10  # an adapter's step changes its layer far less than a whole kernel's
 _LONGEST_PROMPT = 8192  # that data.max_length can be
+# As in `finetune`, since a published model soon overfits a little text.
+_WATCHING_CLOSELY = {"train.valid_every": 100, "train.checkpoint_every": 100, "train.patience": 5}
 # A model that `pretrain` made has all of its task to learn, so it gets the recipe of `small`.
 _AFTER_PRETRAINING: dict[str, Any] = {
     **{"train.fit": True, "train.batch_tokens": 2048, "train.optimizer": "muon", "train.schedule": "linear"},
@@ -125,6 +127,7 @@ def _suited_to(parent: Seq2Seq, config: Config) -> Config:
     values: dict[str, Any] = {}
     if family := family_of(parent.tokenizer):
         values = {"model.dropout": parent.config.model.dropout, "train.optimizer": "adam", **family.TUNING}
+        values |= _WATCHING_CLOSELY if config.data.noise_density else {}
     elif parent.config.data.noise_density:
         rate = _RATE_AFTER_PRETRAINING * min(1, _WIDTH_OF_THAT_RATE / parent.config.model.d_model) ** 1.5
         values = _AFTER_PRETRAINING | {"train.learning_rate": rate}
