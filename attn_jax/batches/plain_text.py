@@ -98,7 +98,6 @@ def prepare_text(config: Config, tokenizer: Tokenizer | None, *, is_resumed: boo
     documents, valid = open_documents(data, "train"), open_documents(data, "valid") if data.valid else None
     held_out = {key_of(text, data.seed) for text in valid.texts()} if valid else set(documents.sample)
     identity = [FORMAT_VERSION, data.seed, documents.fingerprint, valid.fingerprint if valid else documents.sample]
-
     passed_over: dict[str, None] = {}
 
     def training_text() -> Iterator[str]:
@@ -108,14 +107,10 @@ def prepare_text(config: Config, tokenizer: Tokenizer | None, *, is_resumed: boo
             else:
                 yield from passages(text)
 
+    if not any(training_text()):
+        raise UserError(f"all of {documents.name} is in data.valid too. Give other text there, or leave it out.")
     if tokenizer is None:
-        settings, rng = config.tokenizer, random.Random(data.seed)
-        if config.train.fit and "tokenizer.vocab_size" not in sources_of(config).given:
-            size = vocabulary.vocab_size_for(documents.characters, islice(training_text(), _PASSAGES_AT_ONCE))
-            settings = with_values(config, {"tokenizer.vocab_size": size}).tokenizer
-        share = _SENTENCE * settings.sample_size / documents.characters
-        sample = (text for number, text in enumerate(training_text()) if rng.random() < share or not number)
-        tokenizer = vocabulary.tokenizer_with_sentinels(settings, sample, identity, cache_root(data.cache_dir))
+        tokenizer = _learned_tokenizer(config, training_text(), documents.characters, identity)
         _check_sentinels(tokenizer, config)
     elif not is_resumed:
         if config.tokenizer.add_characters:
@@ -133,6 +128,15 @@ def prepare_text(config: Config, tokenizer: Tokenizer | None, *, is_resumed: boo
     if not held_out:
         config = switch_off(config, "train.patience", None, "needs a validation set. Give data.valid")
     return PlainText(config, tokenizer, documents, valid, folder)
+
+
+def _learned_tokenizer(config: Config, texts: Iterator[str], characters: int, identity: object) -> Tokenizer:
+    share, rng = _SENTENCE * config.tokenizer.sample_size / characters, random.Random(config.data.seed)
+    sample = [text for number, text in enumerate(texts) if rng.random() < share or not number]
+    if config.train.fit and "tokenizer.vocab_size" not in sources_of(config).given:
+        size = vocabulary.vocab_size_for(characters, sample[:: 1 + len(sample) // _PASSAGES_AT_ONCE])
+        config = with_values(config, {"tokenizer.vocab_size": size})
+    return vocabulary.tokenizer_with_sentinels(config.tokenizer, sample, identity, cache_root(config.data.cache_dir))
 
 
 def _row_tokens(data: DataConfig) -> int:

@@ -56,12 +56,12 @@ def trained_tokenizer(config: TokenizerConfig, text: Selection) -> Tokenizer:
     return SentencePieceTokenizer.read(folder / SOURCE)
 
 
-def tokenizer_with_sentinels(config: TokenizerConfig, sample: Iterator[str], identity: Any, cache: Path) -> Tokenizer:
+def tokenizer_with_sentinels(config: TokenizerConfig, sample: list[str], identity: Any, cache: Path) -> Tokenizer:
     """Does the same for pretraining, with T5's special tokens. `identity` tells the cache which text `sample` is."""
 
     def build(folder: Path) -> None:
         log.info("training a tokenizer of %s pieces", f"{config.vocab_size:,}")
-        (folder / SOURCE).write_bytes(_train(sample, config, (), **_LIKE_T5))
+        (folder / SOURCE).write_bytes(_train(iter(sample), config, (), **_LIKE_T5))
 
     inputs = [_RECIPE_VERSION, identity, config.type, config.vocab_size, config.sample_size, config.split_digits]
     return SentencePieceTokenizer.read(cached(cache, "tokenizers", inputs, build) / SOURCE)

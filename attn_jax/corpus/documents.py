@@ -111,7 +111,7 @@ def _survey(origins: list[Origin], config: DataConfig, folder: Path) -> None:
     for text in _texts(origins):
         key, size, characters = key_of(text, config.seed), size + 1, characters + len(text)
         digest.update(key.to_bytes(8))
-        lengths[key] = len(text)
+        lengths[key] = lengths.get(key, 0) + len(text)  # with its copies
         if len(lengths) > 2 * config.hold_out:  # the smallest keys are a random sample
             lengths = dict(heapq.nsmallest(config.hold_out, lengths.items()))
     room, sample = min(_HELD_OUT_SHARE * characters, _MOST_HELD_OUT), []

@@ -92,6 +92,7 @@ def test_whole_books_are_read_one_at_a_time(name, tmp_path):
         ("a.txt", b"A dog.", ("data.train=nowhere",), "there is no file at nowhere"),
         ("a.txt", b"A dog.", ("data.train={path: a.txt, source_column: body}",), "not read by columns"),
         ("a.txt", b"A dog.", ("data.train={path: a.txt, weight: 2}",), "no use for weight"),
+        ("a.txt", b"A dog.", ("data.valid=a.txt",), "all of a.txt is in data.valid too"),
         ("a.txt", b"A dog.", ("data.source_lang=en",), "data.source_lang is for pairs"),
         ("a.txt", b"A dog.", ("data.max_length=2048",), "114 spans, but the tokenizer has 100 sentinels"),
     ],
@@ -119,7 +120,7 @@ def test_a_document_is_trained_on_or_held_out_with_all_its_copies(text):
     held_out = [x for x in dict.fromkeys(documents) if x in valid]
     assert valid == " ".join(held_out)
     assert train == " ".join(x for x in documents if x not in held_out)
-    assert 0.04 < len(valid) / len(" ".join(documents)) < 0.055
+    assert 0.04 < 1 - len(train) / len(" ".join(documents)) < 0.055
 
     pairs = data.validation_pairs(data.config)
     sources, targets = (side.lists(np.arange(len(side.lengths))) for side in pairs)
