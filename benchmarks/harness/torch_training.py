@@ -136,7 +136,8 @@ def _train(job: TrainingJob, report: Report, *, use_compiler: bool) -> int | Non
 def _our_batches(job: TrainingJob, device: str) -> Iterator[Batch]:
     """The first batches of pretraining, without the padding that rounds their rows up."""
     for batch, _ in itertools.islice(job.workload.stream().epoch(Cursor()), _MOST_BATCHES):
-        source, target = (torch.tensor(batch[side][:, batch[2 + side][0] > 0], device=device).long() for side in (0, 1))
+        sides = (batch[side][:, : batch[2 + side][0].sum()] for side in (0, 1))
+        source, target = (torch.tensor(side, device=device).long() for side in sides)
         yield Batch(source, target, source.numel(), target.numel())
 
 
