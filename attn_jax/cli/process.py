@@ -14,6 +14,7 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+from attn_jax.config.loading import sources_of
 from attn_jax.config.schema import Config
 from attn_jax.devices.machine import expects_an_accelerator, usable_cores
 from attn_jax.files.cache import cache_root
@@ -106,7 +107,8 @@ def split_the_cpu_to_train(config: Config) -> None:
     import jax
 
     is_alone = config.cluster.coordinator in (None, "alone")
-    if is_alone and config.model.d_model <= _MAX_D_MODEL_TO_SPLIT:
+    is_width_known = not config.train.init_from or "model.d_model" in sources_of(config).given  # or it is the parent's
+    if is_alone and is_width_known and config.model.d_model <= _MAX_D_MODEL_TO_SPLIT:
         split_the_cpu_in_two()
     if libc := _glibc_for_a_cpu():
         if is_alone and not _is_the_cpu_split():

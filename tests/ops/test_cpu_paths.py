@@ -155,10 +155,10 @@ def test_a_users_loss_may_differentiate_in_forward_mode():
 
 
 @pytest.mark.skipif(len(getattr(os, "sched_getaffinity", lambda _: [])(0)) < 2, reason="needs two cores")
-@pytest.mark.parametrize(("preset", "devices"), [("multi30k", 2), ("base", 1)])
+@pytest.mark.parametrize(("preset", "devices"), [("multi30k", 2), ("base", 1), ("pretrain train.init_from=wide", 1)])
 def test_the_command_line_splits_the_cpu_for_a_small_model(preset, devices):
     code = (
         "import attn_jax, jax; from attn_jax.cli.process import split_the_cpu_to_train\n"
-        f"split_the_cpu_to_train(attn_jax.load_config({preset!r})); print(jax.device_count())"
+        f"split_the_cpu_to_train(attn_jax.load_config(*{preset.split()})); print(jax.device_count())"
     )
     assert int(subprocess.check_output([sys.executable, "-c", code])) == devices

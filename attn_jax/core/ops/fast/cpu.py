@@ -103,27 +103,30 @@ def _attend_and_keep(q: Array, _exact: Any, rounded: Any, mask: Array | None, bi
     # Without these barriers, XLA joins each sum with what comes before it into one slow loop.
     scores = _barrier(_scores(q, k, mask, bias))
     largest = scores.max(-1, keepdims=True)
-    powers = _barrier(jnp.exp(scores - largest))
-    share = _barrier(1 / powers.sum(-1, keepdims=True))
-    out, largest, share = kept_of_attention((product(powers.astype(v.dtype), v) * share, largest, share))
+    powers = _barrier(jnp.exp(scores - largest).astype(v.dtype))
+    share = _barrier(1 / powers.sum(-1, keepdims=True, dtype=jnp.float32))
+    out, largest, share = kept_of_attention((product(powers, v) * share, largest, share))
     return out, (q, k, v, mask, bias, out, largest, share)
 
 
 def _attention_gradients(kept: Any, d_out: Array) -> tuple[Array, Any, None, None, Array | None]:
-    (q, k, v, mask, bias, out, largest, share), d_out = kept, _barrier(d_out)
-    weights = _barrier(jnp.exp(_scores(q, k, mask, bias) - largest) * share).astype(k.dtype)
+    q, k, v, mask, bias, out, largest, share = kept
+    powers = _barrier(jnp.exp(_scores(q, k, mask, bias) - largest).astype(k.dtype))
+    d_out = _barrier(d_out * share)  # the softmax's divisor goes here, where there is far less to multiply
     expected, d_out = _barrier(_barrier(d_out * out).sum(-1, keepdims=True)), d_out.astype(k.dtype)
-    d_scores = _barrier(weights.astype(jnp.float32) * (product_with_transpose(d_out, v) - expected))
-    d_bias, d_scores = None if bias is None else _summed_to(bias.shape, d_scores), d_scores.astype(k.dtype)
-    d_keys_and_values = product(transposed(q), d_scores), product(transposed(d_out), weights)
+    # This changes no value. But XLA's library of products has no such operation, and so cannot repeat the sum in tiles.
+    expected = jnp.where(jnp.isnan(expected), jnp.nan, expected)
+    d_scores = _barrier((powers.astype(jnp.float32) * (product_with_transpose(d_out, v) - expected)).astype(k.dtype))
+    d_bias = None if bias is None else _summed_to(bias.shape, d_scores)
+    d_keys_and_values = product(transposed(q), d_scores), product(transposed(d_out), powers)
     return product(d_scores, k), d_keys_and_values, None, None, d_bias
 
 
 def _summed_to(shape: tuple[int, ...], x: Array) -> Array:
     """Undoes a broadcast. The rows are added up by a product, as XLA's own sum gets slower with each further core."""
     if shape[0] < len(x):
-        x = (jnp.ones(len(x), x.dtype) @ x.reshape(len(x), -1)).reshape(1, *x.shape[1:])
-    return x.sum([axis for axis, size in enumerate(shape) if size < x.shape[axis]], keepdims=True)
+        x = product(jnp.ones((1, len(x)), x.dtype), x.reshape(len(x), -1)).reshape(1, *x.shape[1:])
+    return x.sum([axis for axis, size in enumerate(shape) if size < x.shape[axis]], jnp.float32, keepdims=True)
 
 
 _attention.defvjp(_attend_and_keep, _attention_gradients)
