@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _FOR_PAIRS = {
     **dict.fromkeys(("data.source_lang", "data.target_lang", "data.prompt", "data.answer", "data.tasks", "data.test")),
     **{"data.is_translation": False, "train.best_by": "loss", "train.test_at_end": False},
-    **{"train.custom_metric": None, "train.row_length": None, "train.augment": 0, "train.subword_dropout": 0},
+    **{"train.row_length": None, "train.augment": 0, "train.subword_dropout": 0},
 }
 _PASSAGES_AT_ONCE = 2000
 _SENTENCE = 100  # characters, as `tokenizer.sample_size` counts sentences
@@ -88,6 +88,8 @@ class PlainText(NamedTuple):
 @retried
 def prepare_text(config: Config, tokenizer: Tokenizer | None, *, is_resumed: bool = False) -> PlainText:
     """Reads the text, learns a tokenizer unless there is one, and tokenises. The cache keeps each of these."""
+    if config.train.custom_metric:
+        raise UserError("pretraining is validated by its loss, and has no outputs for a metric. Leave out metric=.")
     if not is_resumed:
         for key, off in _FOR_PAIRS.items():
             config = switch_off(config, key, off, "is for pairs, and this run pretrains on plain text. Leave it out")

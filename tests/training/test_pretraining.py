@@ -143,6 +143,29 @@ def test_a_published_parent_keeps_its_architecture_and_may_gain_letters(publishe
     assert "das Ø." in data.tokenizer.decode(np.fromfile(data.folder / "train.tokens", "<u2"))
 
 
+def test_going_on_from_a_run_keeps_its_rows_and_the_presets_recipe(pretrained):
+    config = settle(load_config("pretrain_base", f"train.init_from={pretrained}", "data.train=more")).config
+    assert (config.data.max_length, config.model.d_model, config.model.tie_output) == (32, 16, True)
+    assert (config.train.optimizer, config.train.learning_rate) == ("adam", 1e-4)
+
+
+def test_a_metric_is_refused(words, run):
+    with pytest.raises(attn_jax.UserError, match="Leave out metric"):
+        attn_jax.train(*words, run=run, metric=lambda *texts: 0.0)
+
+
+def test_a_t5_that_went_on_pretraining_is_still_asked_to_translate_by_its_prefix(published, text, corpus, run):
+    parent = attn_jax.pretrained(published("t5"), target_lang="de")
+    config = load_config("pretrain", f"train.init_from={published('t5')}", f"data.train={text}", "data.max_length=32")
+    attn_jax.prepare(config).seq2seq.save(run)
+    words = f"train.init_from={run}", f"data.train={corpus / 'train'}", "data.source_lang=en", "data.target_lang=de"
+    for model in (
+        attn_jax.prepare(load_config("finetune", *words)).seq2seq,
+        attn_jax.pretrained(run, target_lang="de"),
+    ):
+        assert model.batch("A dog.").source.tolist() == parent.batch("A dog.").source.tolist()
+
+
 def test_a_parent_without_sentinels_is_refused(published, finished_run, text, cli, run):
     for parent in (published("bart"), finished_run):
         status, _, log = cli("train", "pretrain", f"data.train={text}", f"train.init_from={parent}", "--run", run)

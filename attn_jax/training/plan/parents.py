@@ -130,7 +130,11 @@ def _suited_to(parent: Seq2Seq, config: Config) -> Config:
         values |= _WATCHING_CLOSELY if config.data.noise_density else {}
     elif parent.config.data.noise_density:
         rate = _RATE_AFTER_PRETRAINING * min(1, _WIDTH_OF_THAT_RATE / parent.config.model.d_model) ** 1.5
-        values = _AFTER_PRETRAINING | {"train.learning_rate": rate}
+        going_on = {
+            "train.learning_rate": min(rate, peak_rate(config)),
+            "data.max_length": parent.config.data.max_length,
+        }
+        values = going_on if config.data.noise_density else _AFTER_PRETRAINING | {"train.learning_rate": rate}
     # Fine-tuning makes a model sure of itself, and transformers' rules may then stop before the likeliest beam ends.
     if isinstance(config.decode.early_stopping, str):
         values["decode.early_stopping"] = True
