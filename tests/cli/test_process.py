@@ -60,7 +60,8 @@ def test_a_cache_works_again_once_the_disk_has_room(tmp_path):
 def test_xla_is_given_no_file_of_its_own_to_write_on_a_gpu(setting, tmp_path):
     code = """
 from jax._src.compiler import get_compile_options
-options = get_compile_options(1, 1).executable_build_options.debug_options
+owner = get_compile_options(1, 1)  # whose memory the options below point into
+options = owner.executable_build_options.debug_options
 print(repr(options.xla_gpu_per_fusion_autotune_cache_dir + options.xla_gpu_kernel_cache_file))
 """
     assert python(COMPILE_THREE + code, **{setting: tmp_path})[0].splitlines()[-1] == "''"

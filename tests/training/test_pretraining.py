@@ -74,8 +74,11 @@ def test_validation_is_the_loss_that_transformers_finds_on_the_held_out_pairs(wo
     "changes",
     [
         "",
-        "model.tie_output=false model.activation=relu model.d_k=4 model.d_v=4",
-        "model.scale_attention=false model.scale_embeddings=false model.scale_output=true model.activation=swiglu",
+        pytest.param("model.tie_output=false model.activation=relu model.d_k=4 model.d_v=4", marks=pytest.mark.slow),
+        pytest.param(
+            "model.scale_attention=false model.scale_embeddings=false model.scale_output=true model.activation=swiglu",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_an_export_is_a_t5_with_the_same_tokens_and_logits(changes, words, tmp_path):
@@ -111,6 +114,7 @@ def test_generate_answers_with_sentinels(pretrained, cli):
         )
 
 
+@pytest.mark.slow
 def test_a_fine_tune_of_it_gets_the_recipe_for_a_new_task_and_keeps_that_on_a_resume(pretrained, corpus, run):
     words = (
         f"finetune train.init_from={pretrained} data.train={corpus / 'train'} data.source_lang=en data.target_lang=de"
@@ -154,6 +158,7 @@ def test_a_metric_is_refused(words, run):
         attn_jax.train(*words, run=run, metric=lambda *texts: 0.0)
 
 
+@pytest.mark.slow
 def test_a_t5_that_went_on_pretraining_is_still_asked_to_translate_by_its_prefix(published, text, corpus, run):
     parent = attn_jax.pretrained(published("t5"), target_lang="de")
     config = load_config("pretrain", f"train.init_from={published('t5')}", f"data.train={text}", "data.max_length=32")
