@@ -14,7 +14,7 @@ from attn_jax.config.loading import load_config
 from benchmarks.batches.scale import run_module, write_corpus
 from benchmarks.harness import results
 
-_BYTES_A_PAIR = 250  # of `write_corpus`
+_BYTES_A_PAIR = 223  # of `write_corpus`
 
 
 def measure(gigabytes: float, settings: list[str], folder: Path) -> dict[str, Any]:
